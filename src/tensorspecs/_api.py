@@ -1,0 +1,83 @@
+"""The public names of `tensorspecs`. All of them are kept in every later release."""
+
+from tensorspecs.containers import (
+    Choice,
+    Composite,
+    Graph,
+    OneOf,
+    Sequence,
+    Stacked,
+    StackedComposite,
+    Tuple,
+    check_no_exclusive_keys,
+    consolidate_spec,
+    contains_lazy_spec,
+)
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Static
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.params import Param
+from tensorspecs.core.report import Fault, Report, Violation
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds import (
+    Binary,
+    BinaryBox,
+    Bounded,
+    BoundedContinuous,
+    BoundedDiscrete,
+    Box,
+    BoxList,
+    Categorical,
+    CategoricalBox,
+    ContinuousBox,
+    MultiCategorical,
+    MultiOneHot,
+    NonTensor,
+    OneHot,
+    Simplex,
+    Text,
+    Unbounded,
+    UnboundedContinuous,
+    UnboundedDiscrete,
+)
+
+__all__ = [
+    "Binary",
+    "BinaryBox",
+    "Bounded",
+    "BoundedContinuous",
+    "BoundedDiscrete",
+    "Box",
+    "BoxList",
+    "Categorical",
+    "CategoricalBox",
+    "Choice",
+    "Composite",
+    "ContinuousBox",
+    "Fault",
+    "Graph",
+    "Leaf",
+    "MultiCategorical",
+    "MultiOneHot",
+    "NonTensor",
+    "OneHot",
+    "OneOf",
+    "Param",
+    "Report",
+    "Sequence",
+    "Simplex",
+    "SpecError",
+    "Stacked",
+    "StackedComposite",
+    "Static",
+    "TensorSpec",
+    "Text",
+    "Tuple",
+    "Unbounded",
+    "UnboundedContinuous",
+    "UnboundedDiscrete",
+    "Violation",
+    "check_no_exclusive_keys",
+    "consolidate_spec",
+    "contains_lazy_spec",
+]

@@ -1,0 +1,155 @@
+"""Nodes, and edges between them."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.containers.gated import (
+    COUNT,
+    Draw,
+    Gated,
+    count_findings,
+    decode_items,
+    encode_items,
+)
+from tensorspecs.containers.padding import blend, first_slots
+from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Child, Static
+from tensorspecs.core.registry import built_in
+from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.trees import entry
+from tensorspecs.kinds import Unbounded, uniform
+
+#: How many nodes and edges a sample has room for when there is no limit.
+SAMPLED_NODES, SAMPLED_EDGES = 10, 20
+_LINK = Unbounded((2,), HOST, torch.int64)
+
+
+class GraphInstance(NamedTuple):
+    """What `to_numpy` gives where Gymnasium, which has a class like this, is not installed."""
+
+    nodes: Any
+    edges: Any
+    edge_links: Any
+
+
+@built_in
+class Graph(Gated):
+    """Padded `"nodes"`, `"edges"` and `"links"`, with the counts `"num_nodes"` and `"num_edges"`.
+
+    Each link is the pair of node indices that an edge joins. As in Gymnasium, a graph without an
+    `edge` spec has no edges: it lacks `"edges"`, and its `"num_edges"` is zero.
+
+    Args:
+        node: The spec of one node.
+        edge: The spec of one edge.
+        max_nodes: The most nodes, if there is a limit. Without one, samples have up to 10.
+        max_edges: The most edges, if there is a limit. Without one, samples have up to 20.
+        device: By default that of the node and the edge.
+    """
+
+    node = Child[TensorSpec](batched=False)
+    edge = Child[TensorSpec | None](batched=False, default=None)
+    max_nodes = Static[int | None](int, default=None)
+    max_edges = Static[int | None](int, default=None)
+    _padded = ("nodes", "edges", "links")
+    _controls = ("links", "num_nodes", "num_edges")
+
+    def __init__(
+        self,
+        node: TensorSpec,
+        edge: TensorSpec | None = None,
+        max_nodes: int | None = None,
+        max_edges: int | None = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        limits = {"max_nodes": max_nodes, "max_edges": max_edges}
+        self._start(device, [node, edge], node=node, edge=edge, **limits)
+
+    def _validate(self) -> None:
+        super()._validate()
+        if not all(0 <= (limit or 0) < 2**63 for limit in (self.max_nodes, self.max_edges)):
+            raise SpecError("max_nodes and max_edges are counts, so they cannot be negative")
+
+    def _entries(self) -> dict[str, TensorSpec | None]:
+        edges = {} if self.edge is None else {"edges": self.edge}
+        return {"nodes": self.node, **edges, "links": _LINK, "num_nodes": COUNT, "num_edges": COUNT}
+
+    def _edge_limit(self) -> int | None:
+        return 0 if self.edge is None else self.max_edges
+
+    def _widths(self) -> dict[str, int]:
+        limit = self._edge_limit()
+        nodes = SAMPLED_NODES if self.max_nodes is None else self.max_nodes
+        edges = SAMPLED_EDGES if limit is None else limit
+        return {"nodes": nodes, "edges": edges, "links": edges}
+
+    def _most(self, widths: Mapping[str, int]) -> tuple[int, int]:
+        """The most nodes and edges that a value with these slots can have."""
+        nodes, edges = widths["nodes"], min(widths["edges"], widths["links"])
+        limit = self._edge_limit()
+        return (
+            nodes if self.max_nodes is None else min(nodes, self.max_nodes),
+            edges if limit is None else min(edges, limit),
+        )
+
+    def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
+        (nodes, edges), generator = self._most(self._widths()), options[1]
+        draw = (batch, torch.int64, self.device, generator)
+        num_nodes = uniform.whole(min(nodes, 1), nodes, *draw)
+        num_edges = uniform.whole(0, edges if nodes else 0, *draw)
+        links = uniform.words((*batch, edges, 2), self.device, generator)
+        links = blend(
+            first_slots(num_edges, edges), links % num_nodes.clamp(min=1)[..., None, None]
+        )
+        return {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
+
+    def _live(self, controls: Any, widths: Mapping[str, int]) -> dict[str, Tensor]:
+        counts = {"nodes": "num_nodes", "edges": "num_edges", "links": "num_edges"}
+        return {name: first_slots(entry(controls, n), widths[name]) for name, n in counts.items()}
+
+    def _control_findings(self, val: Any, widths: Mapping[str, int]) -> list[Finding]:
+        nodes, edges = self._most(widths)
+        links, present = entry(val, "links"), entry(val, "num_nodes")[..., None, None]
+        dangling = Fault((links < 0) | (links >= present), "is none of the {} nodes", present)
+        counts = count_findings(val, "num_nodes", nodes) + count_findings(val, "num_edges", edges)
+        return [*counts, Finding(dangling, links, ("links",))]
+
+    def _nearest_controls(self, controls: dict[str, Tensor], widths: Mapping[str, int]) -> Any:
+        nodes, edges = self._most(widths)
+        num_nodes = controls["num_nodes"].clamp(0, nodes)
+        num_edges = controls["num_edges"].clamp(0, edges) * (num_nodes > 0)
+        links = controls["links"].minimum(num_nodes[..., None, None] - 1).clamp(min=0)
+        return {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
+
+    def _encode_one(self, data: Any) -> dict[str, Any]:
+        if not (isinstance(data, tuple) and len(data) == 3):
+            raise SpecError(f"expected a GraphInstance or (nodes, edges, links), got {data!r:.60}")
+        nodes, num_nodes = encode_items(self.node, data[0], self.max_nodes, "nodes")
+        links, num_edges = encode_items(_LINK, data[2], self._edge_limit(), "links")
+        entries = {"nodes": nodes}
+        if self.edge is None and data[1] is not None:
+            raise SpecError("the data has edges, but this Graph has no edge spec")
+        if self.edge is not None:
+            entries["edges"], count = encode_items(self.edge, data[1], self.max_edges, "edges")
+            if count != num_edges:
+                raise SpecError(f"there are {int(count)} edges but {int(num_edges)} links")
+        return entries | {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
+
+    def _decode_one(self, val: Any) -> Any:
+        instance: Any = GraphInstance
+        if find_spec("gymnasium"):
+            from gymnasium.spaces import GraphInstance as instance
+        nodes = decode_items(self.node, entry(val, "nodes"), int(entry(val, "num_nodes")))
+        count = int(entry(val, "num_edges"))
+        if self.edge is None or not count:
+            return instance(nodes, None, None)
+        links = decode_items(_LINK, entry(val, "links"), count).astype(np.int32)
+        return instance(nodes, decode_items(self.edge, entry(val, "edges"), count), links)

@@ -1,0 +1,92 @@
+"""Nested values of which only some slots count."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.dtypes import saturate, widen
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.trees import (
+    entry,
+    is_batched_tree,
+    is_non_tensor,
+    is_tree,
+    join,
+    names_of,
+    tensordict,
+)
+from tensorspecs.kinds.non_tensor import payloads, wrap, wrap_each
+
+
+def first_slots(count: Tensor, width: int) -> Tensor:
+    """Which of `width` slots are among the first `count`."""
+    return torch.arange(width, device=count.device) < count[..., None]
+
+
+def over(flags: Tensor, ndim: int) -> Tensor:
+    """Flags of leading dims, made to broadcast over a tensor of `ndim` dims."""
+    return flags[(..., *[None] * (ndim - flags.ndim))]
+
+
+def blend(live: Tensor, new: Any, old: Any = None) -> Any:
+    """`new` in the live slots, and elsewhere `old`, or zeros."""
+    if isinstance(new, Tensor):
+        other = new.new_zeros(()) if old is None else saturate(old, new.dtype)
+        return torch.where(over(live, new.ndim), widen(new), widen(other)).to(new.dtype)
+    if is_non_tensor(new) and is_non_tensor(old) and new.shape == old.shape and new.numel():
+        flags = over(live, new.ndim).expand(new.shape).flatten().tolist()
+        cells = zip(flags, payloads(new), payloads(old), strict=True)
+        return _rewrap((a if flag else b for flag, a, b in cells), new.shape, new.device)
+    if not is_tree(new) or hasattr(new, "tensordicts"):
+        return new
+    olds = {name: None if old is None else entry(old, name) for name in names_of(new)}
+    return _like(new, {name: blend(live, entry(new, name), own) for name, own in olds.items()}, ())
+
+
+def grow(x: Any, size: Shape) -> Any:
+    """A value whose leading dims are padded to `size`."""
+    if is_tree(x):
+        return _like(x, {name: grow(entry(x, name), size) for name in names_of(x)}, size)
+    full = (*size, *x.shape[len(size) :])
+    if full == tuple(x.shape):
+        return x
+    if isinstance(x, Tensor):
+        grown = x.new_zeros(full)
+        grown[tuple(map(slice, x.shape))] = x
+        return grown
+    known = dict(zip(_cells(x.shape), payloads(x), strict=True))
+    return _rewrap((known.get(cell, "") for cell in _cells(full)), full, x.device)
+
+
+def collate(rows: list[Any]) -> Any:
+    """Values along a new first dim, padded where some have fewer slots than others."""
+    first = rows[0]
+    shapes = [getattr(row, "shape", ()) for row in rows]
+    size = tuple(map(max, zip(*shapes, strict=True)))
+    if not is_tree(first):
+        return join([grow(row, size) for row in rows], 0)
+    if any(set(names_of(row)) != set(names_of(first)) for row in rows):
+        raise SpecError("the items differ in their keys")
+    entries = {name: collate([entry(row, name) for row in rows]) for name in names_of(first)}
+    return (
+        tensordict(entries, (len(rows), *size), first.device) if is_batched_tree(first) else entries
+    )
+
+
+def _like(tree: Any, entries: dict[str, Any], lead: Shape) -> Any:
+    """Other entries in the form of a tree, whose leading dims become `lead`."""
+    if not is_batched_tree(tree):
+        return entries
+    return tensordict(entries, (*lead, *tree.shape[len(lead) :]), tree.device)
+
+
+def _cells(shape: Shape) -> Iterable[Shape]:
+    return itertools.product(*map(range, shape))
+
+
+def _rewrap(flat: Iterable[Any], shape: Shape, device: torch.device | None) -> Any:
+    return wrap_each((wrap(data, (), device) for data in flat).__next__, shape, device)

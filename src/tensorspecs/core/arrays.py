@@ -1,0 +1,77 @@
+"""Outside data as tensors: read faithfully, or refused."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.shapes import Shape, ends_with
+
+
+def as_tensor(data: Any) -> Tensor:
+    """Numbers, lists or an array as a tensor of the same values, sharing memory if it can."""
+    if isinstance(data, Tensor):
+        if data.dtype not in RANGES:
+            raise TypeError(f"tensors of dtype {dtype_name(data.dtype)} are not supported")
+        return data
+    if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
+        return torch.stack(list(data))
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise SpecError(f"the data is not a regular array: {error}") from None
+    if array.dtype.kind == "u" and array.dtype.itemsize == 8:
+        if array.size and array.max() >= 2**63:
+            raise SpecError(f"{array.max()} is beyond int64, the widest whole dtype")
+        array = array.astype(np.int64)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise SpecError(f"expected real numbers of at most 64 bits, got {data!r:.60}")
+    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (regular and array.dtype.isnative and array.flags.writeable):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def as_array(x: Tensor) -> np.ndarray[Any, Any]:
+    """A tensor's values on the host. NumPy has no bfloat16, so that becomes float32."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, got a {type(x).__name__}")
+    return (x.float() if x.dtype is torch.bfloat16 else x).detach().cpu().numpy()
+
+
+def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, provided that no value changes except by narrowing a float."""
+    if x.dtype is dtype:
+        return x
+    cast = saturate(x, dtype)
+    lost = inexact(x, cast)
+    if lost.any():
+        value = x.flatten()[int(lost.flatten().nonzero()[0])].item()
+        raise SpecError(f"{dtype_name(dtype)} cannot hold {value}; fix the data or widen the dtype")
+    return cast
+
+
+def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:
+    """The tensor with `shape` behind its batch dims, by adding or dropping dims of size 1."""
+    if not 0 <= batch_dims <= x.ndim:
+        raise SpecError(f"data of shape {tuple(x.shape)} does not have {batch_dims} batch dims")
+    if x.ndim == batch_dims + len(shape) and ends_with(x.shape, shape):
+        return x
+    given = [size for size in x.shape[batch_dims:] if size != 1]
+    spare = sum(size != 1 for size in shape) - len(given)  # dynamic dims that have length one
+    sizes = []
+    for size in shape:
+        if size == -1 and spare > 0:
+            sizes.append(1)
+            spare -= 1
+        else:
+            sizes.append(given.pop(0) if size != 1 and given else 1)
+    if given or not ends_with(tuple(sizes), shape):
+        raise SpecError(
+            f"data of shape {tuple(x.shape)} does not fit the shape {tuple(shape)} behind "
+            f"{batch_dims} batch dims; pass batch_dims= for leading dims, or reshape it yourself"
+        )
+    return x.reshape((*x.shape[:batch_dims], *sizes))

@@ -1,0 +1,122 @@
+"""The supported dtypes, and casts between them that never wrap or overflow."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+Number = int | float
+
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+#: The smallest and the largest finite value of every supported dtype.
+RANGES: dict[torch.dtype, tuple[Number, Number]] = {
+    torch.bool: (0, 1),
+    **{t: (torch.iinfo(t).min, torch.iinfo(t).max) for t in _INTEGERS + _UNSIGNED},
+    **{t: (torch.finfo(t).min, torch.finfo(t).max) for t in _FLOATS},
+}
+
+#: The run of whole numbers that every supported dtype holds without a gap.
+WHOLE_RANGES: dict[torch.dtype, tuple[Number, Number]] = RANGES | {
+    t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in _FLOATS
+}
+
+#: Torch stores these but lacks most arithmetic on them.
+_STORAGE_ONLY = (torch.bool, torch.uint16, torch.uint32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """`float32` for `torch.float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+_BY_NAME = {dtype_name(dtype): dtype for dtype in RANGES}
+
+
+def as_dtype(dtype: object) -> torch.dtype:
+    """A supported dtype from itself or its name."""
+    if isinstance(dtype, torch.dtype) and dtype in RANGES:
+        return dtype
+    if isinstance(dtype, str) and dtype.removeprefix("torch.") in _BY_NAME:
+        return _BY_NAME[dtype.removeprefix("torch.")]
+    raise TypeError(f"dtype {dtype!r} is not supported; use one of torch's {', '.join(_BY_NAME)}")
+
+
+def widen(x: Tensor) -> Tensor:
+    """The same values in a dtype that torch can compare and clamp."""
+    return x.long() if x.dtype in _STORAGE_ONLY else x
+
+
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    """The float dtype in which to compute values of `dtype`."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The nearest values that `dtype` holds: finite stays finite, and a whole NaN is zero."""
+    if x.dtype is dtype:
+        return x
+    low, high = RANGES[dtype]
+    x = widen(x)
+    if not x.is_floating_point():
+        own_low, own_high = RANGES[x.dtype]
+        if low > own_low or high < own_high:
+            x = x.clamp(int(max(low, own_low)), int(min(high, own_high)))
+        return x.to(dtype)
+    x = x.to(at_least_single(x.dtype))
+    if dtype.is_floating_point:
+        if high < RANGES[x.dtype][1]:
+            x = torch.where(x.isinf(), x, x.clamp(low, high))
+        return x.to(dtype)
+    # `high + 1` is a power of two, which a float holds exactly where `high` may round up.
+    x = x.nan_to_num(0.0).round().clamp(min=float(low))
+    over = x >= float(high + 1)
+    return x.masked_fill(over, 0).long().masked_fill(over, high).to(dtype)
+
+
+def inexact(x: Tensor, cast: Tensor) -> Tensor:
+    """Where `cast`, the saturation of `x`, is another number. Narrowing a float is no change."""
+    x, cast = widen(x), widen(cast)
+    if x.is_floating_point():
+        if cast.is_floating_point():
+            return x.isfinite() & x.to(cast.dtype).isinf()
+        return (cast.to(x.dtype) != x) | (x >= 2.0**63) | x.isinf() | _misses(cast, x)
+    return _misses(x, cast) if cast.is_floating_point() else x.long() != cast.long()
+
+
+def _misses(whole: Tensor, real: Tensor) -> Tensor:
+    return (saturate(real, torch.int64) != whole.long()) | (real >= 2.0**63)
+
+
+def cast_bound(bound: Tensor, dtype: torch.dtype, side: int) -> Tensor:
+    """Cast lower (`side` -1) or upper (+1) bounds, rounding inward for a whole dtype."""
+    if not dtype.is_floating_point and bound.numel():
+        for extreme in widen(bound).aminmax():
+            cast_number(extreme.item(), dtype, side)
+        if bound.is_floating_point() and side:
+            bound = bound.ceil() if side < 0 else bound.floor()
+    return saturate(bound, dtype)
+
+
+_INWARD: dict[int, Callable[[Number], int]] = {-1: math.ceil, 0: round, 1: math.floor}
+
+
+@lru_cache(maxsize=4096, typed=True)
+def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
+    """`cast_bound` for one number."""
+    low, high = RANGES[dtype]
+    if dtype.is_floating_point:
+        if bound != bound or abs(bound) == math.inf:
+            return bound
+        nearest = float(min(max(bound, low), high))
+        return torch.tensor(nearest, dtype=torch.float64, device="cpu").to(dtype).item()
+    if bound != bound or (side < 0 and bound > high) or (side > 0 and bound < low):
+        raise ValueError(
+            f"no {dtype_name(dtype)} value lies within a bound of {bound}: "
+            f"its values run from {low} to {high}; change the bound or the dtype"
+        )
+    return int(_INWARD[side](min(max(bound, low), high)))

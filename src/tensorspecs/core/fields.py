@@ -1,0 +1,154 @@
+"""The declaration: the three sorts of state that a kind of spec can have."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
+
+if TYPE_CHECKING:
+    from tensorspecs.core.declared import Declared
+
+T = TypeVar("T")
+
+#: The default of a field that has none.
+REQUIRED: Any = object()
+
+
+class Field:
+    """One declared piece of a spec's state. Everything structural is written over these."""
+
+    name: str
+    #: The instance attribute that holds the value.
+    slot: str
+
+    def __init__(self, default: Any = REQUIRED, compare: bool = True) -> None:
+        self.default = default
+        self.compare = compare
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.slot = name
+
+    def read(self, value: Any) -> Any:
+        """The value to keep for one that came from a caller or a file, which may be anything."""
+        return value
+
+    def same(self, a: Any, b: Any) -> bool:
+        """Whether two kept values are equal."""
+        return same_value(a, b)
+
+    def is_default(self, value: Any) -> bool:
+        """Whether a kept value goes without saying."""
+        return self.default is not REQUIRED and self.same(value, self.default)
+
+
+class Static(Field, Generic[T]):
+    """A plain value, such as a count or a flag, that moves and shape operations leave alone.
+
+    Args:
+        read: Turns outside input into the value, or raises. `int`, `float`, `bool` and `str`
+            check the type rather than convert it. The value should be immutable.
+        default: The value when none is given.
+        compare: Whether the value counts for equality.
+    """
+
+    def __init__(
+        self, read: Callable[[Any], T], *, default: Any = REQUIRED, compare: bool = True
+    ) -> None:
+        super().__init__(default, compare)
+        self.reader = read
+
+    def read(self, value: Any) -> Any:
+        if value is None and self.default is None:
+            return None
+        accepted = _PLAIN.get(self.reader)
+        if accepted is not None:
+            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            if not isinstance(value, accepted) or isinstance(value, bool) != (accepted is bool):
+                raise TypeError(f"{self.name} must be {self.reader.__name__}, got {value!r:.60}")
+        return self.reader(value)
+
+    if TYPE_CHECKING:  # at run time the instance's own attribute is found first
+
+        @overload
+        def __get__(self, spec: None, owner: type) -> Self: ...
+        @overload
+        def __get__(self, spec: object, owner: type) -> T: ...
+        def __get__(self, spec: object, owner: type) -> Any: ...
+        def __set__(self, spec: object, value: Any) -> None: ...
+
+
+_PLAIN: dict[object, Any] = {int: int, float: (int, float), bool: bool, str: str}
+
+
+class Child(Field, Generic[T]):
+    """Other specs: one, a list of them, or a dict of them by name. A missing one is `None`.
+
+    Args:
+        form: `list`, `dict`, or `None` for a single spec.
+        batched: Whether the children's shapes start with their parent's, so that shape
+            operations reach them. If not, they describe one element of the parent.
+        default: The value when none is given.
+    """
+
+    def __init__(
+        self, form: type | None = None, *, batched: bool = True, default: Any = REQUIRED
+    ) -> None:
+        super().__init__(default)
+        self.form = form
+        self.batched = batched
+
+    def read(self, value: Any) -> Any:
+        from tensorspecs.core.declared import Declared
+
+        if self.form is dict and isinstance(value, Mapping):
+            value = dict(value)
+            if not all(isinstance(key, str) for key in value):
+                raise TypeError(f"the keys of {self.name} must be strings, got {list(value)!r:.60}")
+        elif self.form is list and isinstance(value, list | tuple):
+            value = list(value)
+        elif self.form is not None:
+            raise TypeError(f"{self.name} must be a {self.form.__name__}, got {value!r:.60}")
+        may_lack = self.form is dict or (self.form is None and self.default is None)
+        for child in self._all(value):
+            if not isinstance(child, Declared) and not (child is None and may_lack):
+                raise TypeError(f"{self.name} must hold specs, got {child!r:.60}")
+        return value
+
+    def specs(self, value: Any) -> Iterator["Declared"]:
+        """The children that are present."""
+        return (child for child in self._all(value) if child is not None)
+
+    def map(self, value: Any, change: Callable[[Any], Any]) -> Any:
+        """The same arrangement of changed children."""
+        if self.form is dict:
+            return {k: None if child is None else change(child) for k, child in value.items()}
+        if self.form is list:
+            return [change(child) for child in value]
+        return None if value is None else change(value)
+
+    def _all(self, value: Any) -> Any:
+        return value.values() if self.form is dict else value if self.form else (value,)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, spec: None, owner: type) -> Self: ...
+        @overload
+        def __get__(self, spec: object, owner: type) -> T: ...
+        def __get__(self, spec: object, owner: type) -> Any: ...
+        def __set__(self, spec: object, value: Any) -> None: ...
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Equality of arbitrary values, arrays included, as a bool and without raising."""
+    if a is b:
+        return True
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(same_value, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_value(a[key], b[key]) for key in a)
+    try:
+        result = a == b
+        if isinstance(result, bool):
+            return result or bool(a != a and b != b)
+        return getattr(a, "shape", ()) == getattr(b, "shape", ()) and bool(result.all())
+    except Exception:  # a payload can be any object
+        return False

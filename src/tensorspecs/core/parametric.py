@@ -1,0 +1,236 @@
+"""Specs with a dtype, a device and tensor parameters, and how users may edit them in place.
+
+A setter only records, and reading a parameter lends a copy. At the next use, `_current` takes in
+all that was assigned or written, and checks it as a constructor would.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensorspecs.core.devices import HOST, as_device, dtype_on
+from tensorspecs.core.dtypes import as_dtype
+from tensorspecs.core.edits import Edits, Loan
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Field, Static
+from tensorspecs.core.params import Param
+from tensorspecs.core.registry import VARIANTS
+from tensorspecs.core.reshaping import Reshaping
+from tensorspecs.core.shapes import concrete, expands_to
+from tensorspecs.core.spec import TensorSpec
+
+T = TypeVar("T")
+
+
+class Parametric(TensorSpec):
+    """The state of a spec of one tensor."""
+
+    dtype = Static(as_dtype)
+    device = Static(as_device)
+
+    _params: ClassVar[tuple[Param[Any], ...]] = ()
+    _transient = ("_edits", "_cache")
+    _edits: Edits | None
+    #: What has been worked out from the state, or copied to a device. An edit empties it.
+    _cache: dict[Any, Any]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._params = tuple(field for field in cls._fields.values() if isinstance(field, Param))
+
+    def _complete(self) -> None:
+        self.__dict__.update(_edits=None, _cache={})
+        self._follow_dtype()
+        if len(self.shape) < self._event_dims:
+            raise SpecError(f"the shape {tuple(self.shape)} needs a last dim to hold one value")
+        for param in self._params:
+            self.__dict__[param.slot] = param.fit(self, self.__dict__[param.slot])
+        self._validate()
+
+    def _follow_dtype(self) -> None:
+        state = self.__dict__
+        state["dtype"] = dtype = dtype_on(state["device"], state["dtype"])
+        variants = VARIANTS.get(type(self))
+        if variants is not None and variants[dtype.is_floating_point] is not type(self):
+            object.__setattr__(self, "__class__", variants[dtype.is_floating_point])
+
+    # The two primitives
+
+    def _copy(self) -> Self:
+        return (self if self._edits is None else self._current())._bare_copy()
+
+    def _bare_copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _edits=None, _cache={})
+        return twin
+
+    def _is_at(self, device: torch.device | None, dtype: torch.dtype | None, floats: bool) -> bool:
+        keeps_dtype = dtype in (None, self.dtype) or (floats and not self.dtype.is_floating_point)
+        return keeps_dtype and device in (None, self.device)
+
+    def _convert(
+        self, device: torch.device | None, dtype: torch.dtype | None, floats: bool
+    ) -> Self:
+        twin = self._copy()
+        state = twin.__dict__
+        if device is not None:
+            state["device"] = device
+        if dtype is not None and (not floats or self.dtype.is_floating_point):
+            state["dtype"] = dtype
+        twin._follow_dtype()
+        cast = twin.dtype is not self.dtype
+        for param in self._params:
+            value = state[param.slot]
+            if cast and param.side is not None:
+                state[param.slot] = param.fit(twin, value)
+            elif isinstance(value, Tensor) and value.device != twin.device:
+                state[param.slot] = value.to(HOST)
+        if cast:
+            twin._validate()
+        return twin
+
+    def _rebatch(self, op: Reshaping) -> Self:
+        twin = super()._rebatch(op)
+        if op.old:
+            state = twin.__dict__
+            for param in self._params:
+                if isinstance(state[param.slot], Tensor):
+                    state[param.slot] = param.rebatch(self, state[param.slot], op)
+        return twin
+
+    def _become(self, other: Self) -> None:
+        super()._become(other)
+        self._touch()
+
+    # Parameters for value code
+
+    def _param(self, name: str, device: torch.device) -> Tensor:
+        """A parameter as a tensor on `device`, as small as it broadcasts. Do not write to it."""
+        value = getattr(self, f"_{name}")
+        if isinstance(value, Tensor) and value.device == device:
+            return value
+        if not is_compiling():
+            copies = self._cache.setdefault(name, {})
+            if device not in copies:
+                with torch.inference_mode(False):
+                    copies[device] = self._tensor(name, value, device)
+            return copies[device]  # type: ignore[no-any-return]
+        # Looking into the cache ties compiled code to its contents, so only do it to save a copy.
+        if device != HOST and isinstance(value, Tensor) and device in self._cache.get(name, ()):
+            return self._cache[name][device]  # type: ignore[no-any-return]
+        return self._tensor(name, value, device)
+
+    def _tensor(self, name: str, value: Any, device: torch.device) -> Tensor:
+        dtype = self._fields[name].dtype(self)  # type: ignore[attr-defined]
+        if isinstance(value, Tensor):
+            return value.to(device, dtype)
+        return torch.full((), value, dtype=dtype, device=device)
+
+    def _derived(self, make: Callable[[Self, torch.device], T], device: torch.device) -> T:
+        """`make(self, device)`, worked out once. It may depend on all state but a mask."""
+        if is_compiling():
+            return make(self, device)
+        try:
+            return self._cache[make, device]  # type: ignore[no-any-return]
+        except KeyError:
+            with torch.inference_mode(False):
+                made = self._cache[make, device] = make(self, device)
+            return made
+
+    # Edits in place
+
+    def _touch(self) -> Edits:
+        """Note that a setter has run."""
+        edits = self.__dict__["_edits"] = self._edits or Edits()
+        edits.assigned = True
+        return edits
+
+    def _assign(self, field: Field, value: Any) -> None:
+        value = field.read(value)
+        loans = self._touch().loans
+        if isinstance(field, Param) and isinstance(value, Tensor):
+            with torch.inference_mode(False):
+                loans[field.name] = Loan(value.clone(memory_format=torch.contiguous_format), True)
+        else:
+            loans.pop(field.name, None)
+            self.__dict__[field.slot] = value
+            self._follow_dtype()
+
+    def _keep(self, name: str, value: Any) -> None:
+        """Replace a parameter, from which nothing is derived, by a value that has been fitted."""
+        edits = self._edits
+        if edits is not None:
+            edits.loans.pop(name, None)
+            if not (edits.loans or edits.assigned):
+                object.__setattr__(self, "_edits", None)
+        object.__setattr__(self, f"_{name}", value)
+        if self.device != HOST or not is_compiling():
+            self._cache.pop(name, None)
+
+    def _lend(self, param: Param[Any], default: Any = None) -> Tensor | None:
+        """The parameter at full shape, in a copy whose changes the spec will take in."""
+        edits, value = self._edits, getattr(self, param.slot)
+        loan = None if edits is None else edits.loans.get(param.name)
+        if loan is not None and (loan.changed() or self._suits(param, loan)):
+            loan.out = True
+            return loan.tensor
+        if value is None and default is None:
+            return None
+        with torch.inference_mode(False):
+            small = self._tensor(param.name, default if value is None else value, self.device)
+            full = concrete(param.shape(self))
+            if param.role == "mask":
+                full = (*full[:-1], small.shape[-1])
+            if expands_to(small.shape, full):  # it may not, between two setters
+                small = small.expand(full)
+            tensor = small.clone(memory_format=torch.contiguous_format)
+        if not is_compiling():
+            edits = self.__dict__["_edits"] = edits or Edits()
+            edits.loans[param.name] = Loan(tensor, False)
+        return tensor
+
+    def _suits(self, param: Param[Any], loan: Loan) -> bool:
+        x = loan.tensor
+        own = (concrete(param.shape(self)), param.dtype(self), self.device)
+        return (x.shape, x.dtype, x.device) == own
+
+    def _current(self) -> Self:
+        edits = self._edits
+        if edits is None:
+            return self
+        if is_compiling():  # values cannot be checked here, so use the loans as they are
+            twin = self._bare_copy()
+            for name, loan in edits.loans.items():
+                twin.__dict__[f"_{name}"] = loan.tensor
+            return twin
+        if edits.pending():
+            twin = self._with_edits(edits)
+            self.__dict__.update(twin.__dict__, _edits=edits)
+            for param in self._params:
+                lent = edits.loans.get(param.name)
+                if lent is not None and lent.out and self._suits(param, lent):
+                    lent.assigned = False
+                    lent.mark()
+                else:
+                    edits.loans.pop(param.name, None)
+            edits.assigned = False
+            if not edits.loans:
+                self.__dict__["_edits"] = None
+        return self
+
+    def _with_edits(self, edits: Edits) -> Self:
+        twin = self._bare_copy()
+        for name, loan in list(edits.loans.items()):
+            if loan.changed():
+                twin.__dict__[f"_{name}"] = loan.tensor
+        twin._complete()
+        return twin
+
+    def _printable(self) -> Self:
+        try:
+            return self if self._edits is None else self._with_edits(self._edits)
+        except (ValueError, TypeError):
+            return self

@@ -1,0 +1,90 @@
+"""Shape arithmetic. A size of -1 is dynamic: it stands for any length."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+
+from tensorspecs.core.errors import DimError, SpecError
+
+Shape = tuple[int, ...]
+ShapeLike = int | Sequence[int]
+
+
+def as_int(value: Any) -> int:
+    """A Python int from any whole number, refusing floats and bools."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"expected a whole number, got {value!r}")
+    return operator.index(value)
+
+
+def as_sizes(sizes: Any) -> Shape:
+    """A tuple of ints from one size or from several."""
+    if isinstance(sizes, Iterable) and getattr(sizes, "ndim", None) != 0:
+        return tuple([size if type(size) is int else as_int(size) for size in sizes])
+    return (as_int(sizes),)
+
+
+def as_shape(shape: Any) -> torch.Size:
+    """A spec's shape from one size or from several."""
+    sizes = as_sizes(shape)
+    if sizes and (min(sizes) < -1 or max(sizes) >= 2**63):
+        raise SpecError(f"a size is -1 (dynamic) or from 0 to 2**63 - 1, but the shape is {sizes}")
+    return torch.Size(sizes)
+
+
+def as_lead(shape: ShapeLike | None) -> Shape:
+    """The leading dims that a caller asks samples to have."""
+    if shape is None:
+        return ()
+    return tuple(shape) if isinstance(shape, tuple | list) else as_sizes(shape)
+
+
+def concrete(shape: Shape) -> Shape:
+    """The shape of a sample, in which a dynamic dim has length one."""
+    return tuple([abs(size) for size in shape]) if -1 in shape else shape
+
+
+def ends_with(actual: Shape, wanted: Shape) -> bool:
+    """Whether `actual` is `wanted` behind any leading dims."""
+    lead = len(actual) - len(wanted)
+    if lead < 0:
+        return False
+    tail = actual[lead:]
+    return tail == wanted or all(w in (-1, a) for a, w in zip(tail, wanted, strict=True))
+
+
+def expands_to(small: Shape, full: Shape) -> bool:
+    """Whether a tensor of shape `small` broadcasts to exactly `full`."""
+    lead = len(full) - len(small)
+    return lead >= 0 and all(s in (1, f) for s, f in zip(small, full[lead:], strict=True))
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    """The shape to which both broadcast."""
+    if len(a) < len(b):
+        a, b = b, a
+    lead = len(a) - len(b)
+    if not b or a[lead:] == b:
+        return tuple(a)
+    pairs = list(zip(a[lead:], b, strict=True))
+    if any(x != y and x != 1 and y != 1 for x, y in pairs):
+        raise SpecError(f"the dims {tuple(a)} and {tuple(b)} do not broadcast together")
+    return (*a[:lead], *[y if x == 1 else x for x, y in pairs])
+
+
+def as_dim(dim: int, ndim: int) -> int:
+    """The dim counted from the front."""
+    if not -ndim <= as_int(dim) < ndim:
+        choices = f"use {-ndim} to {ndim - 1}" if ndim else "the spec has no dims"
+        raise DimError(f"dim {dim} is out of range; {choices}")
+    return int(dim) % ndim
+
+
+def ending_in(width: int, shape: ShapeLike | None) -> Shape:
+    """The shape of a kind whose last dim is `width` long, by default just that dim."""
+    full = as_shape(as_int(width) if shape is None else shape)
+    if full[-1:] != (width,):
+        raise SpecError(f"the shape {tuple(full)} must end in {width}, the length of one value")
+    return full

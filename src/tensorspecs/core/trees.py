@@ -1,0 +1,165 @@
+"""Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
+
+import sys
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.shapes import Shape
+
+
+def is_non_tensor(x: object) -> bool:
+    """Whether `x` is tensordict's wrapper of arbitrary data."""
+    if isinstance(x, Tensor) or "tensordict" not in sys.modules:
+        return False
+    from tensordict import NonTensorData, NonTensorStack
+
+    return isinstance(x, NonTensorData | NonTensorStack)
+
+
+def is_batched_tree(x: object) -> bool:
+    """Whether `x` is a TensorDict or a tensorclass."""
+    if isinstance(x, Tensor | dict) or "tensordict" not in sys.modules:
+        return False
+    from tensordict import is_tensor_collection
+
+    return bool(is_tensor_collection(x)) and not is_non_tensor(x)
+
+
+def is_tree(x: object) -> bool:
+    """Whether `x` has entries by name."""
+    return (
+        type(x) is dict or is_batched_tree(x) or (isinstance(x, Mapping) and not is_non_tensor(x))
+    )
+
+
+#: What `entry` gives for a name that the tree lacks.
+MISSING: Any = object()
+
+
+def entry(tree: Any, name: str) -> Any:
+    """One entry of a tree. Tensors of different shapes in a lazy stack come as a list."""
+    try:
+        return tree.get(name, MISSING)
+    except RuntimeError:
+        if not hasattr(tree, "tensordicts"):
+            raise
+        return [entry(member, name) for member in tree.tensordicts]
+
+
+def names_of(tree: Any) -> list[Any]:
+    """The keys of a tree."""
+    return list(tree.keys())
+
+
+def nest(tree: Any) -> dict[str, Any]:
+    """The entries of a tree, with keys such as `("a", "b")` spelled out as nested dicts."""
+    nested: dict[str, Any] = {}
+    for key in names_of(tree):
+        if isinstance(key, tuple) and len(key) > 1:
+            rest = nested[key[0]] = dict(nested.get(key[0], {}))
+            rest[key[1:]] = tree[key]
+        else:
+            nested[key[0] if isinstance(key, tuple) else key] = entry(tree, key)
+    return nested
+
+
+def device_of(x: Any) -> torch.device | None:
+    """The device of the first tensor in a value."""
+    if isinstance(x, Tensor):
+        return x.device
+    parts = [entry(x, name) for name in names_of(x)] if is_tree(x) else x
+    for part in parts if isinstance(parts, list | tuple) else ():
+        device = device_of(part)
+        if device is not None:
+            return device
+    return None
+
+
+def tensordict(
+    entries: dict[str, Any], batch: Shape, device: torch.device | None, names: Any = None
+) -> Any:
+    """A TensorDict of entries that are known to fit it."""
+    from tensordict import TensorDict
+
+    # The public constructor checks every entry again, which costs as much as sampling it.
+    return TensorDict._new_unsafe(entries, torch.Size(batch), device, names)
+
+
+def plain(x: Any) -> Any:
+    """The value with plain dicts in place of all its trees."""
+    if isinstance(x, Tensor) or not is_tree(x):
+        return x
+    if hasattr(x, "tensordicts") and len({frozenset(names_of(t)) for t in x.tensordicts}) > 1:
+        return x  # the members have different keys, which one dict cannot express
+    return {name: plain(entry(x, name)) for name in names_of(x)}
+
+
+def rebind(tree: Any, entries: Any) -> Any:
+    """The tree with new values for some of its entries: itself, unless it is read-only."""
+    if is_batched_tree(tree):
+        tree = tree.copy() if tree.is_locked else tree
+        if not isinstance(entries, dict):
+            return tree.update(entries)
+    elif not isinstance(tree, MutableMapping):
+        tree = dict(tree)
+    for name in names_of(entries):
+        old, new = entry(tree, name), entry(entries, name)
+        new = rebind(old, new) if is_tree(old) and is_tree(new) else new
+        if new is not old and is_batched_tree(tree):
+            tree.set(name, new)
+        elif new is not old:
+            tree[name] = new
+    return tree
+
+
+def join(parts: Sequence[Any], dim: int) -> Any:
+    """Values side by side along a new dim: dense where they can be, and else lazily.
+
+    Tensors of different shapes become a nested tensor, which can only stack along the first dim;
+    along a later one they stay a tuple.
+    """
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if not any(isinstance(part, tuple) or part.is_nested for part in parts):
+            if all(part.shape == first.shape for part in parts):
+                return torch.stack(list(parts), dim)
+            if dim == 0:
+                return torch.nested.as_nested_tensor(list(parts))
+        return tuple(parts)
+    if all(isinstance(part, dict) and part.keys() == first.keys() for part in parts):
+        return {name: join([part[name] for part in parts], dim) for name in first}
+    if all(is_non_tensor(part) for part in parts):
+        from tensordict import NonTensorStack
+
+        return NonTensorStack(*parts, stack_dim=dim)
+    if all(is_batched_tree(part) for part in parts):
+        from tensordict import LazyStackedTensorDict
+
+        return LazyStackedTensorDict.maybe_dense_stack(list(parts), dim)
+    return tuple(parts)
+
+
+def require_tree(x: object) -> None:
+    """Raise unless `x` has entries by name."""
+    if not is_tree(x):
+        raise SpecError(f"expected a dict, TensorDict or tensorclass, got a {type(x).__name__}")
+
+
+def length(x: Any) -> int:
+    """The size of a value's first dim."""
+    if isinstance(x, dict):
+        return length(next(iter(x.values()))) if x else 0
+    return len(x)
+
+
+def take(x: Any, index: Any) -> Any:
+    """A value indexed along its leading dims."""
+    if isinstance(x, dict):
+        return {name: take(part, index) for name, part in x.items()}
+    if isinstance(x, Tensor) and x.dtype in (torch.uint16, torch.uint32):
+        return x.long()[index].to(x.dtype)  # torch cannot gather these
+    return x[index]

@@ -1,0 +1,63 @@
+"""A vector of bits."""
+
+from typing import Any
+
+import torch
+
+from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Static
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.registry import built_in
+from tensorspecs.core.shapes import Shape, ShapeLike, as_shape
+from tensorspecs.kinds.categorical import Categorical
+
+
+@built_in
+class Binary(Categorical):
+    """`n` zeros or ones: a Categorical of two categories whose last dim is one value.
+
+    As in TorchRL, the attribute `n` is the number of categories, 2. The bits are `shape[-1]`.
+
+    Args:
+        n: The number of bits, by default the last dim of the shape.
+        shape: By default `(n,)`. With `()`, a value is a single bit that has no dim.
+        device: Where samples are made.
+        dtype: By default int8.
+    """
+
+    #: Whether a value is a single bit, so that every dim is a batch dim.
+    scalar = Static(bool, default=False, compare=False)
+
+    # These follow from the kind, so they are no part of its state.
+    n: Any = 2
+    start: Any = 0
+    provisional_n: Any = None
+    _n = 2
+
+    def __init__(
+        self,
+        n: int | None = None,
+        shape: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = torch.int8,
+    ) -> None:
+        if n is None and shape is None:
+            raise TypeError("a Binary needs n or a shape")
+        shape = as_shape(n if shape is None else shape)
+        if n is not None and n != (shape[-1] if shape else 0):
+            raise SpecError(f"the last dim of the shape {tuple(shape)} must be n={n}")
+        Leaf.__init__(self, shape, device, dtype, scalar=not shape)
+
+    @property
+    def _event_dims(self) -> int:
+        return 0 if self.scalar or not self.shape else 1
+
+    def _mask_tail(self) -> Shape:
+        return (self.shape[-1], 2) if self._event_dims else (2,)
+
+    def _group_sizes(self) -> list[int]:
+        bits = self.shape[-1] if self._event_dims else 1
+        if not 0 <= bits <= 2**24:
+            raise SpecError(f"cannot count the values of {bits} bits; the limit is 2**24")
+        return [2] * bits

@@ -1,0 +1,206 @@
+"""One category from each of several groups, as their numbers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.compiler import is_compiling
+
+from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Static
+from tensorspecs.core.params import Kept, Param
+from tensorspecs.core.registry import built_in
+from tensorspecs.core.shapes import Shape, ShapeLike, as_shape, concrete
+from tensorspecs.core.trees import join
+from tensorspecs.kinds import uniform
+from tensorspecs.kinds.categorical import Categorical
+from tensorspecs.kinds.indexed import Indexed
+from tensorspecs.kinds.masking import Groups
+from tensorspecs.kinds.multi_one_hot import MultiOneHot
+from tensorspecs.kinds.ranges import FEW, check_capacity
+from tensorspecs.kinds.spaces import BoxList, CategoricalBox
+
+
+@built_in
+class MultiCategorical(Indexed):
+    """Each element is one of `nvec` whole numbers from `start` on. The last dim is one value.
+
+    Args:
+        nvec: The number of categories of each element, broadcasting to the shape.
+        shape: By default that of `nvec`.
+        device: Where samples are made.
+        dtype: Any dtype that holds every category exactly.
+        mask: The allowed categories of all groups in a row, broadcasting to
+            `(*shape[:-1], sum(nvec))`. It needs the same `nvec` in every row.
+        remove_singleton: Kept for code written for TorchRL; samples always have the spec's shape.
+        start: The first category of each element, broadcasting to the shape.
+
+    Example:
+        >>> MultiCategorical([2, 3]).rand(mask=[0, 1, 0, 0, 1])
+        tensor([1, 2])
+    """
+
+    nvec = Param[Tensor]("int64")
+    start = Param[Tensor]("int64", default=0)
+    remove_singleton = Static(bool, default=True, compare=False)
+    #: Whether a value is a single category, so that every dim is a batch dim.
+    scalar = Static(bool, default=False)
+    _nvec: Kept
+    _start: Kept
+
+    def __init__(
+        self,
+        nvec: Any,
+        shape: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = torch.int64,
+        mask: Any = None,
+        remove_singleton: bool = True,
+        start: Any = 0,
+    ) -> None:
+        nvec = as_tensor(nvec)
+        shape = nvec.shape if shape is None else as_shape(shape)
+        if nvec.ndim and shape[-1:] != nvec.shape[-1:]:
+            raise SpecError(
+                f"the shape {tuple(shape)} must end in the {nvec.shape[-1]} groups of nvec"
+            )
+        options = {"remove_singleton": remove_singleton, "scalar": not shape}
+        super().__init__(shape, device, dtype, nvec=nvec, mask=mask, start=start, **options)
+
+    @property
+    def _event_dims(self) -> int:
+        return 0 if self.scalar or not self.shape else 1
+
+    def _complete(self) -> None:
+        # The mask's width follows from nvec, so nvec comes first.
+        self.__dict__["_nvec"] = MultiCategorical.nvec.fit(self, self._nvec)
+        super()._complete()
+
+    def _validate(self) -> None:
+        nvec, start = self._param("nvec", HOST), self._param("start", HOST)
+        if self._event_dims and self.shape[-1] < 0:
+            raise SpecError(
+                "the last dim of a MultiCategorical holds its groups, so it is not dynamic"
+            )
+        if nvec.numel() and start.numel():
+            if nvec.min() < 0:
+                raise SpecError(f"nvec counts categories, so it cannot hold {int(nvec.min())}")
+            last = start + (nvec - 1).clamp(min=0)
+            top = 2**63 if (last < start).any() else int(last.max())
+            check_capacity("MultiCategorical", int(start.min()), top, self.dtype)
+
+    @property
+    def space(self) -> BoxList | CategoricalBox:
+        return BoxList.from_nvec(self._current()._param("nvec", HOST).expand(concrete(self.shape)))
+
+    def _rows_agree(self, param: Kept) -> bool:
+        """Whether a parameter is the same in every row."""
+        return not isinstance(param, Tensor) or param.ndim <= self._event_dims
+
+    def _mask_tail(self) -> Shape:
+        nvec = self._nvec
+        if not self._rows_agree(nvec):
+            raise SpecError("nvec differs from row to row, so the rows have no common categories")
+        if not isinstance(nvec, Tensor):
+            return (int(nvec) * math.prod(self.shape[self.ndim - self._event_dims :]),)
+        return (-1,) if is_compiling() else (sum(nvec.tolist()),)
+
+    def _group_sizes(self) -> list[int]:
+        self._mask_tail()
+        return self._per_group("nvec", HOST).tolist()
+
+    def _per_group(self, name: str, device: torch.device) -> Tensor:
+        return self._param(name, device).expand(self.shape[-1] if self._event_dims else 1)
+
+    def _groups(self, device: torch.device) -> Groups | None:
+        return self._derived(_layout, device) if self._event_dims else None
+
+    def _ends(self, device: torch.device) -> tuple[Any, Any]:
+        if isinstance(self._nvec, Tensor) or isinstance(self._start, Tensor):
+            return self._derived(_end_tensors, device)
+        return self._start, self._start + self._nvec - 1
+
+    def _first(self, device: torch.device) -> Tensor | int:
+        return self._param("start", device) if isinstance(self._start, Tensor) else int(self._start)
+
+    def _size_range(self) -> tuple[int, int]:
+        """The fewest and the most categories in a group; compiled code assumes the worst."""
+        if not isinstance(self._nvec, Tensor):
+            return int(self._nvec), int(self._nvec)
+        return (1, 2**63) if is_compiling() else self._derived(_extreme_sizes, HOST)
+
+    def _has_members(self) -> bool:
+        return self._size_range()[0] > 0
+
+    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
+        (fewest, most), device = self._size_range(), self.device
+        if fewest == 0:
+            if 0 not in size:
+                raise self._no_categories()
+            return torch.zeros(size, dtype=self.dtype, device=device)
+        if isinstance(self._nvec, Tensor) and most <= uniform.MEDIUM:
+            return self._values(
+                uniform.words(size, device, generator) % self._param("nvec", device)
+            )
+        first, last = self._ends(device)
+        if isinstance(first, Tensor):
+            medium = most <= uniform.MEDIUM
+            return uniform.whole_between(first, last, size, medium, generator).to(self.dtype)
+        return uniform.whole(first, last, size, self.dtype, device, generator)
+
+    def _contains(self, x: Tensor) -> bool | None:
+        if self._mask is not None or self.dtype.is_floating_point or not self._has_members():
+            return None
+        if x.ndim == len(self.shape) == 1 and 0 <= self.shape[0] <= FEW:
+            return all(map(range.__contains__, self._derived(_ranges, HOST), x.tolist()))
+        x = x.long()
+        return torch.equal(x.clamp(*self._ends(HOST)), x)
+
+    def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Any:
+        """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""
+        if safe:
+            self.assert_is_in(val)
+        spec = self._current()
+        if not spec._rows_agree(spec._nvec):
+            dim = val.ndim - spec.ndim
+            rows = zip(spec.unbind(0), val.unbind(dim), strict=True)
+            return join([row.to_one_hot(part) for row, part in rows], dim)
+        index = val.long() - spec._first(val.device)
+        codes = MultiOneHot(spec._group_sizes(), device=val.device)
+        return codes._codes(index if spec._event_dims else index[..., None])
+
+    def to_one_hot_spec(self) -> Any:
+        """The MultiOneHot of the same groups, mask and start; a stack if the rows differ."""
+        spec = self._current()
+        if not (spec._rows_agree(spec._nvec) and spec._rows_agree(spec._start)):
+            return torch.stack([row.to_one_hot_spec() for row in spec.unbind(0)])
+        nvec, start = spec._group_sizes(), spec._per_group("start", HOST).tolist()
+        shape = (*spec.shape[: spec.ndim - spec._event_dims], sum(nvec))
+        return MultiOneHot(nvec, shape, spec.device, mask=spec._mask, start=start)
+
+
+def _layout(spec: MultiCategorical, device: torch.device) -> Groups:
+    spec._mask_tail()
+    return Groups.of(spec._per_group("nvec", device))
+
+
+def _end_tensors(spec: MultiCategorical, device: torch.device) -> tuple[Tensor, Tensor]:
+    start = spec._param("start", device)
+    return start, start + (spec._param("nvec", device) - 1)
+
+
+def _extreme_sizes(spec: MultiCategorical, device: torch.device) -> tuple[int, int]:
+    nvec = spec._param("nvec", device)
+    return (int(nvec.min()), int(nvec.max())) if nvec.numel() else (1, 1)
+
+
+def _ranges(spec: MultiCategorical, device: torch.device) -> list[range]:
+    start, nvec = (spec._param(n, device).expand(spec.shape).tolist() for n in ("start", "nvec"))
+    return [range(first, first + n) for first, n in zip(start, nvec, strict=True)]
+
+
+# Code written for TorchRL asks `isinstance(spec, Categorical)` of this kind too.
+Categorical.register(MultiCategorical)

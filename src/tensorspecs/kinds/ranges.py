@@ -1,0 +1,74 @@
+"""Rules about ranges of values that several kinds share."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.dtypes import WHOLE_RANGES, Number, dtype_name, widen
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.report import Fault
+
+#: Up to this many elements, Python's comparisons are quicker than a call into torch.
+FEW = 32
+
+
+def range_faults(x: Tensor, low: Tensor | Number, high: Tensor | Number) -> list[Fault]:
+    """The rules of a closed range."""
+    faults = [Fault(x < low, "is below {}", low), Fault(x > high, "is above {}", high)]
+    return [*faults, Fault(x.isnan(), "is not a number")] if x.is_floating_point() else faults
+
+
+def all_within(x: Tensor, low: Number, high: Number) -> bool:
+    """Whether no `range_faults` occur."""
+    ndim = x.ndim
+    if ndim == 0:
+        return low <= x.item() <= high
+    if ndim == 1 and x.numel() <= FEW:
+        for value in x.tolist():  # noqa: SIM110  (twice as quick as `all`)
+            if not low <= value <= high:
+                return False
+        return True
+    least, most = widen(x).aminmax()
+    return low <= least.item() and most.item() <= high
+
+
+def check_capacity(kind: str, first: int, last: int, dtype: torch.dtype) -> None:
+    """Refuse categories from `first` to `last` unless the dtype holds each of them exactly."""
+    low, high = WHOLE_RANGES[dtype]
+    if first < low or max(first, last) > high:
+        wider = (t for t in _WIDER if WHOLE_RANGES[t][0] <= first and last <= WHOLE_RANGES[t][1])
+        way_out = next((f"use {dtype_name(t)} or wider" for t in wider), "use fewer")
+        raise SpecError(
+            f"the categories {first} to {last} of this {kind} do not fit {dtype_name(dtype)}, "
+            f"which holds {low} to {high} exactly; {way_out}"
+        )
+
+
+_WIDER = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def power_product(counts: Sequence[int], repeats: int = 1) -> int:
+    """The product of the counts, each taken `repeats` times."""
+    if sum(math.log2(count) for count in counts if count) * repeats > 2**24:
+        raise SpecError("the count has more than 2**24 bits; count a part of the spec instead")
+    return int(math.prod(counts) ** repeats)
+
+
+def combinations(counts: Sequence[int], device: torch.device) -> Tensor:
+    """Every vector of indices below `counts` as a row, with the last one changing fastest."""
+    total = math.prod(counts)
+    strides, stride = [], max(total, 1)
+    for count in counts:
+        stride //= max(count, 1)
+        strides.append(max(stride, 1))
+    steps, sizes = torch.tensor([strides, list(counts)], dtype=torch.int64, device=device)
+    return torch.arange(total, device=device)[:, None].floor_divide(steps) % sizes.clamp(min=1)
+
+
+def geometric_sum(base: int, first: int, last: int) -> int:
+    """The sum of `base ** n` for `n` from `first` to `last`."""
+    if base == 1:
+        return last - first + 1
+    return (power_product([base], last + 1) - power_product([base], first)) // (base - 1)

@@ -1,0 +1,94 @@
+"""A probability vector."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.dtypes import at_least_single, dtype_name, saturate
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.registry import built_in
+from tensorspecs.core.report import Fault
+from tensorspecs.core.shapes import Shape, ShapeLike, ending_in
+
+
+@built_in
+class Simplex(Leaf):
+    """`n` floats that are not negative and sum to one. Samples are uniform on that set.
+
+    The sum may be off by 1e-5, or by the rounding error of a 16-bit dtype.
+
+    Args:
+        n: The number of weights.
+        shape: By default `(n,)`. Its last dim is `n`.
+        device: Where samples are made.
+        dtype: A floating dtype.
+
+    Example:
+        >>> Simplex(3).project(torch.tensor([1.0, 0.5, -3.0]))
+        tensor([0.7500, 0.2500, 0.0000])
+    """
+
+    event_dims = 1
+
+    def __init__(
+        self,
+        n: int,
+        shape: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(ending_in(n, shape), device, dtype)
+
+    def _validate(self) -> None:
+        if self.n < 1:
+            raise SpecError(f"a Simplex needs at least one weight, got n={self.n}")
+        if not self.dtype.is_floating_point:
+            raise SpecError(
+                f"a Simplex needs a floating dtype, not {dtype_name(self.dtype)}; "
+                "its whole members are those of a OneHot"
+            )
+
+    @property
+    def n(self) -> int:
+        """The number of weights."""
+        return self.shape[-1]
+
+    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
+        work = at_least_single(self.dtype)
+        u = torch.rand(size, dtype=work, device=self.device, generator=generator)
+        gaps = -u.clamp(min=torch.finfo(work).tiny).log()  # exponential, and never zero
+        return (gaps / gaps.sum(-1, keepdim=True)).to(self.dtype)
+
+    def _total(self, x: Tensor) -> Tensor:
+        return x.sum(-1, dtype=at_least_single(self.dtype))
+
+    def _sums_to_one(self, total: Tensor) -> Tensor:
+        info = torch.finfo(self.dtype)
+        return (total - 1).abs() <= max(1e-5, info.eps) + self.n * info.tiny * info.eps
+
+    def _faults(self, x: Tensor) -> list[Fault]:
+        total = self._total(x)
+        off = Fault(~self._sums_to_one(total), "sums to {} rather than 1", total)
+        return [Fault(x < 0, "is below {}", 0.0), off]
+
+    def _project(self, x: Tensor) -> Tensor:
+        cast = saturate(x, self.dtype)
+        member = (cast >= 0).all(-1) & self._sums_to_one(self._total(cast))
+        v = saturate(x, at_least_single(torch.promote_types(cast.dtype, _floating(x)))).nan_to_num()
+        # Whatever lies 1 or more below the largest weight becomes zero, so sums cannot overflow.
+        v = (v - v.amax(-1, keepdim=True)).clamp(min=-1)
+        ranks = torch.arange(1, self.n + 1, device=x.device)
+        shift = ((v.sort(-1, descending=True).values.cumsum(-1) - 1) / ranks).amax(-1, keepdim=True)
+        weights = (v - shift).clamp(min=0)
+        weights = (weights / weights.sum(-1, keepdim=True)).to(self.dtype)
+        return torch.where(member[..., None], cast, weights)
+
+    def cardinality(self) -> float:
+        return math.inf
+
+
+def _floating(x: Tensor) -> torch.dtype:
+    return x.dtype if x.is_floating_point() else torch.float32

@@ -1,0 +1,171 @@
+"""A string of bounded length."""
+
+import itertools
+import string
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Generator
+
+from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Static
+from tensorspecs.core.registry import built_in
+from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.shapes import Shape, ShapeLike, ends_with
+from tensorspecs.core.trees import is_non_tensor
+from tensorspecs.kinds import uniform
+from tensorspecs.kinds.non_tensor import Opaque, nested, payloads, wrap, wrap_each
+from tensorspecs.kinds.ranges import geometric_sum
+
+ALPHANUMERIC = string.digits + string.ascii_uppercase + string.ascii_lowercase
+
+
+def _as_charset(characters: Any) -> str:
+    listed = isinstance(characters, str | list | tuple | set | frozenset)
+    if not (listed and all(isinstance(c, str) and len(c) == 1 for c in characters)):
+        raise TypeError(f"charset must be a string or a set of characters, got {characters!r:.60}")
+    ordered = sorted(characters) if isinstance(characters, set | frozenset) else characters
+    return "".join(dict.fromkeys(ordered))
+
+
+@built_in
+class Text(Opaque):
+    """Strings of `min_length` to `max_length` characters from a charset.
+
+    Samples are NonTensorData, or a NonTensorStack for a batch, so that they fit in a TensorDict;
+    `to_numpy` gives plain strings. A plain string is accepted wherever one value is.
+
+    Args:
+        max_length: The most characters.
+        min_length: The fewest characters.
+        charset: The allowed characters, by default ASCII digits and letters.
+        shape: The batch dims, by default none.
+        device: The device that samples are labelled with, if any.
+
+    Example:
+        >>> Text(3, charset="ab").project("baxa")
+        'baa'
+    """
+
+    max_length = Static(int)
+    min_length = Static(int, default=1)
+    charset = Static(_as_charset, default=ALPHANUMERIC)
+
+    def __init__(
+        self,
+        max_length: int,
+        min_length: int = 1,
+        charset: Iterable[str] | None = None,
+        shape: ShapeLike = (),
+        device: DeviceLike | None = None,
+    ) -> None:
+        lengths = {"max_length": max_length, "min_length": min_length}
+        charset = ALPHANUMERIC if charset is None else charset
+        self._declare({"shape": shape, "device": device, "charset": charset, **lengths})
+
+    def _validate(self) -> None:
+        if not 0 <= self.min_length <= self.max_length:
+            raise SpecError(f"no length lies from {self.min_length} to {self.max_length}")
+        if self.max_length and not self.charset:
+            raise SpecError("the charset is empty; give at least one character")
+
+    def _batch(self, strings: Iterable[str], size: Shape) -> Any:
+        wrapped = (wrap(text, (), self.device) for text in strings)
+        return wrap_each(wrapped.__next__, size, self.device)
+
+    def rand(
+        self,
+        shape: ShapeLike | None = None,
+        mask: Any = None,
+        generator: Generator | None = None,
+        fallback: Any = None,
+    ) -> Any:
+        self._refuse(mask)
+        size, device = self._size(shape), generator.device if generator else HOST
+
+        def draw(low: int, high: int, count: int) -> list[int]:
+            return uniform.whole(low, high, (count,), torch.int64, device, generator).tolist()
+
+        lengths = draw(self.min_length, self.max_length, torch.Size(size).numel())
+        codes = iter(draw(0, max(len(self.charset) - 1, 0), sum(lengths)))
+        characters = map(self.charset.__getitem__, codes)
+        return self._batch(("".join(itertools.islice(characters, n)) for n in lengths), size)
+
+    def zero(self, shape: ShapeLike | None = None) -> Any:
+        """Empty strings."""
+        return self._batch(itertools.repeat(""), self._size(shape))
+
+    def one(self, shape: ShapeLike | None = None) -> Any:
+        """The charset's first character."""
+        return self._batch(itertools.repeat(self.charset[:1]), self._size(shape))
+
+    def _inspect_elements(self, val: Any) -> list[Finding]:
+        if self.shape and not is_non_tensor(val):
+            return [Finding(Fault(None, f"is one {type(val).__name__}, not a batch of strings"))]
+        fewest, most, allowed = self.min_length, self.max_length, set(self.charset)
+        rules = {
+            "is not a string": lambda x: not isinstance(x, str),
+            f"is shorter than {fewest}": lambda x: isinstance(x, str) and len(x) < fewest,
+            f"is longer than {most}": lambda x: isinstance(x, str) and len(x) > most,
+            "has a character outside the charset": lambda x: (
+                isinstance(x, str) and set(x) - allowed
+            ),
+        }
+        return self._judge(val, rules)
+
+    def _nearest(self, text: Any) -> str:
+        filler = self.charset[:1]
+        kept = "".join(c if c in self.charset else filler for c in _string(text)[: self.max_length])
+        return kept + filler * (self.min_length - len(kept))
+
+    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
+        """Cut to length; the charset's first character replaces foreign ones and fills up."""
+        self._refuse(mask)
+        size = self._extent(val)
+        if not ends_with(size or (), self.shape):
+            raise SpecError(
+                f"cannot project a batch of shape {size or ()} onto {tuple(self.shape)}"
+            )
+        if size is None:
+            return self._nearest(val)
+        return self._batch(map(self._nearest, payloads(val)), size)
+
+    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+        if is_non_tensor(val):
+            return val
+        rows, size = [val], list[int]()
+        for _ in range(batch_dims + self.ndim):
+            if any(isinstance(row, str) for row in rows) or len(set(map(len, rows))) > 1:
+                raise SpecError(f"expected strings in {batch_dims + self.ndim} regular dims")
+            size.append(len(rows[0]) if rows else 0)
+            rows = [item for row in rows for item in row]
+        if not ends_with(tuple(size), self.shape):
+            raise SpecError(f"strings of shape {tuple(size)} do not fit {tuple(self.shape)}")
+        return self._batch(map(_string, rows), tuple(size))
+
+    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        """A string, or nested tuples of strings."""
+        if safe:
+            self.assert_is_in(val)
+        return nested(payloads(val), val.shape) if is_non_tensor(val) else val
+
+    def cardinality(self) -> int:
+        return geometric_sum(len(self.charset), self.min_length, self.max_length)
+
+    def enumerate(self, use_mask: bool = False) -> Any:
+        count, own = self._check_enumerable(self.cardinality()), self._size(None)
+        lengths = range(self.min_length, self.max_length + 1)
+        strings = ("".join(c) for n in lengths for c in itertools.product(self.charset, repeat=n))
+        repeats = torch.Size(own).numel()
+        return self._batch((text for text in strings for _ in range(repeats)), (count, *own))
+
+    def _elements(self) -> int:
+        return super()._elements() * 1024  # a wrapped string costs as much as that many numbers
+
+
+def _string(text: Any) -> str:
+    if not isinstance(text, str):
+        raise SpecError(f"expected a string, got {text!r:.60}")
+    return str(text)

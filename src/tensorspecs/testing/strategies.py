@@ -1,0 +1,222 @@
+"""Hypothesis strategies for specs of every built-in kind."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+import tensorspecs as ts
+from tensorspecs.core.dtypes import RANGES, WHOLE_RANGES
+from tensorspecs.core.shapes import Shape
+
+Draw = Callable[[st.SearchStrategy[Any]], Any]
+
+
+def dtypes() -> st.SearchStrategy[torch.dtype]:
+    """Every supported dtype."""
+    return st.sampled_from([torch.float32, torch.int64, *RANGES])
+
+
+def shapes(max_dims: int = 2, max_size: int = 3) -> st.SearchStrategy[Shape]:
+    """Small shapes without empty or dynamic dims."""
+    return st.lists(st.integers(1, max_size), max_size=max_dims).map(tuple)
+
+
+@st.composite
+def masks(draw: Draw, batch: Shape, nvec: Sequence[int]) -> torch.Tensor:
+    """Masks that broadcast over `batch` and allow something in each group of `nvec` categories."""
+    rows = _broadcasting(draw, batch)
+    flags = [
+        (bits >> i) & 1
+        for _ in range(math.prod(rows))
+        for n in nvec
+        for bits in [draw(st.integers(1, 2**n - 1))]
+        for i in range(n)
+    ]
+    return torch.tensor(flags, dtype=torch.bool).view(*rows, sum(nvec))
+
+
+def _broadcasting(draw: Draw, shape: Shape) -> Shape:
+    """A shape that broadcasts to the given one."""
+    sizes = tuple(draw(st.sampled_from([size, 1])) for size in shape)
+    return sizes[draw(st.integers(0, len(shape))) :]
+
+
+def _array(draw: Draw, values: st.SearchStrategy[Any], shape: Shape, dtype: torch.dtype) -> Any:
+    flat = [draw(values) for _ in range(math.prod(shape))]
+    return torch.tensor(flat, dtype=dtype).view(shape)
+
+
+def _maybe_mask(draw: Draw, batch: Shape, nvec: Sequence[int]) -> Any:
+    return draw(st.none() | masks(batch, nvec))
+
+
+def _categories(draw: Draw, dtype: torch.dtype) -> tuple[int, int]:
+    """A number of categories and a start that suit the dtype."""
+    low, high = map(int, WHOLE_RANGES[dtype])
+    n = draw(st.integers(1, min(5, high + 1)))
+    return n, draw(st.sampled_from([0, 0, low, high - n + 1, min(3, high - n + 1), max(-2, low)]))
+
+
+def _bounded(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    shape = (*batch, *draw(shapes(1)))
+    least, most = RANGES[dtype]
+    if dtype.is_floating_point:
+        ends = st.floats(-9, 9, width=16) | st.sampled_from([least, most, least / 3, 0.0])
+    else:
+        ends = st.integers(int(max(least, -9)), int(min(most, 9))) | st.integers(
+            int(least), int(most)
+        )
+        ends |= st.sampled_from([least, most])
+    own, work = (
+        _broadcasting(draw, shape),
+        torch.float64 if dtype.is_floating_point else torch.int64,
+    )
+    low, high = _array(draw, ends, (2, *own), work).sort(0).values
+    if dtype.is_floating_point and draw(st.booleans()):
+        low = low.masked_fill(_array(draw, st.booleans(), own, torch.bool), -math.inf)
+        high = high.masked_fill(_array(draw, st.booleans(), own, torch.bool), math.inf)
+    return ts.Bounded(low, high, shape, dtype=dtype)
+
+
+def _unbounded(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    return ts.Unbounded((*batch, *draw(shapes(1))), dtype=dtype)
+
+
+def _categorical(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    n, start = _categories(draw, dtype)
+    return ts.Categorical(n, batch, dtype=dtype, mask=_maybe_mask(draw, batch, [n]), start=start)
+
+
+def _multi_categorical(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    groups = [_categories(draw, dtype) for _ in range(draw(st.integers(1, 3)))]
+    nvec, start = zip(*groups, strict=True)
+    shape = (*batch, len(nvec))
+    if batch and draw(st.booleans()):
+        fewer = _array(draw, st.integers(1, 5), shape, torch.int64).minimum(torch.tensor(nvec))
+        return ts.MultiCategorical(fewer, dtype=dtype, start=start)
+    mask = _maybe_mask(draw, batch, nvec)
+    return ts.MultiCategorical(nvec, shape, dtype=dtype, mask=mask, start=start)
+
+
+def _one_hot(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    n, start = _categories(draw, torch.int8)
+    return ts.OneHot(n, (*batch, n), dtype=dtype, mask=_maybe_mask(draw, batch, [n]), start=start)
+
+
+def _multi_one_hot(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    groups = [_categories(draw, torch.int8) for _ in range(draw(st.integers(1, 3)))]
+    nvec, start = zip(*groups, strict=True)
+    mask = _maybe_mask(draw, batch, nvec)
+    return ts.MultiOneHot(nvec, (*batch, sum(nvec)), dtype=dtype, mask=mask, start=start)
+
+
+def _binary(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    return ts.Binary(shape=(*batch, draw(st.integers(1, 4))), dtype=dtype)
+
+
+def _simplex(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    n = draw(st.integers(1, 4))
+    return ts.Simplex(n, (*batch, n), dtype=dtype if dtype.is_floating_point else torch.float32)
+
+
+def _non_tensor(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    return ts.NonTensor(batch, example_data=draw(st.none() | st.text("ab", max_size=2)))
+
+
+def _text(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    fewest, most = sorted(draw(st.integers(0, 3)) for _ in range(2))
+    return ts.Text(most, fewest, draw(st.sampled_from([None, "ba", "é\n"])), batch)
+
+
+_TENSORS = {
+    "Bounded": _bounded,
+    "Unbounded": _unbounded,
+    "Categorical": _categorical,
+    "MultiCategorical": _multi_categorical,
+    "OneHot": _one_hot,
+    "MultiOneHot": _multi_one_hot,
+    "Binary": _binary,
+    "Simplex": _simplex,
+}
+_LEAVES = _TENSORS | {"NonTensor": _non_tensor, "Text": _text}
+_CONTAINERS = (
+    "Composite",
+    "Tuple",
+    "Choice",
+    "Stacked",
+    "StackedComposite",
+    "Sequence",
+    "OneOf",
+    "Graph",
+)
+
+#: The names of the kinds whose samples are one tensor, and of all kinds.
+TENSOR_KINDS = tuple(_TENSORS)
+KINDS = (*_LEAVES, *_CONTAINERS)
+
+
+@st.composite
+def specs(
+    draw: Draw, kinds: Sequence[str] = KINDS, batch: Shape | None = None, depth: int = 2
+) -> ts.TensorSpec:
+    """Specs on the CPU, over all dtypes, with extreme bounds, masks, starts and nesting.
+
+    Args:
+        kinds: The names of the kinds that the outermost spec may have.
+        batch: The dims with which its shape starts, by default any few.
+        depth: How many levels of containers there may be.
+    """
+    batch = draw(shapes()) if batch is None else batch
+    kind = draw(st.sampled_from([kind for kind in kinds if depth or kind in _LEAVES]))
+    spec: ts.TensorSpec = (
+        _LEAVES[kind](draw, batch, draw(dtypes()))
+        if kind in _LEAVES
+        else _container(draw, kind, batch, depth)
+    )
+    return spec
+
+
+def _container(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
+    def several(own: Shape, kinds: Sequence[str]) -> Any:
+        return draw(st.lists(specs(kinds, own, depth - 1), min_size=1, max_size=3))
+
+    def composite(own: Shape) -> Any:
+        names = draw(st.permutations(["a", "b", "c"]))
+        return ts.Composite(dict(zip(names, several(own, nestable), strict=False)), shape=own)
+
+    nestable = (*_LEAVES, "Composite", "Tuple", "Sequence", "OneOf", "Graph")
+    items = (*_TENSORS, "Composite", "Tuple", "Sequence")
+    limits = st.none() | st.integers(0, 3)
+    if kind == "Composite":
+        spec = composite(batch)
+        if draw(st.booleans()):
+            spec.names = [f"dim{dim}" for dim in range(len(batch))]
+        return spec
+    if kind == "Tuple":
+        return ts.Tuple(several(batch, nestable), batch)
+    if kind == "Sequence":
+        return ts.Sequence(several((), items)[0], draw(limits), draw(st.booleans())).expand(batch)
+    if kind == "OneOf":
+        return ts.OneOf(several((), items)).expand(batch)
+    if kind == "Graph":
+        node, edge = (*several((), items), None)[:2]
+        return ts.Graph(node, edge, draw(limits), draw(limits)).expand(batch)
+    if kind == "Choice":
+        dtype = draw(dtypes())
+        return ts.Choice([_categorical(draw, batch, dtype) for _ in range(draw(st.integers(1, 3)))])
+    batch = batch or (2,)
+    dim = draw(st.integers(0, len(batch) - 1))
+    own, count = (*batch[:dim], *batch[dim + 1 :]), batch[dim]
+    if kind == "StackedComposite":
+        members = [
+            ts.Composite(a=_bounded(draw, own, torch.float32), shape=own) for _ in range(count)
+        ]
+        members[0]["b"] = several(own, TENSOR_KINDS)[0]
+        for member in members:
+            member["a"] = member["a"].unsqueeze(-1).flatten(len(own))
+        return ts.StackedComposite(*members, dim=dim)
+    dtype = draw(dtypes())
+    return ts.Stacked(*[_categorical(draw, own, dtype) for _ in range(count)], dim=dim)
