@@ -1,0 +1,155 @@
+"""Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from tensorspecs.containers import Stacked, StackedComposite, check_no_exclusive_keys
+from tensorspecs.core.arrays import as_array
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import RANGES, dtype_name
+from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds import Bounded, Categorical, OneHot, Simplex, Unbounded
+from tensorspecs.kinds.discrete import Discrete
+from tensorspecs.kinds.indexed import Indexed
+
+T = TypeVar("T")
+Array = np.ndarray[Any, Any]
+
+_TORCH_DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
+
+
+class NoFormError(SpecError, TypeError):
+    """Something that the other library has no way to say."""
+
+
+class Form(NamedTuple):
+    """The arrays that a spec's `to_numpy` gives.
+
+    Attributes:
+        shape: Their shape.
+        low: Their least values, in their dtype and as small as they broadcast.
+        high: Their greatest values, likewise.
+        meaning: `"categories"`, `"bounded"` or `"unbounded"`.
+    """
+
+    shape: Shape
+    low: Array
+    high: Array
+    meaning: str
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.low.dtype
+
+    def bounds(self) -> tuple[Array, Array]:
+        """`low` and `high` at full shape, in new arrays."""
+        return np.full(self.shape, self.low), np.full(self.shape, self.high)
+
+
+def form_of(spec: TensorSpec, widen: bool) -> Form | None:
+    """The form of a built-in kind whose values are one array of numbers, and else `None`."""
+    spec = spec._current()
+    if isinstance(spec, Stacked):
+        return _stacked([form_of(member, widen) for member in spec.members], spec.dim)
+    if not isinstance(spec, Bounded | Unbounded | Simplex | Discrete):
+        return None
+    shape = fixed_shape(spec)
+    if isinstance(spec, Discrete):
+        return _categories(spec, widen)
+    if spec.dtype is torch.bfloat16:
+        give_up(widen, "NumPy has no bfloat16", "cast the spec with .float()")
+    if isinstance(spec, Bounded):
+        low, high = (as_array(spec._param(name, HOST)) for name in ("low", "high"))
+        return Form(shape, low, high, "bounded")
+    if isinstance(spec, Simplex):
+        give_up(widen, "bounds cannot say that a Simplex sums to one", "use a Bounded")
+        return Form(shape, _numbers(0, spec.dtype), _numbers(1, spec.dtype), "bounded")
+    ends = (-np.inf, np.inf) if spec.dtype.is_floating_point else RANGES[spec.dtype]
+    return Form(shape, _numbers(ends[0], spec.dtype), _numbers(ends[1], spec.dtype), "unbounded")
+
+
+def _categories(spec: Discrete, widen: bool) -> Form | None:
+    if spec._mask is not None:
+        give_up(widen, "a stored mask would be lost", "remove it with update_mask(None)")
+    if isinstance(spec, OneHot):
+        if spec.use_register:
+            raise NoFormError("a OneHot with use_register stands for any values; use a Categorical")
+        spec = spec.to_categorical_spec()
+    if not isinstance(spec, Indexed):
+        return None
+    if type(spec) is Categorical and spec._mask_tail() == (-1,):
+        raise NoFormError("this Categorical has n=-1; call set_provisional_n(n) first")
+    if not spec._has_members():
+        raise NoFormError(f"this {kind_of(spec)} has no categories; give it at least one")
+    floating = spec.dtype.is_floating_point
+    if floating:
+        give_up(widen, "categories in a floating dtype would become a range", "use .to(torch.long)")
+    low, high = (_numbers(end, spec.dtype) for end in spec._ends(HOST))
+    return Form(tuple(spec.shape), low, high, "bounded" if floating else "categories")
+
+
+def _stacked(members: list[Form | None], dim: int) -> Form | None:
+    forms = [form for form in members if form is not None]
+    if len(forms) < len(members) or len({form.shape for form in forms}) > 1:
+        return None
+    low, high = (np.stack(ends, dim) for ends in zip(*map(Form.bounds, forms), strict=True))
+    meanings = {form.meaning for form in forms}
+    return Form(low.shape, low, high, meanings.pop() if len(meanings) == 1 else "bounded")
+
+
+def _numbers(values: Any, dtype: torch.dtype) -> Array:
+    return as_array(torch.as_tensor(values, dtype=dtype, device=HOST))
+
+
+def give_up(widen: bool, loss: str, way_out: str) -> None:
+    """Refuse to lose a part of a spec's meaning, unless the caller has agreed to it."""
+    if not widen:
+        raise NoFormError(f"{loss}; {way_out}, or pass widen=True to allow more values")
+
+
+def fixed_shape(spec: TensorSpec) -> Shape:
+    """The spec's shape, which may have no dynamic dim."""
+    if -1 in spec.shape:
+        raise NoFormError(
+            f"the shape {tuple(spec.shape)} has a dynamic dim; fix its size, or use a Sequence"
+        )
+    return tuple(spec.shape)
+
+
+def named_entries(spec: Any) -> list[tuple[str, TensorSpec]]:
+    """The entries that the values of a Composite, or of a stack of them, have."""
+    if isinstance(spec, StackedComposite) and not check_no_exclusive_keys(spec, recurse=False):
+        raise NoFormError("the members of this stack differ in their keys; convert each member")
+    return [(name, entry) for name, entry in spec.items() if entry is not None]
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """The supported dtype that holds the same values."""
+    if dtype.name not in _TORCH_DTYPES:
+        nearest = "int64" if dtype.kind == "u" else "float64"
+        raise NoFormError(f"specs have no dtype {dtype}; declare the values as {nearest}")
+    return _TORCH_DTYPES[dtype.name]
+
+
+def convert_each(convert: Callable[[Any], T], parts: Iterable[tuple[Any, Any]]) -> dict[str, T]:
+    """Convert the parts of a nest by name, with the name added to any error."""
+    converted = {}
+    for name, part in parts:
+        if not isinstance(name, str):
+            raise NoFormError(f"the key {name!r} is not a string, as a spec's keys are; rename it")
+        try:
+            converted[str(name)] = convert(part)
+        except SpecError as error:
+            raise at_key(name, error) from None
+    return converted
+
+
+def convert_all(convert: Callable[[Any], T], parts: Iterable[Any]) -> list[T]:
+    """`convert_each` for parts that are known by their position."""
+    return list(convert_each(convert, ((str(i), part) for i, part in enumerate(parts))).values())
