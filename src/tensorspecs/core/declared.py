@@ -138,6 +138,10 @@ class Declared(ABC):  # noqa: B024
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduce(self)
 
+    def __setstate__(self, state: object) -> None:
+        # Otherwise a file could write past all checks into an instance of an allow-listed class.
+        raise TypeError("this pickle holds another library's spec; open it with tensorspecs.load")
+
     # Comparing and printing
 
     def __eq__(self, other: object) -> bool:

@@ -113,7 +113,7 @@ def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
         if bound != bound or abs(bound) == math.inf:
             return bound
         nearest = float(min(max(bound, low), high))
-        return torch.tensor(nearest, dtype=torch.float64, device="cpu").to(dtype).item()
+        return torch.tensor(nearest, dtype=torch.float64, device="cpu").to(dtype).item() + 0.0
     if bound != bound or (side < 0 and bound > high) or (side > 0 and bound < low):
         raise ValueError(
             f"no {dtype_name(dtype)} value lies within a bound of {bound}: "

@@ -9,8 +9,12 @@ def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        missing = (error.name or module).partition(".")[0]
-        raise ImportError(
-            f"this needs the package {missing}: install tensorspecs with its extra [{extra}], "
-            f'as in pip install ".[{extra}]" from its source folder'
-        ) from None
+        raise missing((error.name or module).partition(".")[0], extra) from None
+
+
+def missing(package: str, extra: str) -> ImportError:
+    """The error for an optional package that is not installed."""
+    return ImportError(
+        f"this needs the package {package}: install tensorspecs with its extra [{extra}], "
+        f'as in pip install ".[{extra}]" from its source folder'
+    )

@@ -32,7 +32,7 @@ class Parametric(TensorSpec):
     device = Static(as_device)
 
     _params: ClassVar[tuple[Param[Any], ...]] = ()
-    _transient = ("_edits", "_cache")
+    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache")
     _edits: Edits | None
     #: What has been worked out from the state, or copied to a device. An edit empties it.
     _cache: dict[Any, Any]
@@ -49,6 +49,9 @@ class Parametric(TensorSpec):
         for param in self._params:
             self.__dict__[param.slot] = param.fit(self, self.__dict__[param.slot])
         self._validate()
+
+    def _summarise(self) -> None:
+        """Note plain facts about reshaped parameters, which compiled code cannot read off them."""
 
     def _follow_dtype(self) -> None:
         state = self.__dict__
@@ -99,6 +102,7 @@ class Parametric(TensorSpec):
             for param in self._params:
                 if isinstance(state[param.slot], Tensor):
                     state[param.slot] = param.rebatch(self, state[param.slot], op)
+            twin._summarise()
         return twin
 
     def _become(self, other: Self) -> None:

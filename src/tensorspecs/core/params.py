@@ -84,7 +84,7 @@ class Param(Field, Generic[T]):
         if value is None and self.default is not None:
             raise TypeError(f"{self.name} must be a number or an array, got None")
         if value is None or (isinstance(value, int | float) and self.role != "mask"):
-            return value if value is None else float(value) if isinstance(value, float) else +value
+            return value if value is None else _plain(value)
         if isinstance(value, Tensor) and value.requires_grad:
             return value.detach()
         return as_tensor(value)
@@ -203,5 +203,10 @@ def _strip(x: Tensor, keep: int = 0) -> Tensor:
     return x
 
 
+def _plain(number: Number) -> Number:
+    """A built-in int or float, with no bool, no NumPy scalar and no negative zero."""
+    return float(number) + 0.0 if isinstance(number, float) else int(number)
+
+
 def _lean(x: Tensor) -> Kept:
-    return +x.item() if x.numel() == 1 else _strip(x).contiguous()
+    return _plain(x.item()) if x.numel() == 1 else _strip(x).contiguous()

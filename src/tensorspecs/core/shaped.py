@@ -95,6 +95,9 @@ class Shaped(Declared):
     def unsqueeze(self, dim: int) -> Self:
         """Insert a dim of size 1."""
         dim = as_dim(dim, self.ndim + 1)
+        batch_dims = self.ndim - self._event_dims
+        if all(size == 1 for size in self.shape[batch_dims:]):
+            dim = min(dim, batch_dims)  # the same result, and a one-element value stays last
         return self._rebatch(Regroup.replace(self.shape, dim, dim, (1,)))
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:

@@ -1,11 +1,9 @@
 """One category from each of several groups, as their numbers."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
-from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -22,6 +20,16 @@ from tensorspecs.kinds.masking import Groups
 from tensorspecs.kinds.multi_one_hot import MultiOneHot
 from tensorspecs.kinds.ranges import FEW, check_capacity
 from tensorspecs.kinds.spaces import BoxList, CategoricalBox
+
+
+class Tally(NamedTuple):
+    """The kept `nvec` in plain numbers."""
+
+    ndim: int
+    numel: int
+    total: int
+    fewest: int
+    most: int
 
 
 @built_in
@@ -50,6 +58,8 @@ class MultiCategorical(Indexed):
     scalar = Static(bool, default=False)
     _nvec: Kept
     _start: Kept
+    _tally: Tally
+    _transient = (*Indexed._transient, "_tally")
 
     def __init__(
         self,
@@ -77,7 +87,16 @@ class MultiCategorical(Indexed):
     def _complete(self) -> None:
         # The mask's width follows from nvec, so nvec comes first.
         self.__dict__["_nvec"] = MultiCategorical.nvec.fit(self, self._nvec)
+        self._summarise()
         super()._complete()
+
+    def _summarise(self) -> None:
+        nvec = self._nvec
+        ndim, sizes = (
+            (nvec.ndim, nvec.flatten().tolist()) if isinstance(nvec, Tensor) else (0, [nvec])
+        )
+        ends = min(sizes, default=1), max(sizes, default=1)
+        self.__dict__["_tally"] = Tally(ndim, len(sizes), sum(sizes), *ends)
 
     def _validate(self) -> None:
         nvec, start = self._param("nvec", HOST), self._param("start", HOST)
@@ -86,8 +105,8 @@ class MultiCategorical(Indexed):
                 "the last dim of a MultiCategorical holds its groups, so it is not dynamic"
             )
         if nvec.numel() and start.numel():
-            if nvec.min() < 0:
-                raise SpecError(f"nvec counts categories, so it cannot hold {int(nvec.min())}")
+            if self._tally.fewest < 0:
+                raise SpecError(f"nvec counts categories, so it cannot hold {self._tally.fewest}")
             last = start + (nvec - 1).clamp(min=0)
             top = 2**63 if (last < start).any() else int(last.max())
             check_capacity("MultiCategorical", int(start.min()), top, self.dtype)
@@ -96,24 +115,24 @@ class MultiCategorical(Indexed):
     def space(self) -> BoxList | CategoricalBox:
         return BoxList.from_nvec(self._current()._param("nvec", HOST).expand(concrete(self.shape)))
 
-    def _rows_agree(self, param: Kept) -> bool:
-        """Whether a parameter is the same in every row."""
-        return not isinstance(param, Tensor) or param.ndim <= self._event_dims
+    def _rows_agree(self) -> bool:
+        """Whether every row has the same nvec."""
+        return self._tally.ndim <= self._event_dims
 
     def _mask_tail(self) -> Shape:
-        nvec = self._nvec
-        if not self._rows_agree(nvec):
+        if not self._rows_agree():
             raise SpecError("nvec differs from row to row, so the rows have no common categories")
-        if not isinstance(nvec, Tensor):
-            return (int(nvec) * math.prod(self.shape[self.ndim - self._event_dims :]),)
-        return (-1,) if is_compiling() else (sum(nvec.tolist()),)
+        repeats = self.shape[-1] if self._event_dims and not self._tally.ndim else 1
+        return (self._tally.total * repeats,)
 
     def _group_sizes(self) -> list[int]:
         self._mask_tail()
         return self._per_group("nvec", HOST).tolist()
 
     def _per_group(self, name: str, device: torch.device) -> Tensor:
-        return self._param(name, device).expand(self.shape[-1] if self._event_dims else 1)
+        """The first row of a parameter."""
+        param = self._param(name, device)
+        return param[(0,) * (param.ndim - 1)].expand(self.shape[-1] if self._event_dims else 1)
 
     def _groups(self, device: torch.device) -> Groups | None:
         return self._derived(_layout, device) if self._event_dims else None
@@ -126,18 +145,12 @@ class MultiCategorical(Indexed):
     def _first(self, device: torch.device) -> Tensor | int:
         return self._param("start", device) if isinstance(self._start, Tensor) else int(self._start)
 
-    def _size_range(self) -> tuple[int, int]:
-        """The fewest and the most categories in a group; compiled code assumes the worst."""
-        if not isinstance(self._nvec, Tensor):
-            return int(self._nvec), int(self._nvec)
-        return (1, 2**63) if is_compiling() else self._derived(_extreme_sizes, HOST)
-
     def _has_members(self) -> bool:
-        return self._size_range()[0] > 0
+        return self._tally.fewest > 0
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        (fewest, most), device = self._size_range(), self.device
-        if fewest == 0:
+        most, device = self._tally.most, self.device
+        if not self._has_members():
             if 0 not in size:
                 raise self._no_categories()
             return torch.zeros(size, dtype=self.dtype, device=device)
@@ -164,7 +177,7 @@ class MultiCategorical(Indexed):
         if safe:
             self.assert_is_in(val)
         spec = self._current()
-        if not spec._rows_agree(spec._nvec):
+        if not spec._rows_agree():
             dim = val.ndim - spec.ndim
             rows = zip(spec.unbind(0), val.unbind(dim), strict=True)
             return join([row.to_one_hot(part) for row, part in rows], dim)
@@ -175,7 +188,7 @@ class MultiCategorical(Indexed):
     def to_one_hot_spec(self) -> Any:
         """The MultiOneHot of the same groups, mask and start; a stack if the rows differ."""
         spec = self._current()
-        if not (spec._rows_agree(spec._nvec) and spec._rows_agree(spec._start)):
+        if not spec._rows_agree() or spec._param("start", HOST).ndim > spec._event_dims:
             return torch.stack([row.to_one_hot_spec() for row in spec.unbind(0)])
         nvec, start = spec._group_sizes(), spec._per_group("start", HOST).tolist()
         shape = (*spec.shape[: spec.ndim - spec._event_dims], sum(nvec))
@@ -190,11 +203,6 @@ def _layout(spec: MultiCategorical, device: torch.device) -> Groups:
 def _end_tensors(spec: MultiCategorical, device: torch.device) -> tuple[Tensor, Tensor]:
     start = spec._param("start", device)
     return start, start + (spec._param("nvec", device) - 1)
-
-
-def _extreme_sizes(spec: MultiCategorical, device: torch.device) -> tuple[int, int]:
-    nvec = spec._param("nvec", device)
-    return (int(nvec.min()), int(nvec.max())) if nvec.numel() else (1, 1)
 
 
 def _ranges(spec: MultiCategorical, device: torch.device) -> list[range]:

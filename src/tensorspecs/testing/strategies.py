@@ -202,8 +202,8 @@ def _container(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
     if kind == "OneOf":
         return ts.OneOf(several((), items)).expand(batch)
     if kind == "Graph":
-        node, edge = (*several((), items), None)[:2]
-        return ts.Graph(node, edge, draw(limits), draw(limits)).expand(batch)
+        node, *edges = several((), items)
+        return ts.Graph(node, edges[0] if edges else None, draw(limits), draw(limits)).expand(batch)
     if kind == "Choice":
         dtype = draw(dtypes())
         return ts.Choice([_categorical(draw, batch, dtype) for _ in range(draw(st.integers(1, 3)))])

@@ -1,0 +1,6 @@
+"""TorchRL: converting specs at the boundary, and a switch that makes it use these specs."""
+
+from tensorspecs.interop.torchrl.convert import from_torchrl, to_torchrl
+from tensorspecs.interop.torchrl.switch import install
+
+__all__ = ["from_torchrl", "install", "to_torchrl"]

@@ -1,0 +1,250 @@
+"""The ten laws, each as a check of one spec."""
+
+import copy
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.dtypes import RANGES
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.shapes import concrete
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.trees import length, take
+from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
+
+ROWS = 4
+
+
+def _expect(holds: object, failure: str) -> None:
+    if not holds:
+        raise AssertionError(failure)
+
+
+def _expect_member(spec: TensorSpec, value: Any, what: str) -> None:
+    if not spec.is_in(value):
+        raise AssertionError(f"{what} is no member: {spec.check(value)}")
+
+
+def samples_are_members(spec: TensorSpec) -> None:
+    """Samples are finite members, which a seed reproduces."""
+    for lead in (None, (ROWS,), (2, 1)):
+        sample = spec.rand(lead)
+        _expect_member(spec, sample, f"rand({lead})")
+        tensors = [x for x in leaves(sample) if isinstance(x, Tensor) and x.is_floating_point()]
+        _expect(all(x.isfinite().all() for x in tensors), "a sample is not finite")
+        if isinstance(sample, Tensor) and not sample.is_nested:
+            shape = (*(lead or ()), *concrete(spec.shape))
+            _expect(sample.shape == shape == spec.zero(lead).shape, "a sample has another shape")
+    device = spec.device or torch.device("cpu")
+    first, second = (
+        spec.rand((ROWS,), generator=torch.Generator(device).manual_seed(1)) for _ in range(2)
+    )
+    _expect(identical(first, second), "equal generators give different samples")
+
+
+def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
+    """`is_in`, `valid` and `check` agree, and no bad value makes them raise."""
+    batch = disturbed(spec.rand((ROWS,)))
+    strangers = (
+        None,
+        "text",
+        1.5,
+        {},
+        [],
+        torch.zeros(7, 0, 5),
+        torch.zeros(2, dtype=torch.cfloat),
+    )
+    for value in (batch, disturbed(spec.rand()), spec.zero(), *strangers):
+        answer = spec.is_in(value)
+        _expect(type(answer) is bool, "is_in does not give a bool")
+        _expect(answer == spec.check(value).ok, f"is_in and check disagree on {value}")
+        _expect(
+            answer == bool(spec.valid(value).all()) or not spec.valid(value).numel(),
+            f"is_in and valid disagree on {value}",
+        )
+    if not isinstance(batch, tuple):
+        rows = [spec.is_in(take(batch, row)) for row in range(ROWS)]
+        _expect(spec.valid(batch).tolist() == rows, "valid differs from is_in row by row")
+    sample = spec.rand()
+    if isinstance(sample, Tensor) and not sample.is_nested:
+        other = torch.float32 if spec.dtype is torch.int32 else torch.int32
+        _expect(not spec.is_in(sample.to(other)), "another dtype is accepted")
+        if spec.ndim and spec.shape[-1] > 0:
+            _expect(not spec.is_in(torch.cat([sample] * 2, -1)), "another shape is accepted")
+
+
+def projection_gives_the_nearest_member(spec: TensorSpec) -> None:
+    """It is deterministic, keeps members, and writes into no tensor."""
+    members = spec.rand((ROWS,))
+    _expect(identical(spec.project(map_tensors(members, torch.clone)), members), "a member moved")
+    value = disturbed(members)
+    before = map_tensors(value, torch.clone)
+    projected = spec.project(map_tensors(value, lambda x: x))
+    _expect_member(spec, projected, "a projection")
+    _expect(identical(value, before), "project wrote into its argument")
+    _expect(identical(spec.project(before), projected), "project is not deterministic")
+    if isinstance(members, Tensor) and not members.is_nested:
+        target = members.cpu().double().clamp(-1e3, 1e3)
+        target = target + torch.randn_like(target)
+        nearest = spec.project(target)
+        _expect_member(spec, nearest, "the projection of a float64 value")
+        gap, rival = (
+            (x.cpu().double() - target).reshape(ROWS, -1).norm(dim=1) for x in (nearest, members)
+        )
+        slack = 1e-6 + (torch.finfo(spec.dtype).eps if spec.dtype.is_floating_point else 0)
+        _expect(
+            (gap <= rival * (1 + slack) + 4 * slack).all(), "a sample is nearer than the projection"
+        )
+
+
+def _reloaded(spec: TensorSpec) -> Any:
+    file = io.BytesIO()
+    torch.save(spec, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def nothing_is_lost(spec: TensorSpec) -> None:
+    """There and back again gives an equal spec, and leaves the original alone."""
+    before = spec.clone()
+    trips = {
+        "clone": spec.clone(),
+        "deepcopy": copy.deepcopy(spec),
+        "pickle": pickle.loads(pickle.dumps(spec)),
+        "torch.save": _reloaded(spec),
+    }
+    for name, returned in trips.items():
+        _expect(returned == spec and repr(returned) == repr(spec), f"{name} gives {returned}")
+    home = spec.to(spec.device or "cpu")
+    _expect(home.to("meta").to(home.device) == home, "a move loses something")
+    _expect(spec.expand(3, *spec.shape)[1] == spec[None][0], "expand or indexing loses something")
+    _expect(spec.unsqueeze(0).squeeze(0) == spec[None][0], "squeezing loses something")
+    _expect(spec == before, "the original has changed")
+
+
+def _operations(spec: TensorSpec) -> Iterator[tuple[str, Callable[[Any], Any]]]:
+    batch = spec.shape[: spec.ndim - spec._event_dims]
+    event = spec.shape[len(batch) :]
+    yield "unsqueeze(0)", lambda x: x.unsqueeze(0)
+    yield "expand", lambda x: x.expand(2, *spec.shape)
+    yield "unsqueeze", lambda x: x.unsqueeze(len(batch))
+    if batch:
+        yield "reshape", lambda x: x.reshape(*batch[::-1], *event)
+        yield "unflatten", lambda x: x.unflatten(0, (1, batch[0]))
+        yield "[-1]", lambda x: x[-1]
+        yield "[::2]", lambda x: x[::2]
+        yield "[tensor]", lambda x: x[torch.tensor([batch[0] - 1, 0, 0], device="cpu")]
+        yield "unbind", lambda x: x.unbind(len(batch) - 1)[0]
+    if len(batch) > 1:
+        yield "flatten", lambda x: x.flatten(0, 1)
+        yield "[:, 0]", lambda x: x[:, 0]
+
+
+def shaped_like_its_samples(spec: TensorSpec) -> None:
+    """`op(spec)` contains `op(sample)` and has its shape."""
+    sample = spec.rand()
+    if not hasattr(sample, "unflatten") or min(spec.shape, default=1) < 1:
+        return  # dicts, ragged values and empty ones have no such operations to compare with
+    for name, operation in _operations(spec):
+        try:
+            value = operation(sample)
+        except (RuntimeError, NotImplementedError):
+            continue
+        changed = operation(spec)
+        _expect(changed.shape == value.shape, f"{name} gives the shape {tuple(changed.shape)}")
+        _expect_member(changed, value, f"{name} of a sample")
+
+
+def a_cast_never_corrupts(spec: TensorSpec) -> None:
+    """A cast is refused, or gives a spec that contains its samples."""
+    for dtype in RANGES:
+        try:
+            cast = spec.to(dtype)
+        except ValueError:
+            continue
+        _expect(type(cast)._fields.keys() == type(spec)._fields.keys(), "a cast changes the kind")
+        _expect(cast.shape == spec.shape, f"the cast to {dtype} changes the shape")
+        _expect_member(cast, cast.rand((2,)), f"a sample of the cast to {dtype}")
+
+
+def a_device_is_a_label(spec: TensorSpec) -> None:
+    """Nothing structural touches the device."""
+    absent = torch.device("cuda", 99)
+    away, home = spec.to(absent), spec.to("cpu")
+    _expect(away.device == absent and "cuda:99" in repr(away), "the device is not shown")
+    _expect(away == away.clone() and away != home, "equality ignores the device")
+    _expect(away.double().expand(2, *spec.shape)[0].device == absent, "the device is lost")
+    _expect(_reloaded(away).to("cpu") == home, "saving for an absent device loses something")
+
+
+def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
+    """What `to_numpy` gives, `encode` reads back; a fraction is no whole number."""
+    sample = spec.rand()
+    encoded = spec.encode(spec.to_numpy(sample))
+    if isinstance(sample, Tensor):
+        _expect(identical(encoded, sample), "a sample changes on its way through NumPy")
+        if not (spec.dtype.is_floating_point or sample.is_nested) and sample.numel():
+            try:
+                spec.encode(spec.to_numpy(sample) * 0 + 0.5)
+            except SpecError:
+                return
+            raise AssertionError("encode truncates a fraction")
+    _expect(identical(spec.to_numpy(encoded), spec.to_numpy(sample)), "encode changes a sample")
+
+
+def equality_and_counts_are_exact(spec: TensorSpec) -> None:
+    """Equality gives bools both ways, and `enumerate` lists `cardinality` members."""
+    for other in (None, 0, "text", torch.zeros(2), spec.unsqueeze(0)):
+        _expect((spec == other) is False and (other != spec) is True, f"it equals {other!r}")
+    try:
+        count = spec.cardinality()
+        _expect(type(count) is int or count == math.inf, f"the cardinality is {count!r}")
+        if 0 < count <= 200:
+            _expect(length(spec.enumerate()) == count, "enumerate and cardinality disagree")
+            _expect_member(spec, spec.enumerate(use_mask=True), "an enumerated value")
+    except (NotImplementedError, SpecError):  # not every spec can list its values
+        pass
+
+
+def size_is_free(spec: TensorSpec) -> None:
+    """A vast batch costs nothing."""
+    vast = spec.expand(10**12, *spec.shape)
+    derived = vast.unflatten(0, (10**6, 10**6))[5:, None].double().clone()
+    _expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a vast spec has the wrong shape")
+    _expect(vast == vast.clone() and repr(vast), "a vast spec cannot be compared")
+    _expect(
+        len(pickle.dumps(vast)) < 2 * len(pickle.dumps(spec)), "the pickle grows with the batch"
+    )
+
+
+LAWS = (
+    samples_are_members,
+    membership_is_a_yes_or_a_no,
+    projection_gives_the_nearest_member,
+    nothing_is_lost,
+    shaped_like_its_samples,
+    a_cast_never_corrupts,
+    a_device_is_a_label,
+    outside_data_is_read_faithfully,
+    equality_and_counts_are_exact,
+    size_is_free,
+)
+
+
+def check_laws(spec: TensorSpec, seed: int = 0) -> None:
+    """Raise an `AssertionError` that names the law, if the spec breaks one.
+
+    The spec must have members. Torch's global random state on the CPU is left as it was.
+    """
+    for number, law in enumerate(LAWS, 1):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            try:
+                law(spec)
+            except Exception as error:
+                name = law.__name__.replace("_", " ")
+                raise AssertionError(f"{spec}\nbreaks law {number} ({name}): {error}") from error

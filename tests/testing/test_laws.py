@@ -1,0 +1,79 @@
+"""Every built-in kind obeys the ten laws, and the laws catch kinds that do not."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensorspecs as ts
+from tensorspecs.testing import KINDS, check_laws, specs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(data=st.data(), seed=st.integers(0, 2**31))
+def test_kind_obeys_the_laws(kind, data, seed):
+    check_laws(data.draw(specs([kind])), seed)
+
+
+UNUSUAL = {
+    "dynamic box": lambda: ts.Bounded([0, 1], 5, (-1, 2)),
+    "dynamic mask": lambda: ts.Categorical(3, (2, -1), mask=[1, 0, 1]),
+    "dynamic composite": lambda: ts.Composite(a=ts.OneHot(3, (-1, 3)), shape=(-1,)),
+    "empty box": lambda: ts.Bounded(0, 1, (2, 0)),
+    "scalar bit": lambda: ts.Binary(shape=()).expand(2, 3),
+    "scalar nvec": lambda: ts.MultiCategorical(4, mask=[0, 1, 1, 0]).expand(2),
+    "vast n": lambda: ts.Categorical(2**63 - 1, (2,), start=-(2**62)),
+    "vast nvec": lambda: ts.MultiCategorical([2**62, 3]),
+    "dict": lambda: ts.Composite({("a", "b"): ts.Categorical(3), "c": None}, data_cls=dict),
+    "ragged": lambda: torch.stack([ts.Bounded(0, 1, (2,)), ts.Bounded(3, 4, (5,))]),
+    "choice of boxes": lambda: ts.Choice([ts.Bounded(0, 1, (2,)), ts.Bounded(3, 4, (2,))]),
+    "choice of composites": lambda: ts.Choice(
+        [ts.Composite(a=ts.Bounded(0, 1, (2,))), ts.Composite(a=ts.Bounded(3, 4, (2,)))]
+    ),
+    "unlike agents": lambda: torch.stack(
+        [ts.Composite(a=ts.Bounded(0, 1, (2,))), ts.Composite(a=ts.Unbounded((3,)), b=ts.Binary(2))]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_spec_obeys_the_laws(name):
+    for seed in range(3):
+        check_laws(UNUSUAL[name](), seed)
+
+
+class Even(ts.Leaf):
+    def _rand(self, size, generator):
+        return (2 * torch.randint(50, size, generator=generator)).to(self.dtype)
+
+    def _faults(self, x):
+        return [ts.Fault(x % 2 != 0, "is odd")]
+
+    def _project(self, x):
+        return (2 * (x.double().nan_to_num().clamp(-1e4, 1e4) / 2).round()).to(self.dtype)
+
+
+class Odd(Even):
+    def _rand(self, size, generator):
+        return super()._rand(size, generator) + 1
+
+
+class Unseeded(Even):
+    def _rand(self, size, generator):
+        return super()._rand(size, None)
+
+
+class Credulous(Even):
+    def _contains(self, x):
+        return True
+
+
+class Distant(Even):
+    def _project(self, x):
+        return torch.where(x % 2 == 0, x, 0).to(self.dtype)
+
+
+@pytest.mark.parametrize(("kind", "law"), [(Odd, 1), (Unseeded, 1), (Credulous, 2), (Distant, 3)])
+def test_a_broken_kind_is_caught(kind, law):
+    with pytest.raises(AssertionError, match=f"breaks law {law} "):
+        check_laws(kind((40,), dtype=torch.int64))
