@@ -1,5 +1,7 @@
 """The names under which kinds are stored. A file can name only what is listed here."""
 
+import inspect
+import re
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -8,17 +10,65 @@ if TYPE_CHECKING:
 K = TypeVar("K", bound="type[Declared]")
 
 KINDS: dict[str, "type[Declared]"] = {}
+NAMES: dict[type, str] = {}
 BUILT_IN: set[type] = set()
 #: For a kind that has them, its subclasses for whole and for floating dtypes, in that order.
 VARIANTS: dict[type, tuple[type, type]] = {}
 _BASES: dict[type, type] = {}
 
+#: The members of a stored spec that are no fields.
+KIND_KEY, VERSION_KEY = "kind", "tensorspecs"
+
 
 def built_in(kind: K) -> K:
     """Register one of the library's own kinds under its class name."""
-    KINDS[kind.__name__] = kind
+    KINDS[kind.__name__], NAMES[kind] = kind, kind.__name__
     BUILT_IN.add(kind)
     return kind
+
+
+def register_kind(cls: K, name: str | None = None) -> K:
+    """Let a kind of your own be stored in JSON, and be read by a weights-only `torch.load`.
+
+    A program that loads such a file must register the kind too. Also works as a class decorator.
+
+    Args:
+        cls: The kind. All of its state must be declared as fields.
+        name: What files call it, by default the name of the class. It may hold letters, digits,
+            `_` and `.`; a prefix such as `mylab.` keeps it apart from other people's kinds.
+
+    Returns:
+        The class.
+    """
+    from tensorspecs.core.declared import Declared
+
+    if not (isinstance(cls, type) and issubclass(cls, Declared)) or inspect.isabstract(cls):
+        raise TypeError(f"expected a class of specs without abstract methods, got {cls!r:.60}")
+    name = cls.__name__ if name is None else name
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.]*", name)):
+        raise ValueError(f"the name of a kind holds letters, digits, _ and ., got {name!r:.60}")
+    if base_kind(cls) in BUILT_IN:
+        raise ValueError(f"{cls.__name__} is built in, so it needs no registering")
+    for key in cls._fields.keys() & {KIND_KEY, VERSION_KEY}:
+        raise ValueError(f"files use {key!r} themselves; rename that field of {cls.__name__}")
+    holder = find_kind(name)
+    # A notebook cell that runs again defines a new class in the place of the old one.
+    if holder and (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+        owner = f"{holder.__module__}.{holder.__qualname__}"
+        raise ValueError(f"the name {name!r} belongs to {owner}; pass another as name=")
+    KINDS[name], NAMES[cls] = cls, name
+    return cls
+
+
+def find_kind(name: str) -> "type[Declared] | None":
+    """The kind of a name, whatever its case and its underscores."""
+    if name in KINDS:
+        return KINDS[name]
+    return next((kind for known, kind in KINDS.items() if _folded(known) == _folded(name)), None)
+
+
+def _folded(name: str) -> str:
+    return name.replace("_", "").casefold()
 
 
 def follow_dtype(kind: type, discrete: type, continuous: type) -> None:

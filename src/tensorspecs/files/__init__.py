@@ -1,0 +1,16 @@
+"""Spec files: the JSON format, and readers for the files of TorchRL, Minari and Isaac Lab."""
+
+from tensorspecs.core.registry import register_kind
+from tensorspecs.files.errors import LoadError
+from tensorspecs.files.storing import from_dict, from_json, load, save, to_dict, to_json
+
+__all__ = [
+    "LoadError",
+    "from_dict",
+    "from_json",
+    "load",
+    "register_kind",
+    "save",
+    "to_dict",
+    "to_json",
+]
