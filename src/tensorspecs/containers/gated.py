@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.containers.padding import blend, collate, grow, over
+from tensorspecs.containers.padding import blend, collate, grow, moved, over, slots_of
 from tensorspecs.containers.record import Record, common_device
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
@@ -18,11 +18,13 @@ from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, broadcast, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import (
+    device_of,
     entry,
     is_tree,
     length,
     names_of,
     nest,
+    plain,
     require_tree,
     take,
 )
@@ -41,8 +43,9 @@ class Gated(Record):
     """
 
     device = Static(as_device)
-    #: The entries that have a dim of slots behind the record's dims.
-    _padded: ClassVar[tuple[str, ...]] = ()
+    #: The entries that have a dim of slots behind the record's dims, each with the number of
+    #: slots that a sample has if there is no limit.
+    _padded: ClassVar[dict[str, int]] = {}
     #: The entries that are the kind's own, and always int64.
     _controls: ClassVar[tuple[str, ...]]
 
@@ -67,9 +70,9 @@ class Gated(Record):
 
     # What a kind writes
 
-    @abstractmethod
-    def _widths(self) -> dict[str, int]:
-        """How many slots each padded entry has in a sample."""
+    def _limits(self) -> dict[str, int | None]:
+        """The most slots that may count in each padded entry, where there is a limit."""
+        return {}
 
     @abstractmethod
     def _draw_controls(self, batch: Shape, options: "Draw") -> dict[str, Tensor]:
@@ -103,6 +106,15 @@ class Gated(Record):
     def _parts(self) -> dict[str, TensorSpec]:
         """The entries that the user's specs describe."""
         return {name: spec for name, spec in self._present() if name not in self._controls}
+
+    def _widths(self) -> dict[str, int]:
+        """How many slots each padded entry has in a sample."""
+        return {n: self._padded[n] if most is None else most for n, most in self._limits().items()}
+
+    def _room(self, widths: Mapping[str, int]) -> dict[str, int]:
+        """The most slots that may count in a value of these widths."""
+        limits = self._limits().items()
+        return {n: widths[n] if most is None else min(widths[n], most) for n, most in limits}
 
     def _slots(self, name: str, batch: Shape) -> Shape:
         return (*batch, self._widths()[name]) if name in self._padded else batch
@@ -167,7 +179,7 @@ class Gated(Record):
 
     def _filled(self, method: str, batch: Shape) -> Any:
         entries = self._each(lambda name, spec: getattr(spec, method)(self._slots(name, batch)))
-        return self._wrap({name: _placed(x, self.device) for name, x in entries.items()}, batch)
+        return self._wrap(moved(entries, self.device), batch)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         findings = super()._inspect(val, mask, strict)
@@ -209,19 +221,27 @@ class Gated(Record):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         """Data as Gymnasium writes it, where a batch is a tuple of single values."""
-        if is_tree(val) and set(names_of(val)) == set(self._entries()) and self.is_in(val):
-            return val
+        if ignore_device:
+            return self.to(device_of(val) or HOST).encode(val, batch_dims=batch_dims)
+        if self._is_dense(val):
+            return moved(val, self.device)
         encoded = self._encode_rows(val, batch_dims + self.ndim)
         if not ends_with(encoded.shape, self.shape):
             raise SpecError(f"a batch of shape {tuple(encoded.shape)} is not {tuple(self.shape)}")
         return encoded
 
+    def _is_dense(self, val: Any) -> bool:
+        """Whether a value already has the form of a sample, member or not."""
+        return (
+            is_tree(val)
+            and set(names_of(val)) == set(self._entries())
+            and all(found.fault.bad is not None for found in self._inspect(val, None, False))
+        )
+
     def _encode_rows(self, data: Any, ndim: int) -> Any:
         if not ndim:
-            return self._wrap(
-                {n: _placed(x, self.device) for n, x in self._encode_one(data).items()}, ()
-            )
-        if not isinstance(data, list | tuple):
+            return self._wrap(moved(self._encode_one(data), self.device), ())
+        if not isinstance(data, list | tuple) or hasattr(data, "edge_links"):
             raise SpecError(f"a batch of a {kind_of(self)} is a tuple of values, got {data!r:.40}")
         rows = [self._encode_rows(row, ndim - 1) for row in data]
         if len({row.shape for row in rows}) > 1:
@@ -233,10 +253,14 @@ class Gated(Record):
         if safe:
             self.assert_is_in(val)
         require_tree(val)
-        batch = self._extent(val)
+        # One transfer for the whole batch, and dicts, which are much quicker to index.
+        val = plain(moved({name: self._required(val, name) for name in self._entries()}, HOST))
+        return self._decode_rows(val, self._extent(val) or ())
+
+    def _decode_rows(self, val: Any, batch: Shape) -> Any:
         if not batch:
             return self._decode_one(val)
-        return tuple(self.to_numpy(take(val, i)) for i in range(batch[0]))
+        return tuple(self._decode_rows(take(val, i), batch[1:]) for i in range(batch[0]))
 
     def cardinality(self) -> int | float:
         return TensorSpec.cardinality(self)
@@ -253,10 +277,6 @@ class Gated(Record):
 
 #: The masks by entry, the generator and the fallbacks by entry of a call to `rand`.
 Draw = tuple[Mapping[str, Any], Generator | None, Mapping[str, Any]]
-
-
-def _placed(x: Any, device: torch.device) -> Any:
-    return x.to(device) if isinstance(x, Tensor) else x
 
 
 def _gate(found: Finding, live: Tensor) -> Finding:
@@ -295,6 +315,14 @@ def encode_items(spec: TensorSpec, data: Any, most: int | None, what: str) -> tu
     none = data is None or (isinstance(data, list) and not data)
     items = spec.zero((0,)) if none else spec.encode(data, batch_dims=1)
     return with_room(items, length(items), most, what)
+
+
+def read_count(val: Any, name: str, of: str) -> int:
+    """The count `name` of one value, which the entry `of` must have room for."""
+    count, width = int(entry(val, name)), slots_of(entry(val, of), 0)
+    if count < 0 or (width is not None and count > width):
+        raise SpecError(f"{name} is {count}, but {of} has {width} slots; project the value first")
+    return count
 
 
 def decode_items(spec: TensorSpec, items: Any, count: int) -> Any:

@@ -1,8 +1,7 @@
 """Nodes, and edges between them."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from tensorspecs.containers.gated import (
     count_findings,
     decode_items,
     encode_items,
+    read_count,
 )
 from tensorspecs.containers.padding import blend, first_slots
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -27,8 +27,6 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import entry
 from tensorspecs.kinds import Unbounded, uniform
 
-#: How many nodes and edges a sample has room for when there is no limit.
-SAMPLED_NODES, SAMPLED_EDGES = 10, 20
 _LINK = Unbounded((2,), HOST, torch.int64)
 
 
@@ -38,6 +36,14 @@ class GraphInstance(NamedTuple):
     nodes: Any
     edges: Any
     edge_links: Any
+
+
+def _instance_class() -> Any:
+    try:
+        from gymnasium.spaces import GraphInstance as Theirs
+    except ModuleNotFoundError:
+        return GraphInstance
+    return Theirs
 
 
 @built_in
@@ -59,7 +65,7 @@ class Graph(Gated):
     edge = Child[TensorSpec | None](batched=False, default=None)
     max_nodes = Static[int | None](int, default=None)
     max_edges = Static[int | None](int, default=None)
-    _padded = ("nodes", "edges", "links")
+    _padded: ClassVar = {"nodes": 10, "edges": 20, "links": 20}
     _controls = ("links", "num_nodes", "num_edges")
 
     def __init__(
@@ -82,23 +88,14 @@ class Graph(Gated):
         edges = {} if self.edge is None else {"edges": self.edge}
         return {"nodes": self.node, **edges, "links": _LINK, "num_nodes": COUNT, "num_edges": COUNT}
 
-    def _edge_limit(self) -> int | None:
-        return 0 if self.edge is None else self.max_edges
-
-    def _widths(self) -> dict[str, int]:
-        limit = self._edge_limit()
-        nodes = SAMPLED_NODES if self.max_nodes is None else self.max_nodes
-        edges = SAMPLED_EDGES if limit is None else limit
-        return {"nodes": nodes, "edges": edges, "links": edges}
+    def _limits(self) -> dict[str, int | None]:
+        edges = 0 if self.edge is None else self.max_edges
+        return {"nodes": self.max_nodes, "edges": edges, "links": edges}
 
     def _most(self, widths: Mapping[str, int]) -> tuple[int, int]:
         """The most nodes and edges that a value with these slots can have."""
-        nodes, edges = widths["nodes"], min(widths["edges"], widths["links"])
-        limit = self._edge_limit()
-        return (
-            nodes if self.max_nodes is None else min(nodes, self.max_nodes),
-            edges if limit is None else min(edges, limit),
-        )
+        room = self._room(widths)
+        return room["nodes"], min(room["edges"], room["links"])
 
     def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
         (nodes, edges), generator = self._most(self._widths()), options[1]
@@ -133,7 +130,7 @@ class Graph(Gated):
         if not (isinstance(data, tuple) and len(data) == 3):
             raise SpecError(f"expected a GraphInstance or (nodes, edges, links), got {data!r:.60}")
         nodes, num_nodes = encode_items(self.node, data[0], self.max_nodes, "nodes")
-        links, num_edges = encode_items(_LINK, data[2], self._edge_limit(), "links")
+        links, num_edges = encode_items(_LINK, data[2], self._limits()["links"], "links")
         entries = {"nodes": nodes}
         if self.edge is None and data[1] is not None:
             raise SpecError("the data has edges, but this Graph has no edge spec")
@@ -144,11 +141,9 @@ class Graph(Gated):
         return entries | {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
 
     def _decode_one(self, val: Any) -> Any:
-        instance: Any = GraphInstance
-        if find_spec("gymnasium"):
-            from gymnasium.spaces import GraphInstance as instance
-        nodes = decode_items(self.node, entry(val, "nodes"), int(entry(val, "num_nodes")))
-        count = int(entry(val, "num_edges"))
+        instance = _instance_class()
+        nodes = decode_items(self.node, entry(val, "nodes"), read_count(val, "num_nodes", "nodes"))
+        count = read_count(val, "num_edges", "links")
         if self.edge is None or not count:
             return instance(nodes, None, None)
         links = decode_items(_LINK, entry(val, "links"), count).astype(np.int32)

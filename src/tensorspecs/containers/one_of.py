@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,9 +55,6 @@ class OneOf(Gated):
         tag.__dict__.update(_n=len(self.specs), device=self.device)
         return {"index": tag} | {str(i): spec for i, spec in enumerate(self.specs)}
 
-    def _widths(self) -> dict[str, int]:
-        return {}
-
     def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
         masks, generator, fallbacks = options
         try:
@@ -77,23 +75,18 @@ class OneOf(Gated):
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if not (isinstance(data, list | tuple) and len(data) == 2):
             raise SpecError(f"expected a pair of an index and a value, got {data!r:.60}")
-        index = _TAG.encode(data[0])
-        if not 0 <= index < len(self.specs):
-            raise SpecError(f"there is no branch {int(index)} among {len(self.specs)}")
-        chosen = str(int(index))
-        return self._each(
-            lambda name, spec: (
-                index
-                if name == "index"
-                else spec.encode(data[1])
-                if name == chosen
-                else spec.zero()
-            )
-        )
+        given = {"index": data[0], self._branch(_TAG.encode(data[0])): data[1]}
+        return self._each(lambda n, spec: spec.encode(given[n]) if n in given else spec.zero())
 
     def _decode_one(self, val: Any) -> Any:
-        index = _TAG.to_numpy(entry(val, "index"))
-        return index, self[str(index)].to_numpy(entry(val, str(index)))
+        name = self._branch(entry(val, "index"))
+        return np.int64(name), self.specs[int(name)].to_numpy(entry(val, name))
+
+    def _branch(self, index: Tensor) -> str:
+        """The name of the entry that a single index chooses."""
+        if not 0 <= int(index) < len(self.specs):
+            raise SpecError(f"there is no branch {int(index)} among {len(self.specs)}")
+        return str(int(index))
 
     def cardinality(self) -> int | float:
         counts = [spec.cardinality() for spec in self.specs]

@@ -1,7 +1,7 @@
 """Nested values of which only some slots count."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,20 @@ def over(flags: Tensor, ndim: int) -> Tensor:
     return flags[(..., *[None] * (ndim - flags.ndim))]
 
 
+def slots_of(x: Any, dim: int) -> int | None:
+    """The size of a leading dim of a value, unless it is a dict without any tensor."""
+    if not isinstance(x, dict):
+        return int(x.shape[dim])
+    return next((n for part in x.values() if (n := slots_of(part, dim)) is not None), None)
+
+
+def moved(x: Any, device: torch.device) -> Any:
+    """A value on a device. Non-tensor data has nothing to move."""
+    if isinstance(x, Mapping) and not is_batched_tree(x) and not is_non_tensor(x):
+        return {name: moved(part, device) for name, part in x.items()}
+    return x.to(device) if isinstance(x, Tensor) or is_batched_tree(x) else x
+
+
 def blend(live: Tensor, new: Any, old: Any = None) -> Any:
     """`new` in the live slots, and elsewhere `old`, or zeros."""
     if isinstance(new, Tensor):
@@ -44,13 +58,13 @@ def blend(live: Tensor, new: Any, old: Any = None) -> Any:
     if not is_tree(new) or hasattr(new, "tensordicts"):
         return new
     olds = {name: None if old is None else entry(old, name) for name in names_of(new)}
-    return _like(new, {name: blend(live, entry(new, name), own) for name, own in olds.items()}, ())
+    return like(new, {name: blend(live, entry(new, name), own) for name, own in olds.items()})
 
 
 def grow(x: Any, size: Shape) -> Any:
     """A value whose leading dims are padded to `size`."""
     if is_tree(x):
-        return _like(x, {name: grow(entry(x, name), size) for name in names_of(x)}, size)
+        return like(x, {name: grow(entry(x, name), size) for name in names_of(x)}, size)
     full = (*size, *x.shape[len(size) :])
     if full == tuple(x.shape):
         return x
@@ -77,7 +91,7 @@ def collate(rows: list[Any]) -> Any:
     )
 
 
-def _like(tree: Any, entries: dict[str, Any], lead: Shape) -> Any:
+def like(tree: Any, entries: dict[str, Any], lead: Shape = ()) -> Any:
     """Other entries in the form of a tree, whose leading dims become `lead`."""
     if not is_batched_tree(tree):
         return entries

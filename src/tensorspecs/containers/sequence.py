@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from tensorspecs.containers.gated import (
     count_findings,
     decode_items,
     encode_items,
+    read_count,
     with_room,
 )
 from tensorspecs.containers.padding import blend, collate, first_slots, grow
@@ -27,9 +28,6 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import entry, length, take
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.ranges import combinations, geometric_sum
-
-#: How many items a sample has room for when there is no `max_len`.
-SAMPLED_ITEMS = 16
 
 
 @built_in
@@ -55,7 +53,7 @@ class Sequence(Gated):
     item = Child[TensorSpec](batched=False)
     max_len = Static[int | None](int, default=None)
     stack = Static(bool, default=False)
-    _padded = ("items",)
+    _padded: ClassVar = {"items": 16}
     _controls = ("length",)
 
     def __init__(
@@ -75,11 +73,8 @@ class Sequence(Gated):
     def _entries(self) -> dict[str, TensorSpec | None]:
         return {"items": self.item, "length": COUNT}
 
-    def _widths(self) -> dict[str, int]:
-        return {"items": SAMPLED_ITEMS if self.max_len is None else self.max_len}
-
-    def _most(self, widths: Mapping[str, int]) -> int:
-        return widths["items"] if self.max_len is None else min(widths["items"], self.max_len)
+    def _limits(self) -> dict[str, int | None]:
+        return {"items": self.max_len}
 
     def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
         most = self._widths()["items"]
@@ -89,10 +84,10 @@ class Sequence(Gated):
         return {"items": first_slots(entry(controls, "length"), widths["items"])}
 
     def _control_findings(self, val: Any, widths: Mapping[str, int]) -> list[Finding]:
-        return count_findings(val, "length", self._most(widths))
+        return count_findings(val, "length", self._room(widths)["items"])
 
     def _nearest_controls(self, controls: dict[str, Tensor], widths: Mapping[str, int]) -> Any:
-        return {"length": controls["length"].clamp(0, self._most(widths))}
+        return {"length": controls["length"].clamp(0, self._room(widths)["items"])}
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if self.stack:
@@ -106,7 +101,7 @@ class Sequence(Gated):
         return {"items": items, "length": count}
 
     def _decode_one(self, val: Any) -> Any:
-        items, count = entry(val, "items"), int(entry(val, "length"))
+        items, count = entry(val, "items"), read_count(val, "length", "items")
         if self.stack:
             return decode_items(self.item, items, count)
         return tuple(self.item.to_numpy(take(items, i)) for i in range(count))

@@ -1,6 +1,7 @@
 """Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -137,16 +138,25 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return _TORCH_DTYPES[dtype.name]
 
 
+@contextmanager
+def naming(*key: str) -> Iterator[None]:
+    """Add a nested key to any `SpecError` that arises."""
+    try:
+        yield
+    except SpecError as error:
+        for name in key[::-1]:
+            error = at_key(name, error)
+        raise error from None
+
+
 def convert_each(convert: Callable[[Any], T], parts: Iterable[tuple[Any, Any]]) -> dict[str, T]:
     """Convert the parts of a nest by name, with the name added to any error."""
     converted = {}
     for name, part in parts:
         if not isinstance(name, str):
             raise NoFormError(f"the key {name!r} is not a string, as a spec's keys are; rename it")
-        try:
+        with naming(name):
             converted[str(name)] = convert(part)
-        except SpecError as error:
-            raise at_key(name, error) from None
     return converted
 
 

@@ -21,6 +21,7 @@ from tensorspecs.interop.forms import (
     form_of,
     give_up,
     named_entries,
+    naming,
     torch_dtype,
 )
 from tensorspecs.kinds import Binary, Bounded, Categorical, MultiCategorical, Text, Unbounded
@@ -91,9 +92,8 @@ def to_gymnasium(spec: TensorSpec, *, widen: bool = False) -> Any:
     if isinstance(spec, Sequence):
         if spec.max_len is not None:
             give_up(widen, "Gymnasium's Sequence has no max_len", "leave it out")
-        return spaces.Sequence(
-            convert_each(inner, spec._parts().items())["items"], stack=spec.stack
-        )
+        with naming("items"):
+            return spaces.Sequence(inner(spec.item), stack=spec.stack)
     if isinstance(spec, Graph):
         if (spec.max_nodes, spec.max_edges) != (None, None):
             give_up(widen, "Gymnasium's Graph has no max_nodes or max_edges", "leave them out")
@@ -166,8 +166,8 @@ def _spec(space: Any) -> TensorSpec:
         case spaces.OneOf():
             return OneOf(convert_all(_spec, space.spaces))
         case spaces.Sequence():
-            item = convert_each(_spec, [("items", space.feature_space)])["items"]
-            return Sequence(item, stack=bool(space.stack))
+            with naming("items"):
+                return Sequence(_spec(space.feature_space), stack=bool(space.stack))
         case spaces.Graph():
             parts = {"nodes": space.node_space, "edges": space.edge_space}
             specs = convert_each(_spec, [part for part in parts.items() if part[1] is not None])
