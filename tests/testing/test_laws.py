@@ -64,8 +64,8 @@ class Unseeded(Even):
 
 
 class Credulous(Even):
-    def _contains(self, x):
-        return True
+    def _shortcut(self):
+        return lambda x: True
 
 
 class Distant(Even):

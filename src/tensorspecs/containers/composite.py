@@ -17,7 +17,7 @@ from tensorspecs.core.registry import built_in
 from tensorspecs.core.reshaping import Reshaping
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import MISSING, entry, is_tree, plain, tensordict
+from tensorspecs.core.trees import MISSING, getter, is_tree, plain, tensordict
 from tensorspecs.kinds.non_tensor import NonTensor
 
 Names = tuple[str | None, ...]
@@ -283,18 +283,18 @@ class Composite(Keyed, Record):
         if mask is not None or not is_tree(val):
             return super().is_in(val, mask)
         # The plain way, but with the leaves' own shortcuts, and stopping at the first fault.
-        shared = None
+        shared, get = None, getter(val)
         for name, spec in self.entries.items():
             if spec is None:
                 continue
-            value = entry(val, name)
+            value = get(name, MISSING)
             if value is MISSING:
                 if not (isinstance(spec, Record) and spec._is_vacant()):
                     return False
                 continue
             if not spec.is_in(value):
                 return False
-            if type(value) is Tensor and not value.is_nested and value.shape == spec.shape:
+            if type(value) is Tensor and not (self.shape or value.ndim > len(spec.shape)):
                 dims: Shape | None = self.shape
             else:
                 dims = self._shared_dims(name, spec, value)

@@ -209,29 +209,26 @@ class Record(TensorSpec):
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         require_tree(val)
         own, entries = self._entries(), {}
+        single = True  # whether no entry has leading dims
         for name, data in nest(val).items():
             spec = own.get(name)
             if spec is None:
                 raise KeyError(f"there is no spec for {name!r}; the keys are {list(own)}")
             try:
                 if batch_dims:
-                    entries[name] = spec.encode(
-                        data, ignore_device=ignore_device, batch_dims=batch_dims
-                    )
+                    x = spec.encode(data, ignore_device=ignore_device, batch_dims=batch_dims)
                 else:
-                    entries[name] = spec.encode(data, ignore_device=ignore_device)
+                    x = spec.encode(data, ignore_device=ignore_device)
             except SpecError as error:
                 raise at_key(name, error) from None
-        return self._wrap_encoded(entries, ignore_device, batch_dims)
+            single = single and type(x) is Tensor and x.ndim == len(spec.shape)
+            entries[name] = x
+        return self._wrap_encoded(entries, ignore_device, not batch_dims and single)
 
-    def _wrap_encoded(self, entries: dict[str, Any], ignore_device: bool, batch_dims: int) -> Any:
+    def _wrap_encoded(self, entries: dict[str, Any], ignore_device: bool, single: bool) -> Any:
         own: Any = self._entries()
         batch: Shape = self.shape
-        if (
-            batch_dims
-            or -1 in batch
-            or not all(map(_is_single, map(own.get, entries), entries.values()))
-        ):
+        if -1 in batch or not single:
             found = {name: self._shared_dims(name, own[name], x) for name, x in entries.items()}
             dims = {name: tuple(sizes) for name, sizes in found.items() if sizes is not None}
             batch = next(iter(dims.values()), concrete(self.shape))
@@ -288,7 +285,3 @@ def _agree(a: Shape, b: Shape) -> bool:
     return a == b or (
         len(a) == len(b) and all(x == y or -1 in (x, y) for x, y in zip(a, b, strict=True))
     )
-
-
-def _is_single(spec: Any, value: Any) -> bool:
-    return type(value) is Tensor and value.ndim == len(spec.shape)

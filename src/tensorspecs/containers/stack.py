@@ -18,7 +18,6 @@ from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_lead, as_shape,
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import (
     is_batched_tree,
-    is_non_tensor,
     is_tree,
     join,
     length,
@@ -145,40 +144,39 @@ class Stack(TensorSpec):
         """Each member's share of a value. Raises if the value does not divide among them."""
         if is_batched_tree(val) and val.ndim >= self.ndim:
             return self._unbound(val, val.ndim - self.ndim + self.dim)
-        return self._divide(val, lambda spec: spec.ndim, shared=False)
+        return self._divide(val, lambda spec, ndim: ndim - spec.ndim - 1, shared=False)
 
     def _mask_parts(self, mask: Any) -> Sequence[Any]:
         if mask is None:
             return [None] * len(self.members)
-        return self._divide(mask, lambda spec: spec._mask_ndim, shared=True)
+        return self._divide(mask, lambda spec, ndim: ndim - spec._mask_ndim - 1, shared=True)
 
     def _fallback_parts(self, fallback: Any) -> Sequence[Any]:
         if isinstance(fallback, Tensor | list | tuple):
-            return self._divide(fallback, lambda spec: spec.ndim, shared=True)
+            return self._divide(fallback, lambda spec, ndim: ndim - spec.ndim - 1, shared=True)
         return [fallback] * len(self.members)
 
-    def _divide(self, whole: Any, ndim: Callable[[Any], int], shared: bool) -> Sequence[Any]:
+    def _divide(self, whole: Any, lead: Callable[[Any, int], int], shared: bool) -> Sequence[Any]:
         """Divide a tensor, a tree or a list with an item per member.
 
-        A member's part has `ndim(member)` dims behind leading ones. If `shared`, a tensor may
+        A tensor of `ndim` dims has `lead(member, ndim)` leading ones. If `shared`, it may
         broadcast over the members.
         """
 
         def part(spec: Any, x: Any, i: int) -> Any:
-            if is_tree(x) and spec._entries():
+            if is_tree(x) and spec._names():
                 own, given = spec._entries(), nest(x)
-                return {n: part(own[n], given[n], i) for n in given if own.get(n) is not None}
-            flat = isinstance(x, list | tuple) and all(isinstance(item, int) for item in x)
-            if (isinstance(x, list | tuple) and not (flat and shared)) or getattr(
-                x, "is_nested", False
-            ):
+                return {n: part(own[n], v, i) for n, v in given.items() if own.get(n) is not None}
+            listed = isinstance(x, list | tuple)
+            if listed and shared and all(isinstance(item, int) for item in x):
+                x, listed = as_tensor(x), False
+            if listed or getattr(x, "is_nested", False):
                 return self._unbound(x, 0)[i]
-            if not (isinstance(x, Tensor) or is_non_tensor(x) or is_tree(x)):
-                x = as_tensor(x) if shared or hasattr(x, "ndim") else x
-            dim = getattr(x, "ndim", 0) - ndim(spec) - 1 + self.dim
+            ndim = getattr(x, "ndim", 0)
+            dim = lead(spec, ndim) + self.dim
             if shared and (dim < 0 or x.shape[dim] == 1):
                 return x if dim < 0 else x.squeeze(dim)
-            self._check_length(x.shape[dim] if dim >= self.dim else None)
+            self._check_length(x.shape[dim] if self.dim <= dim < ndim else None)
             return x[(*[ALL] * dim, i)]
 
         return [part(member, whole, i) for i, member in enumerate(self.members)]
@@ -282,7 +280,11 @@ class Stack(TensorSpec):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         """Data as one array, or as a list with an item for each member."""
-        each = zip(self.members, self._usable_parts(val), strict=True)
+        try:
+            data = self._divide(val, lambda spec, ndim: batch_dims, shared=False)
+        except SpecError as error:
+            raise SpecError(f"the data {error}") from None
+        each = zip(self.members, data, strict=True)
         parts = [
             spec.encode(x, ignore_device=ignore_device, batch_dims=batch_dims) for spec, x in each
         ]

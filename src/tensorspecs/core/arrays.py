@@ -1,5 +1,6 @@
 """Outside data as tensors: read faithfully, or refused."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch import Tensor
 from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape, ends_with
+
+#: The NumPy dtype of every supported dtype that has one.
+AS_NUMPY = {dtype: np.dtype(dtype_name(dtype)) for dtype in RANGES if dtype is not torch.bfloat16}
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -46,6 +50,10 @@ def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor in `dtype`, provided that no value changes except by narrowing a float."""
     if x.dtype is dtype:
         return x
+    if x.is_floating_point() and dtype.is_floating_point:
+        cast = x.to(dtype)
+        if cast.is_meta or math.isfinite(cast.detach().sum()):  # then nothing has overflowed
+            return cast
     cast = saturate(x, dtype)
     lost = inexact(x, cast)
     if lost.any():

@@ -35,3 +35,14 @@ def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
         warnings.warn("MPS has no float64, so this spec uses float32", stacklevel=4)
         return torch.float32
     return dtype
+
+
+def is_readable(x: torch.Tensor) -> bool:
+    """Whether Python may look at the values: they are on the host, and nothing is tracing them."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is torch.Tensor
+        and x.is_cpu
+        and torch.func.debug_unwrap(x) is x
+        and not torch.jit.is_tracing()
+    )

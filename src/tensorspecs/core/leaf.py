@@ -1,7 +1,7 @@
 """The base class of the kinds that describe one tensor."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import as_array, as_tensor, exactly, fitted
+from tensorspecs.core.arrays import AS_NUMPY, as_array, as_tensor, exactly, fitted
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate, widen
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.parametric import Parametric
+from tensorspecs.core.parametric import SHORTCUT, Parametric
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, concrete, ends_with
@@ -58,8 +58,8 @@ class Leaf(Parametric):
     def _project(self, x: Tensor) -> Tensor:
         """The nearest member, in the spec's dtype, to a tensor of the right shape and any dtype."""
 
-    def _contains(self, x: Tensor) -> bool | None:
-        """A shortcut for `_faults` on the host, given the right dtype and shape; or `None`."""
+    def _shortcut(self) -> Callable[[Tensor], bool] | None:
+        """A quicker equal of `_faults` for host tensors of the right dtype and shape, if any."""
         return None
 
     # What follows
@@ -85,27 +85,25 @@ class Leaf(Parametric):
         return spec._rand(spec._size(shape), generator)
 
     def zero(self, shape: ShapeLike | None = None) -> Tensor:
-        return torch.zeros(self._size(shape), dtype=self.dtype, device=self.device)
+        return torch.zeros(size=self._size(shape), dtype=self.dtype, device=self.device)
 
     def one(self, shape: ShapeLike | None = None) -> Tensor:
-        return torch.ones(self._size(shape), dtype=self.dtype, device=self.device)
+        return torch.ones(size=self._size(shape), dtype=self.dtype, device=self.device)
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
-        spec = self if self._edits is None else self._current()
-        if (
-            mask is None
-            and type(val) is Tensor
-            and val.dtype is spec.dtype
-            and val.is_cpu
-            and not is_compiling()
-        ):
+        if mask is None and type(val) is Tensor and not is_compiling():
+            if self._edits is not None:
+                self._current()
             try:
-                fits = val.shape == spec.shape or ends_with(val.shape, spec.shape)
-                answer = spec._contains(val) if fits else False
-            except (RuntimeError, TypeError):  # empty, nested and sparse tensors go the plain way
-                answer = None
-            if answer is not None:
-                return answer
+                quick = self._cache[SHORTCUT]
+            except KeyError:
+                quick = self._cache[SHORTCUT] = self._shortcut()
+            if quick is not None and val.dtype is self.dtype and val.is_cpu:
+                try:
+                    shape = val.shape
+                    return (shape == self.shape or ends_with(shape, self.shape)) and quick(val)
+                except (RuntimeError, TypeError, BufferError):
+                    pass  # empty, nested and sparse tensors go the plain way
         return super().is_in(val, mask)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
@@ -172,7 +170,14 @@ class Leaf(Parametric):
         return x
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
-        x = _shared(val) if type(val) is np.ndarray else as_tensor(val)
+        if type(val) is np.ndarray:
+            usual = val.dtype is AS_NUMPY.get(self.dtype) and val.shape == self.shape
+            if usual and not batch_dims and val.flags.carray and self.device == HOST:
+                try:
+                    return torch.from_numpy(val)
+                except ValueError:  # a reversed dim of size 1 counts as contiguous
+                    pass
+        x = as_tensor(val)
         if batch_dims or x.shape != self.shape:
             x = fitted(x, self.shape, _batch_dims(val, self.shape, batch_dims))
         if x.dtype is not self.dtype:
@@ -195,19 +200,6 @@ def _except(fault: Fault, skipped: Tensor) -> Fault:
         if bad is not None and bad.ndim == skipped.ndim
         else fault
     )
-
-
-def _shared(array: np.ndarray[Any, Any]) -> Tensor:
-    """`as_tensor` without its checks, for the usual array that needs none."""
-    if array.flags.carray and array.dtype in _USUAL:
-        try:
-            return torch.from_numpy(array)
-        except ValueError:  # a reversed dim of size 1 counts as contiguous
-            pass
-    return as_tensor(array)
-
-
-_USUAL = frozenset(map(np.dtype, ("f4", "f8", "i8", "i4", "i1", "u1", "?")))
 
 
 def _batch_dims(val: Any, shape: Shape, given: int) -> int:

@@ -24,6 +24,9 @@ from tensorspecs.core.spec import TensorSpec
 
 T = TypeVar("T")
 
+#: The key under which a leaf caches its quick test of membership.
+SHORTCUT = "is_in"
+
 
 class Parametric(TensorSpec):
     """The state of a spec of one tensor."""
@@ -133,15 +136,18 @@ class Parametric(TensorSpec):
             return value.to(device, dtype)
         return torch.full((), value, dtype=dtype, device=device)
 
-    def _derived(self, make: Callable[[Self, torch.device], T], device: torch.device) -> T:
-        """`make(self, device)`, worked out once. It may depend on all state but a mask."""
+    def _derived(
+        self, make: Callable[[Self, torch.device], T], device: torch.device, param: str = ""
+    ) -> T:
+        """`make(self, device)`, worked out once. If it reads a mask, name that as `param`."""
         if is_compiling():
             return make(self, device)
         try:
-            return self._cache[make, device]  # type: ignore[no-any-return]
+            return self._cache[param][make, device]  # type: ignore[no-any-return]
         except KeyError:
             with torch.inference_mode(False):
-                made = self._cache[make, device] = make(self, device)
+                made = make(self, device)
+            self._cache.setdefault(param, {})[make, device] = made
             return made
 
     # Edits in place
@@ -164,7 +170,7 @@ class Parametric(TensorSpec):
             self._follow_dtype()
 
     def _keep(self, name: str, value: Any) -> None:
-        """Replace a parameter, from which nothing is derived, by a value that has been fitted."""
+        """Replace a parameter by a fitted value, and drop what was derived from it."""
         edits = self._edits
         if edits is not None:
             edits.loans.pop(name, None)
@@ -173,6 +179,7 @@ class Parametric(TensorSpec):
         object.__setattr__(self, f"_{name}", value)
         if self.device != HOST or not is_compiling():
             self._cache.pop(name, None)
+            self._cache.pop(SHORTCUT, None)
 
     def _lend(self, param: Param[Any], default: Any = None) -> Tensor | None:
         """The parameter at full shape, in a copy whose changes the spec will take in."""

@@ -1,7 +1,7 @@
 """Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
 
 import sys
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,15 @@ def entry(tree: Any, name: str) -> Any:
         return [entry(member, name) for member in tree.tensordicts]
 
 
+def getter(tree: Any) -> Callable[[str, Any], Any]:
+    """`entry` for one tree, as a quick function of a name and of `MISSING`."""
+    if type(tree) is dict:
+        return tree.get
+    if type(tree).__name__ == "TensorDict":
+        return dict(tree.items()).get
+    return lambda name, _: entry(tree, name)
+
+
 def names_of(tree: Any) -> list[Any]:
     """The keys of a tree."""
     return list(tree.keys())
@@ -57,6 +66,8 @@ def names_of(tree: Any) -> list[Any]:
 
 def nest(tree: Any) -> dict[str, Any]:
     """The entries of a tree, with keys such as `("a", "b")` spelled out as nested dicts."""
+    if type(tree) is dict and tuple not in map(type, tree):
+        return tree
     nested: dict[str, Any] = {}
     for key in names_of(tree):
         if isinstance(key, tuple) and len(key) > 1:
@@ -86,7 +97,9 @@ def tensordict(
     from tensordict import TensorDict
 
     # The public constructor checks every entry again, which costs as much as sampling it.
-    return TensorDict._new_unsafe(entries, torch.Size(batch), device, names)
+    size = batch if type(batch) is torch.Size else torch.Size(batch)
+    nested = dict in map(type, entries.values())
+    return TensorDict._new_unsafe(entries, size, device, names, nested=nested)
 
 
 def plain(x: Any) -> Any:

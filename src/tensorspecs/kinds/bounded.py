@@ -1,6 +1,7 @@
 """A tensor between lower and upper bounds."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +18,7 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, broadcast
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.interval import Interval, default_dtype
-from tensorspecs.kinds.ranges import all_within, range_faults
+from tensorspecs.kinds.ranges import is_dense, range_faults, range_test
 
 
 @built_in
@@ -74,14 +75,15 @@ class Bounded(Interval):
 
     def _limits(self, device: torch.device) -> tuple[Any, Any]:
         """The bounds as two numbers if they can be, and else as two tensors."""
-        if isinstance(self._low, Tensor) or isinstance(self._high, Tensor):
-            return self._derived(Bounded._bounds, device)
-        return self._low, self._high
+        low, high = self._low, self._high
+        if type(low) in _NUMBERS and type(high) in _NUMBERS:  # `isinstance` is slow for tensors
+            return low, high
+        return self._derived(Bounded._bounds, device)
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         dtype, device = self.dtype, self.device
         low, high = self._limits(device)
-        numbers = not isinstance(low, Tensor)
+        numbers = type(low) in _NUMBERS
         if not dtype.is_floating_point:
             if numbers:
                 return uniform.whole(low, high, size, dtype, device, generator)
@@ -89,11 +91,11 @@ class Bounded(Interval):
             return uniform.whole_between(low.long(), high.long(), size, medium, generator).to(dtype)
         work = at_least_single(dtype)  # a 16-bit draw would skip most values near zero
         if numbers and high - low <= RANGES[work][1]:
-            x = torch.empty(size, dtype=work, device=device).uniform_(
+            x = torch.empty(size=size, dtype=work, device=device).uniform_(
                 low, high, generator=generator
             )
         elif not numbers and self._has_plain_width():
-            u = torch.rand(size, dtype=work, device=device, generator=generator)
+            u = torch.rand(size=size, dtype=work, device=device, generator=generator)
             x = torch.lerp(low, high, u) if work is dtype else low.to(work).lerp(high.to(work), u)
         else:
             return uniform.real_between(*self._bounds(device), size, generator)
@@ -106,24 +108,26 @@ class Bounded(Interval):
     def _faults(self, x: Tensor) -> list[Fault]:
         return range_faults(x, *self._limits(x.device))
 
-    def _contains(self, x: Tensor) -> bool | None:
+    def _shortcut(self) -> Callable[[Tensor], bool]:
         low, high = self._limits(HOST)
         if isinstance(low, Tensor):
-            return torch.equal(x.clamp(low, high), x)
-        if not self.dtype.is_floating_point and (low, high) == RANGES[self.dtype]:
-            return x.layout is torch.strided
-        return all_within(x, low, high)
+            return lambda x: torch.equal(x.clamp(low, high), x)
+        full = not self.dtype.is_floating_point and (low, high) == RANGES[self.dtype]
+        return is_dense if full else range_test(low, high)
 
     def _project(self, x: Tensor) -> Tensor:
         dtype = self.dtype
         low, high = self._limits(x.device)
         if x.dtype is not dtype:
             x = saturate(x, dtype)
-        if dtype.is_floating_point:
-            return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
-        return widen(x).clamp(low, high).to(dtype)
+        if not dtype.is_floating_point:
+            return widen(x).clamp(low, high).to(dtype)
+        if type(low) is float and -math.inf < low and high < math.inf:
+            return x.nan_to_num().clamp(low, high)  # infinities end at the bounds either way
+        return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
 
 
+_NUMBERS = (float, int)
 _ORDER = "low must be at most high, and neither may be NaN"
 
 

@@ -1,5 +1,6 @@
 """One of n categories, as its number."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,8 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.indexed import Indexed
-from tensorspecs.kinds.ranges import all_within, check_capacity
+from tensorspecs.kinds.masking import allows
+from tensorspecs.kinds.ranges import check_capacity, range_test
 from tensorspecs.kinds.spaces import CategoricalBox
 
 if TYPE_CHECKING:
@@ -106,16 +108,23 @@ class Categorical(Indexed):
         return self.start, self.start + n - 1 if n >= 0 else int(WHOLE_RANGES[self.dtype][1])
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        n = self._n if self._n > 0 else self.n
-        if n == 0 and 0 not in size:
-            raise self._no_categories()
-        last = self.start + max(n, 1) - 1
-        return uniform.whole(self.start, last, size, self.dtype, self.device, generator)
+        n, start = self._n, self.start
+        if n <= 0:
+            if self.n == 0 and 0 not in size:
+                raise self._no_categories()
+            n = max(self.n, 1)
+        return uniform.whole(start, start + n - 1, size, self.dtype, self.device, generator)
 
-    def _contains(self, x: Tensor) -> bool | None:
-        if self._mask is not None or self._n <= 0 or self.dtype.is_floating_point:
+    def _shortcut(self) -> Callable[[Tensor], bool] | None:
+        if self._n <= 0 or self.dtype.is_floating_point:
             return None
-        return all_within(x, self.start, self.start + self._n - 1)
+        start, mask = self.start, self._mask
+        in_range = range_test(start, start + self._n - 1)
+        if mask is None:
+            return in_range
+        if self.dtype is not torch.int64 or not mask.is_cpu:
+            return None
+        return lambda x: in_range(x) and bool(allows(mask, None, x - start if start else x).all())
 
     def _masked_faults(self, x: Tensor, mask: Tensor) -> list[Fault]:
         faults = super()._masked_faults(x, mask)

@@ -15,7 +15,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, concrete, expands_to
 from tensorspecs.kinds import masking
-from tensorspecs.kinds.masking import Groups, Picks
+from tensorspecs.kinds.masking import Groups, Picks, Ranks
 from tensorspecs.kinds.ranges import combinations, power_product
 
 
@@ -56,8 +56,8 @@ class Discrete(Leaf):
         """`_faults`, and where the mask forbids the value."""
 
     @abstractmethod
-    def _nearest(self, x: Tensor, mask: Tensor) -> Picks:
-        """`_project` under a mask."""
+    def _nearest(self, x: Tensor, mask: Tensor, stored: bool) -> Picks:
+        """`_project` under a mask, which may be just the stored one."""
 
     # Masks
 
@@ -87,6 +87,12 @@ class Discrete(Leaf):
         flags = flags if flags.device == device else flags.to(device)
         return flags if self._mask is None else flags & self._param("mask", device)
 
+    def _ranks(self, mask: Any, device: torch.device) -> Ranks:
+        """The search structure of `_allowed`. That of the stored mask alone is kept."""
+        if mask is None:
+            return self._derived(_stored_ranks, device, "mask")
+        return masking.ranks(self._allowed(mask, device), self._groups(device))
+
     def _finish(self, picks: Picks, fallback: Any) -> Tensor:
         if picks.empty is not None:
             if fallback is not None:
@@ -115,8 +121,7 @@ class Discrete(Leaf):
         spec = self if self._edits is None else self._current()
         if mask is None and spec._mask is None:
             return spec._rand(spec._size(shape), generator)
-        size, device = spec._index_shape(spec._size(shape)), spec.device
-        picks = masking.draw(spec._allowed(mask, device), spec._groups(device), size, generator)
+        picks = spec._ranks(mask, spec.device).draw(spec._index_shape(spec._size(shape)), generator)
         return spec._finish(picks, fallback)
 
     def _rules(self, x: Tensor, mask: Any, strict: bool) -> list[Fault]:
@@ -135,7 +140,7 @@ class Discrete(Leaf):
         allowed = spec._allowed(mask, x.device)
         if misfit := spec._rows_differ(x, allowed):
             raise SpecError(f"the value {misfit}")
-        return spec._finish(spec._nearest(x, allowed), fallback)
+        return spec._finish(spec._nearest(x, allowed, stored=mask is None), fallback)
 
     def _no_categories(self) -> SpecError:
         return SpecError(f"this {kind_of(self)} has a group of no categories, and so no member")
@@ -149,18 +154,17 @@ class Discrete(Leaf):
         spec = self._current()
         shape, groups = spec._index_shape(concrete(spec.shape)), spec._groups(HOST)
         masked = use_mask and spec._mask is not None
-        sizes = spec._allowed_counts(groups) if masked else spec._group_sizes()
+        ranks = spec._ranks(None, HOST) if masked else None
+        sizes = spec._group_sizes() if ranks is None else spec._allowed_counts(ranks.count)
         count = spec._check_enumerable(power_product(sizes))
         index = combinations(sizes, HOST)
         own = () if groups is None and len(sizes) == 1 else (len(sizes),)
         index = index.view(count, *[1] * (len(shape) - len(own)), *own).expand(count, *shape)
-        if masked:
-            index = masking.nth(spec._param("mask", HOST), groups, index)
+        index = index if ranks is None else ranks.nth(index)
         return spec._values(index.to(spec.device).contiguous())
 
-    def _allowed_counts(self, groups: Groups | None) -> list[int]:
+    def _allowed_counts(self, counts: Tensor) -> list[int]:
         width = len(self._group_sizes())
-        counts = masking.counts(self._param("mask", HOST), groups)
         counts = counts.expand(*counts.shape[:-1], width) if width > 1 else counts
         rows = counts.reshape(math.prod(counts.shape) // width, width).unique(dim=0)
         if len(rows) > 1:
@@ -172,6 +176,10 @@ class Discrete(Leaf):
 
 
 _MASK = Discrete.mask
+
+
+def _stored_ranks(spec: Discrete, device: torch.device) -> Ranks:
+    return masking.ranks(spec._param("mask", device), spec._groups(device))
 
 
 def _mask_fits(given: Shape, full: Shape) -> bool:

@@ -33,14 +33,14 @@ class Indexed(Discrete):
 
     def _values(self, index: Tensor) -> Tensor:
         first = self._first(index.device)
-        x = index + first if isinstance(first, Tensor) or first else index
+        x = index if type(first) is int and first == 0 else index + first
         return x if x.dtype is self.dtype else x.to(self.dtype)
 
     def _indices(self, x: Tensor) -> Tensor:
         """The index of the category nearest to each element."""
         first, last = self._ends(x.device)
         x = saturate(x, torch.int64).clamp(first, last)
-        return x - first if isinstance(first, Tensor) or first else x
+        return x if type(first) is int and first == 0 else x - first
 
     def _fall_back(self, picks: Picks, fallback: Any) -> Tensor:
         assert picks.empty is not None
@@ -83,12 +83,12 @@ class Indexed(Discrete):
             raise self._no_categories()
         return saturate(x, torch.int64).clamp(*self._ends(x.device)).to(self.dtype)
 
-    def _nearest(self, x: Tensor, mask: Tensor) -> Picks:
+    def _nearest(self, x: Tensor, mask: Tensor, stored: bool) -> Picks:
         if not self._has_members():
             raise self._no_categories()
         leans_up = x > x.round() if x.is_floating_point() else False
         index = self._indices(x).clamp(max=mask.shape[-1] - 1)
-        return masking.nearest(mask, self._groups(x.device), index, leans_up)
+        return self._ranks(None if stored else mask, x.device).nearest(index, leans_up)
 
     def index(self, index: Tensor, tensor_to_index: Tensor) -> Tensor:
         spec = self._current()

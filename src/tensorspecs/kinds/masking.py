@@ -7,9 +7,11 @@ A result has one index for each row, with a further last dim if there are groups
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from tensorspecs.core.devices import is_readable
 from tensorspecs.core.dtypes import RANGES, widen
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.kinds.uniform import words
@@ -39,52 +41,97 @@ class Picks(NamedTuple):
     empty: Tensor | None = None
 
 
-class _Ranks:
-    """A running count over the flattened mask, which finds the n-th allowed category by search."""
+class Ranks:
+    """Finds the n-th allowed category of each group, by search in a running count of the mask."""
+
+    #: Where each group begins in the flattened mask, and how many are allowed before and in it.
+    begin: Tensor
+    first: Tensor
+    count: Tensor
+    #: The groups that allow nothing, or `None` if it is known that there are none.
+    empty: Tensor | None
 
     def __init__(self, mask: Tensor, groups: Groups | None) -> None:
         width, rows = mask.shape[-1], mask.shape[:-1]
         flags = mask.reshape(-1)
         counter = torch.int32 if flags.numel() < 2**31 else torch.int64
-        self.totals = torch.nn.functional.pad(flags, (1, 0)).cumsum(0, dtype=counter)
-        #: Where each group begins in the flattened mask.
+        self._totals = torch.nn.functional.pad(flags, (1, 0)).cumsum(0, dtype=counter)
         self.begin = (torch.arange(math.prod(rows), device=mask.device) * width).view(rows)
         if groups is not None:
             self.begin = self.begin[..., None] + groups.offsets
-        self.first = self.rank(self.begin)
+        self.first = self._rank(self.begin)
         self.count = (
-            self.rank(self.begin + (width if groups is None else groups.sizes)) - self.first
+            self._rank(self.begin + (width if groups is None else groups.sizes)) - self.first
+        )
+        self.empty = self.count == 0
+
+    def _rank(self, position: Tensor) -> Tensor:
+        """How many categories are allowed before a position in the flattened mask."""
+        return self._totals[position]
+
+    def _position(self, rank: Tensor) -> Tensor:
+        """The inverse of `_rank`. A rank out of range gives any position."""
+        return (
+            torch.searchsorted(self._totals, rank.to(self._totals.dtype).contiguous(), right=True)
+            - 1
         )
 
-    def rank(self, position: Tensor) -> Tensor:
-        """How many categories are allowed before a position."""
-        return self.totals.index_select(0, position.reshape(-1)).view(position.shape)
+    def _picks(self, index: Tensor) -> Picks:
+        return Picks(index if self.empty is None else index.masked_fill(self.empty, 0), self.empty)
 
-    def select(self, rank: Tensor) -> Tensor:
-        """The index, within its group, of the allowed category that has `rank` before it."""
-        rank = rank.to(self.totals.dtype).contiguous()
-        return torch.searchsorted(self.totals, rank, right=True) - 1 - self.begin
+    def nth(self, n: Tensor) -> Tensor:
+        """The allowed indices that have `n` allowed ones before them in their groups."""
+        return self._position(self.first + n) - self.begin
 
-    def picks(self, index: Tensor) -> Picks:
-        empty = self.count == 0
-        return Picks(index.masked_fill(empty, 0), empty)
+    def draw(self, size: Shape, generator: Generator | None) -> Picks:
+        """Uniform allowed indices, in the shape to which `size` and the mask's rows broadcast."""
+        count = self.count if self.empty is None else self.count.clamp(min=1)
+        noise = words(broadcast(size, count.shape), count.device, generator)
+        return self._picks(self.nth(noise % count))
+
+    def nearest(self, index: Tensor, leans_up: Tensor | bool) -> Picks:
+        """The allowed indices nearest to ones in range. A tie goes down, unless it leans up."""
+        position = (self.begin + index).contiguous()
+        rank = self._rank(position)
+        below, above = self._position(rank - 1), self._position(rank)
+        margin = (position - below) - (above - position) + leans_up
+        up = (rank == self.first) | ((rank < self.first + self.count) & (margin > 0))
+        return self._picks(torch.where(up, above, below) - self.begin)
 
 
-def draw(mask: Tensor, groups: Groups | None, size: Shape, generator: Generator | None) -> Picks:
-    """Uniform allowed indices, in the shape to which `size` and the mask's rows broadcast."""
-    ranks = _Ranks(mask, groups)
-    noise = words(broadcast(size, ranks.begin.shape), mask.device, generator)
-    return ranks.picks(ranks.select(ranks.first + noise % ranks.count.clamp(min=1)))
+class HostRanks(Ranks):
+    """The same answers from a list of the allowed positions, which NumPy makes quickly."""
+
+    def __init__(self, mask: Tensor, groups: Groups | None) -> None:
+        flags = np.from_dlpack(mask)  # unlike `.numpy()`, this leaves the storage resizable
+        shape, width = flags.shape[:-1], flags.shape[-1]
+        positions = flags.reshape(-1).nonzero()[0]
+        begin = np.arange(0, flags.size, width)
+        if groups is not None:
+            shape, begin = (*shape, -1), np.add.outer(begin, groups.offsets.numpy()).reshape(-1)
+        edges = positions.searchsorted(np.concatenate([begin, [flags.size]]))
+        count = edges[1:] - edges[:-1]
+        self.begin, self.first, self.count = (
+            torch.from_numpy(x.reshape(shape)) for x in (begin, edges[:-1], count)
+        )
+        self.empty = None if np.count_nonzero(count) == count.size else self.count == 0
+        self._positions = torch.from_numpy(positions if positions.size else begin)
+
+    def _rank(self, position: Tensor) -> Tensor:
+        return torch.searchsorted(self._positions, position)
+
+    def _position(self, rank: Tensor) -> Tensor:
+        return self._positions[rank.clamp(max=len(self._positions) - 1)]
+
+    def nth(self, n: Tensor) -> Tensor:
+        if self.empty is not None:
+            return super().nth(n)
+        return self._positions.take(self.first + n).sub_(self.begin)
 
 
-def nearest(mask: Tensor, groups: Groups | None, index: Tensor, leans_up: Tensor | bool) -> Picks:
-    """The allowed indices nearest to ones in range. A tie goes down, unless the value leans up."""
-    ranks = _Ranks(mask, groups)
-    rank = ranks.rank(ranks.begin + index)
-    below, above = ranks.select(rank - 1), ranks.select(rank)
-    margin = (index - below) - (above - index) + leans_up
-    up = (rank == ranks.first) | ((rank < ranks.first + ranks.count) & (margin > 0))
-    return ranks.picks(torch.where(up, above, below))
+def ranks(mask: Tensor, groups: Groups | None) -> Ranks:
+    """The quickest `Ranks` that can serve the mask."""
+    return (HostRanks if is_readable(mask) and mask.numel() else Ranks)(mask, groups)
 
 
 def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
@@ -115,16 +162,6 @@ def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
 def allows(mask: Tensor, groups: Groups | None, index: Tensor) -> Tensor:
     """Whether the mask allows indices that are in range."""
     if groups is None:
-        return mask.expand(*index.shape, -1).gather(-1, index[..., None])[..., 0]
+        rows = mask if mask.shape[:-1] == index.shape else mask.expand(*index.shape, -1)
+        return rows.gather(-1, index.unsqueeze(-1)).squeeze(-1)
     return mask.expand(*index.shape[:-1], -1).gather(-1, index + groups.offsets)
-
-
-def counts(mask: Tensor, groups: Groups | None) -> Tensor:
-    """How many categories each row, or each group of each row, allows."""
-    return _Ranks(mask, groups).count
-
-
-def nth(mask: Tensor, groups: Groups | None, rank: Tensor) -> Tensor:
-    """The allowed index that has `rank` allowed ones before it in its group."""
-    ranks = _Ranks(mask, groups)
-    return ranks.select(ranks.first + rank)

@@ -1,9 +1,12 @@
 """One category from each of several groups, as their numbers."""
 
+from collections.abc import Callable
+from operator import contains
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -18,7 +21,7 @@ from tensorspecs.kinds.categorical import Categorical
 from tensorspecs.kinds.indexed import Indexed
 from tensorspecs.kinds.masking import Groups
 from tensorspecs.kinds.multi_one_hot import MultiOneHot
-from tensorspecs.kinds.ranges import FEW, check_capacity
+from tensorspecs.kinds.ranges import FEW, check_capacity, range_test
 from tensorspecs.kinds.spaces import BoxList, CategoricalBox
 
 
@@ -143,7 +146,7 @@ class MultiCategorical(Indexed):
         return self._start, self._start + self._nvec - 1
 
     def _first(self, device: torch.device) -> Tensor | int:
-        return self._param("start", device) if isinstance(self._start, Tensor) else int(self._start)
+        return self._start if type(self._start) is int else self._param("start", device)
 
     def _has_members(self) -> bool:
         return self._tally.fewest > 0
@@ -154,23 +157,35 @@ class MultiCategorical(Indexed):
             if 0 not in size:
                 raise self._no_categories()
             return torch.zeros(size, dtype=self.dtype, device=device)
-        if isinstance(self._nvec, Tensor) and most <= uniform.MEDIUM:
-            return self._values(
-                uniform.words(size, device, generator) % self._param("nvec", device)
-            )
+        if (
+            self._tally.ndim == 1
+            and most <= uniform.MEDIUM
+            and device == HOST
+            and not is_compiling()
+        ):
+            return self._values(self._derived(_digits, HOST).draw(size, generator))
         first, last = self._ends(device)
         if isinstance(first, Tensor):
             medium = most <= uniform.MEDIUM
             return uniform.whole_between(first, last, size, medium, generator).to(self.dtype)
         return uniform.whole(first, last, size, self.dtype, device, generator)
 
-    def _contains(self, x: Tensor) -> bool | None:
+    def _shortcut(self) -> Callable[[Tensor], bool] | None:
         if self._mask is not None or self.dtype.is_floating_point or not self._has_members():
             return None
-        if x.ndim == len(self.shape) == 1 and 0 <= self.shape[0] <= FEW:
-            return all(map(range.__contains__, self._derived(_ranges, HOST), x.tolist()))
-        x = x.long()
-        return torch.equal(x.clamp(*self._ends(HOST)), x)
+        first, last = self._ends(HOST)
+        if not isinstance(first, Tensor):
+            return range_test(first, last)
+        few = self.ndim == 1 and self.shape[0] <= FEW
+        ends = (end.expand(self.shape).tolist() if few else [] for end in (first, last))
+        ranges = [range(low, high + 1) for low, high in zip(*ends, strict=True)]
+
+        def test(x: Tensor) -> bool:
+            if few and x.ndim == 1:
+                return all(map(contains, ranges, x.tolist()))
+            return torch.equal(x.long().clamp(first, last), x.long())
+
+        return test
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Any:
         """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""
@@ -205,9 +220,8 @@ def _end_tensors(spec: MultiCategorical, device: torch.device) -> tuple[Tensor, 
     return start, start + (spec._param("nvec", device) - 1)
 
 
-def _ranges(spec: MultiCategorical, device: torch.device) -> list[range]:
-    start, nvec = (spec._param(n, device).expand(spec.shape).tolist() for n in ("start", "nvec"))
-    return [range(first, first + n) for first, n in zip(start, nvec, strict=True)]
+def _digits(spec: MultiCategorical, device: torch.device) -> uniform.Digits:
+    return uniform.Digits(spec._per_group("nvec", device))
 
 
 # Code written for TorchRL asks `isinstance(spec, Categorical)` of this kind too.

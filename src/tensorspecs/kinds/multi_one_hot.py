@@ -81,8 +81,9 @@ class MultiOneHot(OneHot):
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         if 0 in self.nvec:
             raise self._no_categories()
+        sizes, offsets = self._groups(self.device)
         noise = uniform.words(self._index_shape(size), self.device, generator)
-        return self._values(noise % self._groups(self.device).sizes)
+        return self._ones_at(noise % sizes + offsets)
 
     def to_categorical_spec(self) -> "MultiCategorical":
         """The MultiCategorical of the same groups, mask and start."""

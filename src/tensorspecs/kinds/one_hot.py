@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from tensorspecs.core.arrays import as_array, as_tensor, exactly, fitted
-from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.devices import DeviceLike, is_readable
 from tensorspecs.core.errors import CategoryError, SpecError, refuse_any
 from tensorspecs.core.fields import Static
 from tensorspecs.core.registry import built_in
@@ -97,13 +97,14 @@ class OneHot(Discrete):
 
     def _values(self, index: Tensor) -> Tensor:
         groups = self._groups(index.device)
-        columns = index[..., None] if groups is None else index + groups.offsets
-        x = torch.zeros(
-            (*columns.shape[:-1], self.n),
-            dtype=_WORK.get(self.dtype, self.dtype),
-            device=index.device,
+        return self._ones_at(index.unsqueeze(-1) if groups is None else index + groups.offsets)
+
+    def _ones_at(self, columns: Tensor) -> Tensor:
+        work = _WORK.get(self.dtype, self.dtype)
+        x = columns.new_zeros(size=(*columns.shape[:-1], self.n), dtype=work).scatter(
+            -1, columns, 1
         )
-        return x.scatter(-1, columns, 1).to(self.dtype)
+        return x if work is self.dtype else x.to(self.dtype)
 
     def _codes(self, categories: Tensor) -> Tensor:
         """The one-hots of categories, which must be in range."""
@@ -139,15 +140,20 @@ class OneHot(Discrete):
         return torch.where(self._spread(picks.empty), given.bool(), x.bool()).to(self.dtype)
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        if self.n == 0:
+        n = self.shape[-1]
+        if n == 0:
             raise self._no_categories()
-        return self._values(
-            uniform.whole(0, self.n - 1, size[:-1], torch.int64, self.device, generator)
-        )
+        column = uniform.whole(0, n - 1, (*size[:-1], 1), torch.int64, self.device, generator)
+        if len(size) > 1 or not is_readable(column):
+            return self._ones_at(column)
+        flags = np.zeros(n, bool)  # one sample is quicker to write in NumPy
+        flags[column.item()] = True
+        x = torch.from_numpy(flags)
+        return x if self.dtype is torch.bool else x.to(self.dtype)
 
     def _faults(self, x: Tensor) -> list[Fault]:
         groups, ones = self._groups(x.device), x == 1
-        counts = masking.counts(ones, groups) if groups else ones.sum(-1, keepdim=True)
+        counts = ones.sum(-1, keepdim=True) if groups is None else masking.ranks(ones, groups).count
         bad = (counts != 1).any(-1) | ((x != 0) & ~ones).any(-1)
         return [Fault(bad, "is not one-hot")]
 
@@ -157,7 +163,7 @@ class OneHot(Discrete):
     def _project(self, x: Tensor) -> Tensor:
         return self._values(self._nearest(x, None).indices)
 
-    def _nearest(self, x: Tensor, mask: Tensor | None) -> Picks:
+    def _nearest(self, x: Tensor, mask: Tensor | None, stored: bool = False) -> Picks:
         if 0 in self._group_sizes():
             raise self._no_categories()
         return masking.best(x, mask, self._groups(x.device))

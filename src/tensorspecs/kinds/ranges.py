@@ -1,7 +1,7 @@
 """Rules about ranges of values that several kinds share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,18 +20,27 @@ def range_faults(x: Tensor, low: Tensor | Number, high: Tensor | Number) -> list
     return [*faults, Fault(x.isnan(), "is not a number")] if x.is_floating_point() else faults
 
 
-def all_within(x: Tensor, low: Number, high: Number) -> bool:
-    """Whether no `range_faults` occur."""
-    ndim = x.ndim
-    if ndim == 0:
-        return low <= x.item() <= high
-    if ndim == 1 and x.numel() <= FEW:
-        for value in x.tolist():  # noqa: SIM110  (twice as quick as `all`)
-            if not low <= value <= high:
-                return False
-        return True
-    least, most = widen(x).aminmax()
-    return low <= least.item() and most.item() <= high
+def range_test(low: Number, high: Number) -> Callable[[Tensor], bool]:
+    """A quick test that no `range_faults` occur in a tensor on the host."""
+
+    def test(x: Tensor) -> bool:
+        ndim = x.ndim
+        if ndim == 0:
+            return low <= x.item() <= high
+        if ndim == 1 and x.numel() <= FEW:
+            for value in x.tolist():  # noqa: SIM110  (twice as quick as `all`)
+                if not low <= value <= high:
+                    return False
+            return True
+        least, most = widen(x).aminmax()
+        return low <= least.item() and most.item() <= high
+
+    return test
+
+
+def is_dense(x: Tensor) -> bool:
+    """The quick test of a spec that allows every value."""
+    return x.layout is torch.strided
 
 
 def check_capacity(kind: str, first: int, last: int, dtype: torch.dtype) -> None:

@@ -1,5 +1,6 @@
 """A tensor of any values."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.interval import Interval, default_dtype
+from tensorspecs.kinds.ranges import is_dense
 
 
 @built_in
@@ -53,7 +55,7 @@ class Unbounded(Interval):
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         if self.dtype.is_floating_point:
-            return torch.randn(size, dtype=self.dtype, device=self.device, generator=generator)
+            return torch.randn(size=size, dtype=self.dtype, device=self.device, generator=generator)
         low, high = RANGES[self.dtype]
         return uniform.whole(int(low), int(high), size, self.dtype, self.device, generator)
 
@@ -64,8 +66,8 @@ class Unbounded(Interval):
         faults = super()._rules(x, mask, strict)
         return [*faults, Fault(~x.isfinite(), "is not finite")] if strict else faults
 
-    def _contains(self, x: Tensor) -> bool:
-        return x.layout is torch.strided
+    def _shortcut(self) -> Callable[[Tensor], bool]:
+        return is_dense
 
     def _project(self, x: Tensor) -> Tensor:
         return saturate(x, self.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, at_least_single
 from tensorspecs.core.shapes import Shape
 
@@ -18,9 +19,15 @@ NARROW, MEDIUM = 2**12, 2**40
 _LOW_HALF = 2**32 - 1
 
 
+def _randint(count: int, size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
+    if generator is None:  # torch parses this form faster
+        return torch.randint(count, size, device=device)
+    return torch.randint(count, size, device=device, generator=generator)
+
+
 def words(size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
     """62 random bits per element, to be reduced modulo a count of at most `MEDIUM`."""
-    return torch.randint(2**62, size, device=device, generator=generator)
+    return _randint(2**62, size, device, generator)
 
 
 def whole(
@@ -33,14 +40,15 @@ def whole(
 ) -> Tensor:
     """Whole numbers from `low` to `high`, both included."""
     count = high - low + 1
-    if count == 1 << 8 * dtype.itemsize and not is_compiling():
+    if dtype is not torch.int64 and count == 1 << 8 * dtype.itemsize and not is_compiling():
         return _bits(size, dtype, device, generator)
-    if count <= NARROW and high < 2**63 - 1:
-        if dtype is torch.int64:
-            return torch.randint(low, high + 1, size, device=device, generator=generator)
-        return torch.randint(low, high + 1, size, device=device, generator=generator).to(dtype)
     if count <= MEDIUM:
-        return (words(size, device, generator) % count + low).to(dtype)
+        x = _randint(count if count <= NARROW else 2**62, size, device, generator)
+        x = x if count <= NARROW else x % count
+        x = x + low if low else x
+        return x if dtype is torch.int64 else x.to(dtype)
+    if count == 2**64 and not is_compiling():
+        return _bits(size, dtype, device, generator)
     return _wide(low, high, size, device, generator).to(dtype)
 
 
@@ -53,13 +61,45 @@ def whole_between(
     return _wide(low, high, size, low.device, generator)
 
 
+class Digits:
+    """Draws an index below each of `counts`, for a vector of counts on the host.
+
+    For a large batch it reads several indices off one random fraction, as its leading digits in a
+    mixed radix. They use 30 of the fraction's 53 bits at most, and the rest keeps them fair.
+    """
+
+    def __init__(self, counts: Tensor) -> None:
+        self.counts = counts
+        bits = max(math.log2(max(counts.tolist(), default=1)), 1)
+        share = max(min(int(30 / bits), len(counts)), 1)
+        radix = torch.nn.functional.pad(counts, (0, -len(counts) % share), value=1)
+        radix = radix.view(len(radix) // share, share).double()
+        self.places = radix.cumprod(1) / radix if share > 1 else None
+        self.scales = counts.double()
+
+    def draw(self, size: Shape, generator: Generator | None) -> Tensor:
+        """Indices of shape `size`, whose last dim runs over the counts."""
+        if self.places is None or math.prod(size) < 512:
+            return words(size, HOST, generator).remainder_(self.counts)
+        shape = (*size[:-1], len(self.places), 1)
+        return self.read(torch.rand(shape, dtype=torch.float64, device=HOST, generator=generator))
+
+    def read(self, fractions: Tensor) -> Tensor:
+        """The digits of fractions."""
+        assert self.places is not None
+        shifted = (fractions * self.places).frac_().flatten(-2)
+        return shifted[..., : len(self.counts)].mul_(self.scales).long().contiguous()
+
+
 def _bits(
     size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
 ) -> Tensor:
     """Every value of the dtype, several from each random word."""
     count = math.prod(size)
-    raw = torch.empty(-(-count * dtype.itemsize // 8), dtype=torch.int64, device=device)
-    return raw.random_(-(2**63), None, generator=generator).view(dtype)[:count].view(size)
+    spare = -count * dtype.itemsize % 8
+    raw = torch.empty((count * dtype.itemsize + spare) // 8, dtype=torch.int64, device=device)
+    x = raw.random_(-(2**63), None, generator=generator).view(dtype)
+    return (x[:count] if spare else x).view(size=size)
 
 
 def _wide(
