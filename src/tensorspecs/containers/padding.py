@@ -22,6 +22,11 @@ from tensorspecs.core.trees import (
 from tensorspecs.kinds.non_tensor import payloads, wrap, wrap_each
 
 
+def is_ordered(data: Any) -> bool:
+    """Whether outside data holds items by position, as a tuple, a list or an array does."""
+    return isinstance(data, list | tuple) or (not is_tree(data) and getattr(data, "ndim", 0) > 0)
+
+
 def first_slots(count: Tensor, width: int) -> Tensor:
     """Which of `width` slots are among the first `count`."""
     return torch.arange(width, device=count.device) < count[..., None]

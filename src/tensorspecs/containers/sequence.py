@@ -17,7 +17,7 @@ from tensorspecs.containers.gated import (
     read_count,
     with_room,
 )
-from tensorspecs.containers.padding import blend, collate, first_slots, grow
+from tensorspecs.containers.padding import blend, collate, first_slots, grow, is_ordered
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child, Static
@@ -93,7 +93,7 @@ class Sequence(Gated):
         if self.stack:
             items, count = encode_items(self.item, data, self.max_len, "items")
         else:
-            if not hasattr(data, "__len__") or isinstance(data, str | Mapping):
+            if not is_ordered(data):
                 raise SpecError(f"expected a tuple of items, got {data!r:.60}")
             rows = [self.item.encode(item) for item in data]
             items = collate(rows) if rows else self.item.zero((0,))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tensorspecs.containers.padding import is_ordered
 from tensorspecs.containers.record import Record, common_device
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
@@ -54,7 +55,7 @@ class Tuple(Record):
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         """A tuple with the data of each member; in a batch, each holds all rows."""
         if not is_tree(val):
-            if not hasattr(val, "__len__") or len(val) != len(self.specs):
+            if not is_ordered(val) or len(val) != len(self.specs):
                 raise SpecError(f"expected a tuple of {len(self.specs)} items, got {val!r:.60}")
             val = dict(zip(self._entries(), val, strict=True))
         return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims)

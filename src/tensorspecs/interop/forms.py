@@ -46,7 +46,7 @@ class Form(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.low.dtype
+        return np.dtype(self.low.dtype)
 
     def bounds(self) -> tuple[Array, Array]:
         """`low` and `high` at full shape, in new arrays."""

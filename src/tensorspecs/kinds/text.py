@@ -137,7 +137,7 @@ class Text(Opaque):
             return val
         rows, size = [val], list[int]()
         for _ in range(batch_dims + self.ndim):
-            if any(isinstance(row, str) for row in rows) or len(set(map(len, rows))) > 1:
+            if not all(map(_is_row, rows)) or len(set(map(len, rows))) > 1:
                 raise SpecError(f"expected strings in {batch_dims + self.ndim} regular dims")
             size.append(len(rows[0]) if rows else 0)
             rows = [item for row in rows for item in row]
@@ -163,6 +163,10 @@ class Text(Opaque):
 
     def _elements(self) -> int:
         return super()._elements() * 1024  # a wrapped string costs as much as that many numbers
+
+
+def _is_row(data: Any) -> bool:
+    return isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
 
 
 def _string(text: Any) -> str:

@@ -1,0 +1,109 @@
+"""A varying number of items, padded."""
+
+import numpy as np
+import pytest
+import torch
+
+import tensorspecs as ts
+
+SPEC = ts.Sequence(ts.Categorical(3, start=1), max_len=3)
+
+
+def dense(items, length):
+    return {"items": torch.tensor(items), "length": torch.tensor(length)}
+
+
+def test_every_length_is_sampled_and_padding_is_zero():
+    batch = SPEC.rand(400)
+    assert (batch["length"].bincount() > 70).tolist() == [True] * 4
+    assert torch.equal((batch["items"] > 0).sum(-1), batch["length"])
+
+
+def test_padding_may_hold_anything_and_have_any_width():
+    assert SPEC.is_in(dense([1, 99, -5, 0, 0], 1))
+    assert SPEC.is_in(dense([2], 1))
+    assert str(SPEC.check(dense([1, 99, 0], 2))).startswith("items[1] = 99 is above 3")
+
+
+@pytest.mark.parametrize("value", [dense([1], -1), dense([1], 2), dense([1] * 5, 4)])
+def test_a_length_must_suit_both_the_slots_and_the_limit(value):
+    assert [violation.key for violation in SPEC.check(value).violations] == [("length",)]
+
+
+def test_projection_mends_items_and_length_but_leaves_padding():
+    value = SPEC.project(dense([[9, 9, 9], [0, 0, 0]], [1, 7]))
+    assert value["items"].tolist() == [[3, 9, 9], [1, 1, 1]]
+    assert value["length"].tolist() == [1, 3]
+
+
+def test_a_mask_need_allow_nothing_in_the_padding():
+    mask = {"items": torch.tensor([[0, 1, 0], [0, 0, 0], [0, 0, 0]])}
+    assert SPEC.project(dense([1, 0, 0], 1), mask)["items"].tolist() == [2, 0, 0]
+    assert SPEC.is_in(dense([2, 1, 1], 1), mask)
+    assert not SPEC.is_in(dense([2, 1, 1], 2), mask)
+
+
+def test_a_batch_without_a_limit_is_as_wide_as_its_longest_row():
+    spec = ts.Sequence(ts.Sequence(ts.Categorical(9)))
+    data = (((1,), (), (2, 3)), (), (tuple(range(9)) * 3,))
+    value = spec.encode(data, batch_dims=1)
+    assert value["items", "items"].shape == (3, 3, 27)
+    assert spec.is_in(value)
+    assert spec.to_numpy(value) == data
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_stacked_items_are_one_batch(count):
+    spec = ts.Sequence(ts.Composite(a=ts.Bounded(0, 1, (3,))), stack=True)
+    data = {"a": np.ones((count, 3), np.float32)}
+    np.testing.assert_array_equal(spec.to_numpy(spec.encode(data))["a"], data["a"], strict=True)
+
+
+def test_a_dense_value_is_encoded_as_it_is_member_or_not():
+    assert SPEC.encode(dense([9, 0], 1))["items"].tolist() == [9, 0]
+    assert SPEC.to("meta").encode(dense([1, 0], 1))["items"].is_meta
+
+
+def test_ignore_device_leaves_the_data_on_the_host():
+    assert SPEC.to("cuda:7").encode((1, 2), ignore_device=True)["items"].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [((1,) * 4, "room for 3"), (1, "tuple of items"), ({1}, "tuple of items"), ((1.5,), "1.5")],
+)
+def test_data_that_would_change_is_refused(data, text):
+    with pytest.raises(ts.SpecError, match=text):
+        SPEC.encode(data)
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_length_beyond_the_slots_is_not_decoded(length):
+    with pytest.raises(ts.SpecError, match=f"length is {length}, but items has 2 slots"):
+        SPEC.to_numpy(dense([1, 2], length))
+
+
+def test_values_are_listed_by_length():
+    spec = ts.Sequence(ts.Categorical(2), max_len=2)
+    assert spec.to_numpy(spec.enumerate()) == ((), (0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1))
+    assert spec.cardinality() == 7
+    assert ts.Sequence(ts.Categorical(2)).cardinality() == float("inf")
+
+
+def test_impossible_sequences_are_refused():
+    with pytest.raises(ts.SpecError, match="max_len"):
+        ts.Sequence(ts.Binary(1), max_len=-1)
+    with pytest.raises(ts.SpecError, match="fixed shapes"):
+        ts.Sequence(ts.Unbounded((-1,)))
+
+
+def test_it_compiles_without_a_graph_break():
+    def step(x):
+        return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)
+
+    value = dense([[1, 9], [1, 9]], [1, 2])
+    valid, projected, sample, zero = torch.compile(step, fullgraph=True, backend="eager")(value)
+    assert valid.tolist() == [True, False]
+    assert projected["items"].tolist() == [[1, 9], [1, 3]]
+    assert SPEC.is_in(sample)
+    assert SPEC.is_in(zero)
