@@ -1,0 +1,81 @@
+"""The adapters of the kinds whose values are choices among categories."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.errors import refuse_any
+from tensorspecs.kinds import masking as masks
+from tensorspecs.kinds.discrete import Discrete
+from tensorspecs.policy.adapters.adapter import Adapter, Masking
+from tensorspecs.policy.grids import CategoricalGrid, Grid, MultiCategoricalGrid, OneHotGrid
+from tensorspecs.policy.heads.categorical import MaskedCategorical
+from tensorspecs.policy.values import tensor_of
+
+
+class _DiscreteAdapter(Adapter[Discrete]):
+    """A logit for each category. Unless a subclass codes them, values are their own features."""
+
+    _grid_class: ClassVar[type[Grid[Any]]]
+
+    def _grid(self) -> Grid[Any]:
+        return self._grid_class(self.spec, self.event)
+
+    def param_dim(self) -> int:
+        return self._grid().width
+
+    def head(self, params: Tensor, masking: Masking) -> MaskedCategorical:
+        grid = self._grid()
+        grid.require_members()
+        return MaskedCategorical(grid, params, masking.mask, masking.fallback, masking.needed)
+
+
+class OneHotAdapter(_DiscreteAdapter):
+    _grid_class = OneHotGrid
+
+
+class BinaryAdapter(_DiscreteAdapter):
+    """One logit for each bit: a choice between that and zero, so masks work as for any group."""
+
+    _grid_class = CategoricalGrid
+
+    def param_dim(self) -> int:
+        return math.prod(self.event)
+
+    def head(self, params: Tensor, masking: Masking) -> MaskedCategorical:
+        logits = torch.stack([torch.zeros_like(params), params], -1).flatten(-2)
+        return super().head(logits, masking)
+
+
+class CategoricalAdapter(_DiscreteAdapter):
+    """The features are one-hots."""
+
+    _grid_class: ClassVar[type[Grid[Any]]] = CategoricalGrid
+
+    def feature_dim(self) -> int:
+        return self._grid().width
+
+    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        grid, x = self._grid(), tensor_of(self.spec, value)
+        grid.require_members()
+        index = grid.indices(x)
+        columns = index.clamp(min=0)
+        columns = columns if grid.count == 1 else columns + grid.groups(x.device).offsets
+        zeros = torch.zeros((*index.shape[:-1], grid.width), dtype=dtype, device=x.device)
+        return zeros.scatter(-1, columns, (index >= 0).to(dtype))
+
+    def from_features(self, v: Tensor) -> Tensor:
+        grid = self._grid()
+        grid.require_members()
+        scores = v if v.is_floating_point() else v.float()
+        picks = masks.best(grid.spread(scores, -math.inf), grid.allowed(None, v), None)
+        if picks.empty is not None:
+            message = "the stored mask allows nothing in row{}, so there is no member to give"
+            refuse_any(grid.unflatten(picks.empty), message)
+        return grid.values(picks.indices)
+
+
+class MultiCategoricalAdapter(CategoricalAdapter):
+    _grid_class = MultiCategoricalGrid

@@ -1,0 +1,153 @@
+"""The public functions. Each checks its arguments and leaves the rest to the spec's adapter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import at_least_single
+from tensorspecs.core.errors import SpecError, dotted
+from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.trees import device_of
+from tensorspecs.policy.adapters import Adapter, Masking, Sizes, adapt
+
+
+def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
+    """How many features `to_features` gives for each row.
+
+    Args:
+        spec: A spec of fixed size.
+        batch_dims: How many of the spec's own leading dims are batch dims: by default all of a
+            container's, and none of a leaf's.
+    """
+    return adapt(spec, batch_dims).feature_dim()
+
+
+def to_features(
+    spec: TensorSpec, x: Any, batch_dims: int | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A value as one float vector for each row, laid out as by `gymnasium.spaces.flatten`.
+
+    Args:
+        spec: A spec of fixed size.
+        x: A value, behind any leading dims. A number that is no category gets no one in its
+            one-hot.
+        batch_dims: As for `feature_dim`.
+        dtype: The dtype of the features, by default torch's default one.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> spec = ts.Composite(move=ts.Categorical(3), speed=ts.Bounded(0, 9, (1,)))
+        >>> ts.to_features(spec, {"move": torch.tensor(2), "speed": torch.tensor([7.0])})
+        tensor([0., 0., 1., 7.])
+    """
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if not dtype.is_floating_point:
+        raise TypeError(f"features are floats, so dtype cannot be {dtype}")
+    adapter = adapt(spec, batch_dims)
+    return adapter.to_features(x, dtype, device_of(x) or spec.device or HOST)
+
+
+def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any:
+    """The inverse of `to_features`. Any vector gives a member, as `spec.project` would.
+
+    Args:
+        spec: A spec of fixed size.
+        v: Features of shape `(*batch, feature_dim(spec))`.
+        batch_dims: As for `feature_dim`.
+    """
+    adapter = adapt(spec, batch_dims)
+    v = _flat(v, "features", adapter.feature_sizes())
+    _require_batch(adapter, v.shape[:-1], "features", v)
+    return adapter.from_features(v)
+
+
+def to_unit(spec: TensorSpec, x: Any) -> Any:
+    """The value with every element that has two finite bounds scaled from them to -1 and 1.
+
+    An element whose bounds are equal becomes 0. All other elements and entries stay as they are.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
+        tensor([-1.0000,  0.5000,  1.0000])
+    """
+    return adapt(spec, 0).to_unit(x)
+
+
+def from_unit(spec: TensorSpec, u: Any) -> Any:
+    """The inverse of `to_unit`. What lies beyond a bound goes to that bound."""
+    return adapt(spec, 0).from_unit(u)
+
+
+def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
+    """How many params `distribution` takes for each row. `batch_dims` is as for `feature_dim`."""
+    return adapt(spec, batch_dims).param_dim()
+
+
+def distribution(
+    spec: TensorSpec,
+    params: Any,
+    mask: Any = None,
+    fallback: Any = None,
+    batch_dims: int | None = None,
+) -> Distribution:
+    """The distribution over a spec's members that a network's output describes.
+
+    It has `sample`, `mode`, `log_prob` and `entropy`, has `rsample` if the spec is continuous, and
+    works with `torch.distributions.kl_divergence`. Each row of the batch is one event.
+
+    Args:
+        spec: The spec of the samples.
+        params: Any finite floats, of shape `(*batch, param_dim(spec))`.
+        mask: The allowed categories, as for `spec.rand`.
+        fallback: The value that is certain where a mask row allows nothing. Without it such a row
+            is an error, and finding out waits for the device.
+        batch_dims: As for `feature_dim`.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> policy = ts.distribution(ts.Categorical(3), torch.zeros(3), mask=[True, False, True])
+        >>> policy.log_prob(torch.arange(3)).exp()
+        tensor([0.5000, 0.0000, 0.5000])
+    """
+    adapter = adapt(spec, batch_dims)
+    params = _flat(params, "params", adapter.param_sizes())
+    if not params.is_floating_point():
+        raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
+    lead = () if mask is None else adapter.spec._mask_lead(mask)
+    wanted = (*lead, *concrete(adapter.own_batch))
+    try:
+        batch = broadcast(params.shape[:-1], wanted)
+    except SpecError:
+        source = "the mask and the spec have" if lead else "the spec has"
+        raise SpecError(
+            f"the params have the batch dims {tuple(params.shape[:-1])}, but {source} {wanted}"
+        ) from None
+    _require_batch(adapter, batch, "params", params)
+    params = params.to(at_least_single(params.dtype)).expand(*batch, params.shape[-1])
+    return adapter.head(params, Masking(mask, fallback))
+
+
+def _flat(given: Any, what: str, sizes: Sizes) -> Tensor:
+    """A tensor whose last dim has room for exactly the given sizes."""
+    flat, total = as_tensor(given), sum(sizes.values())
+    if not flat.ndim or flat.shape[-1] != total:
+        parts = ", ".join(f"{dotted(key)}: {size}" for key, size in sizes.items() if key)
+        raise SpecError(
+            f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {total}"
+            + (f" ({parts})" if parts else "")
+        )
+    return flat
+
+
+def _require_batch(adapter: Adapter[Any], batch: Shape, what: str, flat: Tensor) -> None:
+    if not ends_with(batch, adapter.own_batch):
+        raise SpecError(
+            f"the {what} have shape {tuple(flat.shape)}, but the dims before the last must end in "
+            f"the spec's batch dims {adapter.own_batch}; batch_dims= says which those are"
+        )

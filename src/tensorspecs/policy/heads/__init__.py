@@ -1,0 +1,1 @@
+"""The distributions over the members of each family of kinds."""
