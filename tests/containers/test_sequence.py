@@ -59,6 +59,17 @@ def test_stacked_items_are_one_batch(count):
     np.testing.assert_array_equal(spec.to_numpy(spec.encode(data))["a"], data["a"], strict=True)
 
 
+def test_items_may_be_teams_of_unlike_agents():
+    agents = [ts.Composite(a=ts.Bounded(1, 2, (n,))) for n in (1, 2)]
+    spec = ts.Sequence(torch.stack(agents), max_len=2)
+    team = [{"a": [1]}, {"a": [2, 9]}]
+    value = spec.project(spec.encode([(team,), ()], batch_dims=1))
+    assert value["items"][..., 1]["a"].tolist() == [[[2, 2], [0, 0]], [[0, 0], [0, 0]]]
+    assert spec.is_in(value)
+    sample = spec.rand(20)
+    assert torch.equal(sample["items"][..., 0]["a"].count_nonzero((1, 2)), sample["length"])
+
+
 def test_a_dense_value_is_encoded_as_it_is_member_or_not():
     assert SPEC.encode(dense([9, 0], 1))["items"].tolist() == [9, 0]
     assert SPEC.to("meta").encode(dense([1, 0], 1))["items"].is_meta

@@ -1,7 +1,7 @@
 """Nested values of which only some slots count."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -46,9 +46,15 @@ def slots_of(x: Any, dim: int) -> int | None:
 
 def moved(x: Any, device: torch.device) -> Any:
     """A value on a device. Non-tensor data has nothing to move."""
-    if isinstance(x, Mapping) and not is_batched_tree(x) and not is_non_tensor(x):
-        return {name: moved(part, device) for name, part in x.items()}
-    return x.to(device) if isinstance(x, Tensor) or is_batched_tree(x) else x
+    if not is_tree(x):
+        return x.to(device) if isinstance(x, Tensor) else x
+    if is_batched_tree(x) and x.device == device:
+        return x
+    if _is_lazy(x):
+        return join([moved(member, device) for member in x.tensordicts], x.stack_dim)
+    # `TensorDict.to` would wait for all work on the device.
+    entries = {name: moved(entry(x, name), device) for name in names_of(x)}
+    return tensordict(entries, x.shape, x.device and device) if is_batched_tree(x) else entries
 
 
 def blend(live: Tensor, new: Any, old: Any = None) -> Any:
@@ -60,14 +66,22 @@ def blend(live: Tensor, new: Any, old: Any = None) -> Any:
         flags = over(live, new.ndim).expand(new.shape).flatten().tolist()
         cells = zip(flags, payloads(new), payloads(old), strict=True)
         return _rewrap((a if flag else b for flag, a, b in cells), new.shape, new.device)
-    if not is_tree(new) or hasattr(new, "tensordicts"):
+    if not is_tree(new):
         return new
+    if _is_lazy(new):
+        dim = new.stack_dim
+        pairs = itertools.zip_longest(
+            new.tensordicts, old.unbind(dim) if is_batched_tree(old) else ()
+        )
+        return join([blend(live, *pair) for pair in pairs], dim)
     olds = {name: None if old is None else entry(old, name) for name in names_of(new)}
     return like(new, {name: blend(live, entry(new, name), own) for name, own in olds.items()})
 
 
 def grow(x: Any, size: Shape) -> Any:
     """A value whose leading dims are padded to `size`."""
+    if _is_lazy(x):
+        return join([grow(member, size) for member in x.tensordicts], x.stack_dim)
     if is_tree(x):
         return like(x, {name: grow(entry(x, name), size) for name in names_of(x)}, size)
     full = (*size, *x.shape[len(size) :])
@@ -84,6 +98,9 @@ def grow(x: Any, size: Shape) -> Any:
 def collate(rows: list[Any]) -> Any:
     """Values along a new first dim, padded where some have fewer slots than others."""
     first = rows[0]
+    for lazy in filter(_is_lazy, rows):
+        columns = zip(*(row.unbind(lazy.stack_dim) for row in rows), strict=True)
+        return join([collate(list(column)) for column in columns], lazy.stack_dim + 1)
     shapes = [getattr(row, "shape", ()) for row in rows]
     size = tuple(map(max, zip(*shapes, strict=True)))
     if not is_tree(first):
@@ -101,6 +118,11 @@ def like(tree: Any, entries: dict[str, Any], lead: Shape = ()) -> Any:
     if not is_batched_tree(tree):
         return entries
     return tensordict(entries, (*lead, *tree.shape[len(lead) :]), tree.device)
+
+
+def _is_lazy(x: Any) -> bool:
+    """Whether `x` is the value of unlike Composites, whose stack dim lies behind all slots."""
+    return is_batched_tree(x) and hasattr(x, "tensordicts")
 
 
 def _cells(shape: Shape) -> Iterable[Shape]:
