@@ -1,14 +1,16 @@
 """What is wrong with a value: faults for tensor code, violations and reports for people."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.errors import Key, dotted, printable
+from tensorspecs.core.fields import same_value
 from tensorspecs.core.printing import show
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.trees import plain
 
 
 class Fault(NamedTuple):
@@ -75,18 +77,25 @@ class Finding(NamedTuple):
 
     def _violation(self, place: Shape, count: int, shape: torch.Size) -> "Violation":
         _, reason, limit = self.fault
-        value, dtype = self.value, getattr(self.value, "dtype", None)
-        for i in place:
-            value = value[i]
+        dtype = self.value.dtype if isinstance(self.value, Tensor) else None
         if limit is not None:
             limit = limit.expand(shape)[place] if isinstance(limit, Tensor) else limit
             reason = reason.format(show(limit, dtype))
         index = list(place)
         for dim, member, _ in self.stacks:
             index.insert(dim, member)
-        if isinstance(value, Tensor):
-            value = _short(value)
+        value = _at(self.value, place)
         return Violation(self.key, tuple(index), value, reason, count, shape.numel())
+
+
+def _at(value: Any, place: Shape) -> Any:
+    """What stands at a place, as plain Python data that keeps no tensor alive."""
+    value = plain(value)
+    if isinstance(value, dict):
+        return {name: _at(part, place) for name, part in value.items()}
+    for i in place:
+        value = value[i] if isinstance(value, Tensor | tuple) else value
+    return _short(value) if isinstance(value, Tensor) else value
 
 
 def _short(x: Tensor) -> Any:
@@ -96,46 +105,97 @@ def _short(x: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class Violation:
-    """One way in which a value is not a member, with the first place where it happens.
+    """One way in which a value is not a member, and a place where it happens.
 
     Attributes:
         key: The nested key of the entry, empty for a lone tensor.
         index: The place in that entry, empty if the entry is wrong as a whole.
         value: What stands there.
         reason: What is wrong with it.
-        count: How many values of the entry are wrong in this way.
+        count: How many values of the entry are wrong in this way. For an entry of a dataset that
+            is wrong as a whole, in how many files it is.
         total: How many values were looked at, or `None` if the entry is wrong as a whole.
+        file: In a dataset, the file or folder, as it was named.
+        episode: In a dataset of episodes, the number of the episode.
+        row: In a dataset, the row of the file or the step of the episode. `index` starts with it.
     """
 
     key: Key
     index: tuple[int, ...]
-    value: Any
+    value: Any = field(hash=False)
     reason: str
     count: int
     total: int | None = None
+    file: str | None = None
+    episode: int | None = None
+    row: int | None = None
+
+    def __eq__(self, other: object) -> bool:
+        # The value is often NaN, which must not keep a report from equalling its copy.
+        return isinstance(other, Violation) and same_value(vars(self), vars(other))
 
     def __str__(self) -> str:
         place = (dotted(self.key) or "value") + (str(list(self.index)) if self.index else "")
         if self.total is None:
-            return f"{place} {self.reason}"
+            files = f" ({self.count} files)" if self.count > 1 else ""
+            return f"{self._origin()}{place} {self.reason}{files}"
         value = show(self.value)
         value = value if len(value) <= 80 else f"{value[:77]}..."
-        return f"{place} = {value} {self.reason} ({self.count} of {self.total} values)"
+        share = f"({self.count} of {self.total} values)"
+        return f"{self._origin()}{place} = {value} {self.reason} {share}"
+
+    def _origin(self) -> str:
+        if self.file is None:
+            return ""
+        episode = "" if self.episode is None else f", episode {self.episode}"
+        row = "" if self.row is None else f", {'step' if episode else 'row'} {self.row}"
+        return f"{printable(self.file)}{episode}{row}: "
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A part of a dataset that could not be checked.
+
+    Attributes:
+        file: The file or folder, as it was named.
+        reason: Why not.
+        episodes: The episodes concerned, if the fault lies with only some.
+    """
+
+    file: str
+    reason: str
+    episodes: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        place = self.file
+        if self.episodes:
+            listed, more = ", ".join(map(str, self.episodes[:3])), len(self.episodes) - 3
+            place += f", episode{'s' * (len(self.episodes) > 1)} {listed}"
+            place += f" and {more} more" if more > 0 else ""
+        return printable(f"{place}: {self.reason}")
 
 
 @dataclass(frozen=True)
 class Report:
-    """The result of a check. It is true if there is no violation."""
+    """The result of a check. It is true if everything was read and nothing is wrong.
+
+    Attributes:
+        violations: What is wrong.
+        unread: The parts of a dataset that could not be checked.
+        rows: How many rows or steps of a dataset were checked; `None` for a single value.
+    """
 
     violations: tuple[Violation, ...] = ()
+    unread: tuple[Unread, ...] = ()
+    rows: int | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether there is no violation."""
-        return not self.violations
+        """Whether there is no violation and nothing was left unread."""
+        return not (self.violations or self.unread)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.violations)) or "ok"
+        return "\n".join(map(str, (*self.violations, *self.unread))) or "ok"

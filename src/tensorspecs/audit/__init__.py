@@ -1,0 +1,7 @@
+"""Finding out what is wrong: differences between specs, specs from data, and dataset checks."""
+
+from tensorspecs.audit.datasets import check_dataset
+from tensorspecs.audit.differences import Diff, Difference, diff
+from tensorspecs.audit.inference import infer
+
+__all__ = ["Diff", "Difference", "check_dataset", "diff", "infer"]

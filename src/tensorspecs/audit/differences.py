@@ -1,0 +1,268 @@
+"""How two specs differ, and whether data for the first still suits the second."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.audit.containment import field_keeps, kind_keeps
+from tensorspecs.containers import Choice, Composite, Tuple
+from tensorspecs.containers.gated import Gated
+from tensorspecs.containers.record import Record
+from tensorspecs.containers.stack import Stack
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import widen
+from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.fields import Child
+from tensorspecs.core.printing import kind_of, show
+from tensorspecs.core.shapes import Shape, ends_with
+from tensorspecs.core.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which two specs differ.
+
+    Attributes:
+        key: The nested key of the entry, empty for the specs themselves. A member of a lazy stack
+            is named by its position.
+        what: `"kind"`, `"added"`, `"missing"`, `"key order"`, or the name of a field, such as
+            `"shape"`, `"dtype"`, `"device"`, `"low"`, `"high"`, `"n"` or `"mask"`.
+        a: The first spec's side of it as text, or `None` for an added key.
+        b: The second spec's side of it as text, or `None` for a missing key.
+        compatible: Whether this change is sure to leave data for the first spec valid.
+        index: For parameters too large to print, the first element at which they differ. `a` and
+            `b` are then the values there.
+    """
+
+    key: Key
+    what: str
+    a: str | None
+    b: str | None
+    compatible: bool
+    index: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        what = self.what + (str(list(self.index)) if self.index else "")
+        sides = " -> ".join(side for side in (self.a, self.b) if side is not None)
+        verdict = "compatible" if self.compatible else "breaking"
+        return f"{dotted(self.key) or 'spec'}: {what} {sides} ({verdict})"
+
+
+@dataclass(frozen=True)
+class Diff:
+    """All differences between two specs. Like any collection, it is true unless it is empty."""
+
+    differences: tuple[Difference, ...] = ()
+
+    @property
+    def compatible(self) -> bool:
+        """Whether all data that is valid for the first spec is sure to be valid for the second."""
+        return all(difference.compatible for difference in self.differences)
+
+    def __iter__(self) -> Iterator[Difference]:
+        return iter(self.differences)
+
+    def __len__(self) -> int:
+        return len(self.differences)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.differences)) or "no differences"
+
+
+def diff(a: TensorSpec, b: TensorSpec) -> Diff:
+    """Every difference between two specs, and whether data valid for `a` stays valid for `b`.
+
+    It reports what `==` compares, and also the order of keys, which features follow.
+
+    Example:
+        >>> from tensorspecs import Bounded
+        >>> print(diff(Bounded(-1, 1, (2,)), Bounded(-2, 0.5, (2,))))
+        spec: low -1.0 -> -2.0 (compatible)
+        spec: high 1.0 -> 0.5 (breaking)
+    """
+    for spec in (a, b):
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"diff compares two specs, got a {type(spec).__name__}")
+    return Diff(tuple(_Comparison(a, b).differences))
+
+
+class _Comparison:
+    """One walk over two specs whose values have the same leading dims throughout."""
+
+    def __init__(self, a: Any, b: Any, key: Key = (), may_shed: bool = True) -> None:
+        self.differences: list[Difference] = []
+        #: For each leaf, the dims of its shape in `a` that `b` takes for leading dims.
+        self._shed: list[Shape] = []
+        #: Where the differences of such leaves' shapes are in the list.
+        self._shedding: list[int] = []
+        self._compare(a, b, key)
+        # A container wants the same leading dims in all of its entries.
+        uneven = len(set(self._shed)) > 1 or (len(self._shed) > 1 and -1 in self._shed[0])
+        for at in self._shedding if uneven or not may_shed else ():
+            self.differences[at] = dataclasses.replace(self.differences[at], compatible=False)
+
+    def _note(self, key: Key, what: str, a: Any, b: Any, compatible: bool) -> None:
+        self.differences.append(Difference(key, what, a, b, compatible))
+
+    def _compare(self, a: Any, b: Any, key: Key) -> None:
+        if a is None or b is None:
+            if a is not b:
+                self._note(key, "kind", _kind(a), _kind(b), b is None)
+            return
+        a, b = a._current(), b._current()
+        if _unstackable(a, b):
+            self._members(a, b, key)
+            return
+        alike = kind_of(a) == kind_of(b)
+        if not alike:
+            self._note(key, "kind", kind_of(a), kind_of(b), _other_kind_keeps(a, b))
+        self._shapes(a, b, key)
+        if a.dtype != b.dtype and all(_has_dtype(spec) for spec in (a, b)):
+            self._note(key, "dtype", show(a.dtype), show(b.dtype), False)
+        if a.device != b.device:
+            self._note(key, "device", show(a.device), show(b.device), True)
+        if alike:
+            self._fields(a, b, key)
+        if (alike and isinstance(a, Record)) or (_is_dense(a) and _is_dense(b)):
+            self._entries(a, b, key)
+
+    def _shapes(self, a: Any, b: Any, key: Key) -> None:
+        if _is_dense(a) and _is_dense(b):  # only the shapes of the entries bind a value
+            fits = -1 not in a.shape or a.shape == b.shape
+        else:
+            fits = ends_with(a.shape, b.shape)
+            self._shed += [tuple(a.shape[: a.ndim - b.ndim])] if fits else []
+            self._shedding += [len(self.differences)] if fits and a.ndim > b.ndim else []
+        if a.shape != b.shape:
+            self._note(key, "shape", show(a.shape), show(b.shape), fits)
+
+    def _fields(self, a: Any, b: Any, key: Key) -> None:
+        ours, theirs = a._state(), b._state()
+        for name, field in a._fields.items():
+            old, new = ours[name], theirs[name]
+            noted = name in ("shape", "dtype", "device") or not field.compare
+            entries = isinstance(field, Child) and isinstance(a, Record)
+            if noted or entries or field.same(old, new):
+                continue
+            if isinstance(field, Child):
+                keeps = isinstance(a, Choice) and _other_kind_keeps(a, b)
+                self._note(key, name, _outline(old), _outline(new), keeps)
+                continue
+            keeps = (
+                _option_keeps(name, old, new) if isinstance(a, Record) else field_keeps(name, a, b)
+            )
+            index, old, new = _first_change(old, new)
+            sides = show(old, a.dtype), show(new, b.dtype)
+            self.differences.append(Difference(key, name, *sides, keeps, index))
+
+    def _entries(self, a: Record, b: Record, key: Key) -> None:
+        gated = isinstance(a, Gated)
+        ours, theirs = (s._parts() if isinstance(s, Gated) else s._entries() for s in (a, b))
+        order = [n for n in ours if n in theirs], [n for n in theirs if n in ours]
+        if order[0] != order[1]:
+            self._note(key, "key order", show(order[0]), show(order[1]), True)
+        for name, spec in ours.items():
+            if name not in theirs:  # an extra key is ignored, but not a branch or an edge
+                self._note((*key, name), "missing", _outline(spec), None, not gated)
+            elif gated:
+                self._apart(spec, theirs[name], (*key, name))
+            else:
+                self._compare(spec, theirs[name], (*key, name))
+        for name, spec in theirs.items():
+            if name not in ours:
+                needless = spec is None or (isinstance(spec, Record) and spec._is_vacant())
+                self._note((*key, name), "added", None, _outline(spec), needless)
+
+    def _members(self, a: Any, b: Any, key: Key) -> None:
+        if kind_of(a) != kind_of(b):  # members of different shapes give no single tensor
+            self._note(key, "kind", kind_of(a), kind_of(b), isinstance(b, Stack) or _is_regular(a))
+        self._shed.append(())
+        dim = a.dim if isinstance(a, Stack) else b.dim
+        ours, theirs = (s.members if isinstance(s, Stack) else s.unbind(dim) for s in (a, b))
+        for position, (old, new) in enumerate(zip(ours, theirs, strict=True)):
+            self._apart(old, new, (*key, str(position)))
+
+    def _apart(self, a: Any, b: Any, key: Key) -> None:
+        """Compare parts whose leading dims their container lays down."""
+        self.differences += _Comparison(a, b, key, may_shed=False).differences
+
+
+def _is_dense(spec: Any) -> bool:
+    return isinstance(spec, Composite | Tuple) and not isinstance(spec, Stack)
+
+
+def _has_dtype(spec: Any) -> bool:
+    field = spec._fields.get("dtype")
+    return spec.dtype is not None and (field is None or field.compare)
+
+
+def _unstackable(a: Any, b: Any) -> bool:
+    """Whether one spec is a lazy stack, and both divide into as many members along its dim."""
+    stacks = [spec for spec in (a, b) if isinstance(spec, Stack)]
+    if not stacks or a.ndim != b.ndim or stacks[0].dim != stacks[-1].dim:
+        return False
+    dim, count = stacks[0].dim, len(stacks[0].members)
+    return all(
+        spec.shape[dim] == count
+        and dim < spec.ndim - spec._event_dims
+        and not isinstance(spec, Choice)  # it picks once for all its rows
+        for spec in (a, b)
+    )
+
+
+def _is_regular(spec: Any) -> bool:
+    """Whether no dim varies anywhere in the spec."""
+    entries = [entry for entry in spec._entries().values() if entry is not None]
+    return -1 not in spec.shape and all(map(_is_regular, entries))
+
+
+def _other_kind_keeps(a: Any, b: Any) -> bool:
+    if isinstance(a, Choice):
+        return all(diff(choice, b).compatible for choice in a.choices)
+    if isinstance(b, Choice):
+        return any(diff(a, choice).compatible for choice in b.choices)
+    return (_is_dense(a) and _is_dense(b)) or kind_keeps(a, b)
+
+
+def _option_keeps(name: str, old: Any, new: Any) -> bool:
+    """`field_keeps` for the fields of containers."""
+    if name in ("max_len", "max_nodes", "max_edges"):
+        return new is None or (old is not None and old <= new)
+    return name in ("data_cls", "stack")
+
+
+def _first_change(old: Any, new: Any) -> tuple[Shape, Any, Any]:
+    """Two values; or if one is too large to print, where they first differ and the values there."""
+    if old is None or new is None or not any(map(_is_elided, (old, new))):
+        return (), old, new
+    pair = [
+        v.to(HOST) if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64, device=HOST)
+        for v in (old, new)
+    ]
+    try:
+        x, y = torch.broadcast_tensors(*pair)
+        index = tuple((widen(x) != widen(y)).nonzero()[0].tolist())
+    except (RuntimeError, IndexError):  # they differ in shape, or only beyond float64
+        return (), old, new
+    old, new = (z[index] if isinstance(v, Tensor) else v for z, v in ((x, old), (y, new)))
+    return index, old, new
+
+
+def _is_elided(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_meta and show(value).startswith("<")
+
+
+def _kind(spec: Any) -> str:
+    return "None" if spec is None else kind_of(spec)
+
+
+def _outline(specs: Any) -> str:
+    """A spec or a list of them on one line, without the children of containers."""
+    if isinstance(specs, list):
+        return f"[{', '.join(map(_outline, specs))}]"
+    text = repr(specs)
+    return f"{kind_of(specs)}(shape={show(specs.shape)})" if "\n" in text else text

@@ -1,0 +1,93 @@
+"""From the words on a command line to specs, environments and executors."""
+
+import multiprocessing
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorspecs.audit.readers.minari import METADATA, data_folder
+from tensorspecs.audit.rollout import spec_of
+from tensorspecs.cli.arguments import GYM
+from tensorspecs.containers import Composite
+from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.extras import require
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import load
+
+CONNECT_SECONDS = 10
+
+
+def import_modules(modules: list[str]) -> None:
+    """Import what `--import` names."""
+    for module in modules:
+        try:
+            import_module(module)
+        except Exception as error:
+            raise SpecError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+
+
+def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
+    """The spec that a SPEC argument names. A checkpoint's specs make a Composite, if several."""
+    if name.startswith(GYM):
+        with closing(make_env(name)) as env:
+            return spec_of(env).to(device)
+    folder = data_folder(Path(name)) if Path(name).is_dir() else None
+    found = dict(_specs_in(load(name if folder is None else folder / METADATA, device), ()))
+    if not found:
+        raise SpecError(f"{name}: it holds no spec")
+    return next(iter(found.values())) if len(found) == 1 else Composite(found)
+
+
+def _specs_in(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
+    if isinstance(data, TensorSpec):
+        yield key, data
+    elif isinstance(data, Mapping | list | tuple):
+        for name, part in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from _specs_in(part, (*key, str(name)))
+
+
+def make_env(name: str) -> Any:
+    """The environment that a `gym:` argument names."""
+    module, colon, env_id = name.removeprefix(GYM).rpartition(":")
+    if colon:  # Gymnasium would import it, and such a name can come from a pattern of files
+        raise SpecError(f"{name}: an id may not name a module; use gym:{env_id} --import {module}")
+    gymnasium = require("gymnasium", "gymnasium")
+    try:
+        return gymnasium.make(env_id, disable_env_checker=True)
+    except Exception as error:
+        raise SpecError(f"{name}: cannot be made: {error}") from error
+
+
+@contextmanager
+def executor(
+    workers: int | None, scheduler: str | None, modules: list[str]
+) -> Iterator[Executor | None]:
+    """A process pool, a Dask cluster, or `None` for this process."""
+    if scheduler is not None:
+        distributed = require("distributed", "dask")
+        try:
+            client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise SpecError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from error
+        with client:
+            try:
+                client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+            except TimeoutError:
+                raise SpecError(f"the scheduler at {scheduler} has no workers") from None
+            yield client.get_executor(pure=False)  # a file may have changed since an equal task
+    elif workers is not None and workers > 1:
+        context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
+        with ProcessPoolExecutor(workers, context, _start_worker, (modules,)) as pool:
+            yield pool
+    else:
+        yield None
+
+
+def _start_worker(modules: list[str]) -> None:
+    torch.set_num_threads(1)
+    import_modules(modules)

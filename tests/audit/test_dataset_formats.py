@@ -1,0 +1,225 @@
+"""Each format, as its own library writes it."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from tensordict import NonTensorData, NonTensorStack, TensorClass, TensorDict, lazy_stack
+
+import tensorspecs as ts
+from tensorspecs.audit import chunks, scan
+
+SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(4))
+
+
+@pytest.fixture(autouse=True)
+def _small_parts(monkeypatch, tmp_path):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(scan, "PART_BYTES", 500)
+    monkeypatch.chdir(tmp_path)
+
+
+def write_hdf5(name, pos, move, **options):
+    with h5py.File(name, "w") as file:
+        file.create_dataset("arm/pos", data=pos.numpy(), **options)
+        file["move"] = move.numpy()
+
+
+def nested(pos, move):
+    return {"arm": {"pos": pos}, "move": move}
+
+
+WRITERS = {
+    "a.npz": lambda name, pos, move: np.savez(name, **{"arm/pos": pos.numpy()}, move=move.numpy()),
+    "packed.npz": lambda name, pos, move: np.savez_compressed(
+        name, **{"arm.pos": np.asfortranarray(pos.numpy().astype(">f4"))}, move=move.numpy()
+    ),
+    "a.safetensors": lambda name, pos, move: save_file({"arm.pos": pos, "move": move}, name),
+    "a.pt": lambda name, *data: torch.save(nested(*data), name),
+    "old.pth": lambda name, *data: torch.save(
+        nested(*data), name, _use_new_zipfile_serialization=False
+    ),
+    "a.h5": write_hdf5,
+    "packed.hdf5": lambda *args: write_hdf5(
+        *args, chunks=(7, 1, 2), compression="gzip", dtype=">f4"
+    ),
+    "memmap": lambda name, pos, move: TensorDict(nested(pos, move), [len(move)]).memmap(name),
+}
+
+
+def write(name, rows=50):
+    pos = torch.rand(rows, 2, 3)
+    pos[37:38, 1, 0] = 1.5
+    WRITERS[name](name, pos, torch.arange(rows) % 4)
+
+
+def fingerprint():
+    files = sorted(path for path in Path().rglob("*") if path.is_file())
+    return [(f, f.stat().st_mtime_ns, hashlib.sha256(f.read_bytes()).digest()) for f in files]
+
+
+def reason(source, spec=SPEC):
+    """Why a source is unread. Finding out leaves it as it is."""
+    before, report = fingerprint(), ts.check_dataset(source, spec)
+    assert (report.ok, fingerprint()) == (False, before)
+    (unread,) = report.unread
+    assert "\n" not in str(unread)
+    return unread.reason
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_bad_value_is_found_in_a_read_only_file(name):
+    write(name)
+    for path, *_ in (before := fingerprint()):
+        path.chmod(0o444)
+    report = ts.check_dataset(name, SPEC, strict=True)
+    assert str(report) == f"{name}, row 37: arm.pos[37, 1, 0] = 1.5 is above 1.0 (1 of 300 values)"
+    assert (report.rows, fingerprint()) == (50, before)
+    assert ts.check_dataset(name, ts.infer(name)).ok
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_truncated_file_is_unread(name):
+    write(name)
+    file = Path(name, "move.memmap") if name == "memmap" else Path(name)
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "truncated" in reason(name)
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "packed.hdf5"])
+def test_a_file_without_rows_is_not_clean(name):
+    write(name, rows=0)
+    assert reason(name) == "has no rows"
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".pt", ".h5"])
+def test_missing_empty_and_foreign_files_are_unread(suffix):
+    path = Path("a").with_suffix(suffix)
+    assert reason(path) == "does not exist"
+    path.touch()
+    assert reason(path) == "is empty"
+    path.write_text("observation,action\n" * 9)
+    assert not reason(path).startswith("cannot be read")
+
+
+def test_unknown_sources_are_unread():
+    Path("a.csv").write_text("1")
+    assert "no known format" in reason("a.csv")
+    assert "neither a Minari dataset nor" in reason(".")
+    write("a.pt")
+    assert "no spec of its own" in reason("a.pt", None)
+
+
+def test_one_bad_shard_does_not_hide_the_others():
+    write("a.pt")
+    np.savez("short.npz", **{"arm/pos": np.zeros((4, 2, 3), "f4")}, move=np.zeros(3, int))
+    report = ts.check_dataset(["short.npz", "a.pt"], SPEC)
+    assert [found.file for found in report.violations] == ["a.pt"]
+    assert [str(unread) for unread in report.unread] == [
+        "short.npz: has arrays of unequal length: arm.pos has 4 rows, move has 3 rows"
+    ]
+
+
+def test_a_flipped_bit_in_a_npz_is_noticed():
+    np.savez("a.npz", x=np.zeros(9999, "u1"))
+    content = bytearray(Path("a.npz").read_bytes())
+    content[5000] ^= 1
+    Path("a.npz").write_bytes(content)
+    assert "CRC" in reason("a.npz", ts.Unbounded((), dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", ">f8", "f2", ">i8", "u1", ">u2", "?"])
+@pytest.mark.parametrize("order", "CF")
+def test_every_layout_of_a_npy_reads_as_numpy_reads_it(dtype, order):
+    array = np.zeros((31, 2, 3), dtype, order)
+    array[29, 1, 0] = 1
+    np.save("a.npy", array)
+    own = torch.from_numpy(np.zeros(1, array.dtype.newbyteorder("="))).dtype
+    (found,) = ts.check_dataset("a.npy", ts.Bounded(0, 0, (2, 3), dtype=own)).violations
+    assert (found.index, found.value, found.total) == ((29, 1, 0), 1, 186)
+
+
+def test_a_truncated_npy_names_its_size():
+    np.save("a.npy", np.zeros(100))
+    Path("a.npy").write_bytes(Path("a.npy").read_bytes()[:500])
+    assert reason("a.npy") == "is truncated: it has 500 of 928 bytes"
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.pt", "memmap"])
+def test_objects_are_never_unpickled(name):
+    move = torch.zeros(2, dtype=torch.int64)
+    if name == "a.npz":
+        np.savez(name, move=move.numpy(), note=np.array([Trap(), Trap()]))
+    elif name == "a.pt":
+        torch.save({"move": move, "note": Trap()}, name)
+    else:
+        TensorDict(move=move, note=NonTensorData(Trap()), batch_size=2).memmap(name)
+    assert "objects" in reason(name, ts.Composite(note=ts.Unbounded(())))
+    unseen = ts.Composite(move=ts.Categorical(2), note=ts.NonTensor(()))
+    assert ts.check_dataset(name, unseen).ok == (name != "a.pt")
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.pt", "memmap"])
+def test_strings_are_checked(name):
+    words = ["go", "stop", "é"]
+    if name == "a.npz":
+        np.savez(name, word=words)
+    elif name == "a.h5":
+        with h5py.File(name, "w") as file:
+            file["word"] = words
+    elif name == "a.pt":
+        torch.save({"word": words}, name)
+    else:
+        TensorDict(word=NonTensorStack(*words), batch_size=3).memmap(name)
+    report = ts.check_dataset(name, ts.Composite(word=ts.Text(3, charset="gostpé")))
+    assert str(report) == f"{name}, row 1: word[1] = 'stop' is longer than 3 (1 of 3 values)"
+
+
+def test_hdf5_data_that_lies_in_a_lost_file_is_unread():
+    layout = h5py.VirtualLayout((4,), "i8")
+    layout[:] = h5py.VirtualSource("gone.h5", "move", (4,))
+    with h5py.File("a.h5", "w") as file:
+        file.create_virtual_dataset("move", layout)
+        file["link"] = h5py.ExternalLink("gone.h5", "move")
+    assert "gone.h5, which is missing" in reason("a.h5", ts.Composite(move=ts.Categorical(2)))
+    assert "broken link" in reason("a.h5", ts.Composite(link=ts.Categorical(2)))
+
+
+class Step(TensorClass):
+    weight: torch.Tensor
+
+
+def test_memmap_folders_with_odd_keys_dtypes_and_classes():
+    weight = torch.tensor([0.5, 2.0], dtype=torch.bfloat16)
+    data = {"a/b %41": Step(weight, batch_size=[2]), "nothing": torch.zeros(2, 0)}
+    TensorDict(data, [2]).memmap("memmap")
+    spec = ts.infer(TensorDict(data, [2])[:1])
+    (found,) = ts.check_dataset("memmap", spec, strict=True).violations
+    assert (found.key, found.value) == (("a/b %41", "weight"), 2.0)
+
+
+def test_a_memmap_folder_that_is_incomplete_or_lazy_is_unread():
+    write("memmap")
+    Path("memmap/move.memmap").unlink()
+    assert reason("memmap") == "move has lost its .memmap file"
+    lazy_stack([TensorDict(move=torch.tensor(0))] * 2).memmap("lazy")
+    assert "lazy stack" in reason("lazy")
+
+
+def test_a_memmap_key_cannot_lead_out_of_its_folder():
+    write("memmap")
+    Path("memmap/move.memmap").rename("move.memmap")
+    meta = json.loads(Path("memmap/meta.json").read_text())
+    Path("memmap/meta.json").write_text(json.dumps(meta | {"../move": meta["move"]}))
+    assert "lost" in reason("memmap", ts.Composite({"../move": ts.Categorical(4)}))
