@@ -30,6 +30,19 @@ def test_a_length_must_suit_both_the_slots_and_the_limit(value):
     assert [violation.key for violation in SPEC.check(value).violations] == [("length",)]
 
 
+def test_a_wrong_dtype_does_not_hide_wrong_values():
+    report = SPEC.check(dense([9.0, 9.0], 1) | {"extra": 0}, strict=True)
+    reasons = [violation.reason for violation in report.violations]
+    assert reasons[:2] == ["has dtype float32, not int64", "is above 3"]
+    assert report.violations[1].count == 1
+
+
+def test_entries_of_unlike_widths_are_no_member():
+    spec = ts.Sequence(ts.Composite(a=ts.Categorical(2), b=ts.Categorical(2)))
+    items = {"a": torch.tensor([0, 0]), "b": torch.tensor([5, 5, 5])}
+    assert not spec.is_in({"items": items, "length": torch.tensor(1)})
+
+
 def test_projection_mends_items_and_length_but_leaves_padding():
     value = SPEC.project(dense([[9, 9, 9], [0, 0, 0]], [1, 7]))
     assert value["items"].tolist() == [[3, 9, 9], [1, 1, 1]]

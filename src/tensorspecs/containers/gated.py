@@ -184,13 +184,15 @@ class Gated(Record):
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         findings = super()._inspect(val, mask, strict)
         broken = [found for found in findings if found.fault.bad is None]
-        if broken:
-            return broken
+        if any(not found.key or found.key[0] in self._controls for found in broken):
+            return broken  # nothing says which slots count
         try:
             widths = self._widths_of(val)
         except SpecError as error:
-            return [Finding(Fault(None, str(error)))]
+            return broken or [Finding(Fault(None, str(error)))]
         live = self._live(val, widths)
+        if broken:
+            findings = [f for f in findings if f.key[0] not in live or _lines_up(f, live[f.key[0]])]
         findings += self._control_findings(val, widths)
         return [_gate(f, live[f.key[0]]) if f.key[0] in live else f for f in findings]
 
@@ -279,9 +281,15 @@ class Gated(Record):
 Draw = tuple[Mapping[str, Any], Generator | None, Mapping[str, Any]]
 
 
+def _lines_up(found: Finding, live: Tensor) -> bool:
+    bad = found.fault.bad
+    return bad is None or bad.shape[: live.ndim] == live.shape
+
+
 def _gate(found: Finding, live: Tensor) -> Finding:
     bad = found.fault.bad
-    assert bad is not None
+    if bad is None:
+        return found
     bad = over(bad, live.ndim) & over(live, bad.ndim).to(bad.device)
     return Finding(Fault(bad, found.fault.reason, found.fault.limit), *found[1:])
 

@@ -70,7 +70,7 @@ def to_dm_env(spec: TensorSpec, *, widen: bool = False) -> Any:
     if isinstance(spec, Text):
         give_up(widen, "a StringArray has no lengths or charset", "use a NonTensor of strings")
         return specs.StringArray(fixed_shape(spec))
-    if isinstance(spec, NonTensor) and (string_type := _string_type(spec.example_data)):
+    if isinstance(spec, NonTensor) and (string_type := _string_type(spec)):
         return specs.StringArray(fixed_shape(spec), string_type)
     raise NoFormError(f"dm_env has no form for a {kind_of(spec)}; use fixed arrays of numbers")
 
@@ -107,7 +107,8 @@ def _array_spec(form: Form) -> Any:
     return specs.BoundedArray(form.shape, form.dtype, form.low, form.high)
 
 
-def _string_type(data: Any) -> type | None:
-    """`str` or `bytes`, if the data is such a string or nested lists of them."""
-    types = set(map(type, np.asarray(data, dtype=object).flat))
-    return types.pop() if types in ({str}, {bytes}) else None
+def _string_type(spec: NonTensor) -> type | None:
+    """`str` or `bytes`, if the example is such strings, nested to the spec's shape."""
+    example = np.asarray(spec.example_data, dtype=object)
+    types = set(map(type, example.flat))
+    return types.pop() if example.shape == spec.shape and types in ({str}, {bytes}) else None

@@ -156,7 +156,9 @@ def _spec(space: Any) -> TensorSpec:
         case spaces.MultiDiscrete():
             return MultiCategorical(space.nvec, dtype=torch_dtype(space.dtype), start=space.start)
         case spaces.MultiBinary():
-            return Binary(shape=space.shape)
+            bits = Binary(shape=space.shape)
+            bits.n_is_shape = isinstance(space.n, tuple) and len(space.n) == 1
+            return bits._current()
         case spaces.Text():
             return Text(space.max_length, space.min_length, space.character_list)
         case spaces.Dict():
@@ -181,7 +183,8 @@ def _array_space(spec: TensorSpec, form: Form) -> Any:
     spaces, (low, high) = _spaces(), form.bounds()
     if isinstance(spec, Binary):
         if spec.dtype is torch.int8 and low.size:
-            return spaces.MultiBinary(form.shape[0] if len(form.shape) == 1 else form.shape)
+            plain = len(form.shape) == 1 and not spec.n_is_shape
+            return spaces.MultiBinary(form.shape[0] if plain else form.shape)
     elif form.meaning == "categories" and form.dtype.kind != "b":
         counts = high.astype(np.int64) - low + 1
         if (counts <= np.iinfo(form.dtype).max).all():  # Gymnasium keeps counts in the dtype too
