@@ -2,7 +2,8 @@
 
 Version 1 is the call `restore(1, kind, fields, extras)`:
 
-- `kind` is the name of a built-in kind, or else the class itself;
+- `kind` is the name of a built-in kind, or else the class itself. In a file of `torch.save` a
+  registered kind goes by its name too, as the weights-only loader imports nothing;
 - `fields` has the declared state by public name. The shape is a tuple, the dtype and the device
   are strings, and a tensor is `(dtype, shape, little-endian bytes)`, which `map_location` cannot
   send to a device;
@@ -14,6 +15,7 @@ Version 1 is the call `restore(1, kind, fields, extras)`:
 import inspect
 import math
 import sys
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,8 +26,8 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.params import Param
-from tensorspecs.core.registry import BUILT_IN, KINDS, base_kind
-from tensorspecs.core.shapes import as_sizes
+from tensorspecs.core.registry import BUILT_IN, KINDS, NAMES, base_kind
+from tensorspecs.core.shapes import as_shape
 
 if TYPE_CHECKING:
     from tensorspecs.core.declared import Declared
@@ -44,9 +46,18 @@ def reduce(spec: "Declared") -> tuple[Any, ...]:
         elif name in ("dtype", "device") and value is not None:
             fields[name] = str(value).removeprefix("torch.")
         elif not field.is_default(value):
-            fields[name] = tuple(value) if name == "shape" else "dict" if value is dict else value
+            fields[name] = _portable(name, value)
     kind = base_kind(type(spec))
-    return restore, (VERSION, kind.__name__ if kind in BUILT_IN else kind, fields, spec._extras())
+    # A worker process finds a class by importing its module, which a name would not make it do.
+    by_name = kind in BUILT_IN or (kind in NAMES and _torch_call("save") is not None)
+    return restore, (VERSION, NAMES[kind] if by_name else kind, fields, spec._extras())
+
+
+def _portable(name: str, value: Any) -> Any:
+    """A static value in a form that the weights-only loader accepts, if it has one."""
+    if name == "shape":
+        return tuple(value)
+    return "dict" if name == "data_cls" and value is dict else value
 
 
 def rebuild(version: object, kind: object, fields: object, extras: object) -> "Declared":
@@ -57,18 +68,16 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "D
         raise SpecError(f"this spec was pickled in format {version!r:.20}; upgrade tensorspecs")
     cls = KINDS.get(kind) if isinstance(kind, str) else kind
     if not (isinstance(cls, type) and issubclass(cls, Declared)) or inspect.isabstract(cls):
-        raise SpecError(f"{kind!r:.60} is not a kind of spec")
+        raise SpecError(f"{kind!r:.60} is no known kind of spec; call register_kind before loading")
     if not (isinstance(fields, dict) and isinstance(extras, dict)):
         raise SpecError("the pickled state of a spec is damaged")
-    values: dict[str, Any] = {
-        name: _unpack(value)
-        if isinstance(cls._fields.get(name), Param) and not isinstance(value, int | float)
-        else value
-        for name, value in fields.items()
-    }
-    if isinstance(values.get("device"), str):
-        values["device"] = _relocated(values["device"])
-    spec = cls._from_state(values)
+    try:
+        values = {name: _stored_value(cls, name, value) for name, value in fields.items()}
+        if isinstance(values.get("device"), str):
+            values["device"] = _relocated(values["device"])
+        spec = cls._from_state(values)
+    except Exception as error:  # a user's kind may refuse its state in any way
+        raise SpecError(f"cannot restore a pickled {cls.__name__}: {error}") from error
     for name, value in extras.items():
         shadowed = inspect.getattr_static(cls, name, None) if isinstance(name, str) else cls
         own = name in spec.__dict__ or name in cls._transient or hasattr(Declared, str(name))
@@ -76,6 +85,15 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "D
             raise SpecError(f"a pickled spec may not replace its attribute {name!r:.60}")
         spec.__dict__[name] = value
     return spec
+
+
+def _stored_value(cls: "type[Declared]", name: str, value: object) -> Any:
+    if isinstance(cls._fields.get(name), Param):
+        return value if isinstance(value, int | float) else _unpack(value)
+    # A view of one byte can claim any length, and a reader of sizes would go through all of it.
+    if isinstance(value, Tensor) and value.numel() > value.untyped_storage().nbytes():
+        raise SpecError(f"its {name} claims more data than it has")
+    return value
 
 
 def _is_ours(cls: type, name: str) -> bool:
@@ -91,15 +109,16 @@ def _pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
 
 
 def _unpack(packed: object) -> Tensor:
-    if isinstance(packed, tuple) and len(packed) == 3 and isinstance(packed[2], bytes | None):
-        dtype, shape, data = as_dtype(packed[0]), as_sizes(packed[1]), packed[2] or b""
+    forms = tuple(map(type, packed)) if isinstance(packed, tuple) else ()
+    if isinstance(packed, tuple) and forms in ((str, tuple, bytes), (str, tuple, type(None))):
+        dtype, shape, data = as_dtype(packed[0]), as_shape(packed[1]), packed[2] or b""
         if min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == len(data):
             if not data:
                 return torch.empty(shape, dtype=dtype, device=HOST)
             raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
             x = raw != 0 if dtype is torch.bool else _little_endian(raw.view(dtype))
             return x.reshape(shape)
-    raise SpecError("a tensor in the pickled state of a spec is damaged")
+    raise SpecError("one of its tensors is damaged")
 
 
 def _little_endian(x: Tensor) -> Tensor:
@@ -114,11 +133,7 @@ def _relocated(device: str) -> Any:
     Torch has no public way to ask. Its private record misses the legacy format and outlives a
     failed load, so this reads the documented argument from the call itself.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "load" and frame.f_globals is vars(torch.serialization):
-            break
-        frame = frame.f_back
+    frame = _torch_call("load")
     target = None if frame is None else frame.f_locals["map_location"]
     if isinstance(target, dict):
         return target.get(device, device)
@@ -126,3 +141,11 @@ def _relocated(device: str) -> Any:
         storage = target(torch.empty(0, device=HOST).untyped_storage(), device)
         return device if storage is None else storage.device
     return device if target is None else target
+
+
+def _torch_call(name: str) -> FrameType | None:
+    """The call of `torch.save` or `torch.load` within which this runs."""
+    frame, home = inspect.currentframe(), vars(torch.serialization)
+    while frame is not None and not (frame.f_globals is home and frame.f_code.co_name == name):
+        frame = frame.f_back
+    return frame

@@ -1,21 +1,26 @@
 """The public functions: specs to and from dicts, texts and files."""
 
+import io
 import os
 import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import torch
 
 from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_BYTES, VERSION
 from tensorspecs.files.plain import as_plain
 from tensorspecs.files.reader import read_spec
-from tensorspecs.files.text import dumps, loads
+from tensorspecs.files.spaces import in_our_terms
+from tensorspecs.files.text import check_size, dumps, loads
 from tensorspecs.files.writer import write_spec
 
 PathLike = str | os.PathLike[str]
@@ -124,17 +129,31 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
     Raises:
         LoadError: If the file cannot be read, or describes no spec.
     """
-    source = os.fspath(path)
+    source, target = os.fsdecode(path), _target(device)
     try:
-        try:
-            with open(source, "rb") as file:
-                return from_json(file.read(MAX_BYTES + 1), device)
-        except OSError as error:
-            raise LoadError(f"cannot read it: {error.strerror or error}") from error
+        with open(source, "rb") as file:
+            return _read_file(file, target)
+    except OSError as error:
+        raise LoadError(f"cannot read it: {error.strerror or error}", source=source) from error
     except LoadError as error:
         error.source = source
-        raise error from error.__cause__
+        raise
+
+
+def _read_file(file: IO[bytes], device: torch.device | None) -> Any:
+    if not file.seekable():  # a pipe
+        file = io.BytesIO(file.read(MAX_BYTES + 1))
+    if is_checkpoint(file.read(4)):
+        return read_checkpoint(file, device)
+    size = file.seek(0, io.SEEK_END)
+    check_size(size)
+    file.seek(0)
+    return from_json(file.read(size), device)
 
 
 def _read(data: Any, device: DeviceLike | None) -> Any:
-    return read_spec(data, None if device is None else as_device(device))
+    return read_spec(in_our_terms(data), _target(device))
+
+
+def _target(device: DeviceLike | None) -> torch.device | None:
+    return None if device is None else as_device(device)

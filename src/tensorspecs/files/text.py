@@ -45,10 +45,15 @@ def _nests(value: Any) -> bool:
     )
 
 
+def check_size(size: int) -> None:
+    """Refuse a text of more bytes than the limit."""
+    if size > MAX_BYTES:
+        raise LoadError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a spec")
+
+
 def loads(text: str | bytes) -> Any:
     """The data in a text, or in its bytes in UTF-8, UTF-16 or UTF-32."""
-    if len(text) > MAX_BYTES:
-        raise LoadError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a spec")
+    check_size(len(text))
     text = (text if isinstance(text, str) else _decoded(text)).lstrip("\ufeff")
     if not text.strip():
         raise LoadError("it is empty")

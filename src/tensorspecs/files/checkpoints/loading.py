@@ -1,0 +1,133 @@
+"""Loading a checkpoint, and putting specs in the place of its stand-ins."""
+
+import io
+import re
+from importlib import import_module
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs._unpickle import restore
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files.checkpoints import torchrl
+from tensorspecs.files.checkpoints.archive import PICKLE_STARTS, ZIP_START, survey_file
+from tensorspecs.files.checkpoints.stand_ins import NUMPY, StandIn, allowing, as_ndarray
+from tensorspecs.files.checkpoints.survey import Survey
+from tensorspecs.files.errors import LoadError, located
+
+_RESTORE = f"{restore.__module__}.{restore.__name__}"
+_ALLOWED = [(restore, _RESTORE), *torchrl.STAND_INS, *NUMPY]
+
+
+def is_checkpoint(start: bytes) -> bool:
+    """Whether a file with these first bytes is an archive or a pickle rather than text."""
+    return start.startswith((ZIP_START, *PICKLE_STARTS))
+
+
+def read_checkpoint(file: IO[bytes], device: torch.device | None) -> Any:
+    """All that a `torch.save` file holds, with TorchRL's specs as ours."""
+    size = file.seek(0, io.SEEK_END)
+    survey = survey_file(file, size)
+    if any(name.startswith("tensordict.") for name in survey.names):
+        import_module("tensordict")  # which puts its classes on torch's allow-list
+    if survey.names & torchrl.KINDS.keys():
+        # The tensors in TorchRL's specs say nothing of whether a device is needed, so look first.
+        stored_on: set[str] = set()
+
+        def to_host(storage: Any, location: str) -> Any:
+            stored_on.add(location)
+            return storage
+
+        resolver = _Resolver(device, size)
+        content = resolver.resolve(_load(file, survey, to_host))
+        at_home = stored_on <= {"cpu"} if device is None else device == HOST
+        if at_home or not resolver.met_placed:
+            return content
+    elif _RESTORE not in survey.names:
+        _load(file, survey, "meta")  # what cannot be loaded at all is the better thing to report
+        raise LoadError("this torch.save file holds no spec; open it with torch.load")
+    return _Resolver(device, size).resolve(_load(file, survey, device))
+
+
+def _load(file: IO[bytes], survey: Survey, map_location: Any) -> Any:
+    file.seek(0)
+    try:
+        with allowing(entry for entry in _ALLOWED if entry[1] in survey.names):
+            return torch.load(file, map_location, weights_only=True, mmap=False)
+    except LoadError:
+        raise
+    except Exception as error:  # torch has no one exception for a bad file
+        raise _explained(error, survey) from error
+
+
+def _explained(error: Exception, survey: Survey) -> LoadError:
+    text = str(error)
+    if refused := re.search(r"GLOBAL (\S+)", text):
+        asked = (name for name in survey.names if name in (refused[1], f"builtins.{refused[1]}"))
+        name = next(asked, refused[1])
+        return _unknown(name, *survey.key_of(name))
+    if "map_location" in text or "restore data location" in text:
+        return LoadError('its tensors are for a device that this machine lacks; pass device="cpu"')
+    if isinstance(error, ValueError | TypeError):
+        return located(error)
+    detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+    return LoadError(f"torch cannot read it: {detail or type(error).__name__}")
+
+
+def _unknown(name: str, *key: str) -> LoadError:
+    return LoadError(
+        f"it asks for {name}, which is no spec, tensor or plain value, and could run code; "
+        "if you trust it, allow it with torch.serialization.add_safe_globals",
+        key,
+    )
+
+
+class _Resolver:
+    """Replaces the stand-ins in freshly loaded objects, in place wherever that is possible."""
+
+    def __init__(self, device: torch.device | None, file_size: int) -> None:
+        #: Whether anything but TorchRL's specs has a device.
+        self.met_placed = False
+        self._device = device
+        self._converter = torchrl.Converter(device, file_size, self.resolve)
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def resolve(self, value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str | bytes):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # for an object that holds itself
+            try:
+                self._done[id(value)] = value, self._resolved(value)
+            except Exception as error:
+                raise located(error) from error.__cause__
+        return self._done[id(value)][1]
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, StandIn):
+            if value.name in torchrl.KINDS:
+                return self._converter.spec(value)
+            array = as_ndarray(value)
+            if array is None:
+                raise LoadError(f"it holds a {value.name} that is part of no spec or array")
+            return array
+        if isinstance(value, type) and issubclass(value, StandIn):
+            raise LoadError(f"it holds {value.name} itself, which is code rather than data")
+        if isinstance(value, tuple):
+            items = [self._part(position, item) for position, item in enumerate(value)]
+            return tuple(items) if type(value) is tuple else value
+        if isinstance(value, list | dict):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = self._part(key, item)
+        if hasattr(value, "__dict__") and not callable(value):
+            self.resolve(vars(value))
+        self.met_placed |= isinstance(value, Tensor | TensorSpec)
+        return value.to(self._device) if isinstance(value, TensorSpec) else value
+
+    def _part(self, key: object, value: Any) -> Any:
+        try:
+            return self.resolve(value)
+        except LoadError as error:
+            raise located(error, str(key)) from error.__cause__

@@ -1,0 +1,104 @@
+"""Inert classes that take the place of TorchRL's and NumPy's while torch reads a file."""
+
+import math
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import serialization
+
+from tensorspecs.files.errors import LoadError
+
+_LOADING = threading.Lock()
+
+
+class StandIn:
+    """Keeps what a pickle gives it, and does nothing else."""
+
+    name: ClassVar[str]
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+    __hash__ = None  # type: ignore[assignment]  # so that none hides in a set or a dict's keys
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def stand_in(name: str) -> tuple[Any, str]:
+    """An entry of torch's allow-list that puts a `StandIn` under a dotted name."""
+    return type(name.rpartition(".")[2], (StandIn,), {"name": name}), name
+
+
+@contextmanager
+def allowing(entries: Iterable[tuple[Any, str]]) -> Iterator[None]:
+    """Put entries on torch's allow-list, and afterwards leave the list as it was."""
+    with _LOADING:
+        before = serialization.get_safe_globals()
+        added = [entry for entry in entries if entry not in before]
+        names = {name for _, name in added}
+        rivals = [entry for entry in before if _name(entry) in names]
+        # Of two entries for one name torch picks either. Leaving its context removes entries.
+        with serialization.safe_globals(rivals):
+            pass
+        try:
+            with serialization.safe_globals(list(added)):
+                yield
+        finally:
+            serialization.add_safe_globals(rivals)
+
+
+def _name(entry: Any) -> str:
+    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+
+
+# NumPy's numbers reach specs from Gymnasium, and checkpoints from any metric. Its own unpickling
+# also builds arrays of objects, so only the bytes of plain numbers are read here.
+
+
+def _numbers(dtype: Any, data: Any) -> np.ndarray[Any, Any]:
+    match dtype:
+        case StandIn(name="numpy.dtype", arguments=(str(code), *_), state=(_, str(order), *_)) if (
+            re.fullmatch(r"[<>|=][biufc]\d\d?", order + code) and isinstance(data, bytes)
+        ):
+            return np.frombuffer(data, order + code)
+    raise LoadError("it holds NumPy data other than plain numbers, which is not safe to load")
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    (number,) = _numbers(dtype, data)
+    return number
+
+
+def as_ndarray(stored: StandIn) -> np.ndarray[Any, Any] | None:
+    """The array for which a stand-in stands, if it stands for one."""
+    if not stored.name.endswith("multiarray._reconstruct"):
+        return None
+    _, shape, dtype, by_column, data = stored.state
+    numbers = _numbers(dtype, data)
+    if (
+        not isinstance(shape, tuple)
+        or set(map(type, shape)) - {int}
+        or math.prod(shape) != numbers.size
+    ):
+        raise LoadError("a NumPy array in it is damaged")
+    return numbers.copy().reshape(shape, order="F" if by_column else "C")
+
+
+def _no_bytes() -> bytes:
+    return b""
+
+
+_MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")  # before and since NumPy 2
+NUMPY = [
+    stand_in("numpy.dtype"),
+    stand_in("numpy.ndarray"),
+    *[stand_in(f"{module}._reconstruct") for module in _MULTIARRAY],
+    *[(_scalar, f"{module}.scalar") for module in _MULTIARRAY],
+    (_no_bytes, "builtins.bytes"),  # the data of an empty array
+]
