@@ -1,6 +1,9 @@
 """One of several specs, or of several pieces of data."""
 
 import math
+from functools import reduce
+from itertools import repeat
+from operator import and_, or_
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from tensorspecs.core.registry import base_kind, built_in
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, broadcast
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import is_non_tensor, join, length, take
+from tensorspecs.core.trees import device_of, is_non_tensor, is_tree, join, length, take
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.non_tensor import Constant, nested, payloads
 
@@ -45,7 +48,8 @@ class Choice(TensorSpec):
     def _validate(self) -> None:
         if not self.choices:
             raise SpecError("a Choice needs at least one choice")
-        for name in ("shape", "dtype", "device"):
+        trees = self.choices[0].domain == "composite"
+        for name in ("shape", "device") if trees else ("shape", "dtype", "device"):
             values = {getattr(choice, name) for choice in self.choices}
             if len(values) > 1:
                 raise SpecError(f"the choices must have one {name}, got {sorted(map(str, values))}")
@@ -75,6 +79,9 @@ class Choice(TensorSpec):
     def _mask_ndim(self) -> int:
         return int(self.choices[0]._mask_ndim)
 
+    def type_check(self, value: Any, key: Any = None) -> None:
+        self.choices[0].type_check(value)
+
     def _mask_lead(self, mask: Any) -> Shape:
         return tuple(self.choices[0]._mask_lead(mask))
 
@@ -90,7 +97,7 @@ class Choice(TensorSpec):
     ) -> Any:
         lead = as_lead(shape) if mask is None else broadcast(as_lead(shape), self._mask_lead(mask))
         samples = [choice.rand(lead, mask, generator, fallback) for choice in self.choices]
-        device = generator.device if generator else self.device if self.dtype else HOST
+        device = generator.device if generator else device_of(samples) or HOST
         return _select(
             samples, uniform.whole(0, len(samples) - 1, lead, torch.int64, device, generator)
         )
@@ -113,17 +120,20 @@ class Choice(TensorSpec):
                 for i, row in enumerate(rows)
                 for found in self._inspect(row, mask, strict)
             ]
-        broken = [
-            [f for f in choice._inspect(val, mask, False) if f.fault.bad is None and not f.stacks]
-            for choice in self.choices
-        ]
-        if all(broken):
-            return broken[0]
-        fits = [
-            c.valid(val, mask) for c, found in zip(self.choices, broken, strict=True) if not found
-        ]
+        each = [choice._inspect(val, mask, False) for choice in self.choices]
+        broken = [[f for f in found if f.fault.bad is None and not f.stacks] for found in each]
+        # If no choice has the value's structure, its elements may still have been judged.
+        usable = [found for found, own in zip(each, broken, strict=True) if all(broken) or not own]
+        judged = [[f for f in found if f.fault.bad is not None or f.stacks] for found in usable]
+        structure = broken[0] if all(broken) else []
+        if not all(judged) or (structure and not isinstance(val, Tensor)):
+            return structure
+        lead = (self._extent(val) or ())[: -self.ndim or None]
+        device = device_of(val) or HOST
+        misses = [reduce(or_, [f.rows(len(lead), device) for f in found]) for found in judged]
         shown = nested(payloads(val), val.shape) if is_non_tensor(val) else val
-        return [Finding(Fault(~torch.stack(fits).any(0), "is in none of the choices"), shown)]
+        fault = Fault(reduce(and_, misses).expand(lead), "is in none of the choices")
+        return [*structure, Finding(fault, nested(repeat(...), lead) if is_tree(val) else shown)]
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
         """The nearest of the choices' projections. Other data is kept, or goes to the first."""

@@ -32,6 +32,10 @@ def _as_names(names: Any) -> Names | None:
 def _as_data_cls(cls: Any) -> type:
     if cls is dict or (isinstance(cls, str) and cls == "dict"):
         return dict
+    if isinstance(cls, str) and cls == "TensorDict":
+        from tensordict import TensorDict
+
+        return TensorDict  # type: ignore[no-any-return]
     if not (isinstance(cls, type) and hasattr(cls, "from_dict")):
         raise TypeError(f"data_cls is dict, TensorDict or a tensorclass, got {cls!r:.60}")
     return cls
@@ -118,6 +122,16 @@ class Composite(Keyed, Record):
 
     def _entries(self) -> dict[str, TensorSpec | None]:
         return self.entries
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype of the entries if they have just one, and else `None`."""
+        dtypes = {spec.dtype for _, spec in self._present() if not spec._is_vacant()}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        self._become(self.to(dtype))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -289,7 +303,7 @@ class Composite(Keyed, Record):
                 continue
             value = get(name, MISSING)
             if value is MISSING:
-                if not (isinstance(spec, Record) and spec._is_vacant()):
+                if not spec._is_vacant():
                     return False
                 continue
             if not spec.is_in(value):

@@ -94,7 +94,8 @@ class Record(TensorSpec):
         return dict.fromkeys(self._entries(), fallback)
 
     def _mask_lead(self, mask: Any) -> Shape:
-        masks, lead = self._by_entry(mask, "mask"), tuple[int, ...]()
+        masks = self._by_entry(mask, "mask")
+        lead: Shape = ()
         leads = self._each(lambda n, s: () if masks.get(n) is None else s._mask_lead(masks[n]))
         for own in leads.values():
             lead = broadcast(lead, own)
@@ -127,11 +128,7 @@ class Record(TensorSpec):
     # Membership
 
     def _is_vacant(self) -> bool:
-        return all(isinstance(spec, Record) and spec._is_vacant() for _, spec in self._present())
-
-    def _inner_ndim(self, name: str, spec: TensorSpec) -> int:
-        """How many dims an entry's value has behind the record's own."""
-        return spec.ndim - self.ndim
+        return all(spec._is_vacant() for _, spec in self._present())
 
     def _shared_dims(self, name: str, spec: TensorSpec, value: Any) -> Shape | None:
         """The dims of an entry's value that are the record's: the leading ones and its own."""
@@ -156,8 +153,7 @@ class Record(TensorSpec):
         def inspect(name: str, spec: TensorSpec) -> list[Finding]:
             value = entry(val, name)
             if value is MISSING:
-                vacant = isinstance(spec, Record) and spec._is_vacant()
-                return [] if vacant else [Finding(Fault(None, "is missing"))]
+                return [] if spec._is_vacant() else [Finding(Fault(None, "is missing"))]
             found = spec._inspect(value, masks.get(name), strict)
             dims = self._shared_dims(name, spec, value)
             if dims is None or any(f.fault.bad is None and not f.stacks for f in found):
@@ -200,7 +196,7 @@ class Record(TensorSpec):
         masks, fallbacks = self._by_entry(mask, "mask"), self._fallbacks(fallback)
 
         def project(name: str, spec: TensorSpec) -> Any:
-            if isinstance(spec, Record) and spec._is_vacant():
+            if spec._is_vacant():
                 return MISSING
             return spec._projection(self._required(val, name), masks.get(name), fallbacks.get(name))
 
@@ -229,11 +225,15 @@ class Record(TensorSpec):
         own: Any = self._entries()
         batch: Shape = self.shape
         if -1 in batch or not single:
-            found = {name: self._shared_dims(name, own[name], x) for name, x in entries.items()}
+            vacant = [name for name in entries if own[name]._is_vacant()]
+            found = {
+                n: self._shared_dims(n, own[n], x) for n, x in entries.items() if n not in vacant
+            }
             dims = {name: tuple(sizes) for name, sizes in found.items() if sizes is not None}
             batch = next(iter(dims.values()), concrete(self.shape))
             if not all(_agree(sizes, batch) for sizes in dims.values()):
                 raise SpecError(f"the entries differ in their batch dims: {dims}")
+            entries |= {name: own[name].zero(batch[: len(batch) - self.ndim]) for name in vacant}
         if ignore_device and self.device is not None:
             unplaced = self._copy()
             unplaced.__dict__["device"] = None
@@ -250,8 +250,7 @@ class Record(TensorSpec):
     # Counting
 
     def _countable(self) -> dict[str, TensorSpec]:
-        specs = dict(self._present())
-        return {n: s for n, s in specs.items() if not (isinstance(s, Record) and s._is_vacant())}
+        return {name: spec for name, spec in self._present() if not spec._is_vacant()}
 
     def cardinality(self) -> int | float:
         counts = [spec.cardinality() for spec in self._countable().values()]

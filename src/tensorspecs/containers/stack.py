@@ -163,23 +163,24 @@ class Stack(TensorSpec):
         broadcast over the members.
         """
 
-        def part(spec: Any, x: Any, i: int) -> Any:
+        def part(spec: Any, x: Any, i: int, outer: int) -> Any:
             if is_tree(x) and spec._names():
-                own, given = spec._entries(), nest(x)
-                return {n: part(own[n], v, i) for n, v in given.items() if own.get(n) is not None}
+                own = {n: s for n, s in spec._entries().items() if s is not None}
+                given = {n: value for n, value in nest(x).items() if n in own}
+                return {n: part(own[n], v, i, outer + _between(spec, n)) for n, v in given.items()}
             listed = isinstance(x, list | tuple)
             if listed and shared and all(isinstance(item, int) for item in x):
                 x, listed = as_tensor(x), False
             if listed or getattr(x, "is_nested", False):
                 return self._unbound(x, 0)[i]
             ndim = getattr(x, "ndim", 0)
-            dim = lead(spec, ndim) + self.dim
+            dim = lead(spec, ndim - outer) + self.dim
             if shared and (dim < 0 or x.shape[dim] == 1):
                 return x if dim < 0 else x.squeeze(dim)
             self._check_length(x.shape[dim] if self.dim <= dim < ndim else None)
             return x[(*[ALL] * dim, i)]
 
-        return [part(member, whole, i) for i, member in enumerate(self.members)]
+        return [part(member, whole, i, 0) for i, member in enumerate(self.members)]
 
     def _unbound(self, x: Any, dim: int) -> Sequence[Any]:
         parts: Sequence[Any] = x if isinstance(x, list | tuple) else x.unbind(dim)
@@ -314,3 +315,9 @@ class Stack(TensorSpec):
 
     def _elements(self) -> int:
         return sum(member._elements() for member in self.members)
+
+
+def _between(spec: Any, name: str) -> int:
+    """How many dims an entry's value has between the leading ones and those of its own spec."""
+    inner = spec._get(name)
+    return int(spec.ndim + spec._inner_ndim(name, inner) - inner.ndim)

@@ -41,7 +41,7 @@ class Edits:
         """Whether there is anything to take in."""
         if self.assigned:
             return True
-        for loan in self.loans.values():  # noqa: SIM110  (this runs at every step)
+        for loan in tuple(self.loans.values()):  # noqa: SIM110  (this runs at every step)
             if loan.changed():
                 return True
         return False

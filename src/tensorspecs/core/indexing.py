@@ -27,7 +27,9 @@ class Index(Reshaping):
         #: The old dim of each item; for an added dim, the old dim that follows it.
         self.dims = list(itertools.accumulate(map(_takes_dim, self.items), initial=0))[:-1]
         self.block: Shape = ()
-        new, sources, places = list[int](), list[int | None](), list[int]()
+        new: list[int] = []
+        places: list[int] = []
+        sources: list[int | None] = []
         pickers = []
         for item, dim in zip(self.items, self.dims, strict=True):
             if item is None:

@@ -121,15 +121,20 @@ class Leaf(Parametric):
         if not ends_with(val.shape, spec.shape):
             shapes = f"{tuple(val.shape)}, which does not end in {tuple(spec.shape)}"
             faults.append(Fault(None, f"has shape {shapes}"))
-        elif val.dtype in RANGES:
-            x = saturate(val, spec.dtype)
-            found = spec._rules(widen(x), mask, strict)
-            if x is not val:  # such values have been moved, so the other rules do not speak of them
-                lost = inexact(val, x)
-                faults.append(Fault(lost, f"does not fit {dtype_name(spec.dtype)}"))
-                found = [_except(fault, lost) for fault in found]
-            faults += found
+        elif val.dtype is spec.dtype:
+            faults += spec._rules(widen(val), mask, strict)
+        elif val.dtype in RANGES or val.dtype is torch.uint64:
+            faults += spec._foreign_rules(val, mask, strict)
         return [Finding(fault, val) for fault in faults]
+
+    def _foreign_rules(self, val: Tensor, mask: Any, strict: bool) -> list[Fault]:
+        """The rules for the values of a tensor of another dtype."""
+        given = val.view(torch.int64) if val.dtype is torch.uint64 else val
+        x = saturate(given, self.dtype)
+        lost = inexact(given, x) if given is val else inexact(given, x) | (given < 0)
+        # Values that do not fit have been moved, so the other rules do not speak of them.
+        others = [_except(fault, lost) for fault in self._rules(widen(x), mask, strict)]
+        return [Fault(lost, f"does not fit {dtype_name(self.dtype)}"), *others]
 
     def _inspect_rows(self, rows: tuple[Tensor, ...], strict: bool) -> list[Finding]:
         """Check the rows of a nested tensor, which may differ in dynamic dims."""

@@ -4,6 +4,7 @@ A setter only records, and reading a parameter lends a copy. At the next use, `_
 all that was assigned or written, and checks it as a constructor would.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 #: The key under which a leaf caches its quick test of membership.
 SHORTCUT = "is_in"
+# Threads that only read a spec can each be the first to find its edits.
+_TAKING_IN = threading.RLock()
 
 
 class Parametric(TensorSpec):
@@ -177,7 +180,9 @@ class Parametric(TensorSpec):
             if not (edits.loans or edits.assigned):
                 object.__setattr__(self, "_edits", None)
         object.__setattr__(self, f"_{name}", value)
-        if self.device != HOST or not is_compiling():
+        if is_compiling() and self.device == HOST:  # a look inside would tie the code to the cache
+            object.__setattr__(self, "_cache", {})
+        else:
             self._cache.pop(name, None)
             self._cache.pop(SHORTCUT, None)
 
@@ -218,19 +223,22 @@ class Parametric(TensorSpec):
                 twin.__dict__[f"_{name}"] = loan.tensor
             return twin
         if edits.pending():
-            twin = self._with_edits(edits)
-            self.__dict__.update(twin.__dict__, _edits=edits)
-            for param in self._params:
-                lent = edits.loans.get(param.name)
-                if lent is not None and lent.out and self._suits(param, lent):
-                    lent.assigned = False
-                    lent.mark()
-                else:
-                    edits.loans.pop(param.name, None)
-            edits.assigned = False
-            if not edits.loans:
-                self.__dict__["_edits"] = None
+            with _TAKING_IN:
+                self._take_in(edits)
         return self
+
+    def _take_in(self, edits: Edits) -> None:
+        self.__dict__.update(self._with_edits(edits).__dict__, _edits=edits)
+        for param in self._params:
+            loan = edits.loans.get(param.name)
+            if loan is not None and loan.out and self._suits(param, loan):
+                loan.mark()
+                loan.assigned = False
+            else:
+                edits.loans.pop(param.name, None)
+        edits.assigned = False
+        if not edits.loans:
+            self.__dict__["_edits"] = None
 
     def _with_edits(self, edits: Edits) -> Self:
         twin = self._bare_copy()

@@ -54,7 +54,7 @@ def describe(spec: "Declared") -> str:
             if isinstance(field, Child):
                 children.append(f"{name}={value!r}")
             else:
-                short = show(value, spec.dtype)
+                short = show(value, vars(spec).get("dtype"))
                 settings.append(f"{name}={short.removesuffix('.0')}")
     if "shape" not in spec._fields:
         settings.append(f"shape={show(spec.shape)}")

@@ -111,7 +111,8 @@ class Regroup(Reshaping):
         self.groups = [group for group in groups if group.old or group.new]
         while self.groups and self.groups[-1].old == self.groups[-1].new:
             self.groups.pop()
-        self.old, self.new, sources = (), (), list[int | None]()
+        self.old, self.new = (), ()
+        sources: list[int | None] = []
         for old, new in self.groups:
             if old == new:
                 sources += range(len(self.old), len(self.old) + len(old))
@@ -156,7 +157,8 @@ class Regroup(Reshaping):
         return cls(groups[::-1])
 
     def tensor(self, x: Tensor) -> Tensor:
-        before, after = list[int](), list[int]()
+        before: list[int] = []
+        after: list[int] = []
         for old, new in self.groups:
             own = x.shape[len(before) : len(before) + len(old)]
             if old == new:

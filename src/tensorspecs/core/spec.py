@@ -201,6 +201,14 @@ class TensorSpec(Shaped):
     def _get(self, name: str) -> Any:
         return self._entries()[name]
 
+    def _inner_ndim(self, name: str, spec: "TensorSpec") -> int:
+        """How many dims an entry's value has behind those of this spec."""
+        return spec.ndim - self.ndim
+
+    def _is_vacant(self) -> bool:
+        """Whether the spec asks nothing of a value, not even that it is there."""
+        return False
+
     @property
     def _mask_ndim(self) -> int:
         """How many dims a mask has without leading dims."""

@@ -28,6 +28,8 @@ class Binary(Categorical):
 
     #: Whether a value is a single bit, so that every dim is a batch dim.
     scalar = Static(bool, default=False, compare=False)
+    #: Whether the bits were given as a shape, as Gymnasium tells `[8]` from `8`.
+    n_is_shape = Static(bool, default=False, compare=False)
 
     # These follow from the kind, so they are no part of its state.
     n: Any = 2
@@ -61,3 +63,7 @@ class Binary(Categorical):
         if not 0 <= bits <= 2**24:
             raise SpecError(f"cannot count the values of {bits} bits; the limit is 2**24")
         return [2] * bits
+
+    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        """The bits as an array."""
+        return Leaf.to_numpy(self, val, safe)

@@ -11,14 +11,20 @@ from torch.compiler import is_compiling
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.dtypes import RANGES, at_least_single, saturate, widen
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.params import Kept, Param
 from tensorspecs.core.registry import built_in, follow_dtype
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, broadcast
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.interval import Interval, default_dtype
-from tensorspecs.kinds.ranges import is_dense, range_faults, range_test
+from tensorspecs.kinds.ranges import (
+    bounds_test,
+    extreme_against,
+    is_dense,
+    range_faults,
+    range_test,
+)
 
 
 @built_in
@@ -62,13 +68,19 @@ class Bounded(Interval):
 
     def _validate(self) -> None:
         low, high = self._low, self._high
-        if not (isinstance(low, Tensor) or isinstance(high, Tensor)):
-            if not (low <= high and low != math.inf and high != -math.inf):
-                raise SpecError(f"no value lies from low={low} to high={high}; {_ORDER}")
-            return
-        low, high = self._bounds(HOST)
-        empty = ~(low <= high) | (low == math.inf) | (high == -math.inf)
-        refuse_any(empty, f"no value lies from low to high at{{}}; {_ORDER}")
+        if type(low) not in _NUMBERS or type(high) not in _NUMBERS:
+            lows, highs = self._bounds(HOST)
+            lows, highs = extreme_against(lows, highs, True), extreme_against(highs, lows, False)
+            lows, highs = torch.broadcast_tensors(lows, highs)
+            empty = ~(lows <= highs) | (lows == math.inf) | (highs == -math.inf)
+            if not empty.any():
+                return
+            low, high = lows[empty][0].item(), highs[empty][0].item()
+        if not low <= high or low == math.inf or high == -math.inf:
+            raise SpecError(
+                f"no value lies from low={low} to high={high}; "
+                "low must be at most high, and neither may be NaN"
+            )
 
     def _bounds(self, device: torch.device) -> tuple[Tensor, Tensor]:
         return widen(self._param("low", device)), widen(self._param("high", device))
@@ -111,7 +123,7 @@ class Bounded(Interval):
     def _shortcut(self) -> Callable[[Tensor], bool]:
         low, high = self._limits(HOST)
         if isinstance(low, Tensor):
-            return lambda x: torch.equal(x.clamp(low, high), x)
+            return bounds_test(low, high)
         full = not self.dtype.is_floating_point and (low, high) == RANGES[self.dtype]
         return is_dense if full else range_test(low, high)
 
@@ -128,15 +140,14 @@ class Bounded(Interval):
 
 
 _NUMBERS = (float, int)
-_ORDER = "low must be at most high, and neither may be NaN"
 
 
 def _width_is_plain(spec: Bounded, device: torch.device) -> bool:
     low, high = spec._bounds(device)
-    if spec.dtype.is_floating_point:
-        work = at_least_single(spec.dtype)
-        return bool((high.to(work) - low.to(work)).isfinite().all())
-    return bool((high.double() - low.double() < uniform.MEDIUM / 2).all())
+    if not (low.numel() and high.numel()):
+        return True
+    most = RANGES[at_least_single(spec.dtype)][1] if low.is_floating_point() else uniform.MEDIUM - 1
+    return high.max().item() - low.min().item() <= most
 
 
 class BoundedContinuous(Bounded):

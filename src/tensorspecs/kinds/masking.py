@@ -67,7 +67,7 @@ class Ranks:
 
     def _rank(self, position: Tensor) -> Tensor:
         """How many categories are allowed before a position in the flattened mask."""
-        return self._totals[position]
+        return _lookup(self._totals, position)
 
     def _position(self, rank: Tensor) -> Tensor:
         """The inverse of `_rank`. A rank out of range gives any position."""
@@ -121,12 +121,17 @@ class HostRanks(Ranks):
         return torch.searchsorted(self._positions, position)
 
     def _position(self, rank: Tensor) -> Tensor:
-        return self._positions[rank.clamp(max=len(self._positions) - 1)]
+        return _lookup(self._positions, rank.clamp(0, len(self._positions) - 1))
 
     def nth(self, n: Tensor) -> Tensor:
         if self.empty is not None:
             return super().nth(n)
         return self._positions.take(self.first + n).sub_(self.begin)
+
+
+def _lookup(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, which would read an index without dims back to the host."""
+    return table.index_select(0, index.reshape(-1)).view(index.shape)
 
 
 def ranks(mask: Tensor, groups: Groups | None) -> Ranks:

@@ -21,7 +21,7 @@ from tensorspecs.kinds.categorical import Categorical
 from tensorspecs.kinds.indexed import Indexed
 from tensorspecs.kinds.masking import Groups
 from tensorspecs.kinds.multi_one_hot import MultiOneHot
-from tensorspecs.kinds.ranges import FEW, check_capacity, range_test
+from tensorspecs.kinds.ranges import FEW, bounds_test, check_capacity, extreme_against, range_test
 from tensorspecs.kinds.spaces import BoxList, CategoricalBox
 
 
@@ -110,8 +110,9 @@ class MultiCategorical(Indexed):
         if nvec.numel() and start.numel():
             if self._tally.fewest < 0:
                 raise SpecError(f"nvec counts categories, so it cannot hold {self._tally.fewest}")
-            last = start + (nvec - 1).clamp(min=0)
-            top = 2**63 if (last < start).any() else int(last.max())
+            first = extreme_against(start, nvec, True)
+            last = first + (extreme_against(nvec, start, True) - 1).clamp(min=0)
+            top = 2**63 if (last < first).any() else int(last.max())
             check_capacity("MultiCategorical", int(start.min()), top, self.dtype)
 
     @property
@@ -176,16 +177,12 @@ class MultiCategorical(Indexed):
         first, last = self._ends(HOST)
         if not isinstance(first, Tensor):
             return range_test(first, last)
-        few = self.ndim == 1 and self.shape[0] <= FEW
-        ends = (end.expand(self.shape).tolist() if few else [] for end in (first, last))
+        plain = bounds_test(first, last)
+        if self.ndim != 1 or self.shape[0] > FEW:
+            return lambda x: plain(x.long())
+        ends = (end.expand(self.shape).tolist() for end in (first, last))
         ranges = [range(low, high + 1) for low, high in zip(*ends, strict=True)]
-
-        def test(x: Tensor) -> bool:
-            if few and x.ndim == 1:
-                return all(map(contains, ranges, x.tolist()))
-            return torch.equal(x.long().clamp(first, last), x.long())
-
-        return test
+        return lambda x: all(map(contains, ranges, x.tolist())) if x.ndim == 1 else plain(x.long())
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Any:
         """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""

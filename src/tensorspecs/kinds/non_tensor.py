@@ -171,9 +171,18 @@ class NonTensor(Opaque):
         return wrap_each(iter(rows).__next__, (len(rows),), self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        """The payload; nested tuples of payloads for a batch, or if they differ."""
         if safe:
             self.assert_is_in(val)
-        return val
+        if not is_non_tensor(val):
+            return val
+        if val.ndim > self.ndim:
+            return tuple(map(self.to_numpy, val.unbind(0)))
+        if not hasattr(val, "tensordicts"):
+            return val.data
+        first, *others = payloads(val)
+        alike = all(same_value(first, other) for other in others)
+        return first if alike else nested(payloads(val), val.shape)
 
 
 @built_in

@@ -12,6 +12,8 @@ from tensorspecs.core.report import Fault
 
 #: Up to this many elements, Python's comparisons are quicker than a call into torch.
 FEW = 32
+#: From this many elements on, a pass that writes nothing is worth some extra calls.
+MANY = 2**16
 
 
 def range_faults(x: Tensor, low: Tensor | Number, high: Tensor | Number) -> list[Fault]:
@@ -36,6 +38,34 @@ def range_test(low: Number, high: Number) -> Callable[[Tensor], bool]:
         return low <= least.item() and most.item() <= high
 
     return test
+
+
+def bounds_test(low: Tensor, high: Tensor) -> Callable[[Tensor], bool]:
+    """`range_test` for bounds that differ from element to element."""
+    ndim = max(low.ndim, high.ndim)
+
+    def test(x: Tensor) -> bool:
+        x = widen(x)
+        if x.numel() > MANY and x.ndim > ndim:  # only each column's extremes matter
+            x = _extremes(x.flatten(0, -ndim - 1))
+        return torch.equal(x.clamp(low, high), x)
+
+    return test
+
+
+def _extremes(rows: Tensor) -> Tensor:
+    """Fewer rows with the same least and greatest values. Torch reduces wide rows much faster."""
+    fold = min(max(1024 // rows[0].numel(), 1), len(rows))
+    whole = len(rows) // fold * fold
+    blocks = rows[:whole].unflatten(0, (-1, fold))
+    return torch.cat([blocks.amin(0), blocks.amax(0), rows[whole:]])
+
+
+def extreme_against(x: Tensor, other: Tensor, greatest: bool) -> Tensor:
+    """`x` reduced along the dims in which `other` does not vary, so that they meet at no cost."""
+    sizes = (*[1] * x.ndim, *other.shape)
+    dims = [dim for dim in range(-x.ndim, 0) if sizes[dim] == 1 and x.shape[dim] > 1]
+    return x if not dims else x.amax(dims, True) if greatest else x.amin(dims, True)
 
 
 def is_dense(x: Tensor) -> bool:

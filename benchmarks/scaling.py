@@ -1,0 +1,71 @@
+"""What ten times the batch, the leaves or the categories costs, and what the import costs."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import torch
+
+import tensorspecs as ts
+from benchmarks.timing import microseconds, table
+
+
+def cases(device):
+    def box(rows):
+        spec = ts.Bounded(-1, 1, (17,), device)
+        return lambda: spec.is_in(spec.project(spec.rand((rows,))))
+
+    def masked(rows, n):
+        spec, mask = ts.Categorical(n, device=device), torch.rand(rows, n, device=device) < 0.5
+        return lambda: spec.is_in(spec.rand(mask=mask), mask)
+
+    def groups(k):
+        spec = ts.MultiOneHot([2] * k + [10 * k], device=device)
+        return lambda: spec.is_in(spec.project(spec.rand((64,))))
+
+    def leaves(count):
+        spec = ts.Composite({str(i): ts.Bounded(-1, 1, (8,), device) for i in range(count)})
+        return lambda: spec.clone().is_in(spec.rand())
+
+    return [
+        ("Bounded: batch 1,000 to 10,000", box(1000), box(10_000)),
+        ("masked: batch 256 to 2,560", masked(256, 362), masked(2560, 362)),
+        ("masked: 362 to 3,620 categories", masked(256, 362), masked(256, 3620)),
+        ("MultiOneHot: 20 to 200 groups", groups(20), groups(200)),
+        ("Composite: 100 to 1,000 leaves", leaves(100), leaves(1000)),
+    ]
+
+
+def allocated(call):
+    """The bytes that torch allocates, plus the peak of those from Python and NumPy."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    uses = ((e.self_cpu_memory_usage, e.self_device_memory_usage) for e in profile.events())
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak + sum(max(host, 0) + max(device, 0) for host, device in uses)
+
+
+def import_seconds(statement):
+    code = (
+        f"import torch, time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    )
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+
+
+def main(device):
+    def rows():
+        for name, small, large in cases(device):
+            assert small()
+            assert large()
+            before, after = microseconds(small, large, device=device)
+            yield name, before, after, after / before, allocated(large) / allocated(small)
+
+    table(["ten times the size", "before (µs)", "after (µs)", "time ratio", "memory ratio"], rows())
+    statements = ["import tensorspecs; tensorspecs.Bounded", "import torchrl.data"]
+    table(
+        ["after `import torch`", "seconds"],
+        [(f"`{s}`", f"{import_seconds(s):.3f}") for s in statements],
+    )

@@ -1,0 +1,109 @@
+"""Lazy stacks of specs that differ, and Choice."""
+
+import pytest
+import torch
+from tensordict import NonTensorData, NonTensorStack
+
+import tensorspecs as ts
+
+
+def agents(dim=0, shape=()):
+    members = [
+        ts.Composite(obs=ts.Bounded(0, 1, (2,)), move=ts.Categorical(2)),
+        ts.Composite(obs=ts.Bounded(5, 6, (3,)), move=ts.Categorical(4), extra=ts.Binary(1)),
+    ]
+    return torch.stack([member.expand(shape) for member in members], dim)
+
+
+def test_equal_members_stack_densely():
+    spec = ts.Categorical(3, mask=[1, 0, 1])
+    assert torch.stack([spec, spec.clone()]) == spec.expand(2)
+
+
+def test_shared_keys_are_stacks_and_members_are_held_by_reference():
+    spec = agents()
+    assert (list(spec.keys()), spec["obs"].shape) == (["obs", "move"], (2, -1))
+    spec[0]["extra"] = ts.Binary(1)
+    assert spec["extra"] == ts.Binary(1, (2, 1))
+    assert isinstance(spec, ts.Composite)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_violation_is_placed_in_the_whole_stack(dim):
+    spec = agents(dim, (3,))
+    value = spec.rand((5,))
+    value.unbind(1 + dim)[1]["obs"][4, 2, 0] = 0
+    place = [4, 1, 2] if dim == 0 else [4, 2, 1]
+    (violation,) = spec.check(value).violations
+    assert (violation.key, violation.index) == (("obs",), (*place, 0))
+    assert (~spec.valid(value, batch_dims=3)).nonzero().tolist() == [place]
+    assert spec.project(value) is value
+    assert spec.is_in(value)
+
+
+def test_masks_come_whole_or_member_by_member():
+    ragged = {"move": [[[0, 1]] * 3, [[0, 0, 0, 1]] * 3]}
+    assert agents().rand(mask=ragged)["move"].tolist() == [[1, 3]] * 3
+    spec = torch.stack([ts.Categorical(3), ts.Categorical(3, start=10)])
+    assert spec.rand(mask=torch.eye(3).bool()[:2]).tolist() == [0, 11]
+    assert spec.rand(mask=[0, 0, 1]).tolist() == [2, 12]
+
+
+def test_ragged_samples_are_nested_or_a_tuple():
+    spec = agents()["obs"]
+    assert spec.rand().is_nested
+    assert [part.shape for part in spec.rand((4,))] == [(4, 2), (4, 3)]
+    assert not spec.is_in(torch.zeros(2, 2))
+    assert not spec.is_in(torch.zeros(3, 2))
+
+
+def test_a_failed_edit_of_a_stack_changes_no_member():
+    spec = agents()
+    spec[1].lock_()
+    with pytest.raises(RuntimeError, match="locked"):
+        spec["new"] = ts.Unbounded((2,))
+    assert "new" not in spec[0]
+
+
+def test_consolidating_gives_every_member_every_key():
+    spec = torch.stack([ts.Composite(a=ts.Bounded(0, [1, 2])), ts.Composite()])
+    assert ts.contains_lazy_spec(ts.Composite(agents=spec))
+    assert not ts.check_no_exclusive_keys(spec)
+    filled = ts.consolidate_spec(spec)
+    assert ts.check_no_exclusive_keys(filled)
+    assert (filled[0], filled[1]["a"].shape) == (spec[0], (0,))
+
+
+def test_a_choice_holds_for_a_whole_sample_but_not_for_a_batch():
+    spec = ts.Choice([ts.Bounded(0, 1, ()), ts.Bounded(5, 6, ())]).expand(3)
+    high = spec.rand((200,)) > 2
+    assert (high.all(1) | ~high.any(1)).all()
+    assert 60 < high[:, 0].sum() < 140
+    assert not spec.is_in(torch.tensor([0.5, 5.5, 5.5]))
+    assert spec.project(torch.tensor([[0.5, 5.5, 5.5], [2, 2, 2]])).tolist() == [
+        [5, 5.5, 5.5],
+        [1, 1, 1],
+    ]
+
+
+def test_a_choice_of_data_samples_and_checks_it():
+    spec = ts.Choice([NonTensorData("a"), NonTensorData("b")])
+    batch = spec.rand((40,))
+    assert set(batch.tolist()) == {"a", "b"}
+    assert spec.is_in(batch)
+    assert spec.valid(NonTensorStack("a", "c", "b")).tolist() == [True, False, True]
+    assert "value[1] = 'c' is in none" in str(spec.check(NonTensorStack("a", "c")))
+
+
+def test_a_choice_of_composites_may_differ_in_keys():
+    spec = ts.Choice([ts.Composite(a=ts.Categorical(2)), ts.Composite(b=ts.Bounded(0, 1, (2,)))])
+    assert spec.is_in(spec.rand((20,)))
+    assert "is in none of the choices" in str(spec.check({"a": torch.tensor(2)}))
+
+
+def test_a_stack_inside_a_composite_is_a_full_entry():
+    spec = ts.Composite(agents=agents())
+    assert not spec.is_in({})
+    assert spec.is_in(spec.project(spec.zero()))
+    lists = ts.Composite(seen=ts.Sequence(ts.Binary(2), 3), data_cls=dict)
+    assert ts.StackedComposite(lists, lists).is_in(lists.expand(2).rand((4,)))

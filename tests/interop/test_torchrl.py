@@ -1,0 +1,120 @@
+"""Converting to and from TorchRL's specs, and running TorchRL itself on ours."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchrl.data as rl
+from hypothesis import given
+from tensordict import NonTensorData, NonTensorStack
+
+import tensorspecs as ts
+from tensorspecs.interop.torchrl import install
+from tensorspecs.testing import TENSOR_KINDS, specs
+
+MASK = torch.tensor([[True, False, True, True, False], [False, True, False, False, True]])
+
+
+def provisional(m):
+    spec = m.Categorical(-1)
+    spec.set_provisional_n(4)
+    return spec
+
+
+def agent(m, n):
+    return m.Composite(obs=m.Unbounded((2, n)), shape=(2,))
+
+
+BUILDERS = {
+    "Bounded": lambda m: m.Bounded(-1, torch.arange(3.0), dtype=torch.float64),
+    "dynamic": lambda m: m.Bounded(0, 9, (-1, 2), dtype=torch.uint8),
+    "Unbounded": lambda m: m.Unbounded((2,), "meta", torch.int32),
+    "Categorical": lambda m: m.Categorical(5, (2,), mask=MASK),
+    "provisional": provisional,
+    "MultiCategorical": lambda m: m.MultiCategorical(
+        [2, 3], (2, 2), mask=MASK, remove_singleton=False
+    ),
+    "n-d nvec": lambda m: m.MultiCategorical([[2, 3], [4, 5]]),
+    "OneHot": lambda m: m.OneHot(5, (2, 5), use_register=True, mask=MASK),
+    "MultiOneHot": lambda m: m.MultiOneHot([2, 3], (2, 5), dtype=torch.float32, mask=MASK),
+    "Binary": lambda m: m.Binary(3, dtype=torch.bool),
+    "NonTensor": lambda m: m.NonTensor((2, 3), example_data="text", feature_dims=1),
+    "Choice": lambda m: m.Choice([m.Categorical(2), m.Categorical(9)]),
+    "Choice of data": lambda m: m.Choice([NonTensorData("a"), NonTensorData("b")]),
+    "Choice of stacks": lambda m: m.Choice([NonTensorStack("a", "b"), NonTensorStack("c", "d")]),
+    "Composite": lambda m: m.Composite(
+        a=agent(m, 1), b=None, shape=(2,), names=["env"], device="cpu", step_mdp_static=True
+    ).lock_(),
+    "Stacked": lambda m: torch.stack([m.Unbounded((2, 3)), m.Unbounded((2, 4))], 1),
+    "StackedComposite": lambda m: torch.stack([agent(m, 3), agent(m, 4)], 1),
+}
+
+
+@pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+def test_each_kind_converts_both_ways(build):
+    ours, theirs = build(ts), build(rl)
+    for converted in (ts.from_torchrl(theirs), ts.from_torchrl(ts.to_torchrl(ours))):
+        assert converted == ours
+        assert repr(converted) == repr(ours)
+    assert ts.to_torchrl(ours) == theirs
+
+
+@given(
+    specs([kind for kind in TENSOR_KINDS if kind != "Simplex"]).filter(
+        lambda s: "start" not in repr(s)
+    )
+)
+def test_a_generated_spec_survives_the_trip(spec):
+    assert ts.from_torchrl(ts.to_torchrl(spec)) == spec
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (ts.Categorical(3, start=1), "start at 0"),
+        (ts.MultiCategorical([2, 3], start=[0, 1]), "start at 0"),
+        (ts.Graph(ts.Binary(2)), "Graph"),
+        (ts.Composite(data_cls=dict), "data_cls=dict"),
+    ],
+)
+def test_what_torchrl_cannot_express_is_named_by_key(spec, cause):
+    with pytest.raises(ts.SpecError, match=f"arm.part: TorchRL has no way .*{cause}"):
+        ts.to_torchrl(ts.Composite({("arm", "part"): spec}))
+
+
+def test_a_late_install_says_so_and_changes_nothing():
+    finders = list(sys.meta_path)
+    with pytest.raises(RuntimeError, match="before importing"):
+        install()
+    assert sys.meta_path == finders
+    assert rl.Bounded is not ts.Bounded
+
+
+def test_an_untested_release_is_refused(tmp_path):
+    (tmp_path / "torchrl-0.99.0.dist-info").mkdir()
+    (tmp_path / "torchrl-0.99.0.dist-info/METADATA").write_text("Name: torchrl\nVersion: 0.99.0\n")
+    command = [sys.executable, "-m", "tensorspecs.interop.torchrl", "-m", "this"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "but 0.99.0 is installed" in run.stderr
+
+
+@pytest.fixture(scope="module")
+def output():
+    script = Path(__file__).with_name("torchrl_program.py")
+    command = [sys.executable, "-m", "tensorspecs.interop.torchrl", script]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.splitlines()
+
+
+def test_an_unchanged_torchrl_program_runs_on_our_specs(output):
+    ours = "tensorspecs.kinds.bounded"
+    assert output[-4:] == [
+        f"transformed: {ours} (12,) 20",
+        "masked: [0, 1, 2, 3]",
+        f"workers: ['{ours}', '{ours}'] (2, 3)",
+        "ppo: 2 updates, weights changed True",
+    ]

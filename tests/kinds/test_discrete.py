@@ -1,0 +1,115 @@
+"""The categorical and one-hot kinds."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+
+import tensorspecs as ts
+from tensorspecs.testing import specs
+
+
+@given(specs(["Categorical", "OneHot", "MultiCategorical", "MultiOneHot"]))
+def test_conversion_keeps_members_masks_and_start(spec):
+    value = spec.rand((3,))
+    if isinstance(spec, ts.OneHot):
+        assert spec.to_categorical_spec().is_in(spec.to_categorical(value))
+        assert spec.to_categorical_spec().to_one_hot_spec().to(spec.dtype) == spec
+    elif not isinstance(codes := spec.to_one_hot_spec(), ts.Stacked):
+        assert codes.is_in(spec.to_one_hot(value))
+        assert codes.to_categorical(spec.to_one_hot(value)).tolist() == value.long().tolist()
+        assert codes.to_categorical_spec().to(spec.dtype) == spec
+
+
+def test_start_is_respected_everywhere():
+    spec = ts.Categorical(3, start=10, mask=[1, 0, 1])
+    assert spec.enumerate().tolist() == [10, 11, 12]
+    assert spec.enumerate(use_mask=True).tolist() == [10, 12]
+    assert spec.project(torch.tensor([0, 11.2, 99, torch.nan])).tolist() == [10, 12, 12, 10]
+    assert spec.index(torch.tensor(12), torch.tensor([0.1, 0.2, 0.5])).tolist() == [0.5]
+    assert spec.to_one_hot_spec().encode(12).tolist() == [False, False, True]
+
+
+def test_an_unknown_n_comes_from_a_provisional_one_or_a_mask():
+    spec = ts.Categorical(-1)
+    assert spec.is_in(torch.tensor(10**9))
+    with pytest.raises(RuntimeError, match="set_provisional_n"):
+        spec.rand()
+    assert spec.rand(mask=[0, 0, 1]) == spec.project(torch.tensor(7), [0, 0, 1]) == 2
+    assert not spec.is_in(torch.tensor(3), [0, 0, 1])
+    spec.set_provisional_n(2)
+    assert (spec.n, spec.space.n, set(spec.expand(99).rand().tolist())) == (2, -1, {0, 1})
+
+
+@pytest.mark.parametrize(
+    "spec", [ts.Categorical(0), ts.OneHot(0), ts.MultiCategorical([2, 0]), ts.MultiOneHot([2, 0])]
+)
+def test_no_categories_build_but_have_no_member(spec):
+    assert spec.cardinality() == len(spec.enumerate()) == 0
+    assert not spec.is_in(spec.zero())
+    for call in (spec.rand, lambda: spec.project(spec.zero())):
+        with pytest.raises(ts.SpecError, match="no categories"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ts.Categorical(-2),
+        lambda: ts.Categorical(3, dtype=torch.bool),
+        lambda: ts.Categorical(3, (2,), mask=torch.ones(4, 3).bool()),
+        lambda: ts.Categorical(2, start=2**63 - 1),
+        lambda: ts.MultiCategorical([2, -1]),
+        lambda: ts.MultiCategorical([2, 2.5]),
+        lambda: ts.MultiCategorical([2, 3], (3,)),
+        lambda: ts.MultiCategorical([[2, 3], [3, 2]], mask=[1] * 5),
+        lambda: ts.MultiOneHot([2, 3], start=[1, 2, 3]),
+        lambda: ts.OneHot(3, (3, 2)),
+        lambda: ts.Binary(3, (2,)),
+    ],
+)
+def test_an_impossible_spec_is_refused(build):
+    with pytest.raises(ts.SpecError):
+        build()
+
+
+def test_a_register_belongs_to_one_spec_and_is_saved():
+    spec, other = (ts.MultiOneHot([2, 2], use_register=True) for _ in range(2))
+    code = spec.encode(["left", "fast"])
+    assert other.encode(["right", "slow"]).equal(code)
+    spec.encode(["right", "fast"])
+    with pytest.raises(AssertionError, match="no code is left for 'up'"):
+        spec.encode(["up", "slow"])
+    assert spec.space[1].register == {"fast": 0}
+    assert pickle.loads(pickle.dumps(spec)).to_numpy(code).tolist() == ["left", "fast"]
+
+
+def test_index_picks_each_rows_own_columns():
+    table = torch.arange(10).view(2, 5)
+    moves, multi = torch.tensor([[1, 0], [0, 2]]), ts.MultiCategorical([2, 3])
+    assert multi.index(moves, table).tolist() == [[1, 2], [5, 9]]
+    assert multi.to_one_hot_spec().index(multi.to_one_hot(moves), table).tolist() == [
+        [1, 2],
+        [5, 9],
+    ]
+    assert ts.OneHot(5).index(ts.OneHot(5).encode([4, 0]), table).tolist() == [[4], [5]]
+
+
+def test_a_scalar_nvec_has_no_dim():
+    spec = ts.MultiCategorical(5)
+    assert (spec.shape, spec.rand().shape, ts.MultiCategorical([5]).rand().shape) == ((), (), (1,))
+    assert spec.expand(3)[0] == spec
+
+
+def test_a_binary_lists_every_vector():
+    assert ts.Binary(2).enumerate().tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]]
+
+
+def test_types_are_those_of_torchrl_and_gymnasium():
+    assert all(
+        isinstance(spec, ts.Categorical) for spec in (ts.Binary(2), ts.MultiCategorical([2]))
+    )
+    assert type(ts.Categorical(3).to_numpy(torch.tensor(1))) is np.int64
+    assert [box.n for box in ts.MultiCategorical([2, 3]).space] == [2, 3]
