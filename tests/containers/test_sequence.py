@@ -79,6 +79,7 @@ def test_items_may_be_teams_of_unlike_agents():
     value = spec.project(spec.encode([(team,), ()], batch_dims=1))
     assert value["items"][..., 1]["a"].tolist() == [[[2, 2], [0, 0]], [[0, 0], [0, 0]]]
     assert spec.is_in(value)
+    assert spec.to_numpy(value)[0][0]["a"][1].tolist() == [2, 2]
     sample = spec.rand(20)
     assert torch.equal(sample["items"][..., 0]["a"].count_nonzero((1, 2)), sample["length"])
 

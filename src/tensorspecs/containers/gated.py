@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.containers.padding import blend, collate, grow, moved, over, slots_of
+from tensorspecs.containers.padding import blend, collate, grow, moved, over, slots_of, unwrapped
 from tensorspecs.containers.record import Record, common_device
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
@@ -24,7 +24,6 @@ from tensorspecs.core.trees import (
     length,
     names_of,
     nest,
-    plain,
     require_tree,
     take,
 )
@@ -255,8 +254,8 @@ class Gated(Record):
         if safe:
             self.assert_is_in(val)
         require_tree(val)
-        # One transfer for the whole batch, and dicts, which are much quicker to index.
-        val = plain(moved({name: self._required(val, name) for name in self._entries()}, HOST))
+        given = {name: self._required(val, name) for name in self._entries()}
+        val = unwrapped(moved(given, HOST))  # one transfer, rather than one for each row
         return self._decode_rows(val, self._extent(val) or ())
 
     def _decode_rows(self, val: Any, batch: Shape) -> Any:

@@ -57,6 +57,13 @@ def moved(x: Any, device: torch.device) -> Any:
     return tensordict(entries, x.shape, x.device and device) if is_batched_tree(x) else entries
 
 
+def unwrapped(x: Any) -> Any:
+    """A value with dicts, which are much quicker to index, in place of its dense TensorDicts."""
+    if not is_tree(x) or _is_lazy(x):
+        return x
+    return {name: unwrapped(entry(x, name)) for name in names_of(x)}
+
+
 def blend(live: Tensor, new: Any, old: Any = None) -> Any:
     """`new` in the live slots, and elsewhere `old`, or zeros."""
     if isinstance(new, Tensor):
