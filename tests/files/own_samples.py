@@ -28,6 +28,8 @@ def every_kind():
     registerings.encode([40, 50])
     bit = ts.Binary(shape=(), dtype=torch.bool).expand(2)
     bit.update_mask([True, False])
+    bits = ts.Binary(2)
+    bits.n_is_shape = True
     arm = {
         "z": ts.Bounded(-(2**63), [[2**63 - 1], [2**53 + 1]], (2, 3), dtype=torch.int64),
         "a": ts.MultiCategorical(4, start=1).expand(2),
@@ -50,7 +52,7 @@ def every_kind():
         "NonTensor": ts.NonTensor((2, 3), "cpu", torch.int8, {"task": ["lift", 2]}, feature_dims=1),
         "OneHot": registering,
         "OneOf": ts.OneOf([ts.Categorical(4), ts.Bounded(-1, 1, (2,))]).expand(3),
-        "Sequence": ts.Sequence(ts.Binary(2), max_len=5, stack=True),
+        "Sequence": ts.Sequence(bits, max_len=5, stack=True),
         "Simplex": ts.Simplex(3, dtype=torch.bfloat16),
         "Stacked": torch.stack([ts.Bounded(0, 1, (2,)), ts.Bounded(0, 2, (2,))], 1),
         "StackedComposite": torch.stack(agents).lock_(),

@@ -57,7 +57,10 @@ def _portable(name: str, value: Any) -> Any:
     """A static value in a form that the weights-only loader accepts, if it has one."""
     if name == "shape":
         return tuple(value)
-    return "dict" if name == "data_cls" and value is dict else value
+    tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None)
+    if name == "data_cls" and (value is dict or value is tensordict):
+        return value.__name__
+    return value
 
 
 def rebuild(version: object, kind: object, fields: object, extras: object) -> "Declared":

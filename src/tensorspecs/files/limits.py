@@ -10,5 +10,5 @@ MAX_LEVELS = 64
 MAX_DIMS = 64
 #: The most levels of brackets. A level of specs takes up to three.
 MAX_BRACKETS = 3 * MAX_LEVELS + MAX_DIMS
-#: The most values in data that may repeat its parts by reference, as YAML's aliases do.
+#: The most values that data may repeat by reference, as YAML's aliases and pickles do.
 MAX_VALUES = 2**24

@@ -14,7 +14,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import Number, cast_number
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.params import Kept
-from tensorspecs.core.shapes import Shape, as_sizes
+from tensorspecs.core.shapes import Shape
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_DIMS
 
@@ -84,23 +84,30 @@ def read_sizes(value: object) -> Shape:
 def read_array(value: object, dtype: torch.dtype, side: int | None) -> Kept:
     """A number or a tensor that holds the values exactly, to be cast to `dtype` afterwards."""
     if isinstance(value, dict) and value.keys() == {EMPTY}:
-        shape = as_sizes(value[EMPTY])
+        shape = read_sizes(value[EMPTY])
         if 0 not in shape or min(shape) < 0 or len(shape) > MAX_DIMS:
             raise LoadError(f"{brief(shape)} is not the shape of an empty array")
         return torch.empty(shape, dtype=dtype, device=HOST)
     if not isinstance(value, list):
         return read_number(value)
     shape, flat = _flatten(value)
-    if not set(map(type, flat)) <= {bool, int, float}:
-        flat = list(map(read_number, flat))
     types = set(map(type, flat))
+    if not types <= {bool, int, float}:
+        flat = list(map(read_number, flat))
+        types = set(map(type, flat))
+    if types == {bool}:
+        return _tensor(flat, np.bool_, shape)
     if float not in types and min(flat, default=0) >= -(2**63) and max(flat, default=0) < 2**63:
-        return torch.from_numpy(np.array(flat, np.int64)).reshape(shape)
+        return _tensor(flat, np.int64, shape)
     if int not in types or dtype.is_floating_point:
-        return torch.from_numpy(np.array(flat, np.float64)).reshape(shape)
+        return _tensor(flat, np.float64, shape)
     # No one array type holds both 2**63 - 1 and a float.
     whole = [read_whole(x) if side is None else cast_number(x, dtype, side) for x in flat]
-    return torch.from_numpy(np.array(whole, np.int64)).reshape(shape)
+    return _tensor(whole, np.int64, shape)
+
+
+def _tensor(flat: list[Any], dtype: type, shape: Shape) -> Tensor:
+    return torch.from_numpy(np.array(flat, dtype).reshape(shape))
 
 
 def _flatten(rows: list[Any]) -> tuple[Shape, list[Any]]:

@@ -13,19 +13,22 @@ from tensorspecs.files.limits import MAX_BRACKETS, MAX_VALUES
 def as_plain(data: Any) -> Any:
     """A copy of any mappings and sequences, refused if it would be past the limits."""
     done: dict[int, tuple[Any, Any, int]] = {}
+    repeated = 0
 
     def convert(value: Any, level: int) -> tuple[Any, int]:
         """The plain value, and how many values it stands for. What repeats is converted once."""
+        nonlocal repeated
         if value is None or type(value) in (bool, int, float, str):
             return value, 1
-        if id(value) not in done:
-            if level > MAX_BRACKETS:
-                raise LoadError(f"it has more than {MAX_BRACKETS} levels, or holds itself")
+        if id(value) in done:
+            repeated += done[id(value)][2]
+            if repeated > MAX_VALUES:
+                raise LoadError(f"it repeats more than {MAX_VALUES:,} values, which is the limit")
+        elif level > MAX_BRACKETS:
+            raise LoadError(f"it has more than {MAX_BRACKETS} levels, or holds itself")
+        else:
             done[id(value)] = (value, *convert_anew(value, level + 1))  # which keeps the id taken
-        _, plain, count = done[id(value)]
-        if count > MAX_VALUES:
-            raise LoadError(f"it stands for more than {MAX_VALUES:,} values, which is the limit")
-        return plain, count
+        return done[id(value)][1:]
 
     def convert_anew(value: Any, level: int) -> tuple[Any, int]:
         if isinstance(value, torch.dtype | torch.device):

@@ -1,12 +1,14 @@
 """A spec from plain data, read by walking the declaration of its kind."""
 
 from collections.abc import Iterator
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
 from tensorspecs.core.declared import Declared
+from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.params import Param
@@ -19,6 +21,8 @@ from tensorspecs.files.limits import MAX_LEVELS, VERSION
 from tensorspecs.files.numbers import read_array, read_number, read_sizes, read_whole
 
 _TOP = Surroundings()
+#: The fields whose defaults follow from the kind and the container.
+_COMMON = ("shape", "dtype", "device")
 #: Torch's other names for dtypes, but for `float` and `int`, which mean something else to NumPy.
 _DTYPE_ALIASES = {"half": "float16", "double": "float64", "long": "int64"}
 
@@ -55,15 +59,17 @@ def _kind(data: Any) -> type[Declared]:
     if KIND_KEY not in data:
         raise LoadError(f'a spec needs a "kind", but this has only the keys {brief(list(data))}')
     name = data[KIND_KEY]
-    cls = find_kind(name) if isinstance(name, str) else None
+    cls = find_kind(name.strip()) if isinstance(name, str) else None
     if cls is None:
         cause = unknown("kind", name, KINDS)
         raise LoadError(f"{cause} (a kind of your own needs register_kind before loading)")
     allowed, needed = members(cls)
-    for extra in (key for key in data if key not in allowed and key not in (KIND_KEY, VERSION_KEY)):
-        raise LoadError(unknown(f"{cls.__name__} field", extra, allowed))
-    for missing in (key for key in needed if key not in data):
-        raise LoadError(f"this {cls.__name__} needs a value for {missing}")
+    for key in data:
+        if key not in allowed and key != KIND_KEY and key != VERSION_KEY:
+            raise LoadError(unknown(f"{cls.__name__} field", key, allowed))
+    for key in needed:
+        if key not in data:
+            raise LoadError(f"this {cls.__name__} needs a value for {key}")
     return cls
 
 
@@ -73,7 +79,7 @@ def members(cls: type[Declared]) -> tuple[list[str], list[str]]:
     needed = [
         name
         for name, field in cls._fields.items()
-        if field.default is REQUIRED and name not in ("shape", "dtype", "device")
+        if field.default is REQUIRED and name not in _COMMON
     ]
     return [*cls._fields, *["n"] * implied.takes_n(cls)], needed
 
@@ -99,7 +105,7 @@ def _own_values(
     fields, values, name = cls._fields, dict[str, Any](), "dtype"
     try:
         if "dtype" in fields and data.get("dtype") is not None:
-            values["dtype"] = _dtype(data["dtype"])
+            values["dtype"] = _dtype(_name(data["dtype"]))
         elif "dtype" in fields and fields["dtype"].default is REQUIRED:
             values["dtype"] = implied.implied_dtype(cls)
         if "device" in fields and device is not None:
@@ -108,13 +114,10 @@ def _own_values(
             field = fields.get(name)
             if field is None or name in values or isinstance(field, Child):
                 continue
-            # For a shape, a dtype or a device that a spec must have, null is as good as nothing.
-            if (
-                value is not None
-                or field.default is None
-                or name not in ("shape", "dtype", "device")
-            ):
-                values[name] = field.read(_value(field, value, values.get("dtype")))
+            if value is not None:
+                values[name] = _value(field, value, values.get("dtype"))
+            elif name not in _COMMON or field.default is None:  # else null is as good as nothing
+                values[name] = field.read(None)
         if "n" in data and implied.takes_n(cls):
             name, n = "n", read_whole(data["n"])
             if values.setdefault("shape", as_shape(n))[-1:] != (n,):
@@ -124,40 +127,42 @@ def _own_values(
     return values
 
 
-def _dtype(name: object) -> torch.dtype:
-    if isinstance(name, str):
-        bare = name.strip().lower().rpartition(".")[2]  # torch.float32, np.float32
-        try:
-            return as_dtype(_DTYPE_ALIASES.get(bare, bare))
-        except TypeError:
-            pass
-    raise LoadError(unknown("dtype", name, map(dtype_name, RANGES)))
-
-
 def _value(field: Field, value: Any, dtype: Any) -> Any:
     """What to give a field for a value in JSON's terms."""
-    if value is None:
-        return None
     if isinstance(field, Param):
         return read_array(value, torch.int64 if field.side is None else dtype, field.side)
     if field.name == "device":
-        return _device(value)
-    if isinstance(field, Static):
-        if field.reader in (as_shape, as_sizes):
-            return read_sizes(value)
-        if field.reader is int:
-            return read_whole(value)
-        if field.reader is float:
-            return read_number(value)
+        return _device(_name(value))
+    reader = field.reader if isinstance(field, Static) else None
+    if reader is int:
+        return read_whole(value)
+    if reader is float:
+        return read_number(value)
+    if reader is as_shape or reader is as_sizes:
+        return reader(read_sizes(value))
+    field.read(value)  # here an error still has its field
     return value
 
 
-def _device(name: object) -> torch.device:
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise LoadError(f"expected a name in quotes, got {brief(value)}")
+    return value.strip().lower()
+
+
+@lru_cache
+def _dtype(name: str) -> torch.dtype:
+    bare = name.rpartition(".")[2]  # torch.float32, np.float32
     try:
-        if isinstance(name, str) and str(device := torch.device(name.lower())) == name.lower():
-            return device
-    except (RuntimeError, ValueError):
-        pass
+        return as_dtype(_DTYPE_ALIASES.get(bare, bare))
+    except TypeError:
+        raise LoadError(unknown("dtype", name, map(dtype_name, RANGES))) from None
+
+
+def _device(name: str) -> torch.device:
+    with suppress(RuntimeError, ValueError):
+        if str(device := torch.device(name)) == name:  # torch wraps a large index around
+            return as_device(device)
     raise LoadError(
         f'expected a device such as "cpu" or "cuda:0", got {brief(name)}; '
         "correct it, or load with device="

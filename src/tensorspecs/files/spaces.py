@@ -12,7 +12,7 @@ import torch
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.files.errors import LoadError, brief, located, unknown
 from tensorspecs.files.limits import MAX_LEVELS
-from tensorspecs.files.numbers import read_array
+from tensorspecs.files.numbers import EMPTY, read_array
 from tensorspecs.files.text import loads
 
 Data = dict[str, Any]
@@ -79,7 +79,8 @@ def _space(data: Any, level: int) -> Data:
         return _SHORTHANDS[name](fields["value"])
     _check_fields(name, fields, *_FIELDS[name])
     if name == "MultiBinary":
-        return {KIND_KEY: "Binary", "shape": fields["n"]}
+        n = fields["n"]
+        return {KIND_KEY: "Binary", "shape": n, "n_is_shape": isinstance(n, list) and len(n) == 1}
     return _box(fields) if name == "Box" else {KIND_KEY: _KINDS[name], **fields}
 
 
@@ -111,6 +112,8 @@ def _box(fields: Data) -> Data:
         except (ValueError, OverflowError, RuntimeError) as error:
             raise located(error, field=name) from None
         endless.append(bool(bound.numel() and (bound == end).all()))
+        if not bound.numel():  # its lists stop at the first empty dim
+            fields[name] = {EMPTY: fields["shape"]}
     if all(endless):
         return {KIND_KEY: "Unbounded", "shape": fields["shape"], "dtype": fields.get("dtype")}
     return {KIND_KEY: "Bounded", **fields}

@@ -2,7 +2,10 @@
 
 import io
 import re
+from collections.abc import Callable
 from importlib import import_module
+from operator import is_
+from types import FunctionType
 from typing import IO, Any
 
 import torch
@@ -33,22 +36,35 @@ def read_checkpoint(file: IO[bytes], device: torch.device | None) -> Any:
     if any(name.startswith("tensordict.") for name in survey.names):
         import_module("tensordict")  # which puts its classes on torch's allow-list
     if survey.names & torchrl.KINDS.keys():
-        # The tensors in TorchRL's specs say nothing of whether a device is needed, so look first.
-        stored_on: set[str] = set()
-
-        def to_host(storage: Any, location: str) -> Any:
-            stored_on.add(location)
-            return storage
-
-        resolver = _Resolver(device, size)
-        content = resolver.resolve(_load(file, survey, to_host))
-        at_home = stored_on <= {"cpu"} if device is None else device == HOST
-        if at_home or not resolver.met_placed:
-            return content
-    elif _RESTORE not in survey.names:
+        return _with_torchrl(file, survey, device, size)
+    if _RESTORE not in survey.names:
         _load(file, survey, "meta")  # what cannot be loaded at all is the better thing to report
         raise LoadError("this torch.save file holds no spec; open it with torch.load")
-    return _Resolver(device, size).resolve(_load(file, survey, device))
+    return _Resolver(device).resolve(_load(file, survey, device))
+
+
+def _with_torchrl(file: IO[bytes], survey: Survey, device: torch.device | None, size: int) -> Any:
+    """Read the specs on the host, and read again only if the rest belongs somewhere else."""
+    stored_on: set[str] = set()
+    specs: list[TensorSpec] = []
+
+    def to_host(storage: Any, location: str) -> Any:
+        stored_on.add(location)
+        return storage
+
+    def convert(stored: StandIn) -> Any:
+        specs.append(converter.spec(stored))
+        return specs[-1]
+
+    payloads = _Resolver(device, lambda stored: converter.spec(stored))
+    converter: torchrl.Converter = torchrl.Converter(device, size, payloads.resolve)
+    resolver = _Resolver(device, convert)
+    content = resolver.resolve(_load(file, survey, to_host))
+    at_home = stored_on <= {"cpu"} if device is None else device == HOST
+    if at_home or not resolver.met_placed:
+        return content
+    del content, resolver
+    return _Resolver(device, lambda _: specs.pop(0)).resolve(_load(file, survey, device))
 
 
 def _load(file: IO[bytes], survey: Survey, map_location: Any) -> Any:
@@ -87,11 +103,13 @@ def _unknown(name: str, *key: str) -> LoadError:
 class _Resolver:
     """Replaces the stand-ins in freshly loaded objects, in place wherever that is possible."""
 
-    def __init__(self, device: torch.device | None, file_size: int) -> None:
+    def __init__(
+        self, device: torch.device | None, convert: Callable[[StandIn], Any] | None = None
+    ) -> None:
         #: Whether anything but TorchRL's specs has a device.
         self.met_placed = False
         self._device = device
-        self._converter = torchrl.Converter(device, file_size, self.resolve)
+        self._convert = convert
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def resolve(self, value: Any) -> Any:
@@ -107,8 +125,8 @@ class _Resolver:
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, StandIn):
-            if value.name in torchrl.KINDS:
-                return self._converter.spec(value)
+            if value.name in torchrl.KINDS and self._convert:
+                return self._convert(value)
             array = as_ndarray(value)
             if array is None:
                 raise LoadError(f"it holds a {value.name} that is part of no spec or array")
@@ -117,11 +135,11 @@ class _Resolver:
             raise LoadError(f"it holds {value.name} itself, which is code rather than data")
         if isinstance(value, tuple):
             items = [self._part(position, item) for position, item in enumerate(value)]
-            return tuple(items) if type(value) is tuple else value
+            return value if all(map(is_, items, value)) else getattr(value, "_make", tuple)(items)
         if isinstance(value, list | dict):
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 value[key] = self._part(key, item)
-        if hasattr(value, "__dict__") and not callable(value):
+        if hasattr(value, "__dict__") and not isinstance(value, type | FunctionType):
             self.resolve(vars(value))
         self.met_placed |= isinstance(value, Tensor | TensorSpec)
         return value.to(self._device) if isinstance(value, TensorSpec) else value

@@ -40,7 +40,7 @@ def allowing(entries: Iterable[tuple[Any, str]]) -> Iterator[None]:
     """Put entries on torch's allow-list, and afterwards leave the list as it was."""
     with _LOADING:
         before = serialization.get_safe_globals()
-        added = [entry for entry in entries if entry not in before]
+        added = [entry for entry in entries if entry not in before and entry[0] not in before]
         names = {name for _, name in added}
         rivals = [entry for entry in before if _name(entry) in names]
         # Of two entries for one name torch picks either. Leaving its context removes entries.
