@@ -1,43 +1,187 @@
-"""Specs for the tensors of reinforcement learning: shape, dtype, device and allowed values."""
+"""Specs for the tensors of reinforcement learning: shape, dtype, device and allowed values.
+
+Each name loads on first use, so the command line starts without torch and nobody pays for a
+layer that they do not need. Every name listed here is kept in all later releases.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorspecs._unpickle import allow_in_torch_load
+from tensorspecs import _unpickle
 
 __version__ = "0.1.0"
 
-if TYPE_CHECKING:
-    from tensorspecs._api import *  # noqa: F403
-else:
-    # The public names load on first use, so that the command line starts without torch.
+__all__ = [
+    "Binary",
+    "BinaryBox",
+    "Bounded",
+    "BoundedContinuous",
+    "BoundedDiscrete",
+    "Box",
+    "BoxList",
+    "Categorical",
+    "CategoricalBox",
+    "Choice",
+    "Composite",
+    "ContinuousBox",
+    "Diff",
+    "Difference",
+    "Fault",
+    "Graph",
+    "Leaf",
+    "LoadError",
+    "MultiCategorical",
+    "MultiOneHot",
+    "NonTensor",
+    "OneHot",
+    "OneOf",
+    "Param",
+    "Report",
+    "Sequence",
+    "Simplex",
+    "SpecError",
+    "Stacked",
+    "StackedComposite",
+    "Static",
+    "TensorSpec",
+    "Text",
+    "Tuple",
+    "Unbounded",
+    "UnboundedContinuous",
+    "UnboundedDiscrete",
+    "Unread",
+    "Violation",
+    "check_dataset",
+    "check_no_exclusive_keys",
+    "consolidate_spec",
+    "contains_lazy_spec",
+    "diff",
+    "distribution",
+    "feature_dim",
+    "from_dict",
+    "from_dm_env",
+    "from_features",
+    "from_gymnasium",
+    "from_json",
+    "from_pettingzoo",
+    "from_torchrl",
+    "from_unit",
+    "infer",
+    "json_schema",
+    "load",
+    "pad",
+    "param_dim",
+    "register_gymnasium",
+    "register_kind",
+    "save",
+    "to_dict",
+    "to_dm_env",
+    "to_features",
+    "to_gymnasium",
+    "to_json",
+    "to_torchrl",
+    "to_unit",
+    "unpad",
+]
 
-    _HOMES = {
-        "files": "LoadError from_dict from_json load register_kind save to_dict to_json json_schema",
-        "interop.gymnasium": "from_gymnasium to_gymnasium register_gymnasium",
-        "interop.dm_env": "from_dm_env to_dm_env",
-        "interop.pettingzoo": "from_pettingzoo",
-        "interop.torchrl": "from_torchrl to_torchrl",
-        "containers.ragged": "pad unpad",
-        "audit": "Difference Diff check_dataset diff infer",
-        "policy": "distribution feature_dim from_features from_unit param_dim to_features to_unit",
-    }
+if TYPE_CHECKING:
+    from tensorspecs.audit import Diff, Difference, check_dataset, diff, infer
+    from tensorspecs.containers import (
+        Choice,
+        Composite,
+        Graph,
+        OneOf,
+        Sequence,
+        Stacked,
+        StackedComposite,
+        Tuple,
+        check_no_exclusive_keys,
+        consolidate_spec,
+        contains_lazy_spec,
+    )
+    from tensorspecs.containers.ragged import pad, unpad
+    from tensorspecs.core.errors import SpecError
+    from tensorspecs.core.fields import Static
+    from tensorspecs.core.leaf import Leaf
+    from tensorspecs.core.params import Param
+    from tensorspecs.core.report import Fault, Report, Unread, Violation
+    from tensorspecs.core.spec import TensorSpec
+    from tensorspecs.files import (
+        LoadError,
+        from_dict,
+        from_json,
+        json_schema,
+        load,
+        register_kind,
+        save,
+        to_dict,
+        to_json,
+    )
+    from tensorspecs.interop.dm_env import from_dm_env, to_dm_env
+    from tensorspecs.interop.gymnasium import from_gymnasium, register_gymnasium, to_gymnasium
+    from tensorspecs.interop.pettingzoo import from_pettingzoo
+    from tensorspecs.interop.torchrl import from_torchrl, to_torchrl
+    from tensorspecs.kinds import (
+        Binary,
+        BinaryBox,
+        Bounded,
+        BoundedContinuous,
+        BoundedDiscrete,
+        Box,
+        BoxList,
+        Categorical,
+        CategoricalBox,
+        ContinuousBox,
+        MultiCategorical,
+        MultiOneHot,
+        NonTensor,
+        OneHot,
+        Simplex,
+        Text,
+        Unbounded,
+        UnboundedContinuous,
+        UnboundedDiscrete,
+    )
+    from tensorspecs.policy import (
+        distribution,
+        feature_dim,
+        from_features,
+        from_unit,
+        param_dim,
+        to_features,
+        to_unit,
+    )
+else:
+    # From the lowest layer up, so that a name is found where it is defined.
+    _HOMES = (
+        "core.errors",
+        "core.fields",
+        "core.leaf",
+        "core.params",
+        "core.report",
+        "core.spec",
+        "kinds",
+        "containers",
+        "containers.ragged",
+        "policy",
+        "interop.dm_env",
+        "interop.gymnasium",
+        "interop.pettingzoo",
+        "interop.torchrl",
+        "files",
+        "audit",
+    )
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return getattr(import_module(f".{home}", __name__), name)
-        api = (
-            None if name.startswith("_") and name != "__all__" else import_module("._api", __name__)
-        )
-        if api is None or not (name == "__all__" or name in api.__all__):
+        if name not in __all__:
             raise AttributeError(f"module 'tensorspecs' has no attribute {name!r}")
-        globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
+        import_module("tensorspecs.containers")  # registers every kind, and torch.stack
+        homes = (import_module(f"tensorspecs.{home}") for home in _HOMES)
+        globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), "__version__"]
+        return [*__all__, "__version__"]
 
 
-allow_in_torch_load()
-del allow_in_torch_load
+_unpickle.allow_in_torch_load()
