@@ -63,7 +63,10 @@ def main(device):
             before, after = microseconds(small, large, device=device)
             yield name, before, after, after / before, allocated(large) / allocated(small)
 
-    table(["ten times the size", "before (µs)", "after (µs)", "time ratio", "memory ratio"], rows())
+    table(
+        ["ten times the size", "before (µs)", "after (µs)", "time ratio", "memory ratio"],
+        list(rows()),
+    )
     statements = ["import tensorspecs; tensorspecs.Bounded", "import torchrl.data"]
     table(
         ["after `import torch`", "seconds"],

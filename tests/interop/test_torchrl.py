@@ -107,12 +107,12 @@ def output():
     command = [sys.executable, "-m", "tensorspecs.interop.torchrl", script]
     run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
-    return run.stdout.splitlines()
+    return [line for line in run.stdout.splitlines() if line.partition(":")[0].isalpha()]
 
 
 def test_an_unchanged_torchrl_program_runs_on_our_specs(output):
     ours = "tensorspecs.kinds.bounded"
-    assert output[-4:] == [
+    assert output == [
         f"transformed: {ours} (12,) 20",
         "masked: [0, 1, 2, 3]",
         f"workers: ['{ours}', '{ours}'] (2, 3)",

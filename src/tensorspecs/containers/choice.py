@@ -2,7 +2,6 @@
 
 import math
 from functools import reduce
-from itertools import repeat
 from operator import and_, or_
 from typing import Any
 
@@ -19,7 +18,7 @@ from tensorspecs.core.registry import base_kind, built_in
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, broadcast
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import device_of, is_non_tensor, is_tree, join, length, take
+from tensorspecs.core.trees import device_of, is_non_tensor, join, length, take
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.non_tensor import Constant, nested, payloads
 
@@ -133,7 +132,7 @@ class Choice(TensorSpec):
         misses = [reduce(or_, [f.rows(len(lead), device) for f in found]) for found in judged]
         shown = nested(payloads(val), val.shape) if is_non_tensor(val) else val
         fault = Fault(reduce(and_, misses).expand(lead), "is in none of the choices")
-        return [*structure, Finding(fault, nested(repeat(...), lead) if is_tree(val) else shown)]
+        return [*structure, Finding(fault, shown)]
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
         """The nearest of the choices' projections. Other data is kept, or goes to the first."""

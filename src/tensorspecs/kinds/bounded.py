@@ -135,7 +135,7 @@ class Bounded(Interval):
         if not dtype.is_floating_point:
             return widen(x).clamp(low, high).to(dtype)
         if type(low) is float and -math.inf < low and high < math.inf:
-            return x.nan_to_num().clamp(low, high)  # infinities end at the bounds either way
+            return x.nan_to_num().clamp_(low, high)  # infinities end at the bounds either way
         return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
 
 

@@ -83,7 +83,7 @@ class MultiOneHot(OneHot):
             raise self._no_categories()
         sizes, offsets = self._groups(self.device)
         noise = uniform.words(self._index_shape(size), self.device, generator)
-        return self._ones_at(noise % sizes + offsets)
+        return self._ones_at(noise.remainder_(sizes).add_(offsets))
 
     def to_categorical_spec(self) -> "MultiCategorical":
         """The MultiCategorical of the same groups, mask and start."""

@@ -1,5 +1,6 @@
 """Data that is not a tensor, which tensordict carries as NonTensorData or NonTensorStack."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -40,8 +41,10 @@ def wrap_each(make: Callable[[], Any], batch: Shape, device: torch.device | None
 def payloads(wrapped: Any) -> Iterator[Any]:
     """The payload of every element of a batch, in row-major order."""
     if hasattr(wrapped, "tensordicts"):
-        for row in wrapped.unbind(0):
-            yield from payloads(row)
+        rows = wrapped.tolist()
+        for _ in range(wrapped.ndim - 1):
+            rows = itertools.chain.from_iterable(rows)
+        yield from rows
     else:
         yield from [wrapped.data] * math.prod(wrapped.shape)
 

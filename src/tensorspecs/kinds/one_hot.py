@@ -100,6 +100,11 @@ class OneHot(Discrete):
         return self._ones_at(index.unsqueeze(-1) if groups is None else index + groups.offsets)
 
     def _ones_at(self, columns: Tensor) -> Tensor:
+        if columns.ndim == 1 and is_readable(columns):  # one value is quicker to write in NumPy
+            flags = np.zeros(self.shape[-1], bool)
+            flags.put(columns.tolist(), True)
+            x = torch.from_numpy(flags)
+            return x if self.dtype is torch.bool else x.to(self.dtype)
         work = _WORK.get(self.dtype, self.dtype)
         x = columns.new_zeros(size=(*columns.shape[:-1], self.n), dtype=work).scatter(
             -1, columns, 1
@@ -143,13 +148,9 @@ class OneHot(Discrete):
         n = self.shape[-1]
         if n == 0:
             raise self._no_categories()
-        column = uniform.whole(0, n - 1, (*size[:-1], 1), torch.int64, self.device, generator)
-        if len(size) > 1 or not is_readable(column):
-            return self._ones_at(column)
-        flags = np.zeros(n, bool)  # one sample is quicker to write in NumPy
-        flags[column.item()] = True
-        x = torch.from_numpy(flags)
-        return x if self.dtype is torch.bool else x.to(self.dtype)
+        return self._ones_at(
+            uniform.whole(0, n - 1, (*size[:-1], 1), torch.int64, self.device, generator)
+        )
 
     def _faults(self, x: Tensor) -> list[Fault]:
         groups, ones = self._groups(x.device), x == 1

@@ -34,7 +34,8 @@ def range_test(low: Number, high: Number) -> Callable[[Tensor], bool]:
                 if not low <= value <= high:
                     return False
             return True
-        least, most = widen(x).aminmax()
+        x = widen(x)
+        least, most = x.aminmax() if x.numel() < MANY else (x.amin(), x.amax())
         return low <= least.item() and most.item() <= high
 
     return test
@@ -55,7 +56,9 @@ def bounds_test(low: Tensor, high: Tensor) -> Callable[[Tensor], bool]:
 
 def _extremes(rows: Tensor) -> Tensor:
     """Fewer rows with the same least and greatest values. Torch reduces wide rows much faster."""
-    fold = min(max(1024 // rows[0].numel(), 1), len(rows))
+    width = rows[0].numel()
+    unit = 64 // math.gcd(width, 64) if width < 4096 else 1  # and rows of whole vector registers
+    fold = min(unit * max(1024 // (unit * width), 1), len(rows))
     whole = len(rows) // fold * fold
     blocks = rows[:whole].unflatten(0, (-1, fold))
     return torch.cat([blocks.amin(0), blocks.amax(0), rows[whole:]])
