@@ -108,6 +108,7 @@ def test_a_whole_box_has_the_bounds_that_were_stored():
         (isaac("python", "Dict", value={"arm": BOX.replace("0.0", '"x"')}), "low of arm: expected"),
         (isaac("python", "Tuple", value=[THREE, BOX[:-9]]), "1: the JSON ends too early"),
         (isaac("python", "Discret", value=3), "did you mean 'Discrete'"),
+        (isaac("Python", "Discrete", value=3), "did you mean 'python'"),
         (isaac("gymnasium", "Discrete", n=3, strat=1), "did you mean 'start'"),
         (json.dumps({"observation_space": BOX, "action_space": "{}"}), "actions: expected a space"),
         (json.dumps({"total_episodes": 3}), "has no observation_space"),

@@ -205,6 +205,19 @@ def test_what_cannot_be_stored_is_an_error_when_saving(spec, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_pickles_keep_what_json_refuses():
+    assert through_torch(with_attribute()).unit == "m"
+    for spec in (Subclass(3), ts.Composite(data_cls=Observation), ts.NonTensor(example_data=(1,))):
+        assert_same(pickle.loads(pickle.dumps(spec)), spec)
+
+
+@pytest.mark.parametrize("name", ["rand", "shape", "_mask", "_edits", "__class__", 3])
+def test_a_pickle_cannot_replace_a_method_or_checked_state(name):
+    restore, (*call, _) = ts.Binary(2).__reduce__()
+    with pytest.raises(ts.SpecError, match="may not replace its attribute"):
+        restore(*call, {name: 1})
+
+
 def test_a_child_that_no_longer_suits_its_container_is_not_saved():
     spec = ts.Composite(x=ts.Unbounded((2,)), shape=(2,))
     spec["x"].shape = (3,)

@@ -19,6 +19,7 @@ Data = dict[str, Any]
 
 #: Minari's name for each space of a dataset, and the key of its values in an episode.
 _DATASET = {"observation_space": "observations", "action_space": "actions"}
+_ISAAC_FORMS = ("gymnasium", "python")
 #: The fields that each plain space needs, and those that older files lack.
 _FIELDS = {
     "Box": (("low", "high", "shape"), ("dtype",)),
@@ -65,7 +66,9 @@ def _space(data: Any, level: int) -> Data:
         raise LoadError(f'expected a space, such as {{"type": "Box", ...}}, got {brief(data)}')
     fields = dict(data)
     form = fields.pop("type")
-    name = fields.pop("space", None) if form in ("gymnasium", "python") else form
+    if "space" in fields and form not in _ISAAC_FORMS:
+        raise LoadError(unknown("type", form, _ISAAC_FORMS))
+    name = fields.pop("space", None) if form in _ISAAC_FORMS else form
     if name in ("Dict", "Tuple"):
         member = "value" if form == "python" else "spaces" if form == "gymnasium" else "subspaces"
         _check_fields(name, fields, (member,), ())
