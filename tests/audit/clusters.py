@@ -23,5 +23,5 @@ def local_cluster(processes):
 class Fatal(ts.Unbounded):
     """Ends the process that checks a value against it."""
 
-    def _shortcut(self, x):
+    def is_in(self, val, mask=None):
         os._exit(1)

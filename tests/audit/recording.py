@@ -36,7 +36,7 @@ def record(root, env, storage="hdf5", episodes=3, steps=20, spoil=None, **option
                 rewards=rewards,
                 terminations=terminations,
                 truncations=truncations,
-                infos={"clock": np.arange(len(observations))},
+                infos={"clock": np.arange(len(observations))[:, None]},
             )
         )
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():

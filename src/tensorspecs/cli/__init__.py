@@ -1,5 +1,6 @@
 """The `tensorspecs` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give 0 if all is well, 1 for findings, or 2 for unusable input."""
     arguments = parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a key may be beyond the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Torch takes seconds to import, and `--help` and mistakes in usage need none of it.
         from tensorspecs.cli import commands

@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import closing
 
 import torch
 
@@ -62,7 +61,7 @@ def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
 
 def _check_env(arguments: Namespace, spec: TensorSpec | None) -> Report:
     (name,) = arguments.data
-    with closing(inputs.make_env(name)) as env, output.progress_bar() as bar:
+    with inputs.environment(name) as env, output.progress_bar() as bar:
         return check_rollout(
             env,
             name,

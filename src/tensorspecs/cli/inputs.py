@@ -1,9 +1,10 @@
 """From the words on a command line to specs, environments and executors."""
 
 import multiprocessing
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def import_modules(modules: list[str]) -> None:
     """Import what `--import` names."""
     for module in modules:
         try:
-            import_module(module)
+            with redirect_stdout(sys.stderr):
+                import_module(module)
         except Exception as error:
             raise SpecError(f"cannot import {module}: {type(error).__name__}: {error}") from error
 
@@ -34,7 +36,7 @@ def import_modules(modules: list[str]) -> None:
 def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
     """The spec that a SPEC argument names. A checkpoint's specs make a Composite, if several."""
     if name.startswith(GYM):
-        with closing(make_env(name)) as env:
+        with environment(name) as env:
             return spec_of(env).to(device)
     folder = data_folder(Path(name)) if Path(name).is_dir() else None
     found = dict(_specs_in(load(name if folder is None else folder / METADATA, device), ()))
@@ -51,8 +53,14 @@ def _specs_in(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
             yield from _specs_in(part, (*key, str(name)))
 
 
-def make_env(name: str) -> Any:
-    """The environment that a `gym:` argument names."""
+@contextmanager
+def environment(name: str) -> Iterator[Any]:
+    """The environment that a `gym:` argument names. What it prints is kept out of the result."""
+    with redirect_stdout(sys.stderr), closing(_make(name)) as env:
+        yield env
+
+
+def _make(name: str) -> Any:
     module, colon, env_id = name.removeprefix(GYM).rpartition(":")
     if colon:  # Gymnasium would import it, and such a name can come from a pattern of files
         raise SpecError(f"{name}: an id may not name a module; use gym:{env_id} --import {module}")

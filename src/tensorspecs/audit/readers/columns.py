@@ -26,6 +26,7 @@ class Column(ABC):
     """An array in a file. Its first dim counts rows."""
 
     shape: Shape
+    #: About how many bytes an element takes once it is read.
     itemsize: int
 
     @abstractmethod
@@ -84,13 +85,13 @@ class Raw(Column):
     fortran: bool = False
 
     def read(self, start: int, stop: int) -> Any:
-        size, stream = self._size(start, stop), self.stream()
-        data = np.empty(math.prod(size) * self.itemsize, np.uint8)
+        size, stream, stored = self._size(start, stop), self.stream(), self.dtype.itemsize
+        data = np.empty(math.prod(size) * stored, np.uint8)
         if self.fortran and data.size:  # each element of a row has a run of its own
             for i, run in enumerate(data.reshape(math.prod(size[1:]), -1)):
-                _fill(run, stream, self.offset + (i * self.shape[0] + start) * self.itemsize)
+                _fill(run, stream, self.offset + (i * self.shape[0] + start) * stored)
         else:
-            _fill(data, stream, self.offset + start * self.row_bytes)
+            _fill(data, stream, self.offset + start * math.prod(size[1:]) * stored)
         if isinstance(self.dtype, torch.dtype):
             if not data.size:
                 return torch.empty(size, dtype=self.dtype, device="cpu")

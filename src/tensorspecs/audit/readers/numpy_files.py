@@ -20,6 +20,7 @@ from tensorspecs.audit.readers.columns import (
     Raw,
     Tree,
     is_supported,
+    width,
 )
 
 
@@ -70,6 +71,4 @@ def _array(stream: IO[bytes], size: int, seekable: Callable[[], IO[bytes]]) -> C
     if size < needed:
         raise DataError(f"is truncated: it has {size} of {needed} bytes")
     fortran = fortran and len(shape) > 1
-    return Raw(
-        shape, dtype.itemsize, seekable if fortran else lambda: stream, offset, dtype, fortran
-    )
+    return Raw(shape, width(dtype), seekable if fortran else lambda: stream, offset, dtype, fortran)

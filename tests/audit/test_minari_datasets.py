@@ -1,0 +1,118 @@
+import json
+import shutil
+from contextlib import ExitStack
+
+import h5py
+import minari
+import numpy as np
+import pytest
+import torch
+from audit.recording import Sampler, push_one_action, record
+from gymnasium import spaces
+
+import tensorspecs as ts
+from tensorspecs.audit import chunks
+from tensorspecs.audit.readers.minari import Minari
+from tensorspecs.core.trees import is_non_tensor
+
+storages = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
+
+EVERYTHING = spaces.Dict(
+    camera=spaces.Box(0, 255, (32, 40, 3), np.uint8),
+    depth=spaces.Box(0, 255, (32, 32), np.uint8),
+    grid=spaces.Box(-1, 1, (2, 3)),
+    pair=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)]),
+    keys=spaces.MultiDiscrete([2, 5]),
+    mission=spaces.Text(5),
+)
+
+
+@storages
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1", "Blackjack-v1"])
+def test_a_recorded_dataset_is_clean(tmp_path, env, storage):
+    folder = record(tmp_path, env, storage)
+    report = ts.check_dataset(folder, strict=True)
+    assert (str(report), report.rows) == ("ok", minari.MinariDataset(folder / "data").total_steps)
+    assert ts.check_dataset(folder, ts.infer(folder)).ok
+
+
+@storages
+def test_a_bad_action_is_found_by_episode_and_step(tmp_path, storage):
+    folder = record(tmp_path, "Pendulum-v1", storage, spoil=push_one_action)
+    for source in (folder, folder / "data", folder / "data" / "metadata.json"):
+        (found,) = ts.check_dataset(source).violations
+        assert (found.file, found.episode, found.row, found.value) == (str(source), 1, 7, 2.5)
+        assert (found.reason, found.count, found.total) == ("is above 2.0", 1, 60)
+
+
+def assert_same(ours, theirs):
+    if isinstance(ours, dict):
+        theirs = theirs if isinstance(theirs, dict) else {str(i): x for i, x in enumerate(theirs)}
+        assert ours.keys() == theirs.keys()
+        for name in ours:
+            assert_same(ours[name], theirs[name])
+    else:
+        np.testing.assert_array_equal(ours.tolist() if is_non_tensor(ours) else ours, theirs)
+
+
+@storages
+@pytest.mark.parametrize("jpeg", [True, False])
+def test_every_space_reads_as_minari_reads_it(tmp_path, storage, jpeg):
+    env = Sampler(EVERYTHING, spaces.Discrete(2, start=5))
+    folder = record(tmp_path, env, storage, episodes=2, jpeg_encoding=jpeg)
+    assert str(ts.check_dataset(folder)) == "ok"
+    theirs = minari.MinariDataset(folder / "data").storage.get_episodes([1])
+    with ExitStack() as stack:
+        ours = chunks.read_all(Minari.at(folder / "data").reader(stack)(1))
+    assert_same(ours, {name: x for name, x in next(iter(theirs)).items() if name != "id"})
+
+
+@storages
+def test_images_are_decoded_and_checked_against_a_given_spec(tmp_path, storage):
+    def flash(image, step):
+        return np.full_like(image, 200 * (step == 3))
+
+    folder = record(tmp_path, Sampler(EVERYTHING["depth"], change=flash), storage)
+    spec = ts.Composite(observation=ts.Bounded(0, 100, (32, 32), dtype=torch.uint8))
+    found = ts.check_dataset(folder, spec).violations[0]
+    assert (found.episode, found.index, found.value, found.count) == (0, (3, 0, 0), 200, 3 * 1024)
+
+
+@storages
+def test_a_lost_episode_does_not_hide_the_next(tmp_path, storage):
+    folder = record(tmp_path, "Pendulum-v1", storage, spoil=push_one_action)
+    if storage == "hdf5":
+        with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+            del file["episode_0"]
+            file["episode_2/actions"].resize(19, axis=0)
+        damage = "actions has 19 rows, but 20 steps need 20"
+    else:
+        shutil.rmtree(folder / "data/0")
+        (file,) = folder.glob(f"data/2/*.{storage}")
+        file.write_bytes(file.read_bytes()[:-50])
+        damage = "is truncated"
+    report = ts.check_dataset(folder)
+    assert ([found.episode for found in report.violations], report.rows) == ([1], 20)
+    reasons = {unread.episodes: unread.reason for unread in report.unread}
+    assert reasons[0,] == "is missing"
+    assert reasons[2,].startswith(damage)
+
+
+def test_strict_finds_a_reward_that_is_nan(tmp_path):
+    folder = record(tmp_path, "Pendulum-v1")
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        file["episode_2/rewards"][4] = np.nan
+    assert ts.check_dataset(folder).ok
+    assert "episode 2, step 4: rewards[4] = nan" in str(ts.check_dataset(folder, strict=True))
+
+
+def test_the_environment_in_the_metadata_is_never_built(tmp_path, monkeypatch):
+    file = record(tmp_path, "CartPole-v1") / "data/metadata.json"
+    (tmp_path / "trap.py").write_text("open(__file__ + '.sprung', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    metadata = json.loads(file.read_text())
+    metadata["env_spec"] = json.dumps(json.loads(metadata["env_spec"]) | {"entry_point": "trap:E"})
+    del metadata["observation_space"]
+    file.write_text(json.dumps(metadata))
+    assert ts.check_dataset(file.parent).unread
+    assert not list(tmp_path.glob("*.sprung"))
