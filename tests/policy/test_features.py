@@ -194,13 +194,15 @@ def test_a_users_kind_has_its_elements_as_features_and_no_distribution():
         ts.Sequence(ts.Categorical(2)),
         ts.Graph(ts.Unbounded(2)),
         ts.NonTensor(),
+        ts.Categorical(-1),
+        ts.Choice([ts.Composite(a=ts.Unbounded(2)), ts.Composite(b=ts.Unbounded(3))]),
         ts.Unbounded((-1, 2)),
     ],
     ids=lambda spec: type(spec).__name__,
 )
 def test_a_spec_of_no_fixed_size_is_refused_by_key(part):
     spec = ts.Composite({("seen", "things"): part})
-    for call in (ts.feature_dim, lambda spec: ts.to_features(spec, spec.rand())):
+    for call in (ts.feature_dim, lambda spec: ts.to_features(spec, spec.zero())):
         with pytest.raises(SpecError, match=r"^seen\.things: .*no fixed size"):
             call(spec)
 

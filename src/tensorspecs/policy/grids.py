@@ -88,21 +88,39 @@ class Grid(ABC, Generic[S]):
             raise self.spec._no_categories()
 
 
-class _NumberGrid(Grid[N]):
+class NumberGrid(Grid[N]):
+    """Each element of a value is the number of a category."""
+
+    def _nearest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For each group, the index of the nearest category, and whether the value is that one."""
+        index, first = self.spec._indices(x), self.spec._first(x.device)
+        exact = (index + first if isinstance(first, Tensor) or first else index) == widen(x)
+        size = (*x.shape[: x.ndim - len(self.event)], self.count)
+        return index.reshape(size), exact.reshape(size)
+
     def indices(self, x: Tensor) -> Tensor:
-        index = self.spec._indices(x)
-        index = index.masked_fill((index + self.spec._first(x.device) != widen(x)), -1)
-        return index.reshape(*x.shape[: x.ndim - len(self.event)], self.count)
+        index, exact = self._nearest(x)
+        return torch.where(exact, index, -1)
+
+    def one_hots(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The one-hots of the groups, side by side. What is no category gets only zeros."""
+        index, exact = self._nearest(x)
+        columns = index if self.count == 1 else index + self.groups(x.device).offsets
+        ones = exact.to(dtype)
+        return ones.new_zeros((*index.shape[:-1], self.width)).scatter_add_(-1, columns, ones)
 
 
-class CategoricalGrid(_NumberGrid[Categorical]):
+class CategoricalGrid(NumberGrid[Categorical]):
     """Each element is a group of `n` categories."""
 
     def _measure(self) -> tuple[int, int, int]:
-        return self.spec.n, self.spec.n, self.spec.n * self.count
+        n = self.spec._mask_tail()[-1]
+        if n < 0:
+            raise SpecError("a Categorical with n=-1 has no fixed size; call set_provisional_n(n)")
+        return n, n, n * self.count
 
 
-class MultiCategoricalGrid(_NumberGrid[MultiCategorical]):
+class MultiCategoricalGrid(NumberGrid[MultiCategorical]):
     """Each element is a group of as many categories as `nvec` says."""
 
     def _measure(self) -> tuple[int, int, int]:

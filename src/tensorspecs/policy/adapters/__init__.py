@@ -1,5 +1,6 @@
 """One adapter for each family of kinds, and the one place that chooses among them."""
 
+import operator
 from typing import Any
 
 from tensorspecs.containers import OneOf
@@ -8,7 +9,6 @@ from tensorspecs.containers.record import Record
 from tensorspecs.containers.stack import Stack
 from tensorspecs.core.errors import DimError
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import as_int
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import (
     Binary,
@@ -49,7 +49,7 @@ def adapt(spec: TensorSpec, batch_dims: int | None) -> Adapter[Any]:
     spec = spec._current()
     if batch_dims is None:
         batch_dims = spec.ndim if _is_container(spec) else 0
-    elif not 0 <= as_int(batch_dims) <= spec.ndim - spec._event_dims:
+    elif not 0 <= operator.index(batch_dims) <= spec.ndim - spec._event_dims:
         raise DimError(
             f"batch_dims is {batch_dims}, but a {kind_of(spec)} of shape {tuple(spec.shape)} "
             f"has from 0 to {spec.ndim - spec._event_dims}"

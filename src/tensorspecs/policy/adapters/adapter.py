@@ -66,7 +66,7 @@ class Adapter(Generic[S]):
     # Features
 
     def feature_dim(self) -> int:
-        if self.spec.dtype is None or self.spec.domain == "composite":
+        if self.spec.dtype is None or _has_entries(self.spec):
             raise self._lacks("fixed size")
         return math.prod(self.event)
 
@@ -106,3 +106,8 @@ class Adapter(Generic[S]):
             f"a {kind_of(self.spec)} has no {what}; leave it out of the spec, "
             "or describe it with a kind that has one"
         )
+
+
+def _has_entries(spec: Any) -> bool:
+    """Whether samples are trees, as those of a Choice among Composites are."""
+    return bool(spec._entries()) or any(_has_entries(child) for child in spec._children())

@@ -1,7 +1,7 @@
 """The adapters of the kinds whose values are choices among categories."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,17 +10,25 @@ from tensorspecs.core.errors import refuse_any
 from tensorspecs.kinds import masking as masks
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.policy.adapters.adapter import Adapter, Masking
-from tensorspecs.policy.grids import CategoricalGrid, Grid, MultiCategoricalGrid, OneHotGrid
+from tensorspecs.policy.grids import (
+    CategoricalGrid,
+    Grid,
+    MultiCategoricalGrid,
+    NumberGrid,
+    OneHotGrid,
+)
 from tensorspecs.policy.heads.categorical import MaskedCategorical
 from tensorspecs.policy.values import tensor_of
 
+G = TypeVar("G", bound=Grid[Any])
 
-class _DiscreteAdapter(Adapter[Discrete]):
+
+class _DiscreteAdapter(Adapter[Discrete], Generic[G]):
     """A logit for each category. Unless a subclass codes them, values are their own features."""
 
-    _grid_class: ClassVar[type[Grid[Any]]]
+    _grid_class: type[G]
 
-    def _grid(self) -> Grid[Any]:
+    def _grid(self) -> G:
         return self._grid_class(self.spec, self.event)
 
     def param_dim(self) -> int:
@@ -32,11 +40,11 @@ class _DiscreteAdapter(Adapter[Discrete]):
         return MaskedCategorical(grid, params, masking.mask, masking.fallback, masking.needed)
 
 
-class OneHotAdapter(_DiscreteAdapter):
+class OneHotAdapter(_DiscreteAdapter[OneHotGrid]):
     _grid_class = OneHotGrid
 
 
-class BinaryAdapter(_DiscreteAdapter):
+class BinaryAdapter(_DiscreteAdapter[CategoricalGrid]):
     """One logit for each bit: a choice between that and zero, so masks work as for any group."""
 
     _grid_class = CategoricalGrid
@@ -49,10 +57,10 @@ class BinaryAdapter(_DiscreteAdapter):
         return super().head(logits, masking)
 
 
-class CategoricalAdapter(_DiscreteAdapter):
+class CategoricalAdapter(_DiscreteAdapter[NumberGrid[Any]]):
     """The features are one-hots."""
 
-    _grid_class: ClassVar[type[Grid[Any]]] = CategoricalGrid
+    _grid_class: type[NumberGrid[Any]] = CategoricalGrid
 
     def feature_dim(self) -> int:
         return self._grid().width
@@ -60,11 +68,7 @@ class CategoricalAdapter(_DiscreteAdapter):
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         grid, x = self._grid(), tensor_of(self.spec, value)
         grid.require_members()
-        index = grid.indices(x)
-        columns = index.clamp(min=0)
-        columns = columns if grid.count == 1 else columns + grid.groups(x.device).offsets
-        zeros = torch.zeros((*index.shape[:-1], grid.width), dtype=dtype, device=x.device)
-        return zeros.scatter(-1, columns, (index >= 0).to(dtype))
+        return grid.one_hots(x, dtype)
 
     def from_features(self, v: Tensor) -> Tensor:
         grid = self._grid()

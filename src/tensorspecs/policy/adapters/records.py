@@ -117,7 +117,8 @@ class GatedAdapter(_TreeAdapter[G]):
         live, parts = spec._live(given, spec._widths_of(given)), spec._parts()
 
         def scaled(name: str, child: Child, x: Any) -> Any:
-            return _kept(live[name], scale(child, x), x) if name in parts else x
+            new = scale(child, x) if name in parts else x
+            return x if new is x else blend(live[name], new, x)
 
         return _replaced(value, self._map(value, scaled))
 
@@ -198,13 +199,9 @@ def _replaced(value: Any, entries: dict[str, Any]) -> Any:
         return {name: entries.get(name, x) for name, x in value.items()}
     value = value.copy()
     for name, x in entries.items():
-        if not isinstance(x, dict) or x:
+        if not isinstance(x, dict) or x:  # an empty dict stands for an entry that is missing
             value.set(name, x)
     return value
-
-
-def _kept(live: Tensor, new: Any, old: Any) -> Any:
-    return old if new is old else blend(live, new, old)
 
 
 def _require_same_batch(batches: dict[str, Shape]) -> None:

@@ -1,8 +1,9 @@
-"""The adapter of strings. They are Python objects, so this alone goes row by row."""
+"""The adapter of strings. They are Python objects, so this alone works on the host."""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,19 +32,31 @@ class TextAdapter(Adapter[Text]):
             raise SpecError(
                 f"{dtype_name(dtype)} cannot number {len(spec.charset)} characters; use float32"
             )
-        places = {character: place for place, character in enumerate(spec.charset)}
-        strings = payloads(value) if is_non_tensor(value) else [value]
-        codes = torch.tensor([self._code(s, places) for s in strings], dtype=dtype, device=device)
-        return codes.reshape(*size[: len(size) - len(self.event)], self.feature_dim())
+        codes = self._codes(list(payloads(value)) if is_non_tensor(value) else [value])
+        batch = size[: len(size) - len(self.event)]
+        return torch.from_numpy(codes).to(device, dtype).reshape(*batch, self.feature_dim())
 
-    def _code(self, string: Any, places: dict[str, int]) -> list[int]:
-        most = self.spec.max_length
-        if not isinstance(string, str) or len(string) > most or not places.keys() >= set(string):
-            raise SpecError(
-                f"expected a string of at most {most} characters from the charset, "
-                f"got {string!r:.60}; project() gives the nearest one"
-            )
-        return [places[character] for character in string] + [len(places)] * (most - len(string))
+    def _codes(self, strings: list[Any]) -> np.ndarray[Any, Any]:
+        charset, most = self.spec.charset, self.spec.max_length
+        places = {character: place for place, character in enumerate(charset)}
+        codes = np.full((len(strings), most), len(charset))
+        try:
+            lengths = np.fromiter(map(len, strings), np.int64)
+            found = np.fromiter(map(places.__getitem__, "".join(strings)), np.int64)
+        except (TypeError, KeyError):
+            raise self._refusal(strings) from None
+        if (lengths > most).any():
+            raise self._refusal(strings)
+        codes[np.arange(most) < lengths[:, None]] = found
+        return codes
+
+    def _refusal(self, strings: list[Any]) -> SpecError:
+        allowed, most = set(self.spec.charset), self.spec.max_length
+        bad = (s for s in strings if not isinstance(s, str) or len(s) > most or set(s) - allowed)
+        return SpecError(
+            f"expected a string of at most {most} characters from the charset, "
+            f"got {next(bad)!r:.60}; project() gives the nearest one"
+        )
 
     def from_features(self, v: Tensor) -> Any:
         spec, size = self.spec, (*v.shape[:-1], *self.event)

@@ -1,0 +1,55 @@
+"""A short run of examples/ppo.py. The full runs are in docs/policies.md."""
+
+import runpy
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+PPO = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ppo.py"))
+
+
+class Workshop(gym.Env):
+    """Nested spaces of many kinds, and a reward for one part of the action."""
+
+    observation_space = spaces.Dict(level=spaces.Box(0, 9, (2,)), tool=spaces.Discrete(3))
+    action_space = spaces.Dict(
+        force=spaces.Box(0, np.inf, (1,)),
+        grip=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(1, 4, (1,), np.int64)]),
+        tool=spaces.Discrete(3, start=1),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        self.seen = {"level": np.ones(2, np.float32), "tool": np.int64(1)}
+        return self.seen, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.seen, float(action["tool"] == 2), True, False, {}
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "TicTacToe"])
+def test_one_update_runs_and_is_evaluated(name, capsys):
+    PPO["run"](name, steps=1, episodes=4)
+    assert "of 4 new episodes" in capsys.readouterr().out
+
+
+def test_the_same_agent_learns_on_nested_spaces(monkeypatch):
+    monkeypatch.setitem(
+        gym.registry,
+        "Workshop-v0",
+        gym.envs.registration.EnvSpec("Workshop-v0", Workshop, disable_env_checker=True),
+    )
+    agent, _ = PPO["train"]("Workshop-v0", steps=1, seed=0)
+    assert PPO["evaluate"](agent, "Workshop-v0", 2).tolist() == [1, 1]
+
+
+def test_tic_tac_toe_refuses_an_illegal_move():
+    game = PPO["TicTacToe"]()
+    game.reset(seed=0)
+    square = np.flatnonzero(game.board == 0)[0]
+    game.step(square)
+    with pytest.raises(ValueError, match="illegal move"):
+        game.step(square)
