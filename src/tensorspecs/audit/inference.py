@@ -150,10 +150,11 @@ class _Entries:
 _Summary = _Numbers | _Objects | _Entries
 
 
-def _merged(a: _Summary, b: Any) -> _Summary:
+def _merged(a: Any, b: Any) -> _Summary:
     if type(a) is not type(b):
         raise SpecError("the data is of different kinds in different places")
-    return a.merged(b)
+    merged: _Summary = a.merged(b)
+    return merged
 
 
 def _common(a: Shape, b: Shape) -> Shape:

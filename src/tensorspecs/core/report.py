@@ -94,7 +94,7 @@ def _at(value: Any, place: Shape) -> Any:
     if isinstance(value, dict):
         return {name: _at(part, place) for name, part in value.items()}
     for i in place:
-        value = value[i] if isinstance(value, tuple) or getattr(value, "ndim", 0) else value
+        value = value[i] if isinstance(value, tuple) or hasattr(value, "shape") else value
     return _short(value) if isinstance(value, Tensor) else value
 
 

@@ -130,7 +130,9 @@ def decoded(data: Any) -> Any:
     if array.dtype.kind in "SUO":
         texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
         return np.array(texts, dtype=object).reshape(array.shape)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+    if not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
 
 
 def columns(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Column]]:
