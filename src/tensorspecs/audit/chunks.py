@@ -20,7 +20,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds.non_tensor import NonTensor, Opaque, wrap, wrap_each
 
 #: The most of one array in a chunk: little enough to be checked while it is in the CPU's cache.
-CHUNK_BYTES = 2**21
+CHUNK_BYTES = 2**22
 #: The most of all arrays together.
 MOST_CHUNK_BYTES = 2**24
 
