@@ -119,6 +119,31 @@ def test_compiled_code_sees_a_write_to_the_bounds():
         assert project(torch.zeros(2)).tolist() == [0, bound]
 
 
+def test_compiled_code_casts_what_was_just_assigned():
+    spec, move = ts.Bounded(0, 10, (3,)), ts.Categorical(3)
+    spec.low, spec.dtype, move.mask = torch.full((3,), 2.5), torch.int64, torch.tensor([0, 1, 0])
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def step(x):
+        return spec.rand((100,)), move.valid(x), move.rand(mask=[1, 1, 0])
+
+    sample, valid, drawn = step(torch.arange(3))
+    assert (sample.min(), valid.tolist(), drawn) == (3, [False, True, False], 1)
+
+
+@pytest.mark.parametrize("name", ["open box", "wide box", "Unbounded", "masked MultiOneHot"])
+def test_a_batch_size_that_varies_compiles_once(name):
+    spec, counter = SPECS[name](), CompileCounter()
+
+    @torch.compile(fullgraph=True, backend=counter, dynamic=True)
+    def step(x):
+        return spec.rand(len(x)), spec.valid(x), spec.project(x)
+
+    for rows in (7, 2, 5, 9):
+        assert spec.is_in(step(spec.zero((rows,)))[0])
+    assert counter.frame_count == 1
+
+
 def test_compiled_code_asserts_on_an_empty_row():
     spec = ts.Categorical(3)
     draw = torch.compile(lambda mask: spec.rand(mask=mask), fullgraph=True, backend="aot_eager")
@@ -155,6 +180,13 @@ class Guard(torch.nn.Module):
 
 def exported(module, *arguments):
     return torch.export.export(module, tuple(map(copied, arguments))).module()
+
+
+def test_an_export_takes_any_batch_size():
+    spec = SPECS["masked MultiCategorical"]()
+    rows = ({0: torch.export.Dim("rows")},)
+    guard = torch.export.export(Guard(spec), (spec.zero((6,)),), dynamic_shapes=rows).module()
+    assert guard(spec.zero((2,)))[1].tolist() == [[0, 1]] * 2
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")

@@ -143,3 +143,29 @@ def test_an_empty_entry_takes_the_batch_of_the_others():
 
 def test_the_dtype_is_the_one_that_all_entries_have():
     assert (step().dtype, step().to(torch.int8).dtype) == (None, torch.int8)
+
+
+def test_a_rollout_of_dynamic_dims_is_checked_step_by_step():
+    spec = ts.Composite(seen=ts.Bounded(0, 1, (-1,)))
+    rollout = TensorDict.lazy_stack([TensorDict(seen=torch.full((n,), n / 2)) for n in (1, 2, 3)])
+    assert spec.valid(rollout).tolist() == [True, True, False]
+    assert spec.is_in(spec.project(rollout))
+
+
+def test_an_entry_that_was_edited_out_of_line_is_noticed():
+    spec = step().expand(2)
+    spec["move"].shape = (5,)
+    with pytest.raises(ts.SpecError, match=r"move has shape \(5,\)"):
+        spec.rand()
+
+
+def test_a_failed_separation_removes_nothing():
+    spec = ts.Composite(a=None, inner=step().lock_())
+    with pytest.raises(RuntimeError, match="locked"):
+        spec.separates("a", ("inner", "pos"))
+    assert "a" in spec
+
+
+def test_a_failed_cast_names_the_key():
+    with pytest.raises(ts.SpecError, match="agent.move: the categories 0 to 299"):
+        ts.Composite({("agent", "move"): ts.Categorical(300)}).to(torch.int8)

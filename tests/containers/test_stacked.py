@@ -97,8 +97,63 @@ def test_a_choice_of_data_samples_and_checks_it():
 
 def test_a_choice_of_composites_may_differ_in_keys():
     spec = ts.Choice([ts.Composite(a=ts.Categorical(2)), ts.Composite(b=ts.Bounded(0, 1, (2,)))])
-    assert spec.is_in(spec.rand((20,)))
+    assert spec.is_in(spec.project(spec.rand((20,))))
+    assert spec.to_numpy(spec.project(spec.encode({"b": [5, 5]})))["b"].tolist() == [1, 1]
     assert "is in none of the choices" in str(spec.check({"a": torch.tensor(2)}))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_data_is_never_read_transposed(dim):
+    spec = torch.stack([ts.Bounded(0, 1, (2,)), ts.Bounded(5, 9, (2,))], dim)
+    batch = spec.rand((2,))
+    for data, batch_dims in ((batch, 0), (batch.numpy(), 1), (batch.tolist(), 1)):
+        assert torch.equal(spec.encode(data, batch_dims=batch_dims), batch)
+
+
+def test_members_may_differ_in_the_dtype_of_a_key():
+    spec = torch.stack([ts.Composite(act=ts.Unbounded(())), ts.Composite(act=ts.Categorical(3))])
+    assert spec.is_in(spec.rand((2,)))
+
+
+def test_errors_and_stray_keys_are_not_lost_among_the_members():
+    with pytest.raises(ts.SpecError, match="has an entry 'mvoe'"):
+        agents().rand(mask={"mvoe": [1, 0]})
+    empty = {"move": ([0, 1], [0, 0, 0, 0])}
+    with pytest.raises(ts.SpecError, match="member 1: move: mask row"):
+        agents().rand(mask=empty)
+    assert agents().rand(mask=empty, fallback={"move": torch.tensor([0, 3])})["move"].tolist() == [
+        1,
+        3,
+    ]
+
+
+def test_a_minibatch_index_beside_the_stack_dim_costs_nothing():
+    spec = agents(1, (10**6,))
+    assert spec[torch.arange(10**5)] == agents(1, (10**5,))
+
+
+def test_a_choice_projects_each_row_onto_its_nearest_branch():
+    near, far = ts.Bounded(0, 1, (1,)), ts.Bounded(2, 3, (1,))
+    x = torch.tensor([[0.5], [2.5], [1.4], [1e20], [torch.inf]])
+    expected = [[0.5], [2.5], [1], [3], [3]]
+    assert ts.Choice([near, far]).project(x.numpy()).tolist() == expected
+    assert (
+        ts.Choice([ts.Composite(a=near), ts.Composite(a=far)]).project({"a": x})["a"].tolist()
+        == expected
+    )
+    vast = ts.Choice([ts.Categorical(1, start=2**62 + offset) for offset in (0, 5)])
+    assert vast.project(torch.tensor(2**62 + 4)) == 2**62 + 5
+    data = ts.Choice([NonTensorData("a"), NonTensorData("b")])
+    assert data.project(NonTensorStack("b", "z")).tolist() == ["b", "a"]
+
+
+def test_a_choice_avoids_the_branches_that_a_mask_empties():
+    spec = ts.Choice([ts.Categorical(3, mask=[0, 0, 1]), ts.Categorical(3, mask=[1, 0, 0])])
+    assert spec.rand((9,), [1, 1, 0]).tolist() == [0] * 9
+    assert spec.project(torch.tensor(2), [1, 1, 0], fallback=1) == 0
+    assert spec.rand(mask=[0, 1, 0], fallback=-1) == -1
+    with pytest.raises(ts.SpecError, match="allows nothing"):
+        spec.rand(mask=[0, 1, 0])
 
 
 def test_a_stack_inside_a_composite_is_a_full_entry():

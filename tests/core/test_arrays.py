@@ -37,6 +37,7 @@ def test_any_layout_gives_the_same_tensor(data):
         (torch.int64, 2.0**63),
         (torch.int64, 2**63),
         (torch.int64, 2**70),
+        (torch.int64, np.ma.array(1, mask=True)),
         (torch.bool, 2),
         (torch.float32, 2**24 + 1),
         (torch.float32, 1e300),
@@ -76,3 +77,11 @@ def test_a_dynamic_dim_takes_the_length_of_the_data():
     spec = ts.Unbounded((-1, 2))
     assert spec.encode(np.zeros((5, 1, 2))).shape == (5, 2)
     assert spec.encode([1, 2]).shape == (1, 2)
+
+
+def test_a_list_is_not_promoted_on_its_way_in():
+    spec = ts.Unbounded((2,), dtype=torch.int64)
+    assert spec.encode([torch.tensor(2**24 + 1), torch.tensor(1.0)]).tolist() == [2**24 + 1, 1]
+    with pytest.raises(ts.SpecError, match="would be rounded"):
+        spec.encode([2**62 + 1, 1.0])
+    assert spec.encode([], batch_dims=1).shape == (0, 2)

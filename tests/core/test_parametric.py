@@ -136,3 +136,50 @@ def test_eight_threads_share_one_spec():
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(work, range(8)))
     assert all(map(torch.equal, together, map(work, range(8))))
+
+
+def test_reading_between_setters_wraps_nothing():
+    spec = ts.Bounded([-1.5, 0], [300.5, 2])
+    spec.dtype = torch.uint8
+    assert (spec.low.tolist(), spec.high.tolist()) == ([0, 0], [255, 2])
+    spec.low = -1.5
+    spec.low += 1
+    spec.dtype = torch.float32
+    assert spec.low.tolist() == [-0.5, -0.5]
+
+
+def test_a_write_to_a_bound_that_is_yet_to_be_broadcast_raises():
+    spec = ts.Bounded(-1, 1, (3,))
+    spec.low = torch.tensor([0])
+    spec.low[0] = 0.5
+    with pytest.raises(ts.SpecError, match="would be broadcast"):
+        spec.rand()
+    spec.low = torch.zeros(3, dtype=torch.int64)
+    spec.low[0] = 0.5
+    spec.shape = (2, 3)
+    with pytest.raises(ts.SpecError, match="would be broadcast"):
+        spec.rand()
+    spec.shape = (3,)
+    assert spec == ts.Bounded([0.5, 0, 0], 1)
+
+
+def test_a_loan_whose_storage_is_replaced_is_still_watched():
+    spec = ts.Bounded(0, 1, (2,))
+    spec.low.share_memory_()[0] = 0.5
+    assert spec == ts.Bounded([0.5, 0], 1)
+    spec.low.data = torch.ones(2)
+    assert spec == ts.Bounded(1, 1, (2,))
+
+
+def test_a_new_mask_suits_the_edited_spec():
+    spec = ts.MultiCategorical([2, 3], mask=[1] * 5)
+    spec.nvec[0] = 3
+    spec.update_mask([0, 0, 1, 0, 0, 1])
+    assert spec.rand().tolist() == [2, 2]
+
+
+def test_a_hint_gives_way_to_a_new_shape():
+    spec = ts.Unbounded((3,))
+    spec.space.low = torch.arange(3.0)
+    spec.shape = (5,)
+    assert spec.rand().shape == spec.low.shape == (5,)

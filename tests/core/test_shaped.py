@@ -75,7 +75,12 @@ def test_every_element_goes_where_a_tensor_sends_it(data, shape, form, dim):
         with pytest.raises(ts.SpecError):
             getattr(spec, name)(*arguments)
         return
-    result = getattr(spec, name)(*arguments)
+    try:
+        result = getattr(spec, name)(*arguments)
+    except IndexError:
+        if expected.numel():  # torch overlooks an index out of range if the result is empty
+            raise
+        return
     sample = result.rand()["id"] if form == "composite" else result.rand()
     assert result.shape == expected.shape
     assert torch.equal(sample, expected)

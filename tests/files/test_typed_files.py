@@ -136,7 +136,7 @@ def test_whole_bounds_stay_exact_beside_an_infinity():
         (robot(low=None), "low of arm.joints: low must be a number or an array"),
         (robot(low=[[0], [0, 0]]), "low of arm.joints: the rows differ in length"),
         (robot(low=[0, 1]), "arm.joints: low has shape (2,), which does not broadcast to (3,)"),
-        (robot(low=2, high=1), "arm.joints: no value lies from low=2.0 to high=1.0"),
+        (robot(low=2, high=1), "arm.joints: no float32 value lies from low=2.0 to high=1.0"),
         (robot(shape=[2.5]), "shape of arm.joints: expected a whole number, got 2.5"),
         (robot(shape=None), "arm.joints: this Bounded needs a shape"),
         (robot(dtype="flaot32"), "dtype of arm.joints: unknown dtype 'flaot32'; did you"),

@@ -84,6 +84,12 @@ def test_what_torchrl_cannot_express_is_named_by_key(spec, cause):
         ts.to_torchrl(ts.Composite({("arm", "part"): spec}))
 
 
+def test_a_torchrl_spec_for_an_absent_device_converts():
+    theirs = rl.Composite(box=rl.Bounded(0, torch.arange(2.0)).expand(3, 2), shape=(3,))["box"]
+    theirs.device = theirs.space.device = torch.device("cuda:7")
+    assert ts.from_torchrl(theirs) == ts.Bounded(0, [0, 1], (3, 2), "cuda:7")
+
+
 def test_a_late_install_says_so_and_changes_nothing():
     finders = list(sys.meta_path)
     with pytest.raises(RuntimeError, match="before importing"):

@@ -17,7 +17,7 @@ INF, NAN = math.inf, math.nan
         ([0, 2], [1, 1], "low=2.0 to high=1.0"),
         (NAN, 1, "NaN"),
         (0, [1, NAN], "NaN"),
-        (INF, INF, "no value"),
+        (INF, INF, "no float32 value"),
         ([0, 0, 0], 1, "does not broadcast"),
     ],
 )
@@ -57,3 +57,10 @@ def test_space_is_a_view_that_can_be_detached():
     assert (spec.high.tolist(), detached.high.tolist()) == ([2, 4], [1, 2])
     spec.space = detached
     assert spec == ts.Bounded(0, [1, 2])
+
+
+def test_the_space_of_a_vast_spec_on_an_absent_device_is_usable():
+    spec, other = (ts.Bounded(0, [1, high], (10**12, 2), "cuda:7") for high in (2, 3))
+    assert spec.space == spec.space.clone() != other.space
+    assert repr(spec.space).startswith("ContinuousBox(low=<1000000000000x2")
+    assert spec[0].space.to("cpu").high.tolist() == [1, 2]

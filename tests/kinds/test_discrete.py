@@ -113,3 +113,28 @@ def test_types_are_those_of_torchrl_and_gymnasium():
     )
     assert type(ts.Categorical(3).to_numpy(torch.tensor(1))) is np.int64
     assert [box.n for box in ts.MultiCategorical([2, 3]).space] == [2, 3]
+
+
+def test_a_mask_cannot_bring_more_categories_than_the_dtype_holds():
+    spec = ts.Categorical(-1, dtype=torch.int8)
+    for call in (spec.update_mask, lambda mask: spec.rand(mask=mask)):
+        with pytest.raises(ts.SpecError, match="do not fit int8"):
+            call([1] * 300)
+
+
+def test_the_rows_of_a_nested_tensor_are_masked_and_projected():
+    value = torch.nested.nested_tensor([torch.tensor([1, 1]), torch.tensor([2])])
+    assert not ts.Categorical(3).is_in(value, [1, 1, 0])
+    assert [row.tolist() for row in ts.Categorical(3).project(value, [1, 1, 0])] == [[1, 1], [1]]
+
+
+def test_rows_with_their_own_nvec_are_counted_together():
+    spec = ts.MultiCategorical([[2, 3], [4, 5]]).expand(3, 2, 2)
+    assert spec.cardinality() == len(spec.enumerate().unique(dim=0)) == 120
+    assert spec.is_in(spec.enumerate())
+
+
+def test_categories_are_discrete_in_any_dtype():
+    assert {kind(2, dtype=torch.float32).domain for kind in (ts.OneHot, ts.Categorical)} == {
+        "discrete"
+    }

@@ -115,5 +115,22 @@ def test_a_bad_mask_is_refused(spec, mask):
 
 
 def test_other_kinds_take_no_mask():
-    with pytest.raises(ts.SpecError, match="x: a Bounded takes no mask"):
+    with pytest.raises(ts.SpecError, match="x: this Bounded takes no mask"):
         ts.Composite(x=ts.Bounded(0, 1, (2,))).rand(mask={"x": [1, 1]})
+
+
+def test_a_fallback_is_read_faithfully():
+    empty = torch.zeros(3, 3)
+    assert ts.OneHot(3).rand(mask=empty, fallback=torch.tensor([2, 1, 2])).sum(0).tolist() == [
+        0,
+        1,
+        2,
+    ]
+    for spec in (ts.OneHot(3), ts.Categorical(3)):
+        with pytest.raises(ts.SpecError, match="cannot hold 1.5"):
+            spec.rand(mask=empty, fallback=torch.tensor(1.5))
+
+
+def test_a_mask_of_the_wrong_shape_is_not_flattened():
+    with pytest.raises(ts.SpecError, match="mask has shape"):
+        ts.Categorical(4, (2,), mask=[[1, 0], [0, 1]])

@@ -105,7 +105,7 @@ def test_a_row_that_allows_nothing_is_refused_without_a_fallback():
     [
         ({"move": [1, 1]}, r"move: the mask has shape \(2,\), but this Categorical needs \(3,\)"),
         ({"move": torch.ones(5, 3)}, r"batch dims \(4,\), but the mask and the spec have \(5,\)"),
-        ({"aim": [1]}, "aim: a Bounded takes no mask"),
+        ({"aim": [1]}, "aim: this Bounded takes no mask"),
         ({"jump": [1]}, "the mask has an entry 'jump'"),
         ([1, 1, 1], "a mapping by key"),
     ],

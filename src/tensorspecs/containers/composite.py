@@ -1,7 +1,6 @@
 """Named specs that describe a TensorDict, a tensorclass or a dict."""
 
 from collections.abc import Mapping, Sequence
-from types import EllipsisType
 from typing import Any, Self
 
 import torch
@@ -9,15 +8,26 @@ from torch import Tensor
 
 from tensorspecs.containers.keyed import Keyed
 from tensorspecs.containers.keys import NestedKey, find, require_key
-from tensorspecs.containers.record import Record
+from tensorspecs.containers.record import Record, S
 from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError, at_key, printable
 from tensorspecs.core.fields import Child, Field, Static
+from tensorspecs.core.indexing import ALL
 from tensorspecs.core.registry import built_in
+from tensorspecs.core.report import Finding
 from tensorspecs.core.reshaping import Reshaping
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import MISSING, getter, is_tree, plain, tensordict
+from tensorspecs.core.trees import (
+    MISSING,
+    getter,
+    is_lazy,
+    is_ragged,
+    is_tree,
+    join,
+    plain,
+    tensordict,
+)
 from tensorspecs.kinds.non_tensor import NonTensor
 
 Names = tuple[str | None, ...]
@@ -26,6 +36,9 @@ Names = tuple[str | None, ...]
 def _as_names(names: Any) -> Names | None:
     if not isinstance(names, list | tuple) or not all(isinstance(n, str | None) for n in names):
         raise TypeError(f"names is a list with a string or None for each dim, got {names!r:.60}")
+    given = [name for name in names if name is not None]
+    if len(set(given)) < len(given):
+        raise SpecError(f"no two dims may have one name, got {list(names)}")
     return tuple(names) if any(name is not None for name in names) else None
 
 
@@ -47,12 +60,12 @@ class _Names(Static[Any]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.slot = name, "_dim_names"
 
-    def __get__(self, spec: Any, owner: type) -> Any:
-        return self if spec is None else list(spec._dim_names or [None] * spec.ndim)
+    def __get__(self, spec: Any, owner: type) -> list[str | None]:  # type: ignore[override]
+        return self if spec is None else list(spec._dim_names or [None] * spec.ndim)  # type: ignore[return-value]
 
 
 @built_in
-class Composite(Keyed, Record):
+class Composite(Keyed, Record[S]):
     """Specs by name, each of whose shapes starts with the Composite's own.
 
     Args:
@@ -83,7 +96,7 @@ class Composite(Keyed, Record):
         *entries: Any,
         shape: ShapeLike | None = None,
         device: DeviceLike | None = None,
-        data_cls: type | None = None,
+        data_cls: type[S] | None = None,
         step_mdp_static: bool = False,
         names: Sequence[str | None] | None = None,
         **named: Any,
@@ -109,7 +122,7 @@ class Composite(Keyed, Record):
             self._check_entry(name, spec)
 
     def _check_entry(self, name: str, spec: TensorSpec) -> None:
-        if self.device is not None and spec.device != self.device:
+        if self.device is not None and spec.device not in (self.device, None):
             raise SpecError(
                 f"{printable(name)} is on {spec.device}, but its Composite is on {self.device}; "
                 "move it there with .to(), or call clear_device_() on the Composite"
@@ -122,16 +135,6 @@ class Composite(Keyed, Record):
 
     def _entries(self) -> dict[str, TensorSpec | None]:
         return self.entries
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """The dtype of the entries if they have just one, and else `None`."""
-        dtypes = {spec.dtype for _, spec in self._present() if not spec._is_vacant()}
-        return dtypes.pop() if len(dtypes) == 1 else None
-
-    @dtype.setter
-    def dtype(self, dtype: torch.dtype) -> None:
-        self._become(self.to(dtype))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -233,7 +236,9 @@ class Composite(Keyed, Record):
             if value is None and self.device is not None:
                 raise SpecError("use clear_device_() to make a Composite forget its device")
             if value is not None and as_device(value) != self.device:
-                self._become(self.to(value))
+                self._require_unlocked()
+                moved = Composite.entries.map(self.entries, lambda spec: spec.to(value))
+                self.__dict__.update(entries=moved, device=as_device(value))
         elif field.name == "shape":
             shape = field.read(value)
             for spec in self._resized(shape):
@@ -242,7 +247,8 @@ class Composite(Keyed, Record):
         else:
             super()._assign(field, value)
             for inner in self._inner() if field.name == "names" and value is not None else ():
-                inner.names = [*value, *inner.names[self.ndim :]]  # type: ignore[attr-defined]
+                if "entries" in inner._fields:  # a stack's own dim has no name
+                    inner.names = [*value, *inner.names[self.ndim :]]
 
     def _resized(self, shape: torch.Size) -> "list[Composite]":
         """The Composites that must take on a new shape, provided that their leaves suit it."""
@@ -256,17 +262,6 @@ class Composite(Keyed, Record):
                 trial._check_entry(name, spec)
         return group
 
-    def refine_names(self, *names: str | EllipsisType | None) -> Self:
-        """Name unnamed dims, in place. One `...` stands for dims that stay as they are."""
-        wanted, own = list(names), self.names
-        if ... in wanted:
-            at = wanted.index(...)
-            wanted[at : at + 1] = own[at : at + len(own) - len(wanted) + 1]
-        if any(old not in (None, new) for old, new in zip(own, wanted, strict=False)):
-            raise SpecError(f"refining cannot rename {own} to {wanted}; assign to .names instead")
-        self.names = wanted
-        return self
-
     def _rebatch(self, op: Reshaping) -> Self:
         twin = super()._rebatch(op)
         names = self._dim_names
@@ -278,6 +273,8 @@ class Composite(Keyed, Record):
     # Values
 
     def _wrap(self, entries: dict[str, Any], batch: Shape) -> Any:
+        if self.shape or self.device is not None:
+            self._validate()  # an entry may have been edited in place
         if self.data_cls is dict:
             return {name: plain(value) for name, value in entries.items()}
         if tuple in map(type, entries.values()):
@@ -293,8 +290,36 @@ class Composite(Keyed, Record):
             value.names = names
         return value
 
+    def _rows(self, val: Any, mask: Any) -> list[tuple[Any, Any]]:
+        """The members of a ragged lazy stack, such as a dynamic rollout, with their specs."""
+        if mask is not None or not is_ragged(val):
+            return []
+        dim, rows = val.stack_dim - val.ndim + self.ndim, val.tensordicts
+        if dim >= 0 and self.shape[dim] not in (-1, len(rows)):
+            return []
+        return [
+            (self if dim < 0 else self._index((*[ALL] * dim, i)), row) for i, row in enumerate(rows)
+        ]
+
+    def _extent(self, val: Any) -> Shape | None:
+        return tuple(val.shape) if self._rows(val, None) else super()._extent(val)
+
+    def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
+        if not (rows := self._rows(val, mask)):
+            return super()._inspect(val, mask, strict)
+        return [
+            found._replace(stacks=(*found.stacks, (val.stack_dim, i, len(rows))))
+            for i, (spec, row) in enumerate(rows)
+            for found in spec._inspect(row, None, strict)
+        ]
+
+    def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:
+        if not (rows := self._rows(val, mask)):
+            return super()._projection(val, mask, fallback)
+        return join([spec.project(row.copy(), None, fallback) for spec, row in rows], val.stack_dim)
+
     def is_in(self, val: Any, mask: Any = None) -> bool:
-        if mask is not None or not is_tree(val):
+        if mask is not None or not is_tree(val) or is_lazy(val):
             return super().is_in(val, mask)
         # The plain way, but with the leaves' own shortcuts, and stopping at the first fault.
         shared, get = None, getter(val)

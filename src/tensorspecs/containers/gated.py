@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Generator, Tensor
@@ -29,6 +29,9 @@ from tensorspecs.core.trees import (
 )
 from tensorspecs.kinds import Unbounded
 from tensorspecs.kinds.ranges import range_faults
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 #: The structure of a count. Its range depends on the value, so each kind checks that itself.
 COUNT = Unbounded((), HOST, torch.int64)
@@ -154,7 +157,7 @@ class Gated(Record):
         mask: Any = None,
         generator: Generator | None = None,
         fallback: Any = None,
-    ) -> Any:
+    ) -> "TensorDictBase":
         masks, fallbacks = self._by_entry(mask, "mask"), self._fallbacks(fallback)
         batch = self._batch(broadcast(as_lead(shape), self._mask_lead(masks)))
         controls = self._draw_controls(batch, (masks, generator, fallbacks))
@@ -170,10 +173,10 @@ class Gated(Record):
 
         return self._wrap(self._each(draw), batch)
 
-    def zero(self, shape: ShapeLike | None = None) -> Any:
+    def zero(self, shape: ShapeLike | None = None) -> "TensorDictBase":
         return self._filled("zero", self._batch(as_lead(shape)))
 
-    def one(self, shape: ShapeLike | None = None) -> Any:
+    def one(self, shape: ShapeLike | None = None) -> "TensorDictBase":
         return self._filled("one", self._batch(as_lead(shape)))
 
     def _filled(self, method: str, batch: Shape) -> Any:
@@ -220,7 +223,9 @@ class Gated(Record):
 
         return self._each(gated)
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0
+    ) -> "TensorDictBase":
         """Data as Gymnasium writes it, where a batch is a tuple of single values."""
         if ignore_device:
             return self.to(device_of(val) or HOST).encode(val, batch_dims=batch_dims)

@@ -1,13 +1,18 @@
 """The mapping interface and the locks that Composite and StackedComposite share."""
 
+import copy
 import gc
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Self, TypeVar
+from types import EllipsisType
+from typing import Any, Self, TypeVar, cast
+
+import torch
 
 from tensorspecs.containers.keys import NestedKey, as_key, find, require_key
 from tensorspecs.core.declared import Declared
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import MISSING
@@ -43,6 +48,7 @@ class Keyed(TensorSpec):
 
     locked = Static(bool, default=False, compare=False)
     step_mdp_static: Any = False
+    names: Any
 
     _transient = ("_lockers",)
     #: The specs that have locked this one along with themselves.
@@ -74,6 +80,29 @@ class Keyed(TensorSpec):
     @batch_size.setter
     def batch_size(self, shape: Any) -> None:
         self.shape = shape
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype of the entries if they have just one, and else `None`."""
+        dtypes = {
+            spec.dtype for spec in self._children() if not cast(TensorSpec, spec)._is_vacant()
+        }
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        self._become(self.to(dtype))
+
+    def refine_names(self, *names: str | EllipsisType | None) -> Self:
+        """Name unnamed dims, in place. One `...` stands for dims that stay as they are."""
+        wanted, own = list(names), self.names
+        if ... in wanted:
+            at = wanted.index(...)
+            wanted[at : at + 1] = own[at : at + len(own) - len(wanted) + 1]
+        if any(old not in (None, new) for old, new in zip(own, wanted, strict=False)):
+            raise SpecError(f"refining cannot rename {own} to {wanted}; assign to .names instead")
+        self.names = wanted
+        return self
 
     # Reading
 
@@ -187,7 +216,9 @@ class Keyed(TensorSpec):
 
     def separates(self, *keys: NestedKey, default: Any = None) -> Any:
         """Move some entries into a new spec, which is `None` if there are none."""
-        self._require_unlocked()
+        trial = copy.deepcopy(self)
+        for key in keys:  # so that a failure comes before any change
+            trial.pop(key, default)
         taken = [(key, self.pop(key, default)) for key in keys]
         result = self.empty()
         for key, spec in taken:

@@ -3,10 +3,11 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 import torch
 from torch import Generator, Tensor
+from typing_extensions import TypeVar
 
 from tensorspecs.containers.keys import as_key, find
 from tensorspecs.core.devices import HOST, as_device
@@ -30,8 +31,15 @@ from tensorspecs.core.trees import (
 )
 from tensorspecs.kinds.ranges import combinations
 
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
-class Record(TensorSpec):
+#: The class of a record's samples.
+S = TypeVar("S", default="TensorDictBase")
+V = TypeVar("V")
+
+
+class Record(TensorSpec, Generic[S]):
     """A tree of values, one for each of `_entries`, whose shapes all start with the record's."""
 
     device = Static[torch.device | None](as_device, default=None)
@@ -61,9 +69,9 @@ class Record(TensorSpec):
                     raise at_key(name, error) from None
         return made
 
-    def _wrap(self, entries: dict[str, Any], batch: Shape) -> Any:
+    def _wrap(self, entries: dict[str, Any], batch: Shape) -> S:
         """The entries as a value whose leading and own dims are `batch`."""
-        return tensordict(entries, batch, self.device)
+        return cast(S, tensordict(entries, batch, self.device))
 
     def _check_devices(self) -> None:
         for child in self._children() if self.device is not None else ():
@@ -97,8 +105,11 @@ class Record(TensorSpec):
         masks = self._by_entry(mask, "mask")
         lead: Shape = ()
         leads = self._each(lambda n, s: () if masks.get(n) is None else s._mask_lead(masks[n]))
-        for own in leads.values():
-            lead = broadcast(lead, own)
+        try:
+            for own in leads.values():
+                lead = broadcast(lead, own)
+        except SpecError:
+            raise SpecError(f"the masks' leading dims do not broadcast: {leads}") from None
         return lead
 
     # Sampling
@@ -109,20 +120,28 @@ class Record(TensorSpec):
         mask: Any = None,
         generator: Generator | None = None,
         fallback: Any = None,
-    ) -> Any:
+    ) -> S:
         lead = as_lead(shape)
         if mask is None and generator is None and fallback is None:
             size = lead or None
             return self._wrap(self._each(lambda _, spec: spec.rand(size)), self._batch(lead))
         masks, fallbacks = self._by_entry(mask, "mask"), self._fallbacks(fallback)
         lead = broadcast(lead, self._mask_lead(masks))
-        entries = self._each(lambda n, s: s.rand(lead, masks.get(n), generator, fallbacks.get(n)))
+
+        def draw(name: str, spec: TensorSpec) -> Any:
+            if generator is None and fallback is None and masks.get(name) is None:
+                return spec.rand(lead)  # a user's subclass may take no more than this
+            return spec.rand(lead, masks.get(name), generator, fallbacks.get(name))
+
+        entries = self._each(draw)
+        if -1 in self.shape:  # a mask may have given a dynamic dim its length
+            return self._wrap_measured(entries, False, False)
         return self._wrap(entries, self._batch(lead))
 
-    def zero(self, shape: ShapeLike | None = None) -> Any:
+    def zero(self, shape: ShapeLike | None = None) -> S:
         return self._wrap(self._each(lambda _, spec: spec.zero(shape)), self._batch(as_lead(shape)))
 
-    def one(self, shape: ShapeLike | None = None) -> Any:
+    def one(self, shape: ShapeLike | None = None) -> S:
         return self._wrap(self._each(lambda _, spec: spec.one(shape)), self._batch(as_lead(shape)))
 
     # Membership
@@ -188,8 +207,8 @@ class Record(TensorSpec):
 
     # Converting
 
-    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        return rebind(val, self._projection(val, mask, fallback))
+    def project(self, val: V, mask: Any = None, fallback: Any = None) -> V:
+        return cast(V, rebind(val, self._projection(val, mask, fallback)))
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         require_tree(val)
@@ -202,14 +221,15 @@ class Record(TensorSpec):
 
         return {name: new for name, new in self._each(project).items() if new is not MISSING}
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> S:
         require_tree(val)
         own, entries = self._entries(), {}
         single = True  # whether no entry has leading dims
         for name, data in nest(val).items():
             spec = own.get(name)
             if spec is None:
-                raise KeyError(f"there is no spec for {name!r}; the keys are {list(own)}")
+                known = [name for name, _ in self._present()]
+                raise KeyError(f"there is no spec for {name!r}, only for {known}")
             try:
                 if batch_dims:
                     x = spec.encode(data, ignore_device=ignore_device, batch_dims=batch_dims)
@@ -219,9 +239,9 @@ class Record(TensorSpec):
                 raise at_key(name, error) from None
             single = single and type(x) is Tensor and x.ndim == len(spec.shape)
             entries[name] = x
-        return self._wrap_encoded(entries, ignore_device, not batch_dims and single)
+        return self._wrap_measured(entries, ignore_device, not batch_dims and single)
 
-    def _wrap_encoded(self, entries: dict[str, Any], ignore_device: bool, single: bool) -> Any:
+    def _wrap_measured(self, entries: dict[str, Any], ignore_device: bool, single: bool) -> S:
         own: Any = self._entries()
         batch: Shape = self.shape
         if -1 in batch or not single:
@@ -258,7 +278,7 @@ class Record(TensorSpec):
             return 0
         return math.inf if math.inf in counts else math.prod(counts)
 
-    def enumerate(self, use_mask: bool = False) -> Any:
+    def enumerate(self, use_mask: bool = False) -> S:
         if not use_mask:
             self._check_enumerable(self.cardinality())
         lists = {name: spec.enumerate(use_mask) for name, spec in self._countable().items()}

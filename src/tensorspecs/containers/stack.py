@@ -1,14 +1,17 @@
 """What the lazy stacks share: members that differ, side by side along one dim."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from tensorspecs.containers.keys import find
 from tensorspecs.core.arrays import as_tensor
-from tensorspecs.core.errors import DimError, SpecError
+from tensorspecs.core.errors import DimError, Key, SpecError
 from tensorspecs.core.fields import Child, Static
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.printing import kind_of
@@ -17,6 +20,7 @@ from tensorspecs.core.reshaping import Expand, Part, Reshaping
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_lead, as_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.trees import (
+    device_of,
     is_batched_tree,
     is_tree,
     join,
@@ -152,26 +156,27 @@ class Stack(TensorSpec):
         return self._divide(mask, lambda spec, ndim: ndim - spec._mask_ndim - 1, shared=True)
 
     def _fallback_parts(self, fallback: Any) -> Sequence[Any]:
-        if isinstance(fallback, Tensor | list | tuple):
-            return self._divide(fallback, lambda spec, ndim: ndim - spec.ndim - 1, shared=True)
-        return [fallback] * len(self.members)
+        if fallback is None:
+            return [None] * len(self.members)
+        return self._divide(fallback, lambda spec, ndim: ndim - spec.ndim - 1, shared=True)
 
     def _divide(self, whole: Any, lead: Callable[[Any, int], int], shared: bool) -> Sequence[Any]:
-        """Divide a tensor, a tree or a list with an item per member.
+        """Divide an array, a tree, or a tuple or ragged list with an item per member.
 
-        A tensor of `ndim` dims has `lead(member, ndim)` leading ones. If `shared`, it may
+        An array of `ndim` dims has `lead(member, ndim)` leading ones. If `shared`, it may
         broadcast over the members.
         """
 
-        def part(spec: Any, x: Any, i: int, outer: int) -> Any:
-            if is_tree(x) and spec._names():
+        def part(spec: Any, x: Any, i: int, outer: int, path: Key) -> Any:
+            if is_tree(x) and spec.domain == "composite":
                 own = {n: s for n, s in spec._entries().items() if s is not None}
-                given = {n: value for n, value in nest(x).items() if n in own}
-                return {n: part(own[n], v, i, outer + _between(spec, n)) for n, v in given.items()}
-            listed = isinstance(x, list | tuple)
-            if listed and shared and all(isinstance(item, int) for item in x):
-                x, listed = as_tensor(x), False
-            if listed or getattr(x, "is_nested", False):
+                return {
+                    n: part(own[n], v, i, outer + _between(spec, n), (*path, n)) if n in own else v
+                    for n, v in nest(x).items()
+                    if n in own or not self._any_member_has((*path, n))  # a stray key stays
+                }
+            x = _as_array(x)
+            if isinstance(x, list | tuple) or getattr(x, "is_nested", False):
                 return self._unbound(x, 0)[i]
             ndim = getattr(x, "ndim", 0)
             dim = lead(spec, ndim - outer) + self.dim
@@ -180,7 +185,24 @@ class Stack(TensorSpec):
             self._check_length(x.shape[dim] if self.dim <= dim < ndim else None)
             return x[(*[ALL] * dim, i)]
 
-        return [part(member, whole, i, 0) for i, member in enumerate(self.members)]
+        return [part(member, whole, i, 0, ()) for i, member in enumerate(self.members)]
+
+    def _any_member_has(self, path: Key) -> bool:
+        for member in self.members:
+            with contextlib.suppress(KeyError):
+                find(member, path)
+                return True
+        return False
+
+    def _each(self, use: Callable[..., Any], *shares: Sequence[Any]) -> list[Any]:
+        """`use` on every member and its shares, with the member's position added to any error."""
+        results = []
+        for i, arguments in enumerate(zip(self.members, *shares, strict=True)):
+            try:
+                results.append(use(*arguments))
+            except SpecError as error:
+                raise type(error)(f"member {i}: {error}") from None
+        return results
 
     def _unbound(self, x: Any, dim: int) -> Sequence[Any]:
         parts: Sequence[Any] = x if isinstance(x, list | tuple) else x.unbind(dim)
@@ -213,18 +235,20 @@ class Stack(TensorSpec):
     ) -> Any:
         lead = as_lead(shape)
         if mask is None and generator is None and fallback is None:
-            return join([member.rand(lead) for member in self.members], len(lead) + self.dim)
+            return self._join(self._each(lambda spec: spec.rand(lead)), lead)
         lead = broadcast(lead, self._mask_lead(mask))
-        each = zip(
-            self.members, self._mask_parts(mask), self._fallback_parts(fallback), strict=True
-        )
-        return join([spec.rand(lead, m, generator, f) for spec, m, f in each], len(lead) + self.dim)
+        shares = self._mask_parts(mask), self._fallback_parts(fallback)
+        return self._join(self._each(lambda s, m, f: s.rand(lead, m, generator, f), *shares), lead)
 
     def zero(self, shape: ShapeLike | None = None) -> Any:
-        return join([member.zero(shape) for member in self.members], len(as_lead(shape)) + self.dim)
+        return self._join([member.zero(shape) for member in self.members], as_lead(shape))
 
     def one(self, shape: ShapeLike | None = None) -> Any:
-        return join([member.one(shape) for member in self.members], len(as_lead(shape)) + self.dim)
+        return self._join([member.one(shape) for member in self.members], as_lead(shape))
+
+    def _join(self, samples: list[Any], lead: Shape) -> Any:
+        self._validate()  # a member may have been edited in place
+        return join(samples, len(lead) + self.dim)
 
     def _place(self, member: TensorSpec, part: Any) -> int:
         """Where the stack dim lies in a value of which `part` is the member's share."""
@@ -274,22 +298,24 @@ class Stack(TensorSpec):
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:
         parts = [part.copy() if is_batched_tree(part) else part for part in self._usable_parts(val)]
-        masks, fallbacks = self._mask_parts(mask), self._fallback_parts(fallback)
-        each = zip(self.members, parts, masks, fallbacks, strict=True)
-        projected = [spec.project(part, m, f) for spec, part, m, f in each]
+        shares = parts, self._mask_parts(mask), self._fallback_parts(fallback)
+        projected = self._each(lambda spec, *own: spec.project(*own), *shares)
         return join(projected, self._place(self.members[0], projected[0]))
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
-        """Data as one array, or as a list with an item for each member."""
+        """Data as one array, or as a tuple with an item for each member."""
+        if not batch_dims and not isinstance(val, list | tuple) and device_of(val) is not None:
+            batch_dims = max(len(self._extent(val) or ()) - self.ndim, 0)  # a batch of samples
         try:
             data = self._divide(val, lambda spec, ndim: batch_dims, shared=False)
         except SpecError as error:
             raise SpecError(f"the data {error}") from None
-        each = zip(self.members, data, strict=True)
-        parts = [
-            spec.encode(x, ignore_device=ignore_device, batch_dims=batch_dims) for spec, x in each
-        ]
-        return join(parts, self._place(self.members[0], parts[0]))
+        options = {"ignore_device": ignore_device, "batch_dims": batch_dims}
+        parts = self._each(lambda spec, x: spec.encode(x, **options), data)
+        dim = self._place(self.members[0], parts[0])
+        if dim != batch_dims + self.dim and not isinstance(val, list | tuple):
+            raise SpecError("the data has more leading dims than batch_dims says")
+        return join(parts, dim)
 
     def type_check(self, value: Any, key: Any = None) -> None:
         for member, part in zip(self.members, self._usable_parts(value), strict=True):
@@ -321,3 +347,14 @@ def _between(spec: Any, name: str) -> int:
     """How many dims an entry's value has between the leading ones and those of its own spec."""
     inner = spec._get(name)
     return int(spec.ndim + spec._inner_ndim(name, inner) - inner.ndim)
+
+
+def _as_array(x: Any) -> Any:
+    """A regular nested list of numbers as a tensor, and anything else as it is."""
+    first = x
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(x, list) and isinstance(first, int | float | np.generic):
+        with contextlib.suppress(SpecError):
+            return as_tensor(x)
+    return x

@@ -103,6 +103,8 @@ class StackedComposite(Stack, Keyed):
 
     @names.setter
     def names(self, names: Sequence[str | None] | None) -> None:
+        if names and (len(names) != self.ndim or names[self.dim] is not None):
+            raise SpecError(f"a stack takes {self.ndim} names, with None for its dim {self.dim}")
         for member in self.members:
             member.names = names and [*names[: self.dim], *names[self.dim + 1 :]]
 
@@ -175,10 +177,12 @@ class StackedComposite(Stack, Keyed):
         for name in [selected_keys] if isinstance(selected_keys, str) else selected_keys:
             self[name].type_check(value if isinstance(value, Tensor) else entry(value, name))
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> dict[str, Any]:
-        """The arrays of the shared keys."""
+    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        """The arrays of the shared keys; for a tuple of the members' values, a tuple of theirs."""
         if safe:
             self.assert_is_in(val)
+        if isinstance(val, tuple):
+            return tuple(self._each(lambda spec, x: spec.to_numpy(x), self._usable_parts(val)))
         values = ((name, spec, entry(val, name)) for name, spec in self.items() if spec is not None)
         return {name: spec.to_numpy(value) for name, spec, value in values if value is not MISSING}
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from tensorspecs.core.devices import is_readable
 from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.shapes import Shape, ends_with
+from tensorspecs.core.shapes import Shape, concrete, ends_with
 
 #: The NumPy dtype of every supported dtype that has one.
 AS_NUMPY = {dtype: np.dtype(dtype_name(dtype)) for dtype in RANGES if dtype is not torch.bfloat16}
@@ -21,12 +23,22 @@ def as_tensor(data: Any) -> Tensor:
         if data.dtype not in RANGES:
             raise TypeError(f"tensors of dtype {dtype_name(data.dtype)} are not supported")
         return data
+    if is_compiling():
+        return torch.as_tensor(data)
     if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
-        return torch.stack(list(data))
+        if len({(x.dtype, x.shape) for x in data}) == 1:
+            return torch.stack(list(data))
+        data = [x.tolist() for x in data]
+    if hasattr(data, "filled") and np.ma.is_masked(data):
+        raise SpecError("the array has masked elements, which have no value; fill them first")
     try:
         array = np.asarray(data)
     except ValueError as error:
         raise SpecError(f"the data is not a regular array: {error}") from None
+    if isinstance(data, list | tuple) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
+        for given, read in zip(np.asarray(data, object).flat, array.flat, strict=True):
+            if isinstance(given, int | np.integer) and int(given) != float(read):
+                raise SpecError(f"{given} would be rounded among floats; give only whole numbers")
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         if array.size and array.max() >= 2**63:
             raise SpecError(f"{array.max()} is beyond int64, the widest whole dtype")
@@ -62,8 +74,15 @@ def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
+def as_int64(x: Tensor) -> Tensor:
+    """Whole numbers in int64. A fraction is refused wherever looking costs no wait."""
+    return exactly(x, torch.int64) if is_readable(x) else x.long()
+
+
 def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:
     """The tensor with `shape` behind its batch dims, by adding or dropping dims of size 1."""
+    if x.shape == (0,) and (batch_dims == 1 or (not batch_dims and shape[:1] == (-1,))):
+        return x.reshape(0, *concrete(shape)[1 - batch_dims :])  # an empty list of rows
     if not 0 <= batch_dims <= x.ndim:
         raise SpecError(f"data of shape {tuple(x.shape)} does not have {batch_dims} batch dims")
     if x.ndim == batch_dims + len(shape) and ends_with(x.shape, shape):

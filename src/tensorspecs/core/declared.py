@@ -14,6 +14,8 @@ from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.shapes import as_shape
 
+_PYTHON_TYPES = {id(float): torch.float64, id(int): torch.int64, id(bool): torch.bool}
+
 
 class Declared(ABC):  # noqa: B024
     """An object whose whole state is listed by the fields of its class."""
@@ -40,14 +42,15 @@ class Declared(ABC):  # noqa: B024
 
     def _declare(self, values: Mapping[str, Any]) -> None:
         """Fill a new spec from values by field name, trusting none of them."""
-        kind = printing.kind_of(self)
-        for name in values.keys() - self._fields.keys():
-            raise TypeError(f"{kind} has no field {name!r}; it has {', '.join(self._fields)}")
-        for name, field in self._fields.items():
+        fields, state = self._fields, self.__dict__
+        for name in values.keys() - fields.keys():
+            known = ", ".join(fields)
+            raise TypeError(f"{printing.kind_of(self)} has no field {name!r}; it has {known}")
+        for name, field in fields.items():
             value = values.get(name, field.default)
             if value is REQUIRED:
-                raise TypeError(f"{kind} needs a value for {name}")
-            self.__dict__[field.slot] = field.read(value)
+                raise TypeError(f"{printing.kind_of(self)} needs a value for {name}")
+            state[field.slot] = value if value is field.default else field.read(value)
         self._complete()
         self._link()
 
@@ -178,7 +181,9 @@ class Declared(ABC):  # noqa: B024
         casts all its leaves. If nothing changes and `copy` is false, the result is the spec itself.
         """
         args = (*args, *[other.pop(name) for name in ("dest", "other", "tensor") if name in other])
-        targets = [arg for arg in args if not isinstance(arg, bool)]
+        targets: list[Any] = [
+            _PYTHON_TYPES.get(id(arg), arg) for arg in args if not isinstance(arg, bool)
+        ]
         flags = args[len(targets) :]
         if targets and isinstance(targets[0], Tensor | Declared):
             targets[:1] = [targets[0].device, targets[0].dtype]

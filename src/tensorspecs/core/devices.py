@@ -44,5 +44,5 @@ def is_readable(x: torch.Tensor) -> bool:
         and type(x) is torch.Tensor
         and x.is_cpu
         and torch.func.debug_unwrap(x) is x
-        and not torch.jit.is_tracing()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )

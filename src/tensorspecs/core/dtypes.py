@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from tensorspecs.core.errors import SpecError
+
 Number = int | float
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -97,8 +99,13 @@ def cast_bound(bound: Tensor, dtype: torch.dtype, side: int) -> Tensor:
     if not dtype.is_floating_point and bound.numel():
         for extreme in widen(bound).aminmax():
             cast_number(extreme.item(), dtype, side)
-        if bound.is_floating_point() and side:
-            bound = bound.ceil() if side < 0 else bound.floor()
+    return round_inward(bound, dtype, side)
+
+
+def round_inward(bound: Tensor, dtype: torch.dtype, side: int) -> Tensor:
+    """`cast_bound` without its check."""
+    if side and bound.is_floating_point() and not dtype.is_floating_point:
+        bound = bound.ceil() if side < 0 else bound.floor()
     return saturate(bound, dtype)
 
 
@@ -115,8 +122,14 @@ def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
         nearest = float(min(max(bound, low), high))
         return torch.tensor(nearest, dtype=torch.float64, device="cpu").to(dtype).item() + 0.0
     if bound != bound or (side < 0 and bound > high) or (side > 0 and bound < low):
-        raise ValueError(
+        raise SpecError(
             f"no {dtype_name(dtype)} value lies within a bound of {bound}: "
             f"its values run from {low} to {high}; change the bound or the dtype"
         )
+    return whole_bound(bound, dtype, side)
+
+
+def whole_bound(bound: Number, dtype: torch.dtype, side: int) -> int:
+    """`round_inward` for one number and a whole dtype."""
+    low, high = RANGES[dtype]
     return int(_INWARD[side](min(max(bound, low), high)))

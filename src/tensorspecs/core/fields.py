@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
+from tensorspecs.core.errors import SpecError, at_key
+
 if TYPE_CHECKING:
     from tensorspecs.core.declared import Declared
 
@@ -119,7 +121,13 @@ class Child(Field, Generic[T]):
     def map(self, value: Any, change: Callable[[Any], Any]) -> Any:
         """The same arrangement of changed children."""
         if self.form is dict:
-            return {k: None if child is None else change(child) for k, child in value.items()}
+            changed = {}
+            for key, child in value.items():
+                try:
+                    changed[key] = None if child is None else change(child)
+                except SpecError as error:
+                    raise at_key(key, error) from None
+            return changed
         if self.form is list:
             return [change(child) for child in value]
         return None if value is None else change(value)

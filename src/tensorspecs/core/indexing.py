@@ -1,7 +1,7 @@
 """Indexing as a shape operation, with the rules of `Tensor.__getitem__`."""
 
 import itertools
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,18 +65,21 @@ class Index(Reshaping):
         return x[tuple(index)].to(dtype)
 
     def split(self, dim: int, size: int) -> Split:
-        if self.block:  # one plain index of the whole stack for each cell of the tensor indices
-            cells = itertools.product(*map(range, self.block))
-            return Split(self.block_at, self.block, [Part(None, self._at(cell)) for cell in cells])
         missing = max(dim + 1 - len(self.old), 0)
         items = [*self.items, *[ALL] * missing]
-        item = items.pop([i for i, item in enumerate(items) if _takes_dim(item)][dim])
+        position = [i for i, item in enumerate(items) if _takes_dim(item)][dim]
+        item = items.pop(position)
         if isinstance(item, int):
             return Split(0, (), [Part(item, tuple(items))])
-        assert isinstance(item, slice)
-        at = len(self.new) + missing - 1 if missing else self.sources.index(dim)
-        members = range(size)[item]
-        return Split(at, (len(members),), [Part(i, tuple(items)) for i in members])
+        sides = items[:position], items[position:]
+        parted = all(any(isinstance(own, Tensor | bool) for own in side) for side in sides)
+        if isinstance(item, slice) and not parted:
+            at = len(self.new) + missing - 1 if missing else self.sources.index(dim)
+            members = range(size)[item]
+            return Split(at, (len(members),), [Part(i, tuple(items)) for i in members])
+        # What is left is one plain index of the whole stack for each cell of the tensor indices.
+        cells = itertools.product(*map(range, self.block))
+        return Split(self.block_at, self.block, [Part(None, self._at(cell)) for cell in cells])
 
     def _at(self, cell: Shape) -> tuple[Item, ...]:
         return tuple(
@@ -130,9 +133,9 @@ def _read(item: Any) -> Any:
         if array.dtype.kind in "biu" or not array.size:
             item = torch.from_numpy(array if array.dtype == bool else array.astype(np.int64))
     if isinstance(item, Tensor) and not item.is_floating_point():
-        item = item.to(HOST, torch.bool if item.dtype is torch.bool else torch.int64)
+        item = item.to(HOST, torch.bool if item.dtype in (torch.bool, torch.uint8) else torch.int64)
         return item if item.ndim else item.item()
-    if isinstance(item, SupportsIndex) and not isinstance(item, Tensor | np.ndarray):
+    if hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray):
         return item.__index__()
     raise DimError(f"cannot index with {item!r}; use ints, slices, None, '...' or arrays of ints")
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -111,7 +111,7 @@ class Leaf(Parametric):
         if not isinstance(val, Tensor):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a tensor"))]
         if val.is_nested:
-            return spec._inspect_rows(val.unbind(), strict)
+            return spec._inspect_rows(val, mask, strict)
         if val.layout != torch.strided:
             return [Finding(Fault(None, "is a sparse tensor, not a dense one"))]
         faults = []
@@ -136,17 +136,25 @@ class Leaf(Parametric):
         others = [_except(fault, lost) for fault in self._rules(widen(x), mask, strict)]
         return [Fault(lost, f"does not fit {dtype_name(self.dtype)}"), *others]
 
-    def _inspect_rows(self, rows: tuple[Tensor, ...], strict: bool) -> list[Finding]:
-        """Check the rows of a nested tensor, which may differ in dynamic dims."""
-        own = bool(rows) and rows[0].ndim < self.ndim
+    def _rows(self, nested: Tensor, mask: Any) -> list[tuple[Self, Tensor, Any]]:
+        """The spec, the value and the mask of each row of a nested tensor."""
+        rows, own = nested.unbind(), nested.ndim == self.ndim
         if own and (self.shape[0] not in (-1, len(rows)) or self.ndim <= self._event_dims):
-            return [
-                Finding(Fault(None, f"has {len(rows)} rows, but the shape is {tuple(self.shape)}"))
-            ]
+            raise SpecError(f"has {len(rows)} rows, but the shape is {tuple(self.shape)}")
+        masks = [mask] * len(rows)
+        if mask is not None and as_tensor(mask).ndim == nested.ndim - self.ndim + self._mask_ndim:
+            masks = list(as_tensor(mask).expand(len(rows), *as_tensor(mask).shape[1:]))
+        return [(self[i] if own else self, row, masks[i]) for i, row in enumerate(rows)]
+
+    def _inspect_rows(self, nested: Tensor, mask: Any, strict: bool) -> list[Finding]:
+        try:
+            rows = self._rows(nested, mask)
+        except SpecError as error:
+            return [Finding(Fault(None, str(error)))]
         return [
             finding._replace(stacks=((0, i, len(rows)),))
-            for i, row in enumerate(rows)
-            for finding in (self[i] if own else self)._inspect(row, None, strict)
+            for i, (spec, row, own) in enumerate(rows)
+            for finding in spec._inspect(row, own, strict)
         ]
 
     def _rules(self, x: Tensor, mask: Any, strict: bool) -> list[Fault]:
@@ -160,19 +168,22 @@ class Leaf(Parametric):
         return (val.size(0), *[-1] * (val.ndim - 1)) if val.is_nested else val.shape
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
-        if mask is not None:
-            self._refuse_mask()
         spec = self if self._edits is None else self._current()
-        return spec._project(spec._projectable(val))
-
-    def _projectable(self, val: Any) -> Tensor:
-        x = val if type(val) is Tensor and val.dtype is self.dtype else as_tensor(val)
-        if x.shape != self.shape and not ends_with(x.shape, self.shape):
+        x = val if type(val) is Tensor and val.dtype is spec.dtype else as_tensor(val)
+        if x.is_nested:
+            rows = [own.project(row, m, fallback) for own, row, m in spec._rows(x, mask)]
+            return torch.nested.as_nested_tensor(rows, layout=x.layout)
+        if not ends_with(x.shape, spec.shape):
             raise SpecError(
                 f"cannot project a value of shape {tuple(x.shape)}, "
-                f"which does not end in {tuple(self.shape)}"
+                f"which does not end in {tuple(spec.shape)}"
             )
-        return x
+        return spec._project_masked(x, mask, fallback)
+
+    def _project_masked(self, x: Tensor, mask: Any, fallback: Any) -> Tensor:
+        if mask is not None:
+            self._refuse_mask()
+        return self._project(x)
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
         if type(val) is np.ndarray:
@@ -194,8 +205,8 @@ class Leaf(Parametric):
             self.assert_is_in(val)
         return as_array(val)
 
-    def _refuse_mask(self) -> None:
-        raise SpecError(f"a {kind_of(self)} takes no mask; only the categorical kinds do")
+    def _refuse_mask(self) -> NoReturn:
+        raise SpecError(f"this {kind_of(self)} takes no mask; only the categorical kinds do")
 
 
 def _except(fault: Fault, skipped: Tensor) -> Fault:

@@ -4,6 +4,7 @@ A setter only records, and reading a parameter lends a copy. At the next use, `_
 all that was assigned or written, and checks it as a constructor would.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, as_device, dtype_on
-from tensorspecs.core.dtypes import as_dtype
+from tensorspecs.core.dtypes import as_dtype, inexact, saturate
 from tensorspecs.core.edits import Edits, Loan
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.reshaping import Reshaping
-from tensorspecs.core.shapes import concrete, expands_to
+from tensorspecs.core.shapes import Shape, concrete, expands_to
 from tensorspecs.core.spec import TensorSpec
 
 T = TypeVar("T")
@@ -163,12 +165,13 @@ class Parametric(TensorSpec):
 
     def _assign(self, field: Field, value: Any) -> None:
         value = field.read(value)
-        loans = self._touch().loans
+        edits = self._touch()
         if isinstance(field, Param) and isinstance(value, Tensor):
             with torch.inference_mode(False):
-                loans[field.name] = Loan(value.clone(memory_format=torch.contiguous_format), True)
+                edits.loans[field.name] = Loan(_owned(value, field.dtype(self)), True)
         else:
-            loans.pop(field.name, None)
+            edits.loans.pop(field.name, None)
+            edits.numbers.add(field.name)
             self.__dict__[field.slot] = value
             self._follow_dtype()
 
@@ -187,16 +190,23 @@ class Parametric(TensorSpec):
             self._cache.pop(SHORTCUT, None)
 
     def _lend(self, param: Param[Any], default: Any = None) -> Tensor | None:
-        """The parameter at full shape, in a copy whose changes the spec will take in."""
-        edits, value = self._edits, getattr(self, param.slot)
+        """The parameter at full shape, in a copy whose changes the spec will take in.
+
+        Between a setter and the next use, an assigned tensor reads back in its own shape.
+        """
+        edits = self._edits
         loan = None if edits is None else edits.loans.get(param.name)
-        if loan is not None and (loan.changed() or self._suits(param, loan)):
+        if loan is not None and (loan.assigned or self._suits(param, loan)):
             loan.out = True
             return loan.tensor
+        if loan is not None and loan.written():  # for a shape, dtype or device that has changed
+            self.__dict__[param.slot] = loan.tensor.detach().clone()
+            self._touch()
+        value = getattr(self, param.slot)
         if value is None and default is None:
             return None
         with torch.inference_mode(False):
-            small = self._tensor(param.name, default if value is None else value, self.device)
+            small = self._as_recorded(param, default if value is None else value)
             full = concrete(param.shape(self))
             if param.role == "mask":
                 full = (*full[:-1], small.shape[-1])
@@ -208,6 +218,24 @@ class Parametric(TensorSpec):
             edits.loans[param.name] = Loan(tensor, False)
         return tensor
 
+    def _as_recorded(self, param: Param[Any], value: Any) -> Tensor:
+        """A parameter on the spec's device, in its dtype unless that would alter an assignment."""
+        edits = self._edits
+        if edits is None or not edits.assigned:
+            return self._tensor(param.name, value, self.device)
+        try:
+            fitted = param.fit(self, value)
+        except ValueError:
+            fitted = None
+        rounded = (
+            param.name in edits.numbers
+            and not self.dtype.is_floating_point
+            and not param.same(fitted, value)
+        )
+        if fitted is None or rounded:
+            return as_tensor(value).to(self.device)
+        return self._tensor(param.name, fitted, self.device)
+
     def _suits(self, param: Param[Any], loan: Loan) -> bool:
         x = loan.tensor
         own = (concrete(param.shape(self)), param.dtype(self), self.device)
@@ -217,10 +245,12 @@ class Parametric(TensorSpec):
         edits = self._edits
         if edits is None:
             return self
-        if is_compiling():  # values cannot be checked here, so use the loans as they are
+        if is_compiling():  # values cannot be checked here, only cast
             twin = self._bare_copy()
-            for name, loan in edits.loans.items():
-                twin.__dict__[f"_{name}"] = loan.tensor
+            for param in self._params:
+                loan = edits.loans.get(param.name)
+                value = getattr(self, param.slot) if loan is None else loan.tensor
+                twin.__dict__[param.slot] = param.cast(self, value)
             return twin
         if edits.pending():
             with _TAKING_IN:
@@ -236,15 +266,30 @@ class Parametric(TensorSpec):
                 loan.assigned = False
             else:
                 edits.loans.pop(param.name, None)
+        edits.numbers.clear()
         edits.assigned = False
         if not edits.loans:
             self.__dict__["_edits"] = None
 
-    def _with_edits(self, edits: Edits) -> Self:
+    def _with_edits(self, edits: Edits, without: str = "") -> Self:
+        """A copy that has taken in the edits, and lacks the optional parameter `without`."""
         twin = self._bare_copy()
-        for name, loan in list(edits.loans.items()):
-            if loan.changed():
-                twin.__dict__[f"_{name}"] = loan.tensor
+        for param in self._params:
+            loan = edits.loans.get(param.name)
+            if param.name == without:
+                twin.__dict__[param.slot] = None
+            elif loan is not None and loan.changed():
+                if (
+                    loan.written()
+                    and loan.assigned
+                    and _smears(loan.tensor.shape, param.shape(self))
+                ):
+                    raise SpecError(
+                        f"an item of {param.name} was written while it had the shape "
+                        f"{tuple(loan.tensor.shape)}, so the write would be broadcast; "
+                        f"assign {param.name} again"
+                    )
+                twin.__dict__[param.slot] = loan.tensor.detach()
         twin._complete()
         return twin
 
@@ -253,3 +298,15 @@ class Parametric(TensorSpec):
             return self if self._edits is None else self._with_edits(self._edits)
         except (ValueError, TypeError):
             return self
+
+
+def _owned(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of an assigned tensor, in `dtype` if that changes no value and allows fractions."""
+    if dtype.is_floating_point and not x.is_floating_point():
+        cast = saturate(x, dtype)
+        x = x if x.is_meta or inexact(x, cast).any() else cast
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _smears(small: Shape, full: Shape) -> bool:
+    return expands_to(small, full) and math.prod(small) < math.prod(full)

@@ -7,13 +7,21 @@ written to, so derived specs share it freely.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import Number, cast_bound, cast_number, widen
+from tensorspecs.core.dtypes import (
+    Number,
+    cast_bound,
+    cast_number,
+    round_inward,
+    whole_bound,
+    widen,
+)
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.fields import REQUIRED, Field
 from tensorspecs.core.reshaping import Reshaping
@@ -87,6 +95,9 @@ class Param(Field, Generic[T]):
             return value if value is None else _plain(value)
         if isinstance(value, Tensor) and value.requires_grad:
             return value.detach()
+        if isinstance(value, np.ndarray) and 0 in value.strides and value.size:  # from broadcast_to
+            small = value[tuple(slice(1 if stride == 0 else None) for stride in value.strides)]
+            return as_tensor(small).expand(value.shape)
         return as_tensor(value)
 
     def fit(self, spec: "Parametric", value: Kept | None) -> Kept | None:
@@ -108,7 +119,16 @@ class Param(Field, Generic[T]):
         self._check_shape(spec, given, kept.shape)
         return _lean(kept)
 
-    def rebatch(self, spec: "Parametric", value: Tensor, op: Reshaping) -> Kept:
+    def cast(self, spec: "Parametric", value: Kept | None) -> Kept | None:
+        """`fit` without its checks, for compiled code."""
+        dtype, inward = self.dtype(spec), self.side or 0
+        if isinstance(value, Tensor):
+            return value if value.dtype is dtype else round_inward(value, dtype, inward)
+        if value is None or dtype.is_floating_point:
+            return value if value is None else float(value)
+        return whole_bound(value, dtype, inward)
+
+    def rebatch(self, spec: "Parametric", value: Tensor, op: Reshaping) -> Kept | None:
         """The kept value after a shape operation on the spec."""
         absent = len(self.shape(spec)) - value.ndim
         if absent >= len(op.old):
@@ -126,8 +146,7 @@ class Param(Field, Generic[T]):
             return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
         if a is b or a.is_meta or b.is_meta:  # a meta tensor has no values to compare
             return a.is_meta == b.is_meta
-        a, b = (_strip(_squeeze_repeats(x.to(HOST))) for x in (a, b))
-        return a.shape == b.shape and torch.equal(widen(a), widen(b))
+        return same_tensor(a, b)
 
     def _number(self, value: Number, dtype: torch.dtype) -> Number:
         if self.side is not None:
@@ -139,7 +158,7 @@ class Param(Field, Generic[T]):
     def _fit_mask(self, spec: "Parametric", mask: Tensor) -> Tensor:
         full = self.shape(spec)
         width = mask.shape[-1] if mask.ndim and full[-1] == -1 else full[-1]
-        if mask.ndim != 1 and mask.numel() == width:
+        if mask.ndim > 1 and mask.numel() == width == max(mask.shape):
             mask = mask.reshape(width)
         given = mask.shape
         if not mask.is_contiguous():
@@ -177,6 +196,12 @@ def as_mask(mask: Any) -> Tensor:
     if given.is_cpu and not is_compiling():  # elsewhere the check would wait for the device
         refuse_any(flags.to(given.dtype) != given, "a mask holds 0 or 1, but not its element{}")
     return flags
+
+
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are equal wherever both broadcast to."""
+    a, b = (_strip(_squeeze_repeats(_unbroadcast(x).to(HOST))) for x in (a, b))
+    return a.shape == b.shape and torch.equal(widen(a), widen(b))
 
 
 def _unbroadcast(x: Tensor, keep: int = 0) -> Tensor:

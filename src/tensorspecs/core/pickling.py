@@ -59,7 +59,7 @@ def _portable(name: str, value: Any) -> Any:
         return tuple(value)
     tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None)
     if name == "data_cls" and (value is dict or value is tensordict):
-        return value.__name__
+        return "dict" if value is dict else "TensorDict"
     return value
 
 

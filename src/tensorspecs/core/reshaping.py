@@ -127,7 +127,7 @@ class Regroup(Reshaping):
     @classmethod
     def replace(cls, shape: Shape, start: int, stop: int, sizes: Shape) -> "Regroup":
         """The dims from `start` up to `stop` become `sizes`."""
-        return cls([*_kept(shape[:start]), Group(tuple(shape[start:stop]), sizes)])
+        return cls([*_kept(shape[:start]), Group(tuple(shape[start:stop]), tuple(sizes))])
 
     @classmethod
     def squeeze(cls, shape: Shape, dims: Sequence[int]) -> "Regroup":

@@ -1,7 +1,7 @@
 """Every shape method, written once over the rebatch primitive."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -75,7 +75,7 @@ class Shaped(Declared):
             raise DimError(f"start_dim {start_dim} comes after end_dim {end_dim}")
         merged = self.shape[start : end + 1]
         size = -1 if -1 in merged else math.prod(merged)
-        return self._rebatch(Regroup.replace(self.shape, start, end + 1, (size,)))
+        return self._rebatch(Regroup.replace(self.shape, start, end + 1, as_shape(size)))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         """Split one dim into several."""
@@ -119,6 +119,9 @@ class Shaped(Declared):
 
     def __getitem__(self, index: Any) -> Self:
         return self._index(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unbind(0))
 
     def _index(self, index: Any) -> Self:
         return self._rebatch(Index(self.shape, index, self._event_dims))

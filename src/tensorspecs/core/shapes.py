@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ ShapeLike = int | Sequence[int]
 
 def as_int(value: Any) -> int:
     """A Python int from any whole number, refusing floats and bools."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"expected a whole number, got {value!r}")
     return operator.index(value)
 
@@ -38,7 +38,9 @@ def as_lead(shape: ShapeLike | None) -> Shape:
     """The leading dims that a caller asks samples to have."""
     if shape is None:
         return ()
-    return tuple(shape) if isinstance(shape, tuple | list) else as_sizes(shape)
+    if isinstance(shape, tuple | list):
+        return tuple(shape)
+    return (shape,) if isinstance(shape, int) else as_sizes(shape)
 
 
 def concrete(shape: Shape) -> Shape:

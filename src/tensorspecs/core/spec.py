@@ -212,7 +212,7 @@ class TensorSpec(Shaped):
     @property
     def _mask_ndim(self) -> int:
         """How many dims a mask has without leading dims."""
-        raise SpecError(f"a {kind_of(self)} takes no mask tensor")
+        raise SpecError(f"this {kind_of(self)} takes no mask tensor")
 
     def _mask_lead(self, mask: Any) -> Shape:
         """The leading dims that a mask gives to samples."""

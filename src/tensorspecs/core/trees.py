@@ -36,6 +36,15 @@ def is_tree(x: object) -> bool:
     )
 
 
+def is_lazy(x: object) -> bool:
+    """Whether `x` is a lazy stack of trees, whose members may differ in keys and shapes."""
+    return (
+        type(x).__name__ not in ("dict", "TensorDict")
+        and is_batched_tree(x)
+        and hasattr(x, "tensordicts")
+    )
+
+
 #: What `entry` gives for a name that the tree lacks.
 MISSING: Any = object()
 
@@ -106,9 +115,23 @@ def plain(x: Any) -> Any:
     """The value with plain dicts in place of all its trees."""
     if isinstance(x, Tensor) or not is_tree(x):
         return x
-    if hasattr(x, "tensordicts") and len({frozenset(names_of(t)) for t in x.tensordicts}) > 1:
-        return x  # the members have different keys, which one dict cannot express
+    if is_ragged(x):
+        return x  # one dict cannot express how its members differ
     return {name: plain(entry(x, name)) for name in names_of(x)}
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether `x` is a lazy stack whose members differ in keys, or in their tensors' form."""
+
+    def form(member: Any) -> Any:
+        values = ((name, entry(member, name)) for name in names_of(member))
+        return {
+            name: (v.shape, v.dtype) if type(v) is Tensor and not v.is_nested else None
+            for name, v in values
+        }
+
+    first, *others = map(form, x.tensordicts) if is_lazy(x) and x.tensordicts else [None]
+    return any(other != first for other in others)
 
 
 def rebind(tree: Any, entries: Any) -> Any:
@@ -137,7 +160,7 @@ def join(parts: Sequence[Any], dim: int) -> Any:
     """
     first = parts[0]
     if isinstance(first, Tensor):
-        if not any(isinstance(part, tuple) or part.is_nested for part in parts):
+        if all(_dtypes(part) == first.dtype and not part.is_nested for part in parts):
             if all(part.shape == first.shape for part in parts):
                 return torch.stack(list(parts), dim)
             if dim == 0:
@@ -152,8 +175,18 @@ def join(parts: Sequence[Any], dim: int) -> Any:
     if all(is_batched_tree(part) for part in parts):
         from tensordict import LazyStackedTensorDict
 
+        if any(_dtypes(part) != _dtypes(first) for part in parts):  # a dense stack would promote
+            return LazyStackedTensorDict.lazy_stack(list(parts), dim)
         return LazyStackedTensorDict.maybe_dense_stack(list(parts), dim)
     return tuple(parts)
+
+
+def _dtypes(x: Any) -> Any:
+    if is_lazy(x):
+        return list(map(_dtypes, x.tensordicts))
+    if is_tree(x):
+        return {name: _dtypes(entry(x, name)) for name in names_of(x)}
+    return x.dtype if isinstance(x, Tensor) else None
 
 
 def require_tree(x: object) -> None:

@@ -11,6 +11,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, as_shape
 from tensorspecs.kinds.categorical import Categorical
+from tensorspecs.kinds.ranges import check_countable
 
 
 @built_in
@@ -31,10 +32,10 @@ class Binary(Categorical):
     #: Whether the bits were given as a shape, as Gymnasium tells `[8]` from `8`.
     n_is_shape = Static(bool, default=False, compare=False)
 
-    # These follow from the kind, so they are no part of its state.
-    n: Any = 2
-    start: Any = 0
-    provisional_n: Any = None
+    # These follow from the kind, so they are no part of its state and cannot be assigned.
+    n: Any = property(lambda self: 2)
+    start: Any = property(lambda self: 0)
+    provisional_n: Any = property(lambda self: None)
     _n = 2
 
     def __init__(
@@ -60,8 +61,7 @@ class Binary(Categorical):
 
     def _group_sizes(self) -> list[int]:
         bits = self.shape[-1] if self._event_dims else 1
-        if not 0 <= bits <= 2**24:
-            raise SpecError(f"cannot count the values of {bits} bits; the limit is 2**24")
+        check_countable(bits)
         return [2] * bits
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:

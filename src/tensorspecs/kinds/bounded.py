@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
-from tensorspecs.core.dtypes import RANGES, at_least_single, saturate, widen
+from tensorspecs.core.dtypes import RANGES, at_least_single, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.params import Kept, Param
 from tensorspecs.core.registry import built_in, follow_dtype
@@ -78,8 +78,8 @@ class Bounded(Interval):
             low, high = lows[empty][0].item(), highs[empty][0].item()
         if not low <= high or low == math.inf or high == -math.inf:
             raise SpecError(
-                f"no value lies from low={low} to high={high}; "
-                "low must be at most high, and neither may be NaN"
+                f"no {dtype_name(self.dtype)} value lies from low={low} to high={high}; once "
+                "rounded to the dtype, low must be at most high, and neither may be NaN"
             )
 
     def _bounds(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -107,7 +107,7 @@ class Bounded(Interval):
                 low, high, generator=generator
             )
         elif not numbers and self._has_plain_width():
-            u = torch.rand(size=size, dtype=work, device=device, generator=generator)
+            u = uniform.unit(size, work, device, generator)
             x = torch.lerp(low, high, u) if work is dtype else low.to(work).lerp(high.to(work), u)
         else:
             return uniform.real_between(*self._bounds(device), size, generator)
@@ -134,8 +134,8 @@ class Bounded(Interval):
             x = saturate(x, dtype)
         if not dtype.is_floating_point:
             return widen(x).clamp(low, high).to(dtype)
-        if type(low) is float and -math.inf < low and high < math.inf:
-            return x.nan_to_num().clamp_(low, high)  # infinities end at the bounds either way
+        if type(low) is float:  # this order needs one new tensor rather than two
+            return x.clamp(low, high).nan_to_num_(min(max(0.0, low), high), math.inf, -math.inf)
         return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Generator, Tensor
 
+from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.dtypes import WHOLE_RANGES
 from tensorspecs.core.errors import SpecError
@@ -30,13 +31,13 @@ class _Count(Static[int]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.slot = name, f"_{name}"
 
-    def __get__(self, spec: Any, owner: type) -> Any:
+    def __get__(self, spec: Any, owner: type) -> int:  # type: ignore[override]
         if spec is None:
-            return self
+            return self  # type: ignore[return-value]
         n = spec._n if spec._n >= 0 else spec.provisional_n
         if n is None:
             raise SpecError("this Categorical has n=-1; call set_provisional_n(n) or pass a mask")
-        return n
+        return int(n)
 
 
 @built_in
@@ -70,6 +71,8 @@ class Categorical(Indexed):
         mask: Any = None,
         start: int = 0,
     ) -> None:
+        whole = as_tensor(n) if type(n) is not int else None  # 3.0 and tensor([3]) will do
+        n = n if whole is None or whole.numel() != 1 else int(exactly(whole, torch.int64))
         super().__init__(() if shape is None else shape, device, dtype, n=n, mask=mask, start=start)
 
     def _validate(self) -> None:
@@ -77,7 +80,10 @@ class Categorical(Indexed):
             raise SpecError("n is a number of categories, or -1 while that is not known")
         count = self._mask_tail()[-1]
         count = self._mask.shape[-1] if count < 0 and self._mask is not None else count
-        check_capacity(kind_of(self), self.start, self.start + count - 1, self.dtype)
+        self._check_width(count)
+
+    def _check_width(self, width: int) -> None:
+        check_capacity(kind_of(self), self.start, self.start + width - 1, self.dtype)
 
     def set_provisional_n(self, n: int | None) -> None:
         """Give a spec with `n=-1` its number of categories for now."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, refuse_any
@@ -17,6 +18,8 @@ from tensorspecs.core.shapes import Shape, ShapeLike, concrete, expands_to
 from tensorspecs.kinds import masking
 from tensorspecs.kinds.masking import Groups, Picks, Ranks
 from tensorspecs.kinds.ranges import combinations, power_product
+
+EMPTY_ROW = "mask row{} allows nothing; pass fallback= for such rows"
 
 
 class Discrete(Leaf):
@@ -59,6 +62,10 @@ class Discrete(Leaf):
     def _nearest(self, x: Tensor, mask: Tensor, stored: bool) -> Picks:
         """`_project` under a mask, which may be just the stored one."""
 
+    @property
+    def domain(self) -> str:
+        return "discrete"
+
     # Masks
 
     def update_mask(self, mask: Any) -> None:
@@ -67,7 +74,16 @@ class Discrete(Leaf):
         A mask is bools, or zeros and ones, with one flag per category in its last dim. A row may
         allow nothing, as long as it is only used with a `fallback`.
         """
-        self._keep("mask", None if mask is None else _MASK.fit(self, as_mask(mask)))
+        edits, spec = self._edits, self
+        if edits is not None and not is_compiling() and edits.pending():
+            spec = self._with_edits(edits, without="mask")
+        if mask is not None:
+            mask = _MASK.fit(spec, as_mask(mask))
+            spec._check_width(mask.shape[-1])
+        self._keep("mask", mask)
+
+    def _check_width(self, width: int) -> None:
+        """Refuse a number of categories that only a mask has told."""
 
     @property
     def _mask_ndim(self) -> int:
@@ -84,6 +100,12 @@ class Discrete(Leaf):
                 f"the mask has shape {tuple(given)}, but this {kind_of(self)} needs {tuple(full)} "
                 "behind any leading dims, with one flag per category in the last dim"
             )
+        if full[-1] == -1:
+            self._check_width(given[-1])
+            if self._mask is not None and self._mask.shape[-1] != given[-1]:
+                raise SpecError(
+                    f"the mask has {given[-1]} flags, but the stored one has {self._mask.shape[-1]}"
+                )
         flags = flags if flags.device == device else flags.to(device)
         return flags if self._mask is None else flags & self._param("mask", device)
 
@@ -94,10 +116,10 @@ class Discrete(Leaf):
         return masking.ranks(self._allowed(mask, device), self._groups(device))
 
     def _finish(self, picks: Picks, fallback: Any) -> Tensor:
-        if picks.empty is not None:
+        if picks.empty is not None and picks.indices.numel():
             if fallback is not None:
                 return self._fall_back(picks, fallback)
-            refuse_any(picks.empty, "mask row{} allows nothing; pass fallback= for such rows")
+            refuse_any(picks.empty, EMPTY_ROW)
         return self._values(picks.indices)
 
     def _rows_differ(self, x: Tensor, mask: Tensor) -> str | None:
@@ -132,15 +154,13 @@ class Discrete(Leaf):
             return [Fault(None, misfit)]
         return self._masked_faults(x, allowed) if allowed.shape[-1] else list(self._faults(x))
 
-    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
-        spec = self if self._edits is None else self._current()
-        x = spec._projectable(val)
-        if mask is None and spec._mask is None:
-            return spec._project(x)
-        allowed = spec._allowed(mask, x.device)
-        if misfit := spec._rows_differ(x, allowed):
+    def _project_masked(self, x: Tensor, mask: Any, fallback: Any) -> Tensor:
+        if mask is None and self._mask is None:
+            return self._project(x)
+        allowed = self._allowed(mask, x.device)
+        if misfit := self._rows_differ(x, allowed):
             raise SpecError(f"the value {misfit}")
-        return spec._finish(spec._nearest(x, allowed, stored=mask is None), fallback)
+        return self._finish(self._nearest(x, allowed, stored=mask is None), fallback)
 
     def _no_categories(self) -> SpecError:
         return SpecError(f"this {kind_of(self)} has a group of no categories, and so no member")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.arrays import as_tensor, exactly
+from tensorspecs.core.devices import is_readable
 from tensorspecs.core.dtypes import WHOLE_RANGES, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.report import Fault
@@ -50,9 +51,8 @@ class Indexed(Discrete):
             if not low <= fallback <= high:
                 raise SpecError(f"{dtype_name(self.dtype)} cannot hold the fallback {fallback}")
         else:
-            on_host = not isinstance(fallback, Tensor)
             fallback = as_tensor(fallback)
-            fallback = exactly(fallback, self.dtype) if on_host else fallback
+            fallback = exactly(fallback, self.dtype) if is_readable(fallback) else fallback
             if not expands_to(fallback.shape, x.shape):
                 shapes = f"{tuple(fallback.shape)}, which does not broadcast to {tuple(x.shape)}"
                 raise SpecError(f"the fallback has shape {shapes}")

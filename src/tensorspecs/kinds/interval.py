@@ -10,7 +10,7 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.kinds.ranges import combinations, power_product
+from tensorspecs.kinds.ranges import check_countable, combinations, power_product
 from tensorspecs.kinds.spaces import ContinuousBox
 
 
@@ -30,7 +30,7 @@ class Interval(Leaf):
 
     @space.setter
     def space(self, box: ContinuousBox) -> None:
-        self.low, self.high = box
+        self.low, self.high = box._on_host()
 
     def cardinality(self) -> int | float:
         if self.dtype.is_floating_point:
@@ -38,6 +38,7 @@ class Interval(Leaf):
         if -1 in self.shape:
             raise SpecError("a spec with dynamic dims has no fixed number of values")
         low, high = torch.broadcast_tensors(*self._current()._bounds(HOST))
+        check_countable(low.numel())
         ends = zip(low.flatten().tolist(), high.flatten().tolist(), strict=True)
         counts = [last - first + 1 for first, last in ends]
         return power_product(counts, math.prod(self.shape) // max(len(counts), 1))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Generator, Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.core.devices import is_readable
 from tensorspecs.core.dtypes import RANGES, widen
@@ -54,7 +55,7 @@ class Ranks:
     def __init__(self, mask: Tensor, groups: Groups | None) -> None:
         width, rows = mask.shape[-1], mask.shape[:-1]
         flags = mask.reshape(-1)
-        counter = torch.int32 if flags.numel() < 2**31 else torch.int64
+        counter = torch.int64 if is_compiling() or flags.numel() >= 2**31 else torch.int32
         self._totals = torch.nn.functional.pad(flags, (1, 0)).cumsum(0, dtype=counter)
         self.begin = (torch.arange(math.prod(rows), device=mask.device) * width).view(rows)
         if groups is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.arrays import as_int64, as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
@@ -21,7 +21,16 @@ from tensorspecs.kinds.categorical import Categorical
 from tensorspecs.kinds.indexed import Indexed
 from tensorspecs.kinds.masking import Groups
 from tensorspecs.kinds.multi_one_hot import MultiOneHot
-from tensorspecs.kinds.ranges import FEW, bounds_test, check_capacity, extreme_against, range_test
+from tensorspecs.kinds.ranges import (
+    FEW,
+    bounds_test,
+    check_capacity,
+    check_countable,
+    combinations,
+    extreme_against,
+    power_product,
+    range_test,
+)
 from tensorspecs.kinds.spaces import BoxList, CategoricalBox
 
 
@@ -96,7 +105,7 @@ class MultiCategorical(Indexed):
     def _summarise(self) -> None:
         nvec = self._nvec
         ndim, sizes = (
-            (nvec.ndim, nvec.flatten().tolist()) if isinstance(nvec, Tensor) else (0, [nvec])
+            (nvec.ndim, nvec.flatten().tolist()) if isinstance(nvec, Tensor) else (0, [int(nvec)])
         )
         ends = min(sizes, default=1), max(sizes, default=1)
         self.__dict__["_tally"] = Tally(ndim, len(sizes), sum(sizes), *ends)
@@ -131,6 +140,7 @@ class MultiCategorical(Indexed):
 
     def _group_sizes(self) -> list[int]:
         self._mask_tail()
+        check_countable(self.shape[-1] if self._event_dims else 1)
         return self._per_group("nvec", HOST).tolist()
 
     def _per_group(self, name: str, device: torch.device) -> Tensor:
@@ -184,6 +194,27 @@ class MultiCategorical(Indexed):
         ranges = [range(low, high + 1) for low, high in zip(*ends, strict=True)]
         return lambda x: all(map(contains, ranges, x.tolist())) if x.ndim == 1 else plain(x.long())
 
+    def _all_sizes(self) -> Tensor:
+        """The groups that vary independently: those of every row that has an nvec of its own."""
+        nvec = self._param("nvec", HOST)
+        check_countable(nvec[..., :1].numel() * self.shape[-1])
+        return nvec.expand(*nvec.shape[:-1], self.shape[-1]) if self._event_dims else nvec
+
+    def cardinality(self) -> int:
+        spec = self._current()
+        if spec._rows_agree():
+            return super().cardinality()
+        return power_product(spec._all_sizes().flatten().tolist())
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        spec = self._current()
+        if spec._rows_agree():
+            return super().enumerate(use_mask)
+        count, sizes = spec._check_enumerable(spec.cardinality()), spec._all_sizes()
+        index = combinations(sizes.flatten().tolist(), spec.device)
+        index = index.view(count, *[1] * (spec.ndim - sizes.ndim), *sizes.shape)
+        return spec._values(index.expand(count, *concrete(spec.shape)).contiguous())
+
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Any:
         """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""
         if safe:
@@ -193,7 +224,7 @@ class MultiCategorical(Indexed):
             dim = val.ndim - spec.ndim
             rows = zip(spec.unbind(0), val.unbind(dim), strict=True)
             return join([row.to_one_hot(part) for row, part in rows], dim)
-        index = val.long() - spec._first(val.device)
+        index = as_int64(val) - spec._first(val.device)
         codes = MultiOneHot(spec._group_sizes(), device=val.device)
         return codes._codes(index if spec._event_dims else index[..., None])
 

@@ -40,7 +40,7 @@ class MultiOneHot(OneHot):
     """
 
     nvec = Static(as_sizes)
-    start = Static(_as_starts, default=0)
+    start: Any = Static(_as_starts, default=0)
 
     def __init__(
         self,

@@ -162,15 +162,22 @@ class NonTensor(Opaque):
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
         if not self.is_in(val, mask):
-            raise SpecError(f"no member of a {kind_of(self)} is nearest, as its {self.check(val)}")
+            raise SpecError(
+                f"no member of this {kind_of(self)} is nearest, as its {self.check(val)}"
+            )
         return val
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         if is_non_tensor(val):
             return val
-        if not batch_dims:
+        if batch_dims and isinstance(val, str):
+            raise SpecError(f"expected a batch, got the one string {val!r:.40}")
+        if batch_dims:
+            rows = [self.encode(row, batch_dims=batch_dims - 1) for row in val]
+        elif type(val) is tuple and math.prod(self.shape) > 1 and len(val) == self.shape[0]:
+            rows = [self[0].encode(row) for row in val]  # as `to_numpy` writes payloads that differ
+        else:
             return self._holding(val, self._size(None))
-        rows = [self.encode(row, batch_dims=batch_dims - 1) for row in val]
         return wrap_each(iter(rows).__next__, (len(rows),), self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
@@ -183,7 +190,7 @@ class NonTensor(Opaque):
             return tuple(map(self.to_numpy, val.unbind(0)))
         if not hasattr(val, "tensordicts"):
             return val.data
-        first, *others = payloads(val)
+        first, *others = list(payloads(val)) or [self.example_data]
         alike = all(same_value(first, other) for other in others)
         return first if alike else nested(payloads(val), val.shape)
 

@@ -1,18 +1,19 @@
 """One of n categories, as a one-hot vector."""
 
+import math
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.core.arrays import as_array, as_tensor, exactly, fitted
+from tensorspecs.core.arrays import as_array, as_int64, as_tensor, exactly, fitted
 from tensorspecs.core.devices import DeviceLike, is_readable
 from tensorspecs.core.errors import CategoryError, SpecError, refuse_any
 from tensorspecs.core.fields import Static
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, ShapeLike, ending_in, expands_to
+from tensorspecs.core.shapes import Shape, ShapeLike, ending_in, ends_with, expands_to
 from tensorspecs.kinds import masking, register, uniform
 from tensorspecs.kinds.categorical import Categorical
 from tensorspecs.kinds.discrete import Discrete
@@ -43,7 +44,7 @@ class OneHot(Discrete):
     """
 
     event_dims = 1
-    start: Any = Static(int, default=0)
+    start = Static(int, default=0)
     use_register = Static(bool, default=False)
     #: For each group, the raw values that have a code, in the order of their codes.
     registered = Static(register.read, default=())
@@ -113,17 +114,18 @@ class OneHot(Discrete):
 
     def _codes(self, categories: Tensor) -> Tensor:
         """The one-hots of categories, which must be in range."""
-        index = categories.long() - self._first(categories.device)
+        index = as_int64(categories) - self._first(categories.device)
         groups = self._groups(index.device)
         outside = (index < 0) | (index >= (self.n if groups is None else groups.sizes))
         try:
-            refuse_any(outside, "the category at{} has no one-hot code")
-        except SpecError as error:
-            ends = [
-                (s, s + n - 1) for s, n in zip(self._starts(), self._group_sizes(), strict=True)
-            ]
-            ranges = ", ".join(f"{first} to {last}" for first, last in ends)
-            raise CategoryError(f"{error}; the categories are {ranges}") from None
+            refuse_any(outside, "element{} has no one-hot code")
+        except SpecError:
+            groups_ends = zip(self._starts(), self._group_sizes(), strict=True)
+            ranges = ", ".join(f"{first} to {first + n - 1}" for first, n in groups_ends)
+            value = categories.long()[outside][0].item()
+            raise CategoryError(
+                f"{value} has no one-hot code; the categories are {ranges}"
+            ) from None
         return self._values(index)
 
     def _spread(self, per_group: Tensor) -> Tensor:
@@ -134,20 +136,30 @@ class OneHot(Discrete):
     def _fall_back(self, picks: Picks, fallback: Any) -> Tensor:
         assert picks.empty is not None
         x, device = self._values(picks.indices), picks.indices.device
-        given = fallback if isinstance(fallback, int) else as_tensor(fallback).to(device)
-        if isinstance(given, int) or given.shape[-1:] != (self.n,):  # categories, not one-hots
-            if not isinstance(given, int) and not expands_to(given.shape, picks.indices.shape):
-                raise SpecError(f"a fallback of shape {tuple(given.shape)} does not fit the sample")
+        given = fallback if isinstance(fallback, int) else as_tensor(fallback)
+        if isinstance(given, int) or not self._is_sample(given, picks.indices.shape):
             groups = self._groups(device)
+            given = given if isinstance(given, int) else as_int64(given).to(device)
             column = torch.zeros_like(picks.indices) + given - self._first(device)
             column = column if groups is None else column + groups.offsets
             given = self._spread(column) == torch.arange(self.n, device=device)
-        return torch.where(self._spread(picks.empty), given.bool(), x.bool()).to(self.dtype)
+        return torch.where(self._spread(picks.empty), given.to(device, torch.bool), x.bool()).to(
+            self.dtype
+        )
+
+    def _is_sample(self, fallback: Tensor, indices: Shape) -> bool:
+        """Whether a fallback is one-hots rather than categories. If both fit, its dtype tells."""
+        one_hots, categories = fallback.shape[-1:] == (self.n,), expands_to(fallback.shape, indices)
+        if not (one_hots or categories):
+            raise SpecError(f"a fallback of shape {tuple(fallback.shape)} does not fit the sample")
+        return one_hots and (not categories or fallback.dtype in (self.dtype, torch.bool))
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         n = self.shape[-1]
         if n == 0:
-            raise self._no_categories()
+            if 0 not in size[:-1]:
+                raise self._no_categories()
+            return torch.zeros(size, dtype=self.dtype, device=self.device)
         return self._ones_at(
             uniform.whole(0, n - 1, (*size[:-1], 1), torch.int64, self.device, generator)
         )
@@ -183,8 +195,10 @@ class OneHot(Discrete):
         return codes if ignore_device else codes.to(spec.device)
 
     def _own_batch_dims(self, categories: Tensor) -> int:
-        """Several categories for one OneHot can only be a batch."""
-        return categories.ndim if self.ndim == 1 and categories.numel() != 1 else 0
+        """More categories than one sample has can only be a batch."""
+        own = self.shape[:-1]
+        more = ends_with(categories.shape, own) and categories.numel() != abs(math.prod(own))
+        return categories.ndim - len(own) if more else 0
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         """The categories, or the raw values if the spec uses its register."""

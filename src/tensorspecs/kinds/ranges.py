@@ -91,6 +91,13 @@ def check_capacity(kind: str, first: int, last: int, dtype: torch.dtype) -> None
 _WIDER = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
+def check_countable(elements: int) -> None:
+    """Refuse to count the combinations of very many elements."""
+    if not 0 <= elements <= 2**24:
+        amount = "a dynamic number of" if elements < 0 else elements
+        raise SpecError(f"cannot count the combinations of {amount} elements; the limit is 2**24")
+
+
 def power_product(counts: Sequence[int], repeats: int = 1) -> int:
     """The product of the counts, each taken `repeats` times."""
     if sum(math.log2(count) for count in counts if count) * repeats > 2**24:

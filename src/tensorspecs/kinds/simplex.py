@@ -12,6 +12,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, ending_in
+from tensorspecs.kinds import uniform
 
 
 @built_in
@@ -58,7 +59,7 @@ class Simplex(Leaf):
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         work = at_least_single(self.dtype)
-        u = torch.rand(size, dtype=work, device=self.device, generator=generator)
+        u = uniform.unit(size, work, self.device, generator)
         gaps = -u.clamp(min=torch.finfo(work).tiny).log()  # exponential, and never zero
         return (gaps / gaps.sum(-1, keepdim=True)).to(self.dtype)
 

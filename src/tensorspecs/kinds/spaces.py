@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensorspecs.core.devices import DeviceLike
-from tensorspecs.core.fields import same_value
+from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.params import same_tensor
 from tensorspecs.core.printing import show
+from tensorspecs.core.shapes import concrete
 
 
 class Box:
@@ -68,11 +69,23 @@ class ContinuousBox(Box):
     def device(self, value: DeviceLike) -> None:
         self._owner.device = value
 
+    def _on_host(self) -> tuple[Tensor, Tensor]:
+        """The bounds at full shape, without touching a spec's device or allocating that shape."""
+        owner = self._owner
+        if isinstance(owner, SimpleNamespace):
+            return owner.low.to(HOST), owner.high.to(HOST)
+        spec = owner._printable()
+        low, high = (b.to(spec.dtype).expand(concrete(spec.shape)) for b in spec._bounds(HOST))
+        return low, high
+
     def to(self, dest: torch.dtype | DeviceLike) -> Self:
-        return type(self)(self.low.to(dest), self.high.to(dest))
+        owner = self._owner
+        if isinstance(owner, SimpleNamespace) or isinstance(dest, torch.dtype):
+            return type(self)(self.low.to(dest), self.high.to(dest))
+        return self._view(owner.to(dest, copy=True))
 
     def clone(self) -> Self:
-        return type(self)(self.low, self.high)
+        return self.to(self.device)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """The boxes along one dim."""
@@ -82,15 +95,13 @@ class ContinuousBox(Box):
         return iter((self.low, self.high))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ContinuousBox) and all(
-            a.dtype == b.dtype and same_value(a, b) for a, b in zip(self, other, strict=True)
-        )
+        if not isinstance(other, ContinuousBox) or self.device != other.device:
+            return False
+        pairs = zip(self._on_host(), other._on_host(), strict=True)
+        return all((a.dtype, a.shape) == (b.dtype, b.shape) and same_tensor(a, b) for a, b in pairs)
 
     def __repr__(self) -> str:
-        owner = self._owner  # a spec's kept bounds need no device and no memory
-        low, high = (getattr(owner, "_low", None), getattr(owner, "_high", None))
-        if low is None or high is None or owner._edits is not None:
-            low, high = self
+        low, high = self._on_host()
         return f"ContinuousBox(low={show(low)}, high={show(high)})"
 
 

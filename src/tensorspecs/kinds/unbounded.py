@@ -8,13 +8,31 @@ from torch import Generator, Tensor
 
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.dtypes import RANGES, saturate, widen
-from tensorspecs.core.params import Param
+from tensorspecs.core.parametric import Parametric
+from tensorspecs.core.params import Kept, Param
 from tensorspecs.core.registry import built_in, follow_dtype
 from tensorspecs.core.report import Fault
+from tensorspecs.core.reshaping import Reshaping
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.kinds import uniform
 from tensorspecs.kinds.interval import Interval, default_dtype
 from tensorspecs.kinds.ranges import is_dense
+
+
+class _Hint(Param[Tensor]):
+    """A bound that binds nothing, and so gives way where it no longer suits the spec."""
+
+    def fit(self, spec: Parametric, value: Kept | None) -> Kept | None:
+        try:
+            return super().fit(spec, value)
+        except ValueError:
+            return None
+
+    def rebatch(self, spec: Parametric, value: Tensor, op: Reshaping) -> Kept | None:
+        try:
+            return super().rebatch(spec, value, op)
+        except ValueError:
+            return None
 
 
 @built_in
@@ -32,8 +50,8 @@ class Unbounded(Interval):
         domain: `"discrete"` makes int64 the default dtype.
     """
 
-    low = Param[Tensor]("sample", default=None, compare=False)
-    high = Param[Tensor]("sample", default=None, compare=False)
+    low = _Hint("sample", default=None, compare=False)
+    high = _Hint("sample", default=None, compare=False)
     _domain: ClassVar[str | None] = None
 
     def __init__(
@@ -55,7 +73,7 @@ class Unbounded(Interval):
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         if self.dtype.is_floating_point:
-            return torch.randn(size=size, dtype=self.dtype, device=self.device, generator=generator)
+            return uniform.normal(size, self.dtype, self.device, generator)
         low, high = RANGES[self.dtype]
         return uniform.whole(int(low), int(high), size, self.dtype, self.device, generator)
 

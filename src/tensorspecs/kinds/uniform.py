@@ -5,6 +5,7 @@ range of 2**28, so wider ranges get wider words here.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -19,10 +20,29 @@ NARROW, MEDIUM = 2**12, 2**40
 _LOW_HALF = 2**32 - 1
 
 
+def _source(generator: Generator | None) -> dict[str, Any]:
+    """Torch cannot trace even `generator=None` together with sizes that vary."""
+    return {} if generator is None else {"generator": generator}
+
+
 def _randint(count: int, size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
-    if generator is None:  # torch parses this form faster
+    if generator is None:
         return torch.randint(count, size, device=device)
     return torch.randint(count, size, device=device, generator=generator)
+
+
+def unit(
+    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
+) -> Tensor:
+    """Floats from 0 up to 1."""
+    return torch.rand(size=size, dtype=dtype, device=device, **_source(generator))
+
+
+def normal(
+    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
+) -> Tensor:
+    """Floats from the standard normal distribution."""
+    return torch.randn(size=size, dtype=dtype, device=device, **_source(generator))
 
 
 def words(size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
@@ -82,7 +102,7 @@ class Digits:
         if self.places is None or math.prod(size) < 512:
             return words(size, HOST, generator).remainder_(self.counts)
         shape = (*size[:-1], len(self.places), 1)
-        return self.read(torch.rand(shape, dtype=torch.float64, device=HOST, generator=generator))
+        return self.read(unit(shape, torch.float64, HOST, generator))
 
     def read(self, fractions: Tensor) -> Tensor:
         """The digits of fractions."""
@@ -114,7 +134,7 @@ def _wide(
     count_low = (high & _LOW_HALF) - (low & _LOW_HALF) + 1
     upper: Tensor | int = 0
     lower: Tensor | int = 0
-    for digit in torch.randint(2**24, (4, *size), device=device, generator=generator):
+    for digit in _randint(2**24, (4, *size), device, generator):
         top = digit * count_high + upper
         upper, lower = top >> 24, ((top & 2**24 - 1) << 8) + ((digit * count_low + lower) >> 24)
     lower = lower + (low & _LOW_HALF)
@@ -127,12 +147,12 @@ def real_between(low: Tensor, high: Tensor, size: Shape, generator: Generator | 
     least, most = RANGES[dtype]
     low, high = low.to(work), high.to(work)
     floor, ceiling = low.clamp(min=least), high.clamp(max=most)
-    u = torch.rand(size, dtype=work, device=low.device, generator=generator)
-    normal = torch.randn(size, dtype=work, device=low.device, generator=generator)
+    u = unit(size, work, low.device, generator)
+    z = normal(size, work, low.device, generator)
     closed = floor * (1 - u) + ceiling * u  # `high - low` could overflow
     x = torch.where(
         low.isinf(),
-        torch.where(high.isinf(), normal, ceiling - normal.abs()),
-        torch.where(high.isinf(), floor + normal.abs(), closed),
+        torch.where(high.isinf(), z, ceiling - z.abs()),
+        torch.where(high.isinf(), floor + z.abs(), closed),
     )
     return x.clamp(floor, ceiling).to(dtype)

@@ -14,7 +14,7 @@ from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import concrete
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import length, take
+from tensorspecs.core.trees import is_ragged, length, take
 from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 
 ROWS = 4
@@ -50,7 +50,7 @@ def samples_are_members(spec: TensorSpec) -> None:
 def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
     """`is_in`, `valid` and `check` agree, and no bad value makes them raise."""
     batch = disturbed(spec.rand((ROWS,)))
-    strangers = (
+    strangers: tuple[Any, ...] = (
         None,
         "text",
         1.5,
@@ -150,6 +150,8 @@ def shaped_like_its_samples(spec: TensorSpec) -> None:
     if not hasattr(sample, "unflatten") or min(spec.shape, default=1) < 1:
         return  # dicts, ragged values and empty ones have no such operations to compare with
     for name, operation in _operations(spec):
+        if name == "reshape" and is_ragged(sample):
+            continue  # tensordict's own reshape drops the keys that only some members have
         try:
             value = operation(sample)
         except (RuntimeError, NotImplementedError):

@@ -68,7 +68,11 @@ def to_torchrl(spec: TensorSpec) -> Any:
 
 
 def _locked_like(spec: Any, built: Any) -> Any:
-    return built.lock_(recurse=False) if getattr(spec, "locked", False) else built
+    if getattr(spec, "locked", False):
+        built.lock_(recurse=False)
+        if isinstance(built, TensorSpec):
+            built._link()
+    return built
 
 
 def _inexpressible(spec: TensorSpec) -> str | None:
@@ -129,7 +133,10 @@ def _composite(spec: Any, target: Any, convert: Any) -> Any:
 
 def _arguments(spec: Any, kind: type) -> dict[str, Any]:
     if kind is Bounded:
-        return {"low": spec.low, "high": spec.high}
+        # TorchRL's public bounds visit the spec's device, which this machine may lack.
+        ours = isinstance(spec, Bounded)
+        low, high = (spec.low, spec.high) if ours else (spec.space._low, spec.space._high)
+        return {"low": low, "high": high}
     if kind is NonTensor:
         layout = {"batched": True} if spec.batched else {"feature_dims": spec.feature_dims}
         return {"example_data": spec.example_data, **layout}

@@ -1,0 +1,62 @@
+"""The public names and signatures are those on record.
+
+A line of the record may be added or gain optional arguments, but never go. To record additions, run
+`python tests/test_public_api.py`.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+RECORD = Path(__file__).with_name("public_api.txt")
+MODULES = ["", ".legacy", ".testing", ".interop.torchrl"]
+DECLARATIONS = ("Param", "Static")  # only building these is public
+HOOKS = ("_rand", "_faults", "_project", "_validate", "_param")
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    bare = [p.replace(default=...) if type(p.default) is object else p for p in bare]
+    return str(inspect.Signature(bare))
+
+
+def members(cls):
+    """What the class has beyond, or other than, the public class that it derives from."""
+    found = {}
+    for base in cls.__mro__[::-1]:
+        for name, member in vars(base).items() if base.__module__.startswith("tensorspecs") else ():
+            if not name.startswith("_") or (name in HOOKS and cls.__name__ == "Leaf"):
+                member = getattr(member, "__func__", member)
+                found[name] = signature(member) if inspect.isfunction(member) else ""
+    return found | dict.fromkeys(getattr(cls, "__dataclass_fields__", ()), "")
+
+
+def surface():
+    common = members(importlib.import_module("tensorspecs").TensorSpec)
+    for suffix in MODULES:
+        module = importlib.import_module(f"tensorspecs{suffix}")
+        for name in sorted(module.__all__):
+            value, path = getattr(module, name), f"ts{suffix}.{name}"
+            if suffix == ".legacy":
+                yield f"{path} = {value.__name__}"
+            elif inspect.isclass(value):
+                builds = inspect.isfunction(value.__init__) or issubclass(value, tuple)
+                yield path + (signature(value) if builds else "")
+                own = {} if name in DECLARATIONS else members(value)
+                for member, shown in sorted(own.items()):
+                    if (
+                        name == "TensorSpec"
+                        or common.get(member) != shown
+                        or not hasattr(value, "rand")
+                    ):
+                        yield f"{path}.{member}{shown}"
+            else:
+                yield path + (signature(value) if callable(value) else "")
+
+
+def test_the_public_surface_is_on_record():
+    assert list(surface()) == RECORD.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(surface()) + "\n")
