@@ -1,6 +1,7 @@
 """The supported dtypes, and casts between them that never wrap or overflow."""
 
 import math
+from array import array
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -120,6 +121,8 @@ def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
         if bound != bound or abs(bound) == math.inf:
             return bound
         nearest = float(min(max(bound, low), high))
+        if dtype.itemsize >= 4:  # Python rounds to these as torch does, and much sooner
+            return array("f" if dtype is torch.float32 else "d", [nearest])[0] + 0.0
         return torch.tensor(nearest, dtype=torch.float64, device="cpu").to(dtype).item() + 0.0
     if bound != bound or (side < 0 and bound > high) or (side > 0 and bound < low):
         raise SpecError(
