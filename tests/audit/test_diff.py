@@ -126,3 +126,9 @@ def test_differences_follow_equality_and_compatible_is_never_wrong(pair):
         assert (a == b) == all(d.what == "key order" for d in found)
         if found.compatible:
             assert b.is_in(a.rand((20,))), found
+
+
+def test_a_cast_is_reported_at_the_leaves_alone():
+    stack = torch.stack([Composite(x=Unbounded(2)), Composite(x=Unbounded(3))])
+    for spec, keys in [(Composite(x=BOX), ["x"]), (stack, ["0.x", "1.x"])]:
+        assert summary(spec, spec.double()) == [(key, "dtype", F) for key in keys]

@@ -174,7 +174,7 @@ class _Comparison:
                 self._compare(spec, theirs[name], (*key, name))
         for name, spec in theirs.items():
             if name not in ours:
-                needless = spec is None or (isinstance(spec, Record) and spec._is_vacant())
+                needless = spec is None or spec._is_vacant()
                 self._note((*key, name), "added", None, _outline(spec), needless)
 
     def _members(self, a: Any, b: Any, key: Key) -> None:
@@ -197,7 +197,8 @@ def _is_dense(spec: Any) -> bool:
 
 def _has_dtype(spec: Any) -> bool:
     field = spec._fields.get("dtype")
-    return spec.dtype is not None and (field is None or field.compare)
+    own = spec.dtype is not None and spec.domain != "composite"
+    return own and (field is None or field.compare)
 
 
 def _unstackable(a: Any, b: Any) -> bool:

@@ -21,7 +21,7 @@ from rich.tree import Tree
 from tensorspecs.audit import Diff
 from tensorspecs.core.errors import dotted, printable
 from tensorspecs.core.fields import Child
-from tensorspecs.core.printing import kind_of, show
+from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
 
@@ -72,21 +72,18 @@ def print_spec(spec: TensorSpec) -> None:
 def _tree(name: Text, spec: Any) -> Tree:
     if spec is None:
         return Tree(name + "None")
-    state, settings, children = spec._state(), list[str](), list[tuple[str, Any]]()
+    state, children = spec._state(), list[tuple[str, Any]]()
     for own, field in spec._fields.items():
-        value = state[own]
         if not isinstance(field, Child):
-            shown = show(value, spec.dtype).removesuffix(".0")
-            settings += [] if field.is_default(value) else [f"{own}={shown}"]
-        elif field.form is dict:
+            continue
+        value = state[own]
+        if field.form is dict:
             children += value.items()
         elif field.form is list:
             children += [(str(position), child) for position, child in enumerate(value)]
         elif value is not None:
             children.append((own, value))
-    if "shape" not in state:
-        settings.append(f"shape={show(spec.shape)}")
-    tree = Tree(name + _text(kind_of(spec), "cyan") + _text(f"({', '.join(settings)})"))
+    tree = Tree(name + _text(kind_of(spec), "cyan") + _text(f"({settings_of(spec)})"))
     tree.children = [_tree(_text(key, "bold") + ": ", child) for key, child in children]
     return tree
 

@@ -41,24 +41,33 @@ def show(value: Any, dtype: torch.dtype | None = None) -> str:
     return printable(value.__name__ if isinstance(value, type) else repr(value))
 
 
-def describe(spec: "Declared") -> str:
-    """The kind and every field that is not at its default."""
-    children, settings = list[str](), list[str]()
-    for name, field in spec._fields.items():
-        value = spec.__dict__[field.slot]
-        if isinstance(field, Child) and field.form is dict:
-            children += [f"{printable(key)}: {child!r}" for key, child in value.items()]
-        elif isinstance(field, Child) and field.form is list:
-            children += map(repr, value)
-        elif not field.is_default(value):
-            if isinstance(field, Child):
-                children.append(f"{name}={value!r}")
-            else:
-                short = show(value, vars(spec).get("dtype"))
-                settings.append(f"{name}={short.removesuffix('.0')}")
+def settings_of(spec: "Declared") -> str:
+    """Every field that is neither a child nor at its default, as in a call."""
+    dtype = vars(spec).get("dtype")
+    settings = [
+        f"{name}={show(value, dtype).removesuffix('.0')}"
+        for name, field in spec._fields.items()
+        if not isinstance(field, Child) and not field.is_default(value := vars(spec)[field.slot])
+    ]
     if "shape" not in spec._fields:
         settings.append(f"shape={show(spec.shape)}")
+    return ", ".join(settings)
+
+
+def describe(spec: "Declared") -> str:
+    """The kind, its children and its settings."""
+    children = list[str]()
+    for name, field in spec._fields.items():
+        if not isinstance(field, Child):
+            continue
+        value = vars(spec)[field.slot]
+        if field.form is dict:
+            children += [f"{printable(key)}: {child!r}" for key, child in value.items()]
+        elif field.form is list:
+            children += map(repr, value)
+        elif not field.is_default(value):
+            children.append(f"{name}={value!r}")
     if not children:
-        return f"{kind_of(spec)}({', '.join(settings)})"
-    body = ",\n".join([*children, ", ".join(settings)])
+        return f"{kind_of(spec)}({settings_of(spec)})"
+    body = ",\n".join([*children, settings_of(spec)])
     return f"{kind_of(spec)}(\n{indent(body, '    ')})"

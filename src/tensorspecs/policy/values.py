@@ -28,7 +28,7 @@ def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:
     value = entry(tree, name)
     if value is not MISSING:
         return value
-    if isinstance(spec, Record) and spec._is_vacant():
+    if spec._is_vacant():
         return {}
     raise SpecError(f"the value lacks this entry; it has {names_of(tree)}")
 

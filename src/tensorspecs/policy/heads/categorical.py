@@ -10,7 +10,7 @@ from torch.distributions import Categorical
 
 from tensorspecs.core.errors import refuse_any
 from tensorspecs.core.shapes import Shape
-from tensorspecs.kinds.discrete import Discrete
+from tensorspecs.kinds.discrete import EMPTY_ROW, Discrete
 from tensorspecs.kinds.masking import Picks
 from tensorspecs.policy.grids import Grid
 from tensorspecs.policy.heads.head import Head
@@ -41,7 +41,7 @@ class MaskedCategorical(Head):
             logits = logits.masked_fill(~allowed, -math.inf).masked_fill(empty[..., None], 0)
             if fallback is None:
                 stuck = grid.unflatten(empty if needed is None else empty & needed[..., None])
-                refuse_any(stuck, "mask row{} allows nothing; pass fallback= for such rows")
+                refuse_any(stuck, EMPTY_ROW)
         self._logits = logits.log_softmax(-1)
         #: The log-probability of every category, of shape `(*batch, groups, categories)`.
         self.log_masses = self._logits
