@@ -184,6 +184,10 @@ def test_a_path_that_cannot_be_read(tmp_path):
 def test_the_error_has_its_parts_and_crosses_processes():
     with pytest.raises(ValueError) as caught:
         ts.from_json(robot(low="abc"))
+    chain = [caught.value]
+    while chain[-1].__cause__ is not None:  # Dask pickles the whole chain, so it must end
+        assert chain[-1].__cause__ not in chain
+        chain.append(chain[-1].__cause__)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.source, error.key, error.field) == (None, ("arm", "joints"), "low")
     assert str(error) == f"low of arm.joints: {error.cause}"

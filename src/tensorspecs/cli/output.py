@@ -53,7 +53,10 @@ def complain(cause: str) -> None:
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
     """A function of the work done and the work in all, which draws a bar if there is a terminal."""
     console = _console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    if not console.is_terminal:
+        yield lambda done, total: None
+        return
+    with Progress(console=console, transient=True) as bar:
         task = bar.add_task("checking", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

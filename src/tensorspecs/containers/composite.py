@@ -277,7 +277,7 @@ class Composite(Keyed, Record[S]):
             self._validate()  # an entry may have been edited in place
         if self.data_cls is dict:
             return {name: plain(value) for name, value in entries.items()}
-        if tuple in map(type, entries.values()):
+        if tuple in set(map(type, entries.values())):
             raise SpecError(
                 "a TensorDict cannot hold tensors of different shapes behind leading dims; "
                 "stack whole Composites rather than their leaves, or use data_cls=dict"

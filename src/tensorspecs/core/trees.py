@@ -75,7 +75,7 @@ def names_of(tree: Any) -> list[Any]:
 
 def nest(tree: Any) -> dict[str, Any]:
     """The entries of a tree, with keys such as `("a", "b")` spelled out as nested dicts."""
-    if type(tree) is dict and tuple not in map(type, tree):
+    if type(tree) is dict and tuple not in set(map(type, tree)):
         return tree
     nested: dict[str, Any] = {}
     for key in names_of(tree):
@@ -107,7 +107,7 @@ def tensordict(
 
     # The public constructor checks every entry again, which costs as much as sampling it.
     size = batch if type(batch) is torch.Size else torch.Size(batch)
-    nested = dict in map(type, entries.values())
+    nested = dict in set(map(type, entries.values()))
     return TensorDict._new_unsafe(entries, size, device, names, nested=nested)
 
 

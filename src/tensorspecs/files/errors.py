@@ -40,10 +40,8 @@ def located(error: Exception, *key: str, field: str | None = None) -> LoadError:
     """Any error as a `LoadError` that lies under `key`, in `field` unless it has its place."""
     if not isinstance(error, LoadError):
         return LoadError(str(error).partition("\n")[0] or type(error).__name__, key, field)
-    if not error.key:
-        error.field = error.field or field
-    error.key = (*key, *error.key)
-    return error
+    field = error.field if error.key else error.field or field
+    return LoadError(error.cause, (*key, *error.key), field, error.source)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
