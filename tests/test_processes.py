@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch_formats import ZIPPED
 
 import tensorspecs as ts
 
@@ -29,7 +30,7 @@ def python(code, *arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 @pytest.mark.parametrize(
     ("where", "expected"),
     [

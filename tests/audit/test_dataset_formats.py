@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from tensordict import NonTensorData, NonTensorStack, TensorClass, TensorDict, lazy_stack
+from torch_formats import LOADS_UNZIPPED
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks, scan
@@ -50,6 +51,7 @@ WRITERS = {
     ),
     "memmap": lambda name, pos, move: TensorDict(nested(pos, move), [len(move)]).memmap(name),
 }
+write_unzipped = WRITERS["old.pth"] if LOADS_UNZIPPED else WRITERS.pop("old.pth")
 
 
 def write(name, rows=50):
@@ -223,3 +225,9 @@ def test_a_memmap_key_cannot_lead_out_of_its_folder():
     meta = json.loads(Path("memmap/meta.json").read_text())
     Path("memmap/meta.json").write_text(json.dumps(meta | {"../move": meta["move"]}))
     assert "lost" in reason("memmap", ts.Composite({"../move": ts.Categorical(4)}))
+
+
+@pytest.mark.skipif(LOADS_UNZIPPED, reason="this torch loads the format")
+def test_a_format_that_torch_has_given_up_is_named():
+    write_unzipped("old.pth", torch.zeros(1, 2, 3), torch.zeros(1))
+    assert "before torch 1.6" in reason("old.pth")

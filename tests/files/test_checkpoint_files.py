@@ -17,6 +17,7 @@ from files.own_samples import assert_same
 from files.torchrl_samples import FOLDER, build, every_kind
 from tensordict import TensorDict
 from torch import serialization
+from torch_formats import ZIPPED
 from torchrl import data as rl
 
 import tensorspecs as ts
@@ -52,7 +53,7 @@ def test_every_kind_of_every_release(release):
         loaded["locked"]["arm"].unlock_()
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 def test_every_kind_of_the_installed_release(reload, zipped):
     content = every_kind(rl, (0, 15))
     loaded = reload(content, "cuda:3", _use_new_zipfile_serialization=zipped)
@@ -179,7 +180,7 @@ class Call:
         return self.call
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 @pytest.mark.parametrize("beside", [rl.Binary(2), ts.Binary(2), None])
 def test_no_code_is_run(reload, tmp_path, beside, zipped):
     marker = str(tmp_path / "ran")

@@ -44,7 +44,7 @@ class Gated(Record):
     ignored when checked or projected.
     """
 
-    device = Static(as_device)
+    device = Static[torch.device](as_device)
     #: The entries that have a dim of slots behind the record's dims, each with the number of
     #: slots that a sample has if there is no limit.
     _padded: ClassVar[dict[str, int]] = {}

@@ -36,8 +36,8 @@ _TAKING_IN = threading.RLock()
 class Parametric(TensorSpec):
     """The state of a spec of one tensor."""
 
-    dtype = Static(as_dtype)
-    device = Static(as_device)
+    dtype = Static[torch.dtype](as_dtype)
+    device = Static[torch.device](as_device)
 
     _params: ClassVar[tuple[Param[Any], ...]] = ()
     _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache")

@@ -79,7 +79,7 @@ class Param(Field, Generic[T]):
     def dtype(self, spec: "Parametric") -> torch.dtype:
         """The dtype that the parameter has in the spec."""
         if self.side is not None:
-            return spec.dtype  # type: ignore[no-any-return]
+            return spec.dtype
         return torch.bool if self.role == "mask" else torch.int64
 
     def shape(self, spec: "Parametric") -> Shape:

@@ -42,7 +42,7 @@ def to_dict(spec: TensorSpec) -> dict[str, Any]:
     return {VERSION_KEY: VERSION, **write_spec(spec)}
 
 
-def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> Any:
+def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> TensorSpec:
     """The spec that `to_dict` described, or that a person, Minari or Isaac Lab did.
 
     Args:
@@ -73,7 +73,7 @@ def to_json(spec: TensorSpec) -> str:
     return text
 
 
-def from_json(text: str | bytes, device: DeviceLike | None = None) -> Any:
+def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec:
     """The spec in a JSON text, which `to_json`, a person, Minari or Isaac Lab wrote.
 
     Args:
@@ -151,8 +151,9 @@ def _read_file(file: IO[bytes], device: torch.device | None) -> Any:
     return from_json(file.read(size), device)
 
 
-def _read(data: Any, device: DeviceLike | None) -> Any:
-    return read_spec(in_our_terms(data), _target(device))
+def _read(data: Any, device: DeviceLike | None) -> TensorSpec:
+    spec: TensorSpec = read_spec(in_our_terms(data), _target(device))
+    return spec
 
 
 def _target(device: DeviceLike | None) -> torch.device | None:

@@ -46,7 +46,11 @@ def open_pt(path: Path, stack: ExitStack) -> Tree:
     """The tensor, or the nested dicts, lists and tuples of tensors, that `torch.save` wrote."""
     try:
         data = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise DataError(
+                "has the format from before torch 1.6, which is unsafe; save it anew"
+            ) from None
         raise DataError(
             "is damaged, or holds objects that would run code when loaded; "
             "save plain dicts of tensors, such as tensordict.to_dict()"
