@@ -279,12 +279,21 @@ def further(device):
         assert spec.low.shape == (17,)
         return spec
 
-    def remask(spec):
-        def step():
-            spec.update_mask(mask)
+    def remasked(rows, n, share):
+        fresh = random_mask(rows, n, share, device)
+
+        def step(spec):
+            spec.update_mask(fresh)
             return spec.rand()
 
-        return step
+        return Row(
+            f"`update_mask` and rand {rows} x {n}",
+            lambda m: m.Categorical(n, (rows,), device),
+            lambda spec: partial(step, spec),
+            partial(bare_masked, fresh),
+            None,
+            lambda x: fresh.gather(1, x[:, None]).all(),
+        )
 
     def masked(m):
         return m.Categorical(362, (1024,), device, mask=mask)
@@ -328,7 +337,8 @@ def further(device):
             lambda: torch.empty(17, device=device).uniform_(-1, 1),
         ),
         Row("... is_in", read, method("is_in", x), partial(bare_within, x), None, bool),
-        Row("`update_mask` and rand 1024 x 362", masked, remask, partial(bare_masked, mask)),
+        remasked(1024, 362, 0.5),
+        remasked(256, 4672, 0.01),
         Row("masked project 1024 x 362", masked, method("project", moves), bare_nearest),
         Row(
             "masked is_in 1024 x 362",

@@ -66,8 +66,11 @@ class Expand(Reshaping):
 
     def __init__(self, shape: Shape, sizes: Shape) -> None:
         self.added = added = len(sizes) - len(shape)
-        ndim = len(shape) if added < 0 or sizes[added:] != shape else 0
-        if ndim and added >= 0:
+        if added >= 0 and sizes[added:] == shape:  # only new dims, which is the usual case
+            self.old, self.new, self.sources = (), tuple(sizes)[:added], (None,) * added
+            return
+        ndim = len(shape)
+        if added >= 0:
             while shape[ndim - 1] == sizes[added + ndim - 1]:
                 ndim -= 1
         self.old, self.new = tuple(shape[:ndim]), tuple(sizes[: added + ndim])

@@ -21,7 +21,7 @@ def as_int(value: Any) -> int:
 
 def as_sizes(sizes: Any) -> Shape:
     """A tuple of ints from one size or from several."""
-    if isinstance(sizes, Iterable) and getattr(sizes, "ndim", None) != 0:
+    if type(sizes) is tuple or (isinstance(sizes, Iterable) and getattr(sizes, "ndim", None) != 0):
         return tuple([size if type(size) is int else as_int(size) for size in sizes])
     return (as_int(sizes),)
 
