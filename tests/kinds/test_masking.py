@@ -134,3 +134,12 @@ def test_a_fallback_is_read_faithfully():
 def test_a_mask_of_the_wrong_shape_is_not_flattened():
     with pytest.raises(ts.SpecError, match="mask has shape"):
         ts.Categorical(4, (2,), mask=[[1, 0], [0, 1]])
+
+
+@pytest.mark.parametrize("kind", [ts.Categorical, ts.OneHot])
+def test_a_board_is_a_mask_for_a_single_row_alone(kind):
+    board, spec = torch.tensor([[0, 0, 0], [0, 1, 0]]), kind(6)
+    spec.update_mask(board)
+    assert spec.mask.tolist() == [False, False, False, False, True, False]
+    with pytest.raises(ts.SpecError, match="one flag for each of the 6"):
+        kind(6).expand(2, *spec.shape).update_mask(board)

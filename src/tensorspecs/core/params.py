@@ -4,6 +4,7 @@ A kept parameter is a Python number or a tensor without leading dims of size 1. 
 written to, so derived specs share it freely.
 """
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
@@ -158,8 +159,8 @@ class Param(Field, Generic[T]):
     def _fit_mask(self, spec: "Parametric", mask: Tensor) -> Tensor:
         full = self.shape(spec)
         width = mask.shape[-1] if mask.ndim and full[-1] == -1 else full[-1]
-        if mask.ndim > 1 and mask.numel() == width == max(mask.shape):
-            mask = mask.reshape(width)
+        if mask.ndim > 1 and mask.numel() == width and width in (*mask.shape, math.prod(full)):
+            mask = mask.reshape(width)  # a column, or a board where no dim can be the batch's
         given = mask.shape
         if not mask.is_contiguous():
             mask = _unbroadcast(mask, keep=1)
