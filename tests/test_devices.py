@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -91,7 +91,9 @@ def test_values_on_the_device_get_the_hosts_answers(spec):
 
 
 @on_device
-@given(specs([*TENSOR_KINDS, "Composite"]).filter(lambda spec: "Text" not in repr(spec)))
+@example(ts.Sequence(ts.Unbounded(())))
+@example(ts.Graph(ts.Unbounded(()), ts.Categorical(2)))
+@given(specs(KINDS).filter(lambda spec: "Text" not in repr(spec)))
 def test_after_a_first_call_nothing_waits_or_copies(spec):
     spec = spec.to(DEVICE)
 

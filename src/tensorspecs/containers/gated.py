@@ -180,8 +180,15 @@ class Gated(Record):
         return self._filled("one", self._batch(as_lead(shape)))
 
     def _filled(self, method: str, batch: Shape) -> Any:
-        entries = self._each(lambda name, spec: getattr(spec, method)(self._slots(name, batch)))
-        return self._wrap(moved(entries, self.device), batch)
+        def fill(name: str, spec: TensorSpec) -> Any:
+            slots = self._slots(name, batch)
+            if name not in self._controls:
+                return getattr(spec, method)(slots)
+            # All specs of the kind share the specs of its controls, which are for the host.
+            size = (*slots, *spec.shape)
+            return torch.full(size, method == "one", dtype=spec.dtype, device=self.device)
+
+        return self._wrap(moved(self._each(fill), self.device), batch)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         findings = super()._inspect(val, mask, strict)
