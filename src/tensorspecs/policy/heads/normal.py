@@ -1,6 +1,7 @@
 """A Normal for each element, mapped onto that element's range."""
 
 import math
+from abc import abstractmethod
 from typing import Any, Self
 
 import torch
@@ -24,7 +25,24 @@ def normal_of(params: Tensor, event: Shape, dtype: torch.dtype) -> Normal:
     return Normal(loc, scale, validate_args=False)
 
 
-class SquashedNormal(Head):
+class MappedNormal(Head):
+    """A head whose values are a function of a Normal's."""
+
+    _normal: Normal
+
+    @abstractmethod
+    def _values(self, z: Tensor) -> Tensor:
+        """The members for which draws of the Normal stand."""
+
+    def _draw(self, lead: Shape) -> Tensor:
+        return self._values(self._normal.rsample(lead))
+
+    @property
+    def mode(self) -> Tensor:
+        return self._values(self._normal.loc)
+
+
+class SquashedNormal(MappedNormal):
     """Independent Normals, each passed through the map onto its element's range."""
 
     has_rsample = True
@@ -42,13 +60,6 @@ class SquashedNormal(Head):
         return self._total(
             terms if point is None else terms.masked_fill(point, 0), len(self._event)
         )
-
-    def _draw(self, lead: Shape) -> Tensor:
-        return self._values(self._normal.rsample(lead))
-
-    @property
-    def mode(self) -> Tensor:
-        return self._values(self._normal.loc)
 
     def log_prob(self, value: Any) -> Tensor:
         x, squash = saturate(self._read(value), self._normal.loc.dtype), self._squash

@@ -11,8 +11,7 @@ from tensorspecs.core.dtypes import saturate, widen
 from tensorspecs.core.shapes import Shape
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.policy.boxes import Lattice
-from tensorspecs.policy.heads.head import Head
-from tensorspecs.policy.heads.normal import normal_of
+from tensorspecs.policy.heads.normal import MappedNormal, normal_of
 from tensorspecs.policy.values import widest_float
 
 #: Entropy and KL sum over each value of an element that has at most this many, and else over runs.
@@ -20,7 +19,7 @@ _TERMS = 256
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
 
-class RoundedNormal(Head):
+class RoundedNormal(MappedNormal):
     """Each whole number has the mass of the reals that round to it; the ends take the tails."""
 
     def __init__(self, spec: Interval, params: Tensor, event: Shape, lattice: Lattice) -> None:
@@ -30,13 +29,6 @@ class RoundedNormal(Head):
 
     def _values(self, z: Tensor) -> Tensor:
         return self._lattice.value(self._lattice.squash.forward(z)).to(self._spec.dtype)
-
-    def _draw(self, lead: Shape) -> Tensor:
-        return self._values(self._normal.rsample(lead))
-
-    @property
-    def mode(self) -> Tensor:
-        return self._values(self._normal.loc)
 
     def log_prob(self, value: Any) -> Tensor:
         given, lattice = widen(self._read(value)), self._lattice
