@@ -11,7 +11,19 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and give 0 if all is well, 1 for findings, or 2 for unusable input."""
+    """Run a command.
+
+    Args:
+        argv: The words after `tensorspecs`; by default those of this process.
+
+    Returns:
+        The exit code: 0 if all is well, 1 for findings, or 2 for unusable input.
+
+    Example:
+        >>> main(["diff", "gym:CartPole-v1", "gym:CartPole-v1"])
+        no differences
+        0
+    """
     arguments = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a key may be beyond the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

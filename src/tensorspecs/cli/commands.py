@@ -1,6 +1,5 @@
 """The five commands."""
 
-import os
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -9,25 +8,27 @@ import torch
 from tensorspecs.audit import check_dataset, diff
 from tensorspecs.audit.inference import infer_files
 from tensorspecs.audit.rollout import check_rollout, spec_of
-from tensorspecs.cli import inputs, output
-from tensorspecs.cli.arguments import CLEAN, FINDINGS, GYM, STEPS, UNUSABLE
+from tensorspecs.cli import inputs, output, saving
+from tensorspecs.cli.arguments import CLEAN, DEFAULT_STEPS, FINDINGS, GYM_PREFIX, UNUSABLE
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files import save
 
 
 def run(arguments: Namespace) -> int:
-    """The exit code of a command."""
+    """Run a command and return its exit code. An error becomes one line on standard error."""
     try:
         inputs.import_modules(arguments.modules)
         return _COMMANDS[arguments.command](arguments)
     except BrokenPipeError:
         raise
     except OSError as error:
-        output.complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        if error.filename:
+            output.complain(f"{error.filename}: {error.strerror}")
+        else:
+            output.complain(str(error))
     except (ValueError, TypeError, ImportError) as error:
         output.complain(str(error))
     except Exception as error:  # a traceback would exit with 1, which means findings
@@ -41,14 +42,22 @@ def _show(arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> int:
-    live = arguments.data[0].startswith(GYM)
-    spec = None if arguments.spec is None else inputs.read_spec(arguments.spec)
-    report = (_check_env if live else _check_files)(arguments, spec)
+    spec = None
+    if arguments.spec is not None:
+        spec = inputs.read_spec(arguments.spec)
+    if arguments.data[0].startswith(GYM_PREFIX):
+        report, unit = _check_env(arguments, spec), "step"
+    else:
+        report, unit = _check_files(arguments, spec), "row"
     if arguments.json:
         output.print_json(output.report_data(report))
     else:
-        output.print_report(report, "step" if live else "row")
-    return UNUSABLE if report.unread else FINDINGS if report.violations else CLEAN
+        output.print_report(report, unit)
+    if report.unread:
+        return UNUSABLE
+    if report.violations:
+        return FINDINGS
+    return CLEAN
 
 
 def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
@@ -62,11 +71,13 @@ def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
 def _check_env(arguments: Namespace, spec: TensorSpec | None) -> Report:
     (name,) = arguments.data
     with inputs.environment(name) as env, output.progress_bar() as bar:
+        if spec is None:
+            spec = spec_of(env)
         return check_rollout(
             env,
             name,
-            spec_of(env) if spec is None else spec.cpu(),
-            steps=arguments.steps or STEPS,
+            spec.cpu(),
+            steps=arguments.steps or DEFAULT_STEPS,
             seed=arguments.seed or 0,
             strict=arguments.strict,
             progress=bar,
@@ -79,45 +90,46 @@ def _diff(arguments: Namespace) -> int:
         output.print_json(output.diff_data(differences))
     else:
         output.print_diff(differences)
-    return FINDINGS if differences else CLEAN
+    if differences:
+        return FINDINGS
+    return CLEAN
 
 
 def _infer(arguments: Namespace) -> int:
-    _spare_inputs(arguments.output, arguments.data)
-    return _write(infer_files(arguments.data), arguments.output)
+    saving.check_output(arguments.output, arguments.data, arguments.force)
+    saving.write_output(infer_files(arguments.data), arguments.output)
+    return CLEAN
 
 
 def _convert(arguments: Namespace) -> int:
-    _spare_inputs(arguments.output, [arguments.spec])
-    dtype = None if arguments.dtype is None else as_dtype(arguments.dtype)
-    spec = inputs.read_spec(arguments.spec, _device(arguments.device))
-    if dtype is not None:  # as `.half()` does, a float dtype spares categories and flags
-        spec = spec._to(None, dtype, dtype.is_floating_point)
-    return _write(spec, arguments.output)
+    saving.check_output(arguments.output, [arguments.spec], arguments.force)
+    spec = inputs.read_spec(arguments.spec, _parse_device(arguments.device))
+    if arguments.dtype is not None:
+        spec = _cast(spec, as_dtype(arguments.dtype))
+    saving.write_output(spec, arguments.output)
+    return CLEAN
 
 
-def _device(name: str | None) -> torch.device | None:
+def _parse_device(name: str | None) -> torch.device | None:
+    if name is None:
+        return None
     try:
-        return None if name is None else as_device(name)
+        return as_device(name)
     except RuntimeError:
         raise SpecError(f"{name!r} is no device; use one such as cpu or cuda:0") from None
 
 
-def _spare_inputs(target: str, sources: list[str]) -> None:
-    """Refuse to write over an input, or over a file in an input folder."""
-    real = os.path.realpath(target)
-    for source in map(os.path.realpath, sources):
-        if os.path.exists(real) and (real == source or real.startswith(source + os.sep)):
-            raise SpecError(
-                f"{target} is an input, and inputs are never changed; choose another -o"
-            )
-
-
-def _write(spec: TensorSpec, path: str) -> int:
-    save(spec, path)
-    if os.path.isfile(path):  # and so not standard output itself
-        output.print_spec(spec)
-    return CLEAN
+def _cast(spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
+    """Cast the floating leaves to a float dtype, or all leaves to any other."""
+    float_casts = {
+        torch.float16: spec.half,
+        torch.bfloat16: spec.bfloat16,
+        torch.float32: spec.float,
+        torch.float64: spec.double,
+    }
+    if dtype in float_casts:
+        return float_casts[dtype]()
+    return spec.to(dtype)
 
 
 _COMMANDS: dict[str, Callable[[Namespace], int]] = {

@@ -13,7 +13,7 @@ import torch
 
 from tensorspecs.audit.readers.minari import METADATA, data_folder
 from tensorspecs.audit.rollout import spec_of
-from tensorspecs.cli.arguments import GYM
+from tensorspecs.cli.arguments import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.extras import require
@@ -35,33 +35,42 @@ def import_modules(modules: list[str]) -> None:
 
 def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
     """The spec that a SPEC argument names. A checkpoint's specs make a Composite, if several."""
-    if name.startswith(GYM):
+    if name.startswith(GYM_PREFIX):
         with environment(name) as env:
             return spec_of(env).to(device)
-    folder = data_folder(Path(name)) if Path(name).is_dir() else None
-    found = dict(_specs_in(load(name if folder is None else folder / METADATA, device), ()))
-    if not found:
+    path: str | Path = name
+    if Path(name).is_dir():
+        minari_folder = data_folder(Path(name))
+        if minari_folder is not None:
+            path = minari_folder / METADATA
+    specs = dict(_find_specs(load(path, device), ()))
+    if not specs:
         raise SpecError(f"{name}: it holds no spec")
-    return next(iter(found.values())) if len(found) == 1 else Composite(found)
+    if len(specs) == 1:
+        return specs.popitem()[1]
+    return Composite(specs)
 
 
-def _specs_in(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
+def _find_specs(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
+    """Each spec in nested dicts and lists, with its key."""
     if isinstance(data, TensorSpec):
         yield key, data
-    elif isinstance(data, Mapping | list | tuple):
-        for name, part in data.items() if isinstance(data, Mapping) else enumerate(data):
-            yield from _specs_in(part, (*key, str(name)))
+    elif isinstance(data, Mapping):
+        for name, value in data.items():
+            yield from _find_specs(value, (*key, str(name)))
+    elif isinstance(data, list | tuple):
+        yield from _find_specs(dict(enumerate(data)), key)
 
 
 @contextmanager
 def environment(name: str) -> Iterator[Any]:
-    """The environment that a `gym:` argument names. What it prints is kept out of the result."""
-    with redirect_stdout(sys.stderr), closing(_make(name)) as env:
+    """The environment that a `gym:` argument names. What it prints goes to standard error."""
+    with redirect_stdout(sys.stderr), closing(_make_environment(name)) as env:
         yield env
 
 
-def _make(name: str) -> Any:
-    module, colon, env_id = name.removeprefix(GYM).rpartition(":")
+def _make_environment(name: str) -> Any:
+    module, colon, env_id = name.removeprefix(GYM_PREFIX).rpartition(":")
     if colon:  # Gymnasium would import it, and such a name can come from a pattern of files
         raise SpecError(f"{name}: an id may not name a module; use gym:{env_id} --import {module}")
     gymnasium = require("gymnasium", "gymnasium")

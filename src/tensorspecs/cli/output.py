@@ -20,10 +20,10 @@ from rich.tree import Tree
 
 from tensorspecs.audit import Diff
 from tensorspecs.core.errors import dotted, printable
-from tensorspecs.core.fields import Child
 from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files.declaration import named_children
 
 
 def _console(stderr: bool = False) -> Console:
@@ -51,7 +51,7 @@ def complain(cause: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """A function of the work done and the work in all, which draws a bar if there is a terminal."""
+    """Yield a function `update(done, total)`, which draws a bar if there is a terminal."""
     console = _console(stderr=True)
     if not console.is_terminal:
         yield lambda done, total: None
@@ -72,21 +72,11 @@ def print_spec(spec: TensorSpec) -> None:
     console.print(_tree(Text(), spec))
 
 
-def _tree(name: Text, spec: Any) -> Tree:
+def _tree(label: Text, spec: TensorSpec | None) -> Tree:
     if spec is None:
-        return Tree(name + "None")
-    state, children = spec._state(), list[tuple[str, Any]]()
-    for own, field in spec._fields.items():
-        if not isinstance(field, Child):
-            continue
-        value = state[own]
-        if field.form is dict:
-            children += value.items()
-        elif field.form is list:
-            children += [(str(position), child) for position, child in enumerate(value)]
-        elif value is not None:
-            children.append((own, value))
-    tree = Tree(name + _text(kind_of(spec), "cyan") + _text(f"({settings_of(spec)})"))
+        return Tree(label + "None")
+    children = named_children(spec)
+    tree = Tree(label + _text(kind_of(spec), "cyan") + _text(f"({settings_of(spec)})"))
     tree.children = [_tree(_text(key, "bold") + ": ", child) for key, child in children]
     return tree
 
@@ -102,14 +92,22 @@ def print_report(report: Report, unit: str) -> None:
         _print(line)
     for unread in report.unread:
         complain(str(unread))
-    checked = f"{report.rows:,} {unit}{'s' * (report.rows != 1)} checked"
+    summary = f"{_count(report.rows or 0, unit)} checked"
     if report.ok:
-        say(f"ok: {checked}", "green")
+        say(f"ok: {summary}", "green")
     elif report.rows or report.violations:
-        keys = len({violation.key for violation in report.violations})
-        causes = [f"violations in {keys} key{'s' * (keys > 1)}"] if keys else []
-        causes += ["some data is unread"] if report.unread else []
-        say(f"failed: {', '.join([checked, *causes])}", "bold red")
+        keys = {violation.key for violation in report.violations}
+        if keys:
+            summary += f", violations in {_count(len(keys), 'key')}"
+        if report.unread:
+            summary += ", some data is unread"
+        say(f"failed: {summary}", "bold red")
+
+
+def _count(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def report_data(report: Report) -> dict[str, Any]:
@@ -147,8 +145,12 @@ def _table(differences: Diff) -> Table:
     for title in ("key", "what", "first", "second", "data"):
         table.add_column(title, overflow="fold")
     for row in differences:
-        what = row.what + (str(list(row.index)) if row.index else "")
-        verdict = _text("compatible", "green") if row.compatible else _text("breaking", "red")
+        what = row.what
+        if row.index:
+            what += str(list(row.index))
+        verdict = _text("breaking", "red")
+        if row.compatible:
+            verdict = _text("compatible", "green")
         sides = _text(row.a or ""), _text(row.b or "")
         table.add_row(_text(dotted(row.key), "bold"), _text(what), *sides, verdict)
     return table
@@ -162,12 +164,14 @@ def diff_data(differences: Diff) -> dict[str, Any]:
 
 def print_json(data: dict[str, Any]) -> None:
     """Standard JSON in ASCII, in which NaN and the infinities are strings."""
-    print(json.dumps(_finite(data), indent=2, default=repr), flush=True)
+    print(json.dumps(_spell_non_finite(data), indent=2, default=repr), flush=True)
 
 
-def _finite(data: Any) -> Any:
+def _spell_non_finite(data: Any) -> Any:
     if isinstance(data, dict):
-        return {name: _finite(part) for name, part in data.items()}
+        return {name: _spell_non_finite(part) for name, part in data.items()}
     if isinstance(data, list | tuple):
-        return [_finite(part) for part in data]
-    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+        return [_spell_non_finite(part) for part in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return str(data)
+    return data

@@ -57,7 +57,10 @@ def _kind(data: Any) -> type[Declared]:
     if VERSION_KEY in data:
         _check_version(data[VERSION_KEY])
     if KIND_KEY not in data:
-        raise LoadError(f'a spec needs a "kind", but this has only the keys {brief(list(data))}')
+        cause = f'a spec needs a "kind", but this has only the keys {brief(list(data))}'
+        if any(isinstance(value, dict) for value in data.values()):
+            cause += "; if the spec is a part of a config, give that part to from_dict"
+        raise LoadError(cause)
     name = data[KIND_KEY]
     cls = find_kind(name.strip()) if isinstance(name, str) else None
     if cls is None:

@@ -13,6 +13,7 @@ from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.files.errors import LoadError, brief, located, unknown
 from tensorspecs.files.limits import MAX_LEVELS
 from tensorspecs.files.numbers import EMPTY, read_array
+from tensorspecs.files.signatures import refuse_other_documents
 from tensorspecs.files.text import loads
 
 Data = dict[str, Any]
@@ -28,24 +29,29 @@ _FIELDS = {
     "MultiBinary": (("n",), ()),
     "Text": (("max_length",), ("min_length", "charset")),
 }
+#: Many documents have a "type". One of these beside it is the sign of a space.
+_SPACE_KEYS = {"space", "subspaces", "low", "high", "shape", "n", "nvec", "max_length"}
 _KINDS = {"Discrete": "Categorical", "MultiDiscrete": "MultiCategorical", "Text": "Text"}
 
 
-def in_our_terms(data: Any) -> Any:
+def translate_spaces(data: Any) -> Any:
     """The data of a foreign format as ours; any other data as it is."""
     if isinstance(data, str) and data.lstrip().startswith("{"):  # a space's text, encoded again
         data = loads(data)
     if not isinstance(data, dict) or data.keys() & {KIND_KEY, VERSION_KEY}:
         return data
+    refuse_other_documents(data.keys())
     if data.keys() & {*_DATASET, "total_episodes"}:
         return _dataset(data)
-    return _space(data, 0) if "type" in data else data
+    if "type" in data and (data.keys() & _SPACE_KEYS or str(data["type"]) in _FIELDS):
+        return _space(data, 0)
+    return data
 
 
 def _dataset(metadata: Data) -> Data:
     for name in (name for name in _DATASET if metadata.get(name) is None):
         raise LoadError(
-            f"this Minari metadata has no {name}; open the dataset with Minari, "
+            f"it has no {name}; if it is Minari's metadata, open the dataset with Minari, "
             "and give its spaces to from_gymnasium"
         )
     entries = {key: _part(key, metadata[name], 1) for name, key in _DATASET.items()}

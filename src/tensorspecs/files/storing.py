@@ -2,24 +2,25 @@
 
 import io
 import os
-import secrets
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.registry import VERSION_KEY
+from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import signatures
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
+from tensorspecs.files.configs import parse_text
+from tensorspecs.files.destination import write_bytes
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_BYTES, VERSION
 from tensorspecs.files.plain import as_plain
 from tensorspecs.files.reader import read_spec
-from tensorspecs.files.spaces import in_our_terms
+from tensorspecs.files.safetensors_metadata import read_safetensors
+from tensorspecs.files.spaces import translate_spaces
 from tensorspecs.files.text import check_size, dumps, loads
 from tensorspecs.files.writer import write_spec
 
@@ -27,7 +28,13 @@ PathLike = str | os.PathLike[str]
 
 
 def to_dict(spec: TensorSpec) -> dict[str, Any]:
-    """The spec as dicts, lists, strings and finite numbers, for JSON, YAML or a config.
+    """Describe a spec with dicts, lists, strings and finite numbers, for JSON, YAML or a config.
+
+    Args:
+        spec: A spec of built-in or registered kinds.
+
+    Returns:
+        The format's version, the spec's kind and its fields.
 
     Raises:
         SpecError: If the spec holds something that would not come back.
@@ -43,11 +50,14 @@ def to_dict(spec: TensorSpec) -> dict[str, Any]:
 
 
 def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> TensorSpec:
-    """The spec that `to_dict` described, or that a person, Minari or Isaac Lab did.
+    """Build the spec that `to_dict` described, or that a person, Minari or Isaac Lab did.
 
     Args:
         data: Any mapping, such as a section of a Hydra config.
         device: Replaces the stored devices, which are then never looked at.
+
+    Returns:
+        A new spec.
 
     Raises:
         LoadError: If the data describes no spec.
@@ -56,14 +66,25 @@ def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> Tens
         >>> from_dict({"kind": "bounded", "low": 0, "high": "inf", "shape": 3})
         Bounded(low=0, high=inf, shape=(3,), dtype=float32, device=cpu)
     """
-    return _read(as_plain(data), device)
+    return _read_data(as_plain(data), _optional_device(device))
 
 
 def to_json(spec: TensorSpec) -> str:
-    """The spec as strict JSON, with a line for each leaf.
+    """Describe a spec in strict JSON.
+
+    Args:
+        spec: A spec of built-in or registered kinds.
+
+    Returns:
+        The text, with a line for each leaf.
 
     Raises:
         SpecError: If the spec holds something that would not come back.
+
+    Example:
+        >>> from tensorspecs import Binary
+        >>> print(to_json(Binary(2)))
+        {"tensorspecs": 1, "kind": "Binary", "shape": [2], "dtype": "int8", "device": "cpu"}
     """
     text = dumps(to_dict(spec))
     if len(text.encode()) >= MAX_BYTES:
@@ -74,65 +95,80 @@ def to_json(spec: TensorSpec) -> str:
 
 
 def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec:
-    """The spec in a JSON text, which `to_json`, a person, Minari or Isaac Lab wrote.
+    """Build the spec in a JSON text, which `to_json`, a person, Minari or Isaac Lab wrote.
 
     Args:
         text: The text, or its bytes in UTF-8, UTF-16 or UTF-32.
         device: Replaces the stored devices, which are then never looked at.
 
+    Returns:
+        A new spec.
+
     Raises:
         LoadError: If the text describes no spec.
+
+    Example:
+        >>> from_json('{"kind": "Categorical", "n": 3}', device="cuda:1")
+        Categorical(n=3, shape=(), dtype=int64, device=cuda:1)
     """
     if not isinstance(text, str | bytes | bytearray):
         raise TypeError(f"expected JSON text, got {brief(text)}; use from_dict or load instead")
-    return _read(loads(text), device)
+    return _read_data(loads(text), _optional_device(device))
 
 
 def save(spec: TensorSpec, path: PathLike) -> None:
-    """Write the spec as a JSON file. Whatever happens, the path holds the old file or the new one.
+    """Write a spec as JSON. Whatever happens, a file holds its old content or the new one.
+
+    Args:
+        spec: A spec of built-in or registered kinds.
+        path: The file to create or replace, or a pipe or a device to write into. Symbolic links
+            are followed, and `~` is the home folder.
 
     Raises:
         SpecError: If the spec holds something that would not come back.
+        OSError: If the path cannot be written.
+
+    Example:
+        >>> import tempfile
+        >>> from tensorspecs import Binary
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(Binary(2), f"{folder}/spec.json")
+        ...     os.listdir(folder)
+        ['spec.json']
     """
-    content = f"{to_json(spec)}\n".encode()
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is not replaced
-        Path(path).write_bytes(content)
-        return
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".tensorspecs-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+    write_bytes(os.path.expanduser(os.fsdecode(path)), f"{to_json(spec)}\n".encode())
 
 
 def load(path: PathLike, device: DeviceLike | None = None) -> Any:
-    """The spec in a file, whose format is told from its content. No code from it is ever run.
+    """Read the spec in a file. No code from the file is ever run.
 
     Args:
-        path: A JSON file of `save`, Minari or Isaac Lab; or a `torch.save` file that holds specs
-            of this library or of TorchRL.
+        path: A JSON file of `save`, Minari or Isaac Lab; a `.yaml`, `.yml` or `.toml` file; a
+            safetensors file with specs in its metadata; or a `torch.save` file with specs of this
+            library or of TorchRL. `~` is the home folder.
         device: Replaces the stored devices, which are then never looked at.
 
     Returns:
-        The spec; for a checkpoint, all that it holds, with its specs converted.
+        The spec. A `torch.save` file gives all that it holds, with its specs converted, and a
+        safetensors file with several specs gives a dict of them.
 
     Raises:
         LoadError: If the file cannot be read, or describes no spec.
+        ImportError: If the package for YAML or safetensors is needed and not installed.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "move.yaml")
+        ...     _ = path.write_text("{kind: categorical, n: 4}")
+        ...     load(path)
+        Categorical(n=4, shape=(), dtype=int64, device=cpu)
     """
-    source, target = os.fsdecode(path), _target(device)
+    source = os.path.expanduser(os.fsdecode(path))
+    target_device = _optional_device(device)
     try:
         with open(source, "rb") as file:
-            return _read_file(file, target)
+            return _read_file(file, source, target_device)
     except OSError as error:
         raise LoadError(f"cannot read it: {error.strerror or error}", source=source) from error
     except LoadError as error:
@@ -140,21 +176,45 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
         raise
 
 
-def _read_file(file: IO[bytes], device: torch.device | None) -> Any:
+def is_spec_file(path: str) -> bool:
+    """Whether a file holds a spec and nothing else, unlike a checkpoint or a dataset's metadata."""
+    try:
+        with open(path, "rb") as file:
+            data = _parse_text_file(file, path)
+        if not isinstance(data, dict) or KIND_KEY not in data:
+            return False
+        if VERSION_KEY not in data:  # with it, even a kind that is not registered here is a spec
+            read_spec(data, None)
+    except (LoadError, ImportError):
+        return False
+    return True
+
+
+def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read(MAX_BYTES + 1))
-    if is_checkpoint(file.read(4)):
+    start = file.read(signatures.START_BYTES)
+    if signatures.is_safetensors(start):  # first, as its header's length can look like any sign
+        return read_safetensors(path, device)
+    if is_checkpoint(start):
         return read_checkpoint(file, device)
+    signatures.refuse_other_formats(start)
+    return _read_data(_parse_text_file(file, path), device)
+
+
+def _parse_text_file(file: IO[bytes], path: str) -> Any:
     size = file.seek(0, io.SEEK_END)
     check_size(size)
     file.seek(0)
-    return from_json(file.read(size), device)
+    return parse_text(file.read(size), path)
 
 
-def _read(data: Any, device: DeviceLike | None) -> TensorSpec:
-    spec: TensorSpec = read_spec(in_our_terms(data), _target(device))
+def _read_data(data: Any, device: torch.device | None) -> TensorSpec:
+    spec: TensorSpec = read_spec(translate_spaces(data), device)
     return spec
 
 
-def _target(device: DeviceLike | None) -> torch.device | None:
-    return None if device is None else as_device(device)
+def _optional_device(device: DeviceLike | None) -> torch.device | None:
+    if device is None:
+        return None
+    return as_device(device)

@@ -8,8 +8,9 @@ from typing import IO
 import torch
 
 from tensorspecs.files.checkpoints.survey import Survey
-from tensorspecs.files.errors import LoadError
+from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_BYTES
+from tensorspecs.files.signatures import USE_INFER
 
 ZIP_START = b"PK\x03\x04"
 PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
@@ -47,10 +48,10 @@ def _zipped_pickle(file: IO[bytes], size: int) -> bytes:
 
 
 def _pickle_record(records: list[zipfile.ZipInfo], size: int) -> zipfile.ZipInfo:
-    folder = records[0].filename.partition("/")[0]
+    folder = records[0].filename.partition("/")[0] if records else ""
     pickles = [r for r in records if r.filename.lower() == f"{folder}/data.pkl".lower()]
     if len(pickles) != 1:
-        raise LoadError("it is a zip archive, but not one that torch.save wrote")
+        raise LoadError(_describe_other_archive([record.filename for record in records]))
     if any(record.filename == f"{folder}/constants.pkl" for record in records):
         raise LoadError("it is a TorchScript program, which holds no specs")
     if pickles[0].file_size > MAX_BYTES:
@@ -58,3 +59,9 @@ def _pickle_record(records: list[zipfile.ZipInfo], size: int) -> zipfile.ZipInfo
     if sum(record.file_size for record in records) > size + MAX_BYTES:
         raise LoadError(f"it unpacks to over {MAX_BYTES >> 20} MiB more than its size, the limit")
     return pickles[0]
+
+
+def _describe_other_archive(names: list[str]) -> str:
+    if names and all(name.endswith(".npy") for name in names):
+        return f"it is a NumPy .npz archive, not one that torch.save wrote; {USE_INFER}"
+    return f"it is a zip archive of {brief(names)}, not one that torch.save wrote"
