@@ -52,6 +52,14 @@ def is_safetensors(start: bytes) -> bool:
     return start[4:9] == b"\0\0\0\0{"
 
 
+def format_name(start: bytes) -> str | None:
+    """What a file with these first bytes is, such as "a Parquet table", if that is known."""
+    for pattern, name, _ in _BY_START:
+        if re.match(pattern, start, re.DOTALL):
+            return name
+    return None
+
+
 def refuse_other_formats(start: bytes) -> None:
     """Raise if these are the first bytes of a known format that holds no specs."""
     for pattern, name, advice in _BY_START:
