@@ -2,18 +2,26 @@
 
 import hashlib
 import json
+import os
+import pickle
+import resource
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import save_file
 from tensordict import NonTensorData, NonTensorStack, TensorClass, TensorDict, lazy_stack
 from torch_formats import LOADS_UNZIPPED
+from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks, scan
+from tensorspecs.audit import chunks
+from tensorspecs.audit.sources import source as sources
 
 SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(4))
 
@@ -21,7 +29,7 @@ SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(scan, "PART_BYTES", 500)
+    monkeypatch.setattr(sources, "SPAN_BYTES", 500)
     monkeypatch.chdir(tmp_path)
 
 
@@ -231,3 +239,94 @@ def test_a_memmap_key_cannot_lead_out_of_its_folder():
 def test_a_format_that_torch_has_given_up_is_named():
     write_unzipped("old.pth", torch.zeros(1, 2, 3), torch.zeros(1))
     assert "before torch 1.6" in reason("old.pth")
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "memmap"])
+def test_a_format_is_told_by_the_contents_and_not_by_the_name(name):
+    write(name)
+    for other in ("data", "other.npy", "other.h5"):
+        shutil.copy(name, other)
+        assert [found.row for found in ts.check_dataset(other, SPEC).violations] == [37]
+
+
+def test_hdf5_behind_a_block_of_the_users():
+    with h5py.File("a.h5", "w", userblock_size=512) as file:
+        file["move"] = [0, 1]
+    assert ts.check_dataset("a.h5", SPEC["move"]).ok
+
+
+def test_a_refusal_says_what_the_path_is():
+    pq.write_table(pa.table({"x": [1]}), "table.npz")
+    Path("pointer.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
+    Path("list.pt").write_bytes(pickle.dumps([1]))
+    for file in ("robot/meta/info.json", "store/.zgroup", "notes/metadata.json", "notes/meta.json"):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        Path(file).write_text('{"codebase_version": "v3.0", "total_episodes": 2}')
+    shutil.make_archive("packed", "zip", "notes")
+    os.mkfifo("pipe.npy")
+    for path, name in {
+        "table.npz": "Parquet",
+        "pointer.h5": "Git LFS pointer",
+        "list.pt": "pickle",
+        "robot": "LeRobot",
+        "robot/meta/info.json": "LeRobot",
+        "store": "zarr",
+        "notes": "neither a Minari dataset nor",
+        "packed.zip": "zip archive of other files",
+        "pipe.npy": "pipe",
+    }.items():
+        assert name in reason(path)
+
+
+def test_a_memmap_folder_may_have_other_files_and_very_many_entries():
+    data = TensorDict({f"k{i}": torch.zeros(4) for i in range(300)}, [4])
+    data.memmap("memmap")
+    Path("memmap/metadata.json").write_text('{"seed": 1}')
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert str(ts.check_dataset("memmap", ts.infer(data))) == "ok"
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("separator", "/.")
+def test_flat_keys_find_nested_arrays(separator):
+    with h5py.File("a.h5", "w") as file:
+        file.update({"infos/arm/qpos": [0, 3], "infos/other": [0, 0]})
+    for key in ("infos/arm/qpos", "infos/arm qpos", "infos arm/qpos"):
+        spec = ts.Composite({tuple(key.replace("/", separator).split()): ts.Categorical(2)})
+        found = ts.check_dataset("a.h5", spec, strict=True).violations
+        assert [v.reason for v in found] == ["is above 1", "is not in the spec"]
+
+
+@pytest.mark.parametrize(
+    ("ndim", "capacity", "batch", "rows"),
+    [
+        (1, 10, (4,), 4),
+        (1, 10, (7,), 10),  # extended twice, and so wrapped around
+        (1, 9, (6, 3), 9),  # rows that are trajectories
+        (2, 30, (3, 2), 6),
+        (2, 30, (3, 6), 30),
+    ],
+)
+def test_only_the_filled_rows_of_a_replay_buffer_are_data(ndim, capacity, batch, rows):
+    buffer = TensorDictReplayBuffer(storage=LazyMemmapStorage(capacity, ndim=ndim))
+    for _ in range(1 + (rows == capacity)):
+        buffer.extend(TensorDict({("next", "height"): torch.ones(batch)}, batch))
+    buffer.dumps("buffer")
+    spec = ts.Composite(next={"height": ts.Bounded(1, 1, batch[ndim:])})
+    for path, part in (("buffer/storage", spec), ("buffer/storage/next", spec["next"])):
+        report = ts.check_dataset(path, part, batch_dims=ndim)
+        assert (str(report), report.rows, len(buffer)) == ("ok", rows, rows)
+    assert ts.infer("buffer/storage", ndim)["next", "height"] == spec["next", "height"]
+    assert "give the folder named storage" in reason("buffer")
+
+
+def test_a_path_may_start_with_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("a.pt")
+    write("memmap")
+    paths = ["~/a.pt", Path("~/memmap")]
+    assert [found.file for found in ts.check_dataset(paths, SPEC).violations] == [*map(str, paths)]
+    assert ts.check_dataset(paths, ts.infer(paths)).ok

@@ -18,7 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks, scan
+from tensorspecs.audit import chunks
+from tensorspecs.audit.scan import Job
+from tensorspecs.audit.sources import find_source
+from tensorspecs.audit.sources import source as sources
+from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.tally import Place, Tally
 from tensorspecs.core.trees import plain
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
@@ -29,7 +33,7 @@ SPEC = ts.Composite(pos=ts.Bounded(-1, [1, 2, 3]), move=ts.Categorical(4))
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(scan, "PART_BYTES", 500)
+    monkeypatch.setattr(sources, "SPAN_BYTES", 500)
     monkeypatch.chdir(tmp_path)
 
 
@@ -90,6 +94,15 @@ def test_strict_finds_extra_keys_and_nan_where_anything_goes():
     ]
 
 
+def test_a_subclass_that_overrides_is_in_is_asked():
+    class Never(ts.Composite):
+        def is_in(self, val, mask=None):
+            return False
+
+    for strict in (False, True):
+        assert not ts.check_dataset(shard("a.pt"), Never(SPEC), strict=strict).ok
+
+
 def test_a_file_may_hold_a_single_sample():
     torch.save({"pos": torch.tensor([0.0, 5.0, 0.0]), "move": torch.tensor(1)}, "a.pt")
     assert str(ts.check_dataset("a.pt", SPEC)) == "a.pt: pos[1] = 5.0 is above 2.0 (1 of 3 values)"
@@ -137,7 +150,7 @@ def test_progress_runs_from_nothing_to_everything():
 @pytest.mark.parametrize("order", "CF")
 def test_memory_does_not_follow_the_size_of_the_file(save, order, monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**16)
-    monkeypatch.setattr(scan, "PART_BYTES", 2**30)
+    monkeypatch.setattr(sources, "SPAN_BYTES", 2**30)
     save("a", np.zeros((2**19, 4), np.float32, order))
     spec, files = ts.Bounded(0, 1, (4,)), list(tmp_path.iterdir())
     tracemalloc.start()
@@ -172,8 +185,10 @@ def mixed_files():
 
 def test_partial_results_merge_alike_in_any_order():
     files = [name for name in mixed_files() if os.path.exists(name)]
-    parts = [p for i, name in enumerate(files) for p in scan.divide(Place(i, name), SPEC, False)]
-    tallies, expected = [scan.scan(part) for part in parts], ts.check_dataset(files, SPEC)
+    jobs = [Job(Place(i, name), find_source(name), SPEC, False, 1) for i, name in enumerate(files)]
+    with OpenFiles() as opened:
+        tallies = [job.scan(span) for job in jobs for span in job.divide(opened)]
+    expected = ts.check_dataset(files, SPEC)
     assert len(tallies) > 10
     for seed in range(5):
         random.Random(seed).shuffle(tallies)

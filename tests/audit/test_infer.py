@@ -81,3 +81,15 @@ def test_a_streamed_file_gives_the_spec_of_its_data(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update({name: x.numpy() for name, x in data.items()} | {"meta/version": 3})
     assert ts.infer(tmp_path / "a.h5") == ts.infer(data)
+
+
+def test_several_paths_give_one_spec(tmp_path):
+    for name, move in (("a", 1), ("b", 4)):
+        np.savez(tmp_path / name, move=[0, move])
+    paths = sorted(tmp_path.iterdir())
+    for given_paths in (paths, tuple(map(str, paths)), set(paths), tmp_path.glob("*.npz")):
+        assert ts.infer(given_paths) == ts.Composite(move=ts.Categorical(5))
+    with pytest.raises(ValueError, match="pattern match nothing"):
+        ts.infer(tmp_path.glob("*.npy"))
+    with pytest.raises(ts.SpecError, match="gone.npz: does not exist"):
+        ts.infer([*paths, "gone.npz"])

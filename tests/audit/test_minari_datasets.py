@@ -1,10 +1,10 @@
 import json
 import shutil
-from contextlib import ExitStack
 
 import h5py
 import minari
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from audit.recording import Sampler, push_one_action, record
@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks
-from tensorspecs.audit.readers.minari import Minari
+from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.audit.sources.minari import Minari
 from tensorspecs.core.trees import is_non_tensor
 
 storages = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
@@ -62,8 +63,8 @@ def test_every_space_reads_as_minari_reads_it(tmp_path, storage, jpeg):
     folder = record(tmp_path, env, storage, episodes=2, jpeg_encoding=jpeg)
     assert str(ts.check_dataset(folder)) == "ok"
     theirs = minari.MinariDataset(folder / "data").storage.get_episodes([1])
-    with ExitStack() as stack:
-        ours = chunks.read_all(Minari.at(folder / "data").reader(stack)(1))
+    with OpenFiles() as files:
+        ours = chunks.read_all(Minari(folder / "data").open(files)(1)[0])
     assert_same(ours, {name: x for name, x in next(iter(theirs)).items() if name != "id"})
 
 
@@ -116,3 +117,47 @@ def test_the_environment_in_the_metadata_is_never_built(tmp_path, monkeypatch):
     file.write_text(json.dumps(metadata))
     assert ts.check_dataset(file.parent).unread
     assert not list(tmp_path.glob("*.sprung"))
+
+
+@pytest.mark.parametrize(("version", "ok"), [("0.5.0", True), ("0.5.1", True), ("0.5.2", False)])
+def test_the_int32_of_early_releases_is_no_fault(tmp_path, version, ok):
+    folder = record(tmp_path, "Blackjack-v1", "arrow")
+    for file in folder.glob("data/*/*.arrow"):
+        table = pa.ipc.open_file(file.read_bytes()).read_all()
+        narrow = {
+            "actions": pa.int32(),
+            "observations": pa.struct(dict.fromkeys("012", pa.int32())),
+        }
+        table = table.cast(pa.schema({f.name: narrow.get(f.name, f.type) for f in table.schema}))
+        with pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+    file = folder / "data/metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"minari_version": version}))
+    assert ts.check_dataset(folder).ok == ok
+
+
+def test_minari_0_4_has_its_metadata_in_the_main_file(tmp_path):
+    folder = record(tmp_path, "Pendulum-v1", spoil=push_one_action)
+    main_file, file = folder / "data/main_data.hdf5", folder / "data/metadata.json"
+    expected, metadata = ts.check_dataset(folder), json.loads(file.read_text())
+    file.unlink()
+    assert str(ts.check_dataset(folder)).endswith("has lost its metadata.json")
+    with h5py.File(main_file, "a") as main:
+        for name in ("total_episodes", "total_steps", "observation_space", "action_space"):
+            main.attrs[name] = metadata[name]
+    assert ts.check_dataset(folder) == expected
+    assert [found.row for found in ts.check_dataset(main_file).violations] == [7]
+
+
+@storages
+def test_damaged_metadata_is_named(tmp_path, storage):
+    folder = record(tmp_path, "Pendulum-v1", storage, episodes=1)
+    (folder / "data/metadata.json").write_text('{"total_epi')
+    assert str(ts.check_dataset(folder)).endswith("has a damaged metadata.json")
+
+
+def test_a_spec_may_name_the_infos_or_a_key_that_is_missing(tmp_path):
+    folder = record(tmp_path, "Pendulum-v1", episodes=1)
+    spec = ts.Composite({"infos/clock": ts.Categorical(20, (1,)), "goal": ts.Binary(1)})
+    found = ts.check_dataset(folder, spec).violations
+    assert [(v.key, v.row) for v in found] == [(("goal",), None), (("infos/clock",), 20)]

@@ -1,10 +1,13 @@
 import json
 import math
+import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -80,6 +83,15 @@ def test_check_exits_with_what_it_found(run):
     code, out, err = run("check gone.npz bad.npz --spec spec.json")
     assert (code, err) == (2, "error: gone.npz: does not exist\n")
     assert "is above 1.0" in out
+
+
+def test_batch_dims_are_named_and_taken(run):
+    np.savez("deep.npz", **{"arm/pos": np.zeros((3, 5, 2), "f4")}, move=np.zeros((3, 5), int))
+    code, out, _ = run("check deep.npz --spec spec.json")
+    assert (code, out.count("(--batch-dims 2)")) == (1, 2)
+    assert run("check deep.npz --spec spec.json --batch-dims 2")[:2] == (0, "ok: 15 rows checked\n")
+    assert run("infer deep.npz -o new.json --batch-dims 2")[0] == 0
+    assert ts.load("new.json")["arm/pos"].shape == (2,)
 
 
 def test_json_reports_are_standard_json(run):
@@ -187,6 +199,7 @@ def test_unusable_input_is_one_line(run, line, cause):
         "check good.npz --steps 5",
         "check good.npz gym:CartPole-v1",
         "check gym:CartPole-v1 --workers 2",
+        "check gym:CartPole-v1 --batch-dims 2",
     ],
 )
 def test_a_mistake_in_usage_exits_with_2(run, line):
@@ -279,6 +292,22 @@ def test_what_an_environment_prints_stays_out_of_the_report(roll):
     assert (out, err) == ("ok: 12 steps checked\n", "hello\n" * 2)
 
 
+@pytest.mark.parametrize(
+    ("spec", "code", "line"),
+    [
+        (ts.Composite(goal=ts.Binary(1)), 1, "goal is missing"),
+        (ts.Composite(infos={"goal": ts.Binary(1)}), 1, "infos.goal is missing"),
+        (ts.Composite(terminations=ts.Categorical(1)), 1, "= 1 is above 0"),
+        (ts.Unbounded(4), 2, "must be a Composite"),
+    ],
+)
+def test_a_rollout_checks_all_that_the_spec_names(run, spec, code, line):
+    ts.save(spec, "steps.json")
+    result = run("check gym:CartPole-v1 --spec steps.json --steps 100")
+    assert result[0] == code
+    assert line in result[1] + result[2]
+
+
 def test_a_seed_repeats_a_rollout(run):
     ts.save(ts.Composite(observation=ts.Bounded(-1, 1, (3,))), "narrow.json")
     first, again, other = (
@@ -323,3 +352,23 @@ def test_json_and_npz_need_no_extra_and_hdf5_names_its_own(run):
     done = python("-c", BASE_INSTALL)
     assert done.stdout.endswith("[0, 1, 2]\n")
     assert "extra [hdf5]" in done.stderr
+
+
+SLOW_WORKERS = """
+import multiprocessing, os, pathlib, time
+if multiprocessing.parent_process():
+    pathlib.Path(f"{os.getpid()}.pid").touch()
+    time.sleep(100)
+"""
+
+
+def test_ctrl_c_ends_the_workers_without_a_traceback(run):
+    Path("slow.py").write_text(SLOW_WORKERS)
+    line = f"-m tensorspecs check {'good.npz ' * 20} --spec spec.json --workers 2 --import slow"
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *line.split()], **options) as command:
+        while command.poll() is None and not any(Path().glob("*.pid")):
+            time.sleep(0.05)
+        os.killpg(command.pid, signal.SIGINT)
+        # The workers share the pipe, which therefore ends only when they have.
+        assert (command.communicate(timeout=60)[1], command.returncode) == ("", 130)

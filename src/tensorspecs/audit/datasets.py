@@ -1,17 +1,22 @@
 """Checking files against a spec, in this process or on any executor."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
-from typing import Any
 
-from tensorspecs.audit.readers import why
-from tensorspecs.audit.scan import Part, divide, scan
+from tensorspecs.audit.scan import Job
+from tensorspecs.audit.sources import as_paths, find_source
+from tensorspecs.audit.sources.columns import DataError, why
+from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.audit.sources.source import Span
 from tensorspecs.audit.tally import Place, Tally
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
 
 PathLike = str | os.PathLike[str]
+Part = tuple[Job, Span]
 
 
 def check_dataset(
@@ -21,90 +26,124 @@ def check_dataset(
     *,
     strict: bool = False,
     progress: Callable[[int, int], object] | None = None,
+    batch_dims: int = 1,
 ) -> Report:
     """What is wrong with a dataset, which is read a few rows at a time and never changed.
 
-    The report has exact counts, and the first three places at which each key breaks each rule. A
-    file that cannot be read raises nothing: it is listed in `unread`, and the report is not `ok`.
-
     Args:
         source: A path or several: .npy, .npz, .safetensors, .pt and HDF5 files, TensorDict memmap
-            folders, and Minari datasets. The first dim of every array counts rows.
-        spec: The spec of one row. A Minari dataset has its own.
+            folders, the storage folders of TorchRL's replay buffers, and Minari datasets.
+        spec: The spec of one row, which must have exactly its shape. A Minari dataset brings one.
         executor: Spreads the work, with the same result. Its workers must see the same paths.
         strict: As for `TensorSpec.check`.
         progress: Is called now and then with the bytes done and the bytes in all.
+        batch_dims: How many leading dims of every array count rows. With 0, a file is one row.
+
+    Returns:
+        A report with exact counts, and the first three places at which each key breaks each rule.
+        It is `ok` only if every value that the spec names was read and checked. A file that cannot
+        be read raises nothing: it is listed in `unread`.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> from tensorspecs import Bounded
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/x.npy", np.float32([[0, 1], [0, 5]]))
+        ...     report = check_dataset(f"{folder}/x.npy", Bounded(0, 1, (2,)))
+        >>> [(found.index, found.reason) for found in report.violations]
+        [((1, 1), 'is above 1.0')]
     """
     if not isinstance(spec, TensorSpec | None):
         raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")
+    if not isinstance(batch_dims, int) or batch_dims < 0:
+        raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
     if spec is not None:
         spec = spec.to("cpu")  # data is read on the host, and a worker may have no other device
-    tally, parts = Tally(), list[Part]()
-    for shard, file in enumerate(_paths(source)):
+
+    total = Tally()
+    parts: list[Part] = []
+    watched: list[tuple[Job, OpenFiles]] = []
+    for shard, file in enumerate(as_paths(source)):
         place = Place(shard, file)
         try:
-            parts += divide(place, spec, strict)
-        except Exception as error:  # each format's library has errors of its own for damaged files
-            tally.skip(place, why(error))
+            with OpenFiles() as files:
+                job = _job(place, spec, strict, batch_dims)
+                parts += [(job, span) for span in job.divide(files)]
+            watched.append((job, files))
+        except Exception as error:  # each format's library has its errors for damaged files
+            total.skip(place, why(error))
 
-    done, total = 0, sum(part.size for part in parts)
+    tallies = _run(parts, executor, progress)
+    for job, files in watched:
+        tally = tallies[job.place]
+        try:
+            files.require_unchanged()
+            job.source.verify_counts(None if tally.unread else tally.rows)
+        except Exception as error:
+            tally.skip(job.place, why(error))
+        total.merge(tally)
+    return total.report()
+
+
+def _job(place: Place, spec: TensorSpec | None, strict: bool, batch_dims: int) -> Job:
+    source = find_source(place.file)
+    if spec is None:
+        spec = source.spec
+    if spec is None:
+        raise DataError("brings no spec of its own, as only Minari datasets do; give one")
+    return Job(place, source, spec, strict, batch_dims)
+
+
+def _run(
+    parts: list[Part], executor: Executor | None, progress: Callable[[int, int], object] | None
+) -> dict[Place, Tally]:
+    """The tally of each source."""
+    done, total = 0, sum(span.size for _, span in parts)
 
     def advance(more: float) -> None:
         if progress is not None:
             progress(done + int(more), total)
 
     advance(0)
-    results = _here(parts, advance) if executor is None else _elsewhere(parts, executor)
-    for part, found in results:
-        tally.merge(found)
-        done += part.size
+    results: Iterator[tuple[Job, Span, Tally]]
+    if executor is None:
+        results = ((job, span, job.scan(span, advance)) for job, span in parts)
+    else:
+        results = _run_on(executor, parts)
+    tallies: dict[Place, Tally] = defaultdict(Tally)
+    for job, span, tally in results:
+        tallies[job.place].merge(tally)
+        done += span.size
         advance(0)
-    return tally.report()
+    return tallies
 
 
-def _paths(source: Any) -> list[str]:
-    """One path or several as a list."""
-    several = isinstance(source, Iterable) and not isinstance(source, str | Mapping)
-    paths: list[Any] = list(source) if several else [source]
-    if not paths:
-        raise ValueError("the list of files is empty; did a pattern match nothing?")
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise TypeError(
-            f"expected a path or a list of paths, got a {type(source).__name__}; "
-            "spec.check takes data that is in memory"
-        )
-    return [os.fspath(path) for path in paths]
-
-
-def _here(parts: list[Part], advance: Callable[[float], None]) -> Iterator[tuple[Part, Tally]]:
-    for part in parts:
-        yield part, scan(part, advance)
-
-
-def _elsewhere(parts: list[Part], executor: Executor) -> Iterator[tuple[Part, Tally]]:
+def _run_on(executor: Executor, parts: list[Part]) -> Iterator[tuple[Job, Span, Tally]]:
     pending: dict[Future[Tally], Part] = {}
     try:
-        for part in parts:
+        for job, span in parts:
             try:
-                pending[executor.submit(scan, part)] = part
+                pending[executor.submit(Job.scan, job, span)] = job, span
             except BrokenExecutor as error:
-                yield part, _lost(part, error)
+                yield job, span, _lost(job, error)
         for future in as_completed(pending):
-            part = pending.pop(future)
+            job, span = pending.pop(future)
             try:
-                found = future.result()
+                tally = future.result()
             except Exception as error:  # `scan` raises nothing, so the fault is the worker's
-                found = _lost(part, error)
-            yield part, found
+                tally = _lost(job, error)
+            yield job, span, tally
     finally:
         for future in pending:
             future.cancel()
 
 
-def _lost(part: Part, error: Exception) -> Tally:
+def _lost(job: Job, error: Exception) -> Tally:
     # Dask's error for this is known by name, so that Dask need not be imported.
-    died = isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker"
-    cause = "died" if died else f"failed with {type(error).__name__}: {error!s:.200}"
+    if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
+        cause = "died"
+    else:
+        cause = " ".join(f"failed with {type(error).__name__}: {error!s:.200}".split())
     tally = Tally()
-    tally.skip(part.place, f"was not fully checked, because a worker {' '.join(cause.split())}")
+    tally.skip(job.place, f"was not fully checked, because a worker {cause}")
     return tally

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorspecs.audit.readers.columns import decoded, is_supported
+from tensorspecs.audit.entries import entries_of
+from tensorspecs.audit.sources.columns import decoded, is_supported
+from tensorspecs.audit.sources.minari import ALIASES, OUTCOMES
 from tensorspecs.audit.tally import Place, Tally
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.core.arrays import as_tensor, exactly
@@ -18,6 +20,8 @@ from tensorspecs.core.shapes import ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.kinds import Unbounded
+
+STEP_KEYS = ("observations", "actions", *OUTCOMES, "infos")
 
 
 def spec_of(env: Any) -> Composite:
@@ -40,24 +44,32 @@ def check_rollout(
 ) -> Report:
     """Take random actions, and check each entry of the steps that the spec names.
 
-    Steps are numbered as in a Minari episode: the observation from `reset` is step 0.
+    Steps are named and numbered as in a Minari episode: the observation from `reset` is step 0.
     """
-    specs = {"rewards": Unbounded((), HOST, torch.float64), **spec._entries()}
-    tally, rows = Tally(), _play(env, steps, seed)
+    tally, start = Tally(), Place(0, name)
+    specs = {key: entry for key, entry in entries_of(spec).items() if entry is not None}
+    if not isinstance(spec, Composite) or not specs:
+        tally.skip(start, f"has steps, so its spec must be a Composite of {', '.join(STEP_KEYS)}")
+        return tally.report()
+    for key in specs:
+        if ALIASES.get(key, key) not in STEP_KEYS:
+            tally.note(Violation((key,), (), None, "is missing", 1), start)
+    specs.setdefault("rewards", Unbounded((), HOST, torch.float64))
+
+    values = _play(env, steps, seed)
     while True:
         try:
-            episode, step, key, value = next(rows)
+            episode, step, step_key, value = next(values)
         except StopIteration:
             return tally.report()
         except Exception as error:
             cause = " ".join(f"{type(error).__name__}: {error!s:.200}".split())
-            tally.skip(Place(0, name), f"raised {cause}, after {tally.rows} steps")
+            tally.skip(start, f"raised {cause}, after {tally.rows} steps")
             return tally.report()
-        place = Place(0, name, episode, step)
-        for own in (key, key.removesuffix("s")):
-            for path, leaf, part in _leaves((own,), specs.get(own), value, strict):
-                _check(path, leaf, part, place, strict, tally)
-        if key == "rewards":
+        for key, entry_spec in specs.items():
+            if ALIASES.get(key, key) == step_key:
+                _check((key,), entry_spec, value, Place(0, name, episode, step), strict, tally)
+        if step_key == "rewards":
             tally.rows += 1
             progress(tally.rows, steps)
 
@@ -66,52 +78,58 @@ def _play(env: Any, steps: int, seed: int) -> Iterator[tuple[int, int, str, Any]
     """The episode, the step, the name and the value of all that passes in and out."""
     env.action_space.seed(seed)
     episode, step = 0, 0
-    for taken in range(steps):
+    for _ in range(steps):
         if step == 0:
-            yield episode, 0, "observations", env.reset(seed=None if taken else seed)[0]
+            observation, info = env.reset(seed=seed if episode == 0 else None)
+            yield episode, 0, "observations", observation
+            yield episode, 0, "infos", info
         action = env.action_space.sample()
         yield episode, step, "actions", action
-        observation, reward, terminated, truncated, _ = env.step(action)
+        observation, reward, terminated, truncated, info = env.step(action)
         yield episode, step + 1, "observations", observation
+        yield episode, step + 1, "infos", info
         yield episode, step, "rewards", reward
-        episode, step = (episode + 1, 0) if terminated or truncated else (episode, step + 1)
+        yield episode, step, "terminations", terminated
+        yield episode, step, "truncations", truncated
+        step += 1
+        if terminated or truncated:
+            episode, step = episode + 1, 0
 
 
-def _leaves(
-    key: Key, spec: TensorSpec | None, value: Any, strict: bool
-) -> Iterator[tuple[Key, Any, Any]]:
-    """The leaves of a value with their specs; in place of a spec, what is wrong with the nest."""
+def _check(
+    key: Key, spec: TensorSpec, value: Any, place: Place, strict: bool, tally: Tally
+) -> None:
+    """Check one value, entry by entry, so that a malformed entry hides no other."""
+
+    def note(key: Key, reason: str) -> None:
+        tally.note(Violation(key, (), None, reason, 1, row=place.row), place)
+
     if not isinstance(spec, Composite | Tuple):
-        yield from [] if spec is None else [(key, spec, value)]
+        try:
+            chunk = _sample(spec, value, key == ("rewards",)).unsqueeze(0)
+        except SpecError as error:
+            note(key, str(error))
+            return
+        for name in reversed(key):
+            chunk = {name: chunk}
+        tally.check(Composite({key: spec}), chunk, place, strict, 1)
         return
+
     if isinstance(spec, Tuple) and isinstance(value, tuple | list | np.ndarray):
         value = {str(position): part for position, part in enumerate(value)}
     if not isinstance(value, Mapping):
-        wanted = "tuple" if isinstance(spec, Tuple) else "mapping"
-        yield key, f"is a {type(value).__name__}, not a {wanted}", None
+        expected = "tuple" if isinstance(spec, Tuple) else "mapping"
+        note(key, f"is a {type(value).__name__}, not a {expected}")
         return
-    entries = spec._entries()
-    for name, inner in entries.items():
-        if name in value:
-            yield from _leaves((*key, name), inner, value[name], strict)
-        else:
-            yield (*key, name), "is missing", None
-    for name in value if strict else ():
-        if name not in entries:
-            yield (*key, str(name)), "is not in the spec", None
-
-
-def _check(key: Key, spec: Any, value: Any, place: Place, strict: bool, tally: Tally) -> None:
-    try:
-        if isinstance(spec, str):
-            raise SpecError(spec)
-        chunk = _sample(spec, value, key == ("rewards",)).unsqueeze(0)
-    except SpecError as error:
-        tally.note(Violation(key, (), None, str(error), 1, row=place.row), place)
-        return
-    for name in key[::-1]:
-        chunk = {name: chunk}
-    tally.check(Composite({key: spec}), chunk, place, strict)
+    entries = entries_of(spec)
+    for name, entry_spec in entries.items():
+        if name not in value:
+            note((*key, name), "is missing")
+        elif entry_spec is not None:
+            _check((*key, name), entry_spec, value[name], place, strict, tally)
+    if strict:
+        for name in value.keys() - entries.keys():
+            note((*key, str(name)), "is not in the spec")
 
 
 def _sample(spec: TensorSpec, value: Any, any_dtype: bool) -> Any:
@@ -123,7 +141,7 @@ def _sample(spec: TensorSpec, value: Any, any_dtype: bool) -> Any:
         if not is_supported(array.dtype) or array.dtype.kind in "SU":
             raise SpecError("it holds no numbers")
         x = decoded(array.copy())
-        # As for Gymnasium, lists, Python's numbers and NumPy's whole scalars have no set dtype.
+        # As for Gymnasium, lists, Python's numbers and NumPy's integer scalars have no set dtype.
         if x.shape == spec.shape and (any_dtype or not isinstance(value, np.ndarray | np.floating)):
             x = exactly(as_tensor(array), spec.dtype)
     except (ValueError, TypeError, KeyError) as error:

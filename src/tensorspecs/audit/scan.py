@@ -1,145 +1,153 @@
 """Dividing a source into parts, and checking one part wherever it is sent."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from tensorspecs.audit import chunks
-from tensorspecs.audit.readers import is_seekable, open_arrays, why
-from tensorspecs.audit.readers.columns import Column, DataError, columns
-from tensorspecs.audit.readers.minari import ALIASES, OUTCOMES, Episode, Minari, data_folder
+from tensorspecs.audit.entries import entries_of
+from tensorspecs.audit.selection import Unseen, is_one_sample, select, select_in_file
+from tensorspecs.audit.sources.columns import Broken, Column, DataError, Tree, columns, why
+from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.audit.sources.source import Block, EpisodeSource, Source, Span
 from tensorspecs.audit.tally import Place, Tally
 from tensorspecs.containers import Composite
-from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
-from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Unbounded
 
-#: About how much data a part has. Each part opens its file anew, which also bounds how much of a
-#: memory-mapped file is resident.
-PART_BYTES = 2**27
-MOST_EPISODES = 256
+NOTHING_NAMED = "was not checked, as the spec names no array with values in it"
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some rows of a file, or some episodes of a dataset: the unit of work for an executor."""
+class Job:
+    """The check of one source."""
 
     place: Place
-    path: Path
+    source: Source
     spec: TensorSpec
     strict: bool
-    span: range
-    #: Its share of the work, in bytes.
-    size: int
-    minari: Minari | None = None
+    batch_dims: int
 
+    def divide(self, files: OpenFiles) -> list[Span]:
+        """The spans of the source. They depend on nothing but the source and the spec."""
+        if isinstance(self.source, EpisodeSource):
+            if not isinstance(self.spec, Composite) or not entries_of(self.spec):
+                raise DataError("has episodes, so its spec must be a Composite of their entries")
+            if self.batch_dims == 0:
+                raise DataError("has episodes of steps, so batch_dims must be at least 1")
+        return self.source.spans(files, self._measure)
 
-def divide(place: Place, spec: TensorSpec | None, strict: bool) -> list[Part]:
-    """The parts of one source. They depend on nothing but the source and the spec."""
-    path = Path(place.file).absolute()  # a worker may have another working directory
-    if folder := data_folder(path):
-        minari = Minari.at(folder)
-        spec = minari.spec if spec is None else spec
-        if not isinstance(spec, Composite) or not spec._entries():
-            raise DataError("has episodes, so its spec must be a Composite of their entries")
-        each = max(minari.stored_bytes() // minari.episodes, 1)
-        spans = _split(minari.episodes, min(PART_BYTES // each, MOST_EPISODES))
-        return [Part(place, path, spec, strict, s, len(s) * each, minari) for s in spans]
-    with ExitStack() as stack:
-        tree = open_arrays(path, stack)
-        if spec is None:
-            raise DataError("brings no spec of its own, as only Minari datasets do; give one")
-        tree = _select(spec, tree)
-        if chunks.is_one_sample(spec, tree) or not any(columns(tree)):
-            return [Part(place, path, spec, strict, range(0), 1)]
-        rows, each = chunks.count_rows(tree), chunks.row_bytes(tree)
-    if not rows:
-        raise DataError("has no rows")
-    spans = _split(rows, PART_BYTES // each if is_seekable(path) else rows)
-    return [Part(place, path, spec, strict, span, len(span) * each) for span in spans]
+    def _measure(self, arrays: Tree) -> tuple[int, int]:
+        selected = select_in_file(self.spec, arrays)
+        if self._is_one_sample(selected) or not any(columns(selected)):
+            chunks.verify(selected)
+            return 0, 0
+        rows, row_bytes = chunks.measure(selected, self.batch_dims)
+        if not _has_values(selected):
+            raise DataError(NOTHING_NAMED)
+        return rows, row_bytes
 
+    def _is_one_sample(self, selected: Any) -> bool:
+        if self.batch_dims == 1:
+            return is_one_sample(self.spec, selected)
+        return self.batch_dims == 0
 
-def _split(count: int, most: int) -> list[range]:
-    step = max(most, 1)
-    return [range(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def _select(spec: TensorSpec, tree: Any) -> Any:
-    if not isinstance(tree, Column):
-        if not tree:
-            raise DataError("holds no arrays")
-        if isinstance(spec, Leaf) and len(tree) == 1:  # some formats must name even a lone array
-            (tree,) = tree.values()
-    return chunks.select(spec, tree)
-
-
-def scan(part: Part, advance: Callable[[float], None] = lambda size: None) -> Tally:
-    """Check a part, telling `advance` how much of its size is done. Bad data never raises."""
-    tally = Tally()
-    try:
-        with ExitStack() as stack:
-            steps = _scan_episodes if part.minari else _scan_rows
-            for done in steps(part, tally, stack):
-                advance(part.size * done / len(part.span))
-    except Exception as error:  # each format's library has errors of its own for damaged files
-        tally.skip(part.place, why(error))
-    return tally
-
-
-def _scan_rows(part: Part, tally: Tally, stack: ExitStack) -> Iterator[int]:
-    tree = _select(part.spec, open_arrays(part.path, stack))
-    if not part.span:
-        tally.check(part.spec, chunks.read_all(tree), part.place, part.strict)
-        tally.rows += any(columns(tree))
-    for start, stop in chunks.spans(tree, part.span):
-        place = part.place._replace(row=start)
-        tally.check(part.spec, chunks.read(tree, start, stop), place, part.strict)
-        tally.rows += stop - start
-        yield stop - part.span.start
-
-
-def _scan_episodes(part: Part, tally: Tally, stack: ExitStack) -> Iterator[int]:
-    assert part.minari is not None
-    episode_at = part.minari.reader(stack)
-    # Observations outnumber actions, so each entry is checked by itself.
-    specs = {name: Composite({name: spec}) for name, spec in part.spec._entries().items()}
-    for done, number in enumerate(part.span, 1):
-        place = part.place._replace(episode=number)
+    def scan(self, span: Span, advance: Callable[[float], None] = lambda size: None) -> Tally:
+        """Check a span, telling `advance` how much of its size is done. Bad data never raises."""
+        tally = Tally()
         try:
-            episode = episode_at(number)
-            for spec, tree in _entries(specs, episode):
-                _scan_entry(spec, chunks.select(spec, tree), place, part.strict, tally)
-            tally.rows += chunks.count_rows(episode["rewards"])
-        except Exception as error:  # one bad episode must not hide the next
-            tally.skip(place, why(error))
-        yield done
+            with OpenFiles() as files:
+                for done in self._scan_blocks(span, files, tally):
+                    advance(span.size * done / len(span.numbers))
+                    files.require_unchanged()  # a mapped file that shrinks would end the process
+        except Exception as error:  # each format's library has its errors for damaged files
+            tally.skip(self.place, why(error))
+        return tally
+
+    def _scan_blocks(self, span: Span, files: OpenFiles, tally: Tally) -> Iterator[int]:
+        """Check the blocks of a span, giving now and then how many rows or episodes are done."""
+        for done, block in enumerate(self.source.read(files, span), 1):
+            if block.episode is None:
+                yield from self._scan_file(block, tally)
+                continue
+            place = self.place._replace(episode=block.episode)
+            try:
+                self._scan_episode(block, place, tally)
+            except Exception as error:  # one bad episode must not hide the next
+                tally.skip(place, why(error))
+            yield done
+
+    def _scan_file(self, block: Block, tally: Tally) -> Iterator[int]:
+        selected = select_in_file(self.spec, block.arrays)
+        if not block.rows:
+            tally.check(self.spec, chunks.read_all(selected), self.place, self.strict, 0)
+            if _has_values(selected):
+                tally.rows += 1
+            elif not tally.breaches:
+                raise DataError(NOTHING_NAMED)
+            return
+        rows_per_index = math.prod(chunks.batch_shape(selected, self.batch_dims)[1:])
+        for rows in chunks.split(selected, block.rows):
+            self._check(self.spec, selected, rows, self.place, tally)
+            tally.rows += len(rows) * rows_per_index
+            yield rows.stop - block.rows.start
+
+    def _scan_episode(self, block: Block, place: Place, tally: Tally) -> None:
+        """Observations may outnumber actions, so each entry is checked by itself."""
+        if isinstance(block.arrays, Broken):
+            raise DataError(block.arrays.reason)
+        assert isinstance(block.arrays, Mapping)
+        arrays = dict(block.arrays)
+        entries = entries_of(self.spec)
+        for alias, name in self.source.aliases.items():
+            if alias in entries and alias not in arrays and name in arrays:
+                arrays[alias] = arrays[name] if name in entries else arrays.pop(name)
+        selected = select(self.spec, arrays)
+
+        for name in {**entries, **selected}:
+            tree = {name: selected[name]} if name in selected else {}
+            if name in entries:
+                self._scan_entry(Composite({name: entries[name]}), tree, place, tally)
+            elif name in self.source.implied:
+                self._scan_implied(name, arrays[name], place, tally)
+            elif re.split("[/.]", name)[0] not in self.source.optional:
+                self._scan_entry(Composite(), tree, place, tally)
+        if not _has_values(selected) and block.rows and not tally.breaches:
+            raise DataError(NOTHING_NAMED)
+        tally.rows += len(block.rows)
+
+    def _scan_entry(self, spec: TensorSpec, tree: Any, place: Place, tally: Tally) -> None:
+        if not any(columns(tree)):
+            tally.check(spec, tree, place, self.strict, 0)
+            return
+        chunks.verify(tree)
+        length = chunks.batch_shape(tree, self.batch_dims)[0]
+        for rows in chunks.split(tree, range(length)):
+            self._check(spec, tree, rows, place, tally)
+
+    def _scan_implied(self, name: str, column: Tree, place: Place, tally: Tally) -> None:
+        """No spec describes the entry, so any dtype will do, but `strict` still finds a NaN."""
+        if not isinstance(column, Column):
+            return
+        chunks.verify({name: column})
+        for rows in chunks.split(column, range(column.shape[0])):
+            x = column.read(rows.start, rows.stop)
+            if self.strict and isinstance(x, torch.Tensor) and x.dtype in RANGES:
+                spec = Composite({name: Unbounded(x.shape[1:], x.device, x.dtype)})
+                tally.check(spec, {name: x}, place._replace(row=rows.start), True, 1)
+
+    def _check(self, spec: TensorSpec, tree: Any, rows: range, place: Place, tally: Tally) -> None:
+        place = place._replace(row=rows.start)
+        tally.check(spec, chunks.read(tree, rows), place, self.strict, self.batch_dims)
 
 
-def _scan_entry(spec: TensorSpec, tree: Any, place: Place, strict: bool, tally: Tally) -> None:
-    if not any(columns(tree)):
-        tally.check(spec, chunks.read_all(tree), place, strict)
-    for start, stop in chunks.spans(tree, range(chunks.count_rows(tree))):
-        tally.check(spec, chunks.read(tree, start, stop), place._replace(row=start), strict)
-
-
-def _entries(specs: dict[str, Composite], episode: Episode) -> Iterator[tuple[TensorSpec, Any]]:
-    """Each entry of an episode under its name in the spec, with a Composite of only that entry."""
-    spare = dict(episode)
-    for name, spec in specs.items():
-        stored = name if name in episode else ALIASES.get(name, name)
-        spare.pop(stored, None)
-        yield spec, {name: episode[stored]} if stored in episode else {}
-    for name, tree in spare.items():
-        if name in OUTCOMES and isinstance(tree, Column) and tree.shape[0]:
-            # No space describes these, so any dtype will do, but `strict` still finds a NaN.
-            first = tree.read(0, 1)
-            if isinstance(first, Tensor) and first.dtype in RANGES:
-                yield Composite({name: Unbounded((), HOST, first.dtype)}), {name: tree}
-        elif name not in (*OUTCOMES, "infos"):
-            yield Composite(), {name: tree}
+def _has_values(selected: Any) -> bool:
+    for _, column in columns(selected):
+        if not isinstance(column, Unseen) and 0 not in column.shape:
+            return True
+    return False

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from tensorspecs.audit.row_shapes import remove_misshapen
 from tensorspecs.core.errors import Key
 from tensorspecs.core.report import Finding, Report, Unread, Violation
 from tensorspecs.core.spec import TensorSpec
@@ -58,30 +59,46 @@ class Tally:
 
     rows: int = 0
     #: By key, whether the rule is about values, and its wording before a limit is filled in.
-    _breaches: dict[tuple[Key, bool, str], _Breach] = field(default_factory=dict)
-    _elements: Counter[Key] = field(default_factory=Counter)
-    _unread: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
+    breaches: dict[tuple[Key, bool, str], _Breach] = field(default_factory=dict)
+    elements: Counter[Key] = field(default_factory=Counter)
+    #: The episodes, by the position and name of the file and the reason.
+    unread: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
 
-    def check(self, spec: TensorSpec, chunk: Any, place: Place, strict: bool) -> None:
-        """Take in a chunk of rows."""
+    def check(
+        self, spec: TensorSpec, chunk: Any, place: Place, strict: bool, batch_dims: int
+    ) -> None:
+        """Check a chunk whose first `batch_dims` dims count rows, and record the result."""
+        misshapen: dict[Key, list[Violation]] = {}
+        chunk = remove_misshapen(spec, chunk, batch_dims, misshapen)
+        for violations in misshapen.values():
+            for violation in violations:
+                self.note(violation, place)
+
         elements = dict(_sizes(chunk))
-        if strict or not spec.is_in(chunk):
+        is_member = spec.is_in(chunk)
+        findings = []
+        if strict or not is_member:
             findings = spec._inspect(chunk, None, strict)
-            wholes = [found for found in findings if found.fault.bad is None]
-            parts = [found for found in findings if found.fault.bad is not None]
-            for found in parts:
-                self._count(found, place, _under(elements, found.key))
-            for found in _by_row(spec, chunk, wholes, strict) if place.row is not None else wholes:
+        if not is_member and not any(found.occurs() for found in findings):
+            self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
+
+        judged, structural = set(), set()
+        for found in findings:
+            if found.fault.bad is not None:
+                self._count(found, place, _elements_under(elements, found.key))
+                judged.add(found.key)
+            elif found.key not in misshapen:
                 self.note(found.violations()[0], place)
-            for key in {found.key for found in wholes} - {found.key for found in parts}:
-                elements.pop(key, None)  # no value of it was looked at
-        self._elements.update(elements)
+                structural.add(found.key)
+        for key in structural - judged:
+            elements.pop(key, None)  # no value of it was looked at
+        self.elements.update(elements)
 
     def note(self, violation: Violation, place: Place) -> None:
-        """Take in an entry that is wrong as a whole."""
+        """Record an entry whose structure is wrong: its dtype, its shape or its absence."""
         located = dataclasses.replace(violation, file=place.file, episode=place.episode)
         order = (place.shard, place.episode or 0, violation.index)
-        breach = self._breaches.setdefault((violation.key, False, violation.reason), _Breach())
+        breach = self.breaches.setdefault((violation.key, False, violation.reason), _Breach())
         breach.add(0, {place.shard}, [_Example(order, located, Fraction())])
 
     def _count(self, found: Finding, place: Place, elements: int) -> None:
@@ -90,7 +107,7 @@ class Tally:
         count = int(bad.count_nonzero())
         if not count:
             return
-        breach = self._breaches.setdefault((found.key, True, found.fault.reason), _Breach())
+        breach = self.breaches.setdefault((found.key, True, found.fault.reason), _Breach())
         judged = bad.numel() * math.prod(members for _, _, members in found.stacks)
         episode, examples = place.episode or 0, []
         if breach.could_list((place.shard, episode, (place.row or 0,))):
@@ -101,27 +118,28 @@ class Tally:
         breach.add(count, set(), examples)
 
     def skip(self, place: Place, reason: str) -> None:
-        """Take in a file, or an episode of it, that could not be read."""
-        episodes = self._unread.setdefault((place.shard, place.file, reason), set())
-        episodes |= set() if place.episode is None else {place.episode}
+        """Record a file, or an episode of it, that could not be read."""
+        episodes = self.unread.setdefault((place.shard, place.file, reason), set())
+        if place.episode is not None:
+            episodes.add(place.episode)
 
     def merge(self, other: "Tally") -> None:
-        """Take in the tally of another part."""
+        """Add the tally of another part."""
         self.rows += other.rows
-        self._elements.update(other._elements)
-        for rule, theirs in other._breaches.items():
-            ours = self._breaches.setdefault(rule, _Breach())
+        self.elements.update(other.elements)
+        for rule, theirs in other.breaches.items():
+            ours = self.breaches.setdefault(rule, _Breach())
             ours.add(theirs.count, theirs.shards, theirs.examples)
-        for cause, episodes in other._unread.items():
-            self._unread.setdefault(cause, set()).update(episodes)
+        for cause, episodes in other.unread.items():
+            self.unread.setdefault(cause, set()).update(episodes)
 
     def report(self) -> Report:
         """The violations in the order of their keys, and the unread files in the order given."""
         violations = []
-        for (key, of_values, _), breach in sorted(self._breaches.items()):
+        for (key, of_values, _), breach in sorted(self.breaches.items()):
             first = breach.examples[0]
             if of_values:
-                total = round(first.density * _under(self._elements, key))
+                total = round(first.density * _elements_under(self.elements, key))
                 violations += [
                     dataclasses.replace(example.violation, count=breach.count, total=total)
                     for example in breach.examples
@@ -130,7 +148,7 @@ class Tally:
                 violations.append(dataclasses.replace(first.violation, count=len(breach.shards)))
         unread = [
             Unread(file, reason, tuple(sorted(episodes)))
-            for (_, file, reason), episodes in sorted(self._unread.items())
+            for (_, file, reason), episodes in sorted(self.unread.items())
         ]
         return Report(tuple(violations), tuple(unread), self.rows)
 
@@ -145,31 +163,6 @@ def _located(violation: Violation, place: Place) -> Violation:
     )
 
 
-def _by_row(spec: TensorSpec, chunk: Any, wholes: list[Finding], strict: bool) -> list[Finding]:
-    """Faults of whole entries as one row shows them, so that none speaks of a chunk's length."""
-    if not any("(" in found.fault.reason for found in wholes):  # no shape is mentioned
-        return wholes
-    keys = {found.key for found in wholes}
-    reworded = [
-        found._replace(fault=found.fault._replace(reason=_in_each_row(found.fault.reason)))
-        for found in spec._inspect(_first_row(chunk), None, strict)
-        if found.fault.bad is None and found.key in keys
-    ]
-    return reworded or wholes
-
-
-def _in_each_row(reason: str) -> str:
-    if reason.startswith("has shape"):
-        return reason.replace("has shape", "has rows of shape", 1)
-    return f"{reason}, in each row" if "(" in reason else reason
-
-
-def _first_row(chunk: Any) -> Any:
-    if isinstance(chunk, dict):
-        return {name: _first_row(part) for name, part in chunk.items()}
-    return None if chunk is None else chunk[0]
-
-
 def _sizes(value: Any, key: Key = ()) -> Iterator[tuple[Key, int]]:
     """The number of elements in each array of a value."""
     if is_tree(value):
@@ -179,5 +172,5 @@ def _sizes(value: Any, key: Key = ()) -> Iterator[tuple[Key, int]]:
         yield key, math.prod(getattr(value, "shape", ()))
 
 
-def _under(elements: dict[Key, int], key: Key) -> int:
-    return sum(count for own, count in elements.items() if own[: len(key)] == key)
+def _elements_under(elements: dict[Key, int], key: Key) -> int:
+    return sum(count for inner, count in elements.items() if inner[: len(key)] == key)

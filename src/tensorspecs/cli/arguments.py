@@ -55,6 +55,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
     infer = add_command("infer", "write a spec that contains the data")
     infer.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=_DATA_HELP)
+    _add_batch_dims(infer, 1)
     _add_output_arguments(infer)
 
     convert = add_command(
@@ -81,6 +82,16 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     if arguments.command == "check":
         _refuse_conflicting_options(check, arguments)
     return arguments
+
+
+def _add_batch_dims(command: ArgumentParser, minimum: int) -> None:
+    command.add_argument(
+        "--batch-dims",
+        type=_at_least(minimum),
+        default=1,
+        metavar="N",
+        help="how many leading dims of every array count rows (default 1)",
+    )
 
 
 def _add_output_arguments(command: ArgumentParser) -> None:
@@ -112,6 +123,7 @@ def _add_check_arguments(check: ArgumentParser) -> None:
     check.add_argument(
         "--strict", action="store_true", help="also report extra keys, and NaN or inf anywhere"
     )
+    _add_batch_dims(check, 0)
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     parallel = check.add_mutually_exclusive_group()
     parallel.add_argument("--workers", type=_at_least(1), metavar="N", help="check in N processes")
@@ -131,6 +143,8 @@ def _refuse_conflicting_options(check: ArgumentParser, arguments: Namespace) -> 
             check.error("gym:ENV is checked alone; to check files against it, pass it as --spec")
         if arguments.workers or arguments.scheduler:
             check.error("--workers and --scheduler are for files, not for gym:ENV")
+        if arguments.batch_dims != 1:
+            check.error("--batch-dims is for files, not for gym:ENV")
     elif arguments.steps is not None or arguments.seed is not None:
         check.error("--steps and --seed are for gym:ENV, not for files")
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tensorspecs.audit import check_dataset, diff
-from tensorspecs.audit.inference import infer_files
+from tensorspecs.audit import check_dataset, diff, infer
 from tensorspecs.audit.rollout import check_rollout, spec_of
 from tensorspecs.cli import inputs, output, saving
 from tensorspecs.cli.arguments import CLEAN, DEFAULT_STEPS, FINDINGS, GYM_PREFIX, UNUSABLE
@@ -65,7 +64,14 @@ def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
         inputs.executor(arguments.workers, arguments.scheduler, arguments.modules) as executor,
         output.progress_bar() as bar,
     ):
-        return check_dataset(arguments.data, spec, executor, strict=arguments.strict, progress=bar)
+        return check_dataset(
+            arguments.data,
+            spec,
+            executor,
+            strict=arguments.strict,
+            progress=bar,
+            batch_dims=arguments.batch_dims,
+        )
 
 
 def _check_env(arguments: Namespace, spec: TensorSpec | None) -> Report:
@@ -97,7 +103,7 @@ def _diff(arguments: Namespace) -> int:
 
 def _infer(arguments: Namespace) -> int:
     saving.check_output(arguments.output, arguments.data, arguments.force)
-    saving.write_output(infer_files(arguments.data), arguments.output)
+    saving.write_output(infer(arguments.data, arguments.batch_dims), arguments.output)
     return CLEAN
 
 

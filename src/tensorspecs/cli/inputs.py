@@ -1,6 +1,7 @@
 """From the words on a command line to specs, environments and executors."""
 
 import multiprocessing
+import signal
 import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -11,8 +12,9 @@ from typing import Any
 
 import torch
 
-from tensorspecs.audit.readers.minari import METADATA, data_folder
 from tensorspecs.audit.rollout import spec_of
+from tensorspecs.audit.sources import find_source
+from tensorspecs.audit.sources.columns import why
 from tensorspecs.cli.arguments import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
@@ -38,17 +40,24 @@ def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
     if name.startswith(GYM_PREFIX):
         with environment(name) as env:
             return spec_of(env).to(device)
-    path: str | Path = name
     if Path(name).is_dir():
-        minari_folder = data_folder(Path(name))
-        if minari_folder is not None:
-            path = minari_folder / METADATA
-    specs = dict(_find_specs(load(path, device), ()))
+        return _spec_of_dataset(name).to(device)
+    specs = dict(_find_specs(load(name, device), ()))
     if not specs:
         raise SpecError(f"{name}: it holds no spec")
     if len(specs) == 1:
         return specs.popitem()[1]
     return Composite(specs)
+
+
+def _spec_of_dataset(name: str) -> TensorSpec:
+    try:
+        spec = find_source(name).spec
+    except Exception as error:
+        raise SpecError(f"{name}: {why(error)}") from error
+    if spec is None:
+        raise SpecError(f"{name}: it holds no spec; to get one for its data, use infer")
+    return spec
 
 
 def _find_specs(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
@@ -98,13 +107,43 @@ def executor(
                 raise SpecError(f"the scheduler at {scheduler} has no workers") from None
             yield client.get_executor(pure=False)  # a file may have changed since an equal task
     elif workers is not None and workers > 1:
-        context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
-        with ProcessPoolExecutor(workers, context, _start_worker, (modules,)) as pool:
+        with _process_pool(workers, modules) as pool:
             yield pool
     else:
         yield None
 
 
+@contextmanager
+def _process_pool(workers: int, modules: list[str]) -> Iterator[Executor]:
+    """A pool whose workers are ended at once when the command is, as by Ctrl-C."""
+    context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
+    others = set(multiprocessing.active_children())
+    pool = _QuietPool(workers, context, _start_worker, (modules,))
+    try:
+        yield pool
+        pool.shutdown()
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
+
+
+class _QuietPool(ProcessPoolExecutor):
+    """Its workers never get the terminal's Ctrl-C, on which each would print a traceback."""
+
+    def submit(self, *args: Any, **kwargs: Any) -> Any:
+        if sys.platform == "win32":
+            return super().submit(*args, **kwargs)
+        # Workers start here and inherit the mask, which covers the seconds of importing torch.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            return super().submit(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _start_worker(modules: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # for Windows, which has no masks
     torch.set_num_threads(1)
     import_modules(modules)

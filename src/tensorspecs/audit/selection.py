@@ -1,0 +1,107 @@
+"""Finding, among the arrays of a file, the ones that a spec names."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from tensorspecs.audit.entries import entries_of, has_fixed_entries
+from tensorspecs.audit.sources.columns import Column, DataError, Group, Objects, Tree
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds.non_tensor import NonTensor, wrap
+from tensorspecs.kinds.text import Text
+
+#: What joins the parts of a nested key in a flat name, as in `agent/pos` and `agent.pos`.
+SEPARATORS = ("/", ".")
+
+
+class Unseen(Column):
+    """Stands in for Python objects where any would do, so that they need not be loaded."""
+
+    itemsize = 1
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def read(self, start: int, stop: int) -> Any:
+        return wrap(None, self.shape_of_rows(start, stop), None)
+
+
+def select_in_file(spec: TensorSpec, tree: Tree) -> Any:
+    """`select` for all the arrays of a file. Some formats must name even a lone array."""
+    if isinstance(tree, Column):
+        return select(spec, tree)
+    if not tree:
+        raise DataError("holds no arrays")
+    if isinstance(spec, Leaf) and len(tree) == 1:
+        (tree,) = tree.values()
+    return select(spec, tree)
+
+
+def select(spec: TensorSpec | None, tree: Tree) -> Any:
+    """The tree under the keys of the spec, with `None` for each entry that the spec lacks."""
+    if spec is None:
+        return None
+    if isinstance(tree, Objects) and type(spec) is NonTensor:
+        return Unseen(tree.shape)
+    if isinstance(tree, Column):
+        return tree
+    if isinstance(spec, Leaf | NonTensor | Text):
+        return {}
+    if not has_fixed_entries(spec):
+        return _opened(tree)
+
+    entries = entries_of(spec)
+    flat_keys = [name for name in entries if "/" in name or "." in name]
+    members = Group(_members(tree, entries, flat_keys, ""))
+    spare = dict.fromkeys(name for name in members if name not in entries)
+    selected = {}
+    for name, entry_spec in entries.items():
+        if name in members:
+            selected[name] = None if entry_spec is None else select(entry_spec, members[name])
+            continue
+        prefixes = tuple(name + separator for separator in SEPARATORS)
+        flat_names = [full for full in spare if full.startswith(prefixes)]
+        if flat_names:
+            nested = (
+                (full[len(name) + 1 :], partial(members.__getitem__, full)) for full in flat_names
+            )
+            selected[name] = select(entry_spec, Group(nested))
+        for full in flat_names:
+            del spare[full]
+    return selected | spare
+
+
+def _members(
+    tree: Mapping[str, Tree], entries: Mapping[str, Any], flat_keys: list[str], prefix: str
+) -> Iterator[tuple[str, Callable[[], Tree]]]:
+    """The members of a tree. A group that the spec names only in flat keys gives its members."""
+    for name in tree:
+        full = prefix + name
+        prefixes = tuple(full + separator for separator in SEPARATORS)
+        key = next((key for key in flat_keys if key.startswith(prefixes)), None)
+        if key is not None and full not in entries and isinstance(group := tree[name], Mapping):
+            yield from _members(group, entries, flat_keys, key[: len(full) + 1])
+        else:
+            yield full, partial(tree.__getitem__, name)
+
+
+def _opened(tree: Tree) -> Tree:
+    """The tree with each member opened once, rather than for each chunk."""
+    if isinstance(tree, Column):
+        return tree
+    return {name: _opened(branch) for name, branch in tree.items()}
+
+
+def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
+    """Whether the arrays have just the shapes of their specs, and so no dim of rows."""
+    if isinstance(selected, Column):
+        return selected.shape == spec.shape
+    entries = entries_of(spec)
+    named = {name: branch for name, branch in selected.items() if branch is not None}
+    for name, branch in named.items():
+        entry_spec = entries.get(name)
+        if entry_spec is None or not is_one_sample(entry_spec, branch):
+            return False
+    return bool(named)

@@ -1,0 +1,207 @@
+"""What every source gives: trees of arrays that are read a few rows at a time."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.shapes import Shape
+
+#: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
+STRING_BYTES = 4096
+
+
+class DataError(ValueError):
+    """Data that cannot be read. The message is one line for the user, without the file's name."""
+
+
+def why(error: BaseException) -> str:
+    """The cause of a failed read, on one line."""
+    text = " ".join(str(error).split())
+    if isinstance(error, DataError | SpecError | ImportError):
+        return text
+    if isinstance(error, FileNotFoundError):
+        return "does not exist"
+    if isinstance(error, OSError) and error.errno:
+        return f"cannot be read: {os.strerror(error.errno)}"
+    return f"cannot be read: {type(error).__name__}: {text:.200}"
+
+
+class Column(ABC):
+    """An array in a file. Its first dim counts rows."""
+
+    shape: Shape
+    #: About how many bytes an element takes once it is read.
+    itemsize: int = 0
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Any:
+        """Some rows as a tensor, or an array of strings. Without dims, the single value."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise unless all values are really stored. This may be slow, and is called only once."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.itemsize
+
+    def shape_of_rows(self, start: int, stop: int) -> Shape:
+        """The shape of what `read` gives."""
+        if not self.shape:
+            return ()
+        return (stop - start, *self.shape[1:])
+
+
+#: A column, or trees by name.
+Tree: TypeAlias = "Column | Mapping[str, Tree]"
+
+
+class Group(Mapping[str, Tree]):
+    """Trees by name, each opened only when it is asked for, as a file may have very many."""
+
+    def __init__(self, members: Iterable[tuple[str, Callable[[], Tree]]]) -> None:
+        self._openers: dict[str, Callable[[], Tree]] = {}
+        for name, opener in members:
+            if name in self._openers:
+                self._openers[name] = lambda: Broken("is stored twice, so one would hide the other")
+            else:
+                self._openers[name] = opener
+
+    def __getitem__(self, name: str) -> Tree:
+        opener = self._openers[name]
+        try:
+            return opener()
+        except DataError as error:
+            return Broken(str(error))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._openers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._openers)
+
+    def __len__(self) -> int:
+        return len(self._openers)
+
+
+@dataclass
+class Broken(Column):
+    """An entry that cannot be read, which matters only if the spec names it."""
+
+    reason: str
+    shape: Shape = ()
+
+    def read(self, start: int, stop: int) -> Any:
+        raise DataError(self.reason)
+
+    def verify(self) -> None:
+        raise DataError(self.reason)
+
+
+class Objects(Broken):
+    """Data that is neither numbers nor strings. Only a NonTensor can describe it, unread."""
+
+
+@dataclass
+class Sliced(Column):
+    """An array of which a library reads any slice of rows."""
+
+    fetch: Callable[[Any], Any]
+    shape: Shape
+    itemsize: int
+
+    def read(self, start: int, stop: int) -> Any:
+        if not self.shape:
+            return decoded(self.fetch(()))
+        return decoded(self.fetch(slice(start, stop)))
+
+
+@dataclass
+class Raw(Column):
+    """Elements that lie side by side in a stream. Reading them maps nothing into memory."""
+
+    #: Is called for each read, as a folder may have more arrays than a process may keep open.
+    open_stream: Callable[[], AbstractContextManager[IO[bytes]]]
+    offset: int
+    dtype: np.dtype[Any] | torch.dtype
+    shape: Shape
+    itemsize: int
+    fortran: bool = False
+
+    def read(self, start: int, stop: int) -> Any:
+        shape, stored_size = self.shape_of_rows(start, stop), self.dtype.itemsize
+        row_elements = math.prod(shape[1:])
+        data = np.empty(math.prod(shape) * stored_size, np.uint8)
+        with self.open_stream() as stream:
+            if self.fortran and data.size:  # each element of a row has a separate run
+                for i, run in enumerate(data.reshape(row_elements, -1)):
+                    _fill(run, stream, self.offset + (i * self.shape[0] + start) * stored_size)
+            else:
+                _fill(data, stream, self.offset + start * row_elements * stored_size)
+        if isinstance(self.dtype, torch.dtype):
+            return torch.from_numpy(data).view(self.dtype).view(shape)
+        return decoded(data.view(self.dtype).reshape(shape, order="F" if self.fortran else "C"))
+
+
+def _fill(buffer: np.ndarray[Any, Any], stream: Any, offset: int) -> None:
+    if stream.tell() != offset:
+        stream.seek(offset)
+    if stream.readinto(buffer.data) != buffer.size:
+        raise DataError("ends early: the file is truncated")
+
+
+def require_size(size: int, needed: int) -> None:
+    """Raise unless a file ends just where its array does."""
+    if size < needed:
+        raise DataError(f"is truncated: it has {size} of {needed} bytes")
+    if size > needed:
+        raise DataError(
+            f"has {size - needed} bytes behind its data, as when a file is saved to twice"
+        )
+
+
+def in_memory(array: Any) -> Column:
+    """A tensor or an array that needs no reading."""
+    if isinstance(array, Tensor):
+        return Sliced(array.__getitem__, tuple(array.shape), array.itemsize)
+    return Sliced(array.__getitem__, array.shape, itemsize_of(array.dtype))
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    """Whether torch has the dtype, or it is one of strings."""
+    return dtype.kind in "SU" or (dtype.kind in "biuf" and dtype.itemsize <= 8)
+
+
+def itemsize_of(dtype: np.dtype[Any]) -> int:
+    """What an element of the dtype counts as in memory."""
+    return STRING_BYTES if dtype.kind in "SUO" else dtype.itemsize
+
+
+def decoded(data: Any) -> Any:
+    """Numbers as a tensor of the stored dtype in native order; strings as an array of `str`."""
+    if isinstance(data, Tensor):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind in "SUO":
+        texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        return np.array(texts, dtype=object).reshape(array.shape)
+    if not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def columns(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Column]]:
+    """The columns of a tree with their keys."""
+    if isinstance(tree, Column):
+        yield key, tree
+    elif isinstance(tree, Mapping):
+        for name, branch in tree.items():
+            yield from columns(branch, (*key, name))

@@ -1,0 +1,92 @@
+"""What `torch.save` wrote, and `torch.load` reads without running code."""
+
+import pickle
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+from zipfile import ZIP_STORED
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.audit.sources.columns import (
+    Broken,
+    DataError,
+    Group,
+    Objects,
+    Tree,
+    in_memory,
+    require_size,
+)
+from tensorspecs.audit.sources.disk import OpenFiles, first_bytes, open_zip, zip_names
+from tensorspecs.audit.sources.source import ArraySource, Measure, Span
+
+#: The format from before torch 1.6 is no archive, and starts with a pickle of this number.
+OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+
+
+class PtFile(ArraySource):
+    """A tensor, or nested dicts, lists and tuples of tensors."""
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if _is_old(path) or any(name.endswith("/data.pkl") for name in zip_names(path)):
+            return cls(path)
+        return None
+
+    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+        if not _is_old(self.path):  # torch writes checksums, but never verifies them
+            archive = open_zip(self.path, files)
+            has_checksums = any(member.CRC for member in archive.infolist())  # they are optional
+            if has_checksums and (damaged := archive.testzip()):
+                raise DataError(f"is damaged: {damaged} fails its checksum")
+        return super().spans(files, measure)
+
+    def open(self, files: OpenFiles) -> Tree:
+        if _is_old(self.path):
+            with files.watch(self.path).open("rb") as file:
+                data = _load(file, mmap=False)
+                require_size(self.path.stat().st_size, file.tell())
+            return _tree(data)
+        # In an archive that was packed anew, mapping would take compressed bytes for values.
+        members = open_zip(self.path, files).infolist()
+        return _tree(_load(self.path, all(m.compress_type == ZIP_STORED for m in members)))
+
+
+def _is_old(path: Path) -> bool:
+    start = first_bytes(path)
+    return start.startswith(pickle.PROTO) and OLD_MAGIC in start[:32]
+
+
+def _load(file: Any, mmap: bool) -> Any:
+    try:
+        return torch.load(file, "cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise DataError(
+                "has the format from before torch 1.6, which is unsafe; save it anew"
+            ) from None
+        raise DataError(
+            "is damaged, or holds objects that would run code when loaded; "
+            "save plain dicts of tensors, such as tensordict.to_dict()"
+        ) from None
+    except (RuntimeError, EOFError, OSError, LookupError):
+        raise DataError("is truncated, or was not written by torch.save") from None
+
+
+def _tree(data: Any) -> Tree:
+    if isinstance(data, Tensor):
+        if data.is_nested or data.layout != torch.strided or data.is_meta:
+            return Broken("is a nested, sparse or meta tensor; save a dense one")
+        return in_memory(data.detach())
+    if isinstance(data, Mapping):
+        return Group((str(name), partial(_tree, part)) for name, part in data.items())
+    if not isinstance(data, list | tuple):
+        return Objects(f"is a {type(data).__name__}, not a tensor")
+    if all(isinstance(item, str) for item in data):
+        return in_memory(np.array(data, dtype=object))
+    if all(isinstance(item, Tensor | Mapping) for item in data):
+        return _tree(dict(enumerate(data)))
+    return Objects(f"is a {type(data).__name__}, not a tensor", (len(data),))

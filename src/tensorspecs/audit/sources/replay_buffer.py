@@ -1,0 +1,64 @@
+"""The `storage` folder of TorchRL's `ReplayBuffer.dumps`: a memmap folder that may not be full."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from tensorspecs.audit.sources.columns import Column, DataError, Tree
+from tensorspecs.audit.sources.disk import OpenFiles, read_json
+from tensorspecs.audit.sources.memmap import INNER, META, MemmapFolder
+from tensorspecs.audit.sources.source import ArraySource
+
+STORAGE_META = "storage_metadata.json"
+
+
+@dataclass(frozen=True)
+class ReplayStorage(ArraySource):
+    """The filled rows of a storage, or of a nested entry of it."""
+
+    storage: Path
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        resolved = path.resolve()
+        for folder in (resolved, *resolved.parents):
+            if not (folder / META).is_file():
+                break
+            if (folder / STORAGE_META).is_file():
+                return cls(path, folder)
+        return None
+
+    def open(self, files: OpenFiles) -> Tree:
+        return _first_rows(MemmapFolder(self.path).open(files), self._filled_rows(files))
+
+    def _filled_rows(self, files: OpenFiles) -> int:
+        length = read_json(files.watch(self.storage / STORAGE_META)).get("len")
+        folder = self.storage / INNER if (self.storage / INNER).is_dir() else self.storage
+        batch = read_json(folder / META).get("shape", [])
+        writer_file = self.storage.parent / "writer" / "metadata.json"
+        writer = read_json(files.watch(writer_file)) if writer_file.exists() else {}
+
+        # A storage of several dims counts the elements of them all, but does not say how many dims
+        # it has. The writer counts rows, and without it the reading with the most rows is safest.
+        readings = []
+        for ndim in range(1, len(batch) + 1):
+            per_row = max(math.prod(batch[1:ndim]), 1)
+            if isinstance(length, int) and length % per_row == 0:
+                readings.append(length // per_row)
+        readings = [rows for rows in readings if writer.get("cursor", 0) <= rows <= batch[0]]
+        if not readings:
+            raise DataError(
+                f"has a len of {length!r:.40} in its {STORAGE_META}, which disagrees with "
+                f"its batch size {tuple(batch)} or with its writer"
+            )
+        if writer.get("write_count") in readings:
+            return int(writer["write_count"])
+        return readings[0]
+
+
+def _first_rows(tree: Tree, rows: int) -> Tree:
+    if not isinstance(tree, Column):
+        return {name: _first_rows(branch, rows) for name, branch in tree.items()}
+    tree.shape = tree.shape_of_rows(0, rows)
+    return tree

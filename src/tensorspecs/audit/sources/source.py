@@ -1,0 +1,134 @@
+"""The interface between a format and all that reads datasets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+from tensorspecs.audit.sources.columns import Broken, Tree, why
+from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.core.spec import TensorSpec
+
+#: About how much data a span has. Each span opens its files anew, which also bounds how much of a
+#: memory-mapped file is resident.
+SPAN_BYTES = 2**27
+MOST_EPISODES = 256
+
+#: Gives the number of rows that will be read from the arrays of a file, and the bytes of each.
+Measure = Callable[[Tree], tuple[int, int]]
+
+
+class Span(NamedTuple):
+    """Some rows of a file, or some episodes of a dataset: the unit of work for an executor."""
+
+    #: The numbers of those rows or episodes.
+    numbers: Sequence[int]
+    #: Its share of the work, in bytes.
+    size: int
+
+
+class Block(NamedTuple):
+    """Arrays that are open for reading, and which of their rows belong to the span.
+
+    In an episode, `rows` are its steps, and each entry is read to its end: there may be more
+    observations than steps. An episode that cannot be opened has a `Broken` for its arrays.
+    """
+
+    arrays: Tree
+    rows: range
+    episode: int | None = None
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """A dataset in some format. It is sent to workers, so it holds no open file.
+
+    Its methods raise `DataError` for data that is damaged, made up by the format, or hidden.
+    """
+
+    path: Path
+
+    #: The stored name of an entry, by another name that a spec may have for it.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    #: Entries that the format adds. Unless a spec names them, they may hold any numbers.
+    implied: ClassVar[tuple[str, ...]] = ()
+    #: Entries that are left out unless a spec names them.
+    optional: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, path: Path) -> Self | None:
+        """The source at a file or folder, if its contents show that it has this format."""
+
+    @property
+    def spec(self) -> TensorSpec | None:
+        """The spec that the dataset brings, if any."""
+        return None
+
+    @abstractmethod
+    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+        """All the data, cut into spans. Each file that matters is watched through `files`."""
+
+    @abstractmethod
+    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
+        """The blocks of a span, which can be read until `files` closes."""
+
+    def verify_counts(self, rows: int | None) -> None:  # noqa: B027
+        """Compare the metadata with the number of rows read, which is `None` if some are unread."""
+
+
+class ArraySource(Source):
+    """A source that is one tree of arrays."""
+
+    #: Whether reading can start at any row at no cost.
+    seekable: ClassVar[bool] = True
+
+    @abstractmethod
+    def open(self, files: OpenFiles) -> Tree:
+        """The arrays."""
+
+    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+        rows, row_bytes = measure(self.open(files))
+        if rows == 0 or not self.seekable:
+            return [Span(range(rows), max(rows * row_bytes, 1))]
+        return _split(range(rows), row_bytes, SPAN_BYTES // row_bytes)
+
+    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
+        assert isinstance(span.numbers, range)
+        yield Block(self.open(files), span.numbers)
+
+
+class EpisodeSource(Source):
+    """A source that has a tree of arrays for each episode."""
+
+    @abstractmethod
+    def episodes(self) -> Sequence[int]:
+        """The numbers of the episodes, of which there is at least one."""
+
+    @abstractmethod
+    def open(self, files: OpenFiles) -> Callable[[int], tuple[Mapping[str, Tree], int]]:
+        """A function that gives the arrays of an episode and its number of steps."""
+
+    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+        paths = [files.watch(path) for path in (self.path, *self.path.rglob("*"))]
+        stored_bytes = sum(path.stat().st_size for path in paths if path.is_file())
+        numbers = self.episodes()
+        episode_bytes = max(stored_bytes // len(numbers), 1)
+        return _split(numbers, episode_bytes, min(SPAN_BYTES // episode_bytes, MOST_EPISODES))
+
+    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
+        open_episode = self.open(files)
+        for number in span.numbers:
+            try:
+                arrays, steps = open_episode(number)
+            except Exception as error:  # one bad episode must not hide the next
+                yield Block(Broken(why(error)), range(0), number)
+            else:
+                yield Block(arrays, range(steps), number)
+
+
+def _split(numbers: Sequence[int], bytes_each: int, most: int) -> list[Span]:
+    step = max(most, 1)
+    pieces = (numbers[start : start + step] for start in range(0, len(numbers), step))
+    return [Span(piece, len(piece) * bytes_each) for piece in pieces]

@@ -1,0 +1,202 @@
+"""All that the choice of a spec for some data rests on, in a form that adds up over chunks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.containers import Composite
+from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.dtypes import Number, as_dtype, dtype_name, widen
+from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.trees import entry, is_batched_tree, is_non_tensor, is_tree, names_of
+from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
+
+#: Integers from 0 up to below this, one to a row, are taken for categories.
+MOST_CATEGORIES = 256
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """The summary of tensors."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    count: int = 0
+    low: Number = math.inf
+    high: Number = -math.inf
+    nan: bool = False
+    one_hot: bool = True
+
+    def merged(self, other: "Numbers") -> "Numbers":
+        if self.dtype != other.dtype:
+            both = f"{dtype_name(self.dtype)} and {dtype_name(other.dtype)}"
+            raise SpecError(f"the data is stored as both {both}, but a spec has one dtype")
+        return Numbers(
+            _common(self.shape, other.shape),
+            self.dtype,
+            self.device,
+            self.count + other.count,
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.nan or other.nan,
+            self.one_hot and other.one_hot,
+        )
+
+    def spec(self) -> TensorSpec:
+        shape, device, dtype = self.shape, self.device, self.dtype
+        if self.nan or self.low == math.inf or self.high == -math.inf:
+            return Unbounded(shape, device, dtype)
+        if dtype.is_floating_point:
+            low, high = _rounded(self.low, ROUND_FLOOR), _rounded(self.high, ROUND_CEILING)
+            return Bounded(low, high, shape, device, dtype)
+        width = shape[-1] if shape else 0
+        if self.one_hot and width > 1 and self.count > width * width:  # fewer rows may be chance
+            return OneHot(width, shape, device, dtype)
+        if dtype is torch.bool:
+            return Binary(None, shape, device, dtype)
+        if dtype is torch.uint8 and len(shape) > 1:  # an image
+            return Bounded(0, 255, shape, device, dtype)
+        if shape in ((), (1,)) and self.low >= 0 and self.high < MOST_CATEGORIES:
+            return Categorical(int(self.high) + 1, shape, device, dtype)
+        return Bounded(self.low, self.high, shape, device, dtype)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The summary of strings and other Python objects."""
+
+    shape: Shape = ()
+
+    def merged(self, other: "Objects") -> "Objects":
+        return Objects(_common(self.shape, other.shape))
+
+    def spec(self) -> TensorSpec:
+        return NonTensor(self.shape)
+
+
+@dataclass(frozen=True)
+class Entries:
+    """The summary of nested values."""
+
+    entries: dict[str, Any]
+    shape: Shape = ()
+
+    def merged(self, other: "Entries") -> "Entries":
+        unshared = self.entries.keys() ^ other.entries.keys()
+        if unshared:
+            raise at_key(min(unshared), SpecError("only some of the data has this entry"))
+        pairs = {name: (ours, other.entries[name]) for name, ours in self.entries.items()}
+        return Entries(_each(pairs, lambda pair: merged(*pair)), self.shape)
+
+    def spec(self) -> TensorSpec:
+        specs = {name: summary.spec() for name, summary in self.entries.items()}
+        return Composite(specs, shape=self.shape)
+
+
+Summary = Numbers | Objects | Entries
+
+
+def merged(a: Any, b: Any) -> Summary:
+    """The summary of the data of both."""
+    if type(a) is not type(b):
+        raise SpecError("the data is of different kinds in different places")
+    both: Summary = a.merged(b)
+    return both
+
+
+def _common(a: Shape, b: Shape) -> Shape:
+    """The shape that is dynamic where the two differ."""
+    if len(a) != len(b):
+        raise SpecError(f"the data has the shapes {a} and {b}, which differ in ndim")
+    return tuple(x if x == y else -1 for x, y in zip(a, b, strict=True))
+
+
+def _rounded(bound: Number, rounding: str) -> float:
+    """The bound rounded outward to one digit, so that -0.93 becomes -1."""
+    if math.isinf(bound):
+        return bound
+    rounded = float(Context(prec=1, rounding=rounding).create_decimal_from_float(bound))
+    if math.isinf(rounded):
+        return bound
+    return rounded + 0.0  # which turns -0.0 into 0.0
+
+
+def _each(values: dict[str, Any], change: Callable[[Any], Summary]) -> dict[str, Summary]:
+    """`change` for each entry, with the entry's key added to any error."""
+    changed = {}
+    for name, value in values.items():
+        try:
+            changed[name] = change(value)
+        except SpecError as error:
+            raise at_key(name, error) from None
+    return changed
+
+
+def summarise(data: Any, batch_dims: int, batches: list[Shape]) -> Summary:
+    """The summary of a value. `batches` gathers the batch dims that its entries must share."""
+    if is_tree(data):
+        values = {name: entry(data, name) for name in names_of(data)}
+        for name in values:
+            if not isinstance(name, str):
+                raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
+        shape = tuple(data.shape[batch_dims:]) if is_batched_tree(data) else ()
+        return Entries(_each(values, lambda x: summarise(x, batch_dims, batches)), shape)
+    if is_non_tensor(data):
+        return Objects(tuple(data.shape[batch_dims:]))
+    if not _is_numeric(data):
+        return Objects()
+    if isinstance(data, list | tuple) and len({getattr(x, "shape", ()) for x in data}) > 1:
+        raise SpecError("the tensors differ in shape; pad them, or make them a nested tensor")
+    x = data if isinstance(data, Tensor) else as_tensor(data)
+    if x.ndim < batch_dims:
+        raise SpecError(f"data of {x.ndim} dims has no {batch_dims} batch dims; lower batch_dims")
+    if x.is_nested:
+        return _ragged(x, batch_dims)
+    batches.append(tuple(x.shape[:batch_dims]))
+    if batches[-1] != batches[0]:
+        raise SpecError(f"its batch dims are {batches[-1]}, but others have {batches[0]}")
+    return _numbers(x, tuple(x.shape[batch_dims:]))
+
+
+def _is_numeric(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    if isinstance(data, np.ndarray | np.generic):
+        return data.dtype.kind not in "OSU"
+    return isinstance(data, Tensor | int | float)
+
+
+def _ragged(x: Tensor, batch_dims: int) -> Numbers:
+    rows = [_numbers(row, tuple(row.shape[max(batch_dims - 1, 0) :])) for row in x.unbind()]
+    summary = replace(reduce(Numbers.merged, rows), one_hot=False)
+    if batch_dims == 0:
+        return replace(summary, shape=(len(rows), *summary.shape))
+    return summary
+
+
+def _numbers(x: Tensor, shape: Shape) -> Numbers:
+    try:
+        dtype = as_dtype(x.dtype)
+    except TypeError as error:
+        raise SpecError(str(error)) from None
+    if x.layout != torch.strided:
+        raise SpecError("the tensor is sparse, and specs describe dense ones; use .to_dense()")
+    if not x.numel() or x.is_meta:
+        return Numbers(shape, dtype, x.device)
+    x = widen(x.detach())
+    low, high = (end.item() for end in x.aminmax())
+    if math.isnan(low):
+        return Numbers(shape, dtype, x.device, nan=True)
+    bits = not dtype.is_floating_point and bool(shape) and (low, high) == (0, 1)
+    one_hot = bits and bool((x.sum(-1) == 1).all())
+    return Numbers(shape, dtype, x.device, x.numel(), low, high, False, one_hot)
