@@ -78,3 +78,13 @@ def test_it_compiles_without_a_graph_break():
     assert projected.tolist() == [[0.5, 0.5], [1, 0]]
     assert spec.is_in(sample)
     assert zero.shape == (3, 2)
+
+
+@pytest.mark.parametrize("n", [5000, 150_000])
+def test_the_tolerance_grows_with_the_error_of_a_softmax(n):
+    logits = torch.randn(9, n) * 3
+    logits[0], logits[0, 0] = -16.7, 0  # each small weight is lost when added to the first
+    spec, x = ts.Simplex(n), logits.softmax(-1)
+    assert spec.valid(x).all()
+    assert spec.double().valid(x.double()).all()
+    assert not spec.valid(x * 1.002).any()

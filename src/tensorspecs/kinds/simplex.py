@@ -19,7 +19,8 @@ from tensorspecs.kinds import uniform
 class Simplex(Leaf):
     """`n` floats that are not negative and sum to one. Samples are uniform on that set.
 
-    The sum may be off by 1e-5, or by the rounding error of a 16-bit dtype.
+    The sum may be off by 1e-5, or by the rounding error of a 16-bit dtype, or by that of a float32
+    softmax, which is 7.5e-9 for each weight and counts up to 0.01.
 
     Args:
         n: The number of weights.
@@ -68,7 +69,10 @@ class Simplex(Leaf):
 
     def _sums_to_one(self, total: Tensor) -> Tensor:
         info = torch.finfo(self.dtype)
-        return (total - 1).abs() <= max(1e-5, info.eps) + self.n * info.tiny * info.eps
+        # A float32 softmax keeps eight running sums, and each addition may lose half an epsilon.
+        softmax_error = min(self.n * torch.finfo(torch.float32).eps / 16, 0.01)
+        underflow = self.n * info.tiny * info.eps
+        return (total - 1).abs() <= max(1e-5, info.eps + softmax_error) + underflow
 
     def _faults(self, x: Tensor) -> list[Fault]:
         total = self._total(x)
