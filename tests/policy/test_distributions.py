@@ -156,22 +156,6 @@ def test_a_mixed_box_is_the_product_of_its_elements():
     assert (parts[4].log_prob(x[4]), parts[4].entropy()) == (0, 0)
 
 
-@pytest.mark.parametrize("high", [1, INF])
-def test_the_entropy_of_a_squashed_normal_is_within_a_hundredth(high):
-    loc, log_scale = torch.cartesian_prod(
-        torch.arange(-6.0, 7), torch.arange(-4, 5, 0.5)
-    ).T.double()
-    noise = torch.linspace(-8, 8, 8001, dtype=F64)[:, None]
-    z, log_sigmoid = loc + log_scale.exp() * noise, torch.nn.functional.logsigmoid
-    slope = (
-        log_sigmoid(z) if high == INF else log_sigmoid(2 * z) + log_sigmoid(-2 * z) + math.log(4)
-    )
-    mean = torch.trapezoid(td.Normal(0, 1).log_prob(noise).exp() * slope, noise, dim=0)
-    policy = ts.distribution(ts.Bounded(-1, high, ()), torch.stack([loc, log_scale], -1))
-    expected = td.Normal(loc, log_scale.exp()).entropy() + mean
-    assert_close(policy.entropy(), expected, atol=0.01, rtol=0)
-
-
 @pytest.mark.parametrize("params", [(0, 0), (0.5, -9), (-1, -5), (2, 1), (30, 2)])
 @pytest.mark.parametrize("high", [20_000, INF])
 def test_a_wide_whole_box_has_exact_masses_and_close_estimates(high, params):

@@ -24,13 +24,56 @@ def test_any_floats_give_members(spec):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_the_bounds_are_exactly_minus_one_and_one(dtype):
-    most = torch.finfo(dtype).max
+    most = torch.finfo(dtype).max * 0.99
     low, high = torch.tensor([[0.1, -most, 1000], [0.7, most, 1008]], dtype=dtype)
     spec = ts.Bounded(low, high, dtype=dtype)
     for bound, end in ((low, -1), (high, 1)):
         u = ts.to_unit(spec, bound)
         assert (u.dtype, u.tolist()) == (dtype, [end] * 3)
         assert torch.equal(ts.from_unit(spec, u), bound)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cast"),
+    [
+        (torch.float16, torch.float16),
+        (torch.bfloat16, torch.float32),
+        (torch.float32, torch.float32),
+        (torch.float32, torch.float64),
+        (torch.float64, torch.float64),
+    ],
+)
+def test_a_bound_at_the_end_of_a_float_dtype_is_open(dtype, cast):
+    end, x = torch.finfo(dtype).max, torch.tensor([1.5, 30.0, -2.0], dtype=cast)
+    for low, high in [(-end, end), ([-end, 0, -end], [end, end, 1])]:
+        low, high = (torch.tensor(bound, dtype=dtype) for bound in (low, high))
+        spec = ts.Bounded(low, high, (3,), dtype=dtype).to(cast)
+        assert ts.to_unit(spec, x).tolist() == ts.from_unit(spec, x).tolist() == x.tolist()
+        twin = ts.Bounded(
+            low.where(low > -end, -INF), high.where(high < end, INF), (3,), dtype=cast
+        )
+        params = torch.randn(6)
+        ours, theirs = ts.distribution(spec, params), ts.distribution(twin, params)
+        assert torch.equal(ours.mode, theirs.mode)
+        assert (ours.log_prob(x), ours.entropy()) == (theirs.log_prob(x), theirs.entropy())
+
+
+def test_equal_bounds_at_the_end_of_a_dtype_are_a_point():
+    end = torch.finfo(torch.float32).max
+    spec = ts.Bounded([-end, end], [-end, end])
+    policy = ts.distribution(spec, torch.randn(4))
+    assert ts.to_unit(spec, spec.low).tolist() == [0, 0]
+    assert (policy.sample().tolist(), policy.log_prob(spec.low)) == ([-end, end], 0)
+
+
+@pytest.mark.parametrize(
+    ("bound", "dtype"), [(1e8, torch.float32), (1e300, torch.float64), (2**62, torch.int64)]
+)
+def test_wide_bounds_keep_small_values(bound, dtype):
+    spec, x = ts.Bounded(-bound, bound, (3,), dtype=dtype), torch.tensor([1, 0, -3], dtype=dtype)
+    u = ts.to_unit(spec, x)
+    assert u.tolist() == pytest.approx([1 / bound, 0, -3 / bound], rel=1e-6, abs=0)
+    torch.testing.assert_close(ts.from_unit(spec, u), x)
 
 
 def test_equal_bounds_give_zero_and_open_elements_pass_through():

@@ -70,6 +70,7 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
     """The value with every element that has two finite bounds scaled from them to -1 and 1.
 
     An element whose bounds are equal becomes 0. All other elements and entries stay as they are.
+    A bound at the end of the range of a float dtype, int32, uint32 or int64 counts as infinite.
 
     Example:
         >>> import tensorspecs as ts
@@ -103,7 +104,9 @@ def distribution(
 
     Args:
         spec: The spec of the samples.
-        params: Any finite floats, of shape `(*batch, param_dim(spec))`.
+        params: Floats of shape `(*batch, param_dim(spec))`. A logit of `-inf` forbids its category.
+            Any other param that is not finite makes a continuous action NaN. A discrete action
+            then raises or, where looking would wait for the device, has a NaN log-probability.
         mask: The allowed categories, as for `spec.rand`.
         fallback: The value that is certain where a mask row allows nothing. Without it such a row
             is an error, and finding out waits for the device.

@@ -185,9 +185,12 @@ class OneOfAdapter(GatedAdapter[OneOf]):
                 assert isinstance(tag, MaskedCategorical)
                 tags.append(tag)
                 return tag
-            possible = tags[0].log_masses[..., 0, int(name)] > -math.inf
+            log_mass = tags[0].log_masses[..., 0, int(name)]
+            # The params of a forbidden branch are ignored, so a NaN there must reach no result.
+            branch_params = parts[name].masked_fill((log_mass == -math.inf)[..., None], 0)
+            possible = log_mass > -math.inf
             possible = possible if needed is None else possible & needed
-            return child.head(parts[name], Masking(own[name].mask, own[name].fallback, possible))
+            return child.head(branch_params, Masking(own[name].mask, own[name].fallback, possible))
 
         branches = {name: head for name, head in self._each(build).items() if name != "index"}
         return Tagged(self.spec, params, event, tags[0], branches)

@@ -12,9 +12,10 @@ from tensorspecs.containers.padding import blend
 from tensorspecs.containers.record import Record
 from tensorspecs.containers.stack import Stack
 from tensorspecs.core.shapes import Shape
-from tensorspecs.core.trees import join, require_tree
+from tensorspecs.core.trees import entry, is_lazy, is_tree, join, names_of, require_tree
 from tensorspecs.policy.heads.categorical import MaskedCategorical
 from tensorspecs.policy.heads.head import Head
+from tensorspecs.policy.heads.rsamples import Rsamples
 from tensorspecs.policy.values import entry_of, record_of
 
 
@@ -26,17 +27,17 @@ class Product(Head):
         self._record, self._parts = spec, parts
         self.has_rsample = all(part.has_rsample for part in parts.values())
 
-    def _values(self, make: Callable[[Head], Any], lead: Shape) -> Any:
-        entries = {name: make(part) for name, part in self._parts.items()}
-        batch = (*lead, *self.batch_shape, *self._event)
+    def _values(self, make: Callable[[Head], Any], sample_shape: Shape) -> Any:
+        entries = self._record._each(lambda name, _: make(self._parts[name]))
+        batch = (*sample_shape, *self.batch_shape, *self._event)
         return record_of(self._record, entries, batch, self._device)
 
     def _sum(self, term: Callable[[str, Head], Tensor]) -> Tensor:
         terms = self._record._each(lambda name, _: term(name, self._parts[name]))
         return _added(terms.values(), self)
 
-    def _draw(self, lead: Shape) -> Any:
-        return self._values(lambda part: part._draw(lead), lead)
+    def _draw(self, sample_shape: Shape) -> Any:
+        return self._values(lambda part: part._draw(sample_shape), sample_shape)
 
     @property
     def mode(self) -> Any:
@@ -72,20 +73,50 @@ class Members(Head):
         #: Where the stack dim lies, counted from the end of the batch: negative if within it.
         self._dim = spec.dim - (spec.ndim - len(event))
         self.has_rsample = all(part.has_rsample for part in parts)
+        #: The members' samples that were stacked into each tensor. Members know only those.
+        self._rsamples: Rsamples[list[Any]] = Rsamples()
 
     def _combine(self, terms: list[Tensor]) -> Tensor:
-        return torch.stack(terms, self._dim) if self._dim < 0 else _added(terms, self)
+        if self._dim < 0:
+            return torch.stack(terms, self._dim)
+        return _added(terms, self)
 
-    def _draw(self, lead: Shape) -> Any:
-        dim = len(lead) + len(self.batch_shape) + self._dim
-        return join([part._draw(lead) for part in self._parts], dim)
+    def _draw(self, sample_shape: Shape) -> Any:
+        dim = len(sample_shape) + len(self.batch_shape) + self._dim
+        samples = [part._draw(sample_shape) for part in self._parts]
+        stacked = join(samples, dim)
+        if self.has_rsample and torch.is_grad_enabled():
+            self._remember(stacked, samples)
+        return stacked
+
+    def _remember(self, stacked: Any, samples: list[Any]) -> None:
+        if isinstance(stacked, Tensor):
+            self._rsamples.remember(stacked, samples)
+        elif is_tree(stacked) and not is_lazy(stacked):  # a lazy stack holds the samples themselves
+            for name in names_of(stacked):
+                self._remember(entry(stacked, name), [entry(sample, name) for sample in samples])
+
+    def _with_rsamples(self, value: Any, share: Any, member: int) -> Any:
+        """A member's share of a value, with its samples in place of views of their stack."""
+        if isinstance(value, Tensor):
+            samples = self._rsamples.source_of(value)
+            return share if samples is None else samples[member]
+        if not is_tree(value) or is_lazy(value):
+            return share
+        return {
+            name: self._with_rsamples(entry(value, name), entry(share, name), member)
+            for name in names_of(share)
+        }
 
     @property
     def mode(self) -> Any:
         return join([part.mode for part in self._parts], len(self.batch_shape) + self._dim)
 
     def log_prob(self, value: Any) -> Tensor:
-        pairs = zip(self._parts, self._stack._usable_parts(value), strict=True)
+        shares = self._stack._usable_parts(value)
+        if self.has_rsample:
+            shares = [self._with_rsamples(value, share, i) for i, share in enumerate(shares)]
+        pairs = zip(self._parts, shares, strict=True)
         return self._combine([part.log_prob(share) for part, share in pairs])
 
     def entropy(self) -> Tensor:
@@ -121,8 +152,10 @@ class Tagged(Head):
         self._record, self._tag, self._branches = spec, tag, branches
 
     def _values(self, make: Callable[[Head], Any]) -> Any:
-        index = make(self._tag)
-        entries = {name: blend(index == int(name), make(b)) for name, b in self._branches.items()}
+        heads = {"index": self._tag, **self._branches}
+        values = self._record._each(lambda name, _: make(heads[name]))
+        index = values.pop("index")
+        entries = {name: blend(index == int(name), x) for name, x in values.items()}
         return record_of(self._record, {"index": index, **entries}, index.shape, self._device)
 
     def _sum(self, term: Callable[[str, Head], Tensor]) -> Tensor:
@@ -139,8 +172,8 @@ class Tagged(Head):
         product = log_mass.exp() * term.masked_fill(infinite, 0)
         return product.masked_fill(infinite & (log_mass > -math.inf), math.inf)
 
-    def _draw(self, lead: Shape) -> Any:
-        return self._values(lambda head: head._draw(lead))
+    def _draw(self, sample_shape: Shape) -> Any:
+        return self._values(lambda head: head._draw(sample_shape))
 
     @property
     def mode(self) -> Any:
@@ -150,12 +183,12 @@ class Tagged(Head):
         require_tree(value)
 
         def term(name: str, head: Head) -> Tensor:
-            own = entry_of(value, name, head._spec)
+            x = entry_of(value, name, head._spec)
             if name == "index":
-                return head.log_prob(own)
+                return head.log_prob(x)
             # Padding may hold anything, which must reach neither the result nor its gradient.
             live = self._tag._read(entry_of(value, "index", self._tag._spec)) == int(name)
-            return torch.where(live, head.log_prob(blend(live, own)), 0)
+            return torch.where(live, head.log_prob(blend(live, x)), 0)
 
         return self._sum(term)
 

@@ -1,5 +1,6 @@
 """What all distributions over a spec's members share."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, constraints, register_kl
 
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.devices import is_readable
+from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, broadcast
 from tensorspecs.core.spec import TensorSpec
@@ -27,7 +29,7 @@ class Head(Distribution, ABC):
     def __init__(self, spec: TensorSpec, params: Tensor, event: Shape) -> None:
         self._spec, self._event = spec, event
         self._dtype, self._device = params.dtype, params.device
-        # Any finite params are valid, and torch's checks would wait for the device.
+        # Torch's checks of the params would wait for the device.
         super().__init__(params.shape[:-1], torch.Size(event), validate_args=False)
 
     @property
@@ -35,7 +37,7 @@ class Head(Distribution, ABC):
         return {}
 
     @abstractmethod
-    def _draw(self, lead: Shape) -> Any:
+    def _draw(self, sample_shape: Shape) -> Any:
         """A sample, reparameterised if it can be."""
 
     @abstractmethod
@@ -77,10 +79,33 @@ class Head(Distribution, ABC):
 
     def _total(self, x: Tensor, dims: int) -> Tensor:
         """The sum over the last dims, in the dtype of results."""
-        return (x.sum(tuple(range(-dims, 0))) if dims else x).to(self._dtype)
+        if dims:
+            x = x.sum(tuple(range(-dims, 0)))
+        return x.to(self._dtype)
+
+    def _rule_out(self, log_prob: Tensor, outside: Tensor, dims: int) -> Tensor:
+        """`-inf` for each value that has an element `outside` in its last dims. A NaN stays."""
+        if dims:
+            outside = outside.flatten(-dims).any(-1)
+        return torch.where(outside, log_prob.detach() - math.inf, log_prob)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({kind_of(self._spec)}, batch={tuple(self.batch_shape)})"
 
 
 register_kl(Head, Head)(Head.kl)
+
+
+def spread_nan(params: Tensor, dim: int) -> Tensor:
+    """The params, but NaN all along `dim` wherever one of them is NaN or infinite.
+
+    Left alone, an infinite param would be squashed or clamped into an ordinary action.
+    """
+    plain = params.detach()
+    return params + (plain - plain).sum(dim, keepdim=True)
+
+
+def refuse_nan(x: Tensor, fault: str) -> None:
+    """Raise if `x` holds a NaN, which a discrete action cannot show, unless looking would wait."""
+    if is_readable(x):
+        refuse_any(x.isnan(), f"the params{{}} {fault}, so they give no action")
