@@ -152,33 +152,86 @@ if TYPE_CHECKING:
         to_unit,
     )
 else:
-    # From the lowest layer up, so that a name is found where it is defined.
-    _HOMES = (
-        "core.errors",
-        "core.fields",
-        "core.leaf",
-        "core.params",
-        "core.report",
-        "core.spec",
-        "kinds",
-        "containers",
-        "containers.ragged",
-        "policy",
-        "interop.dm_env",
-        "interop.gymnasium",
-        "interop.pettingzoo",
-        "interop.torchrl",
-        "files",
-        "audit",
-    )
+    _MODULE_OF = {
+        "Binary": "kinds",
+        "BinaryBox": "kinds",
+        "Bounded": "kinds",
+        "BoundedContinuous": "kinds",
+        "BoundedDiscrete": "kinds",
+        "Box": "kinds",
+        "BoxList": "kinds",
+        "Categorical": "kinds",
+        "CategoricalBox": "kinds",
+        "Choice": "containers",
+        "Composite": "containers",
+        "ContinuousBox": "kinds",
+        "Diff": "audit",
+        "Difference": "audit",
+        "Fault": "core.report",
+        "Graph": "containers",
+        "Leaf": "core.leaf",
+        "LoadError": "files",
+        "MultiCategorical": "kinds",
+        "MultiOneHot": "kinds",
+        "NonTensor": "kinds",
+        "OneHot": "kinds",
+        "OneOf": "containers",
+        "Param": "core.params",
+        "Report": "core.report",
+        "Sequence": "containers",
+        "Simplex": "kinds",
+        "SpecError": "core.errors",
+        "Stacked": "containers",
+        "StackedComposite": "containers",
+        "Static": "core.fields",
+        "TensorSpec": "core.spec",
+        "Text": "kinds",
+        "Tuple": "containers",
+        "Unbounded": "kinds",
+        "UnboundedContinuous": "kinds",
+        "UnboundedDiscrete": "kinds",
+        "Unread": "core.report",
+        "Violation": "core.report",
+        "check_dataset": "audit",
+        "check_no_exclusive_keys": "containers",
+        "consolidate_spec": "containers",
+        "contains_lazy_spec": "containers",
+        "diff": "audit",
+        "distribution": "policy",
+        "feature_dim": "policy",
+        "from_dict": "files",
+        "from_dm_env": "interop.dm_env",
+        "from_features": "policy",
+        "from_gymnasium": "interop.gymnasium",
+        "from_json": "files",
+        "from_pettingzoo": "interop.pettingzoo",
+        "from_torchrl": "interop.torchrl",
+        "from_unit": "policy",
+        "infer": "audit",
+        "json_schema": "files",
+        "load": "files",
+        "pad": "containers.ragged",
+        "param_dim": "policy",
+        "register_gymnasium": "interop.gymnasium",
+        "register_kind": "files",
+        "save": "files",
+        "to_dict": "files",
+        "to_dm_env": "interop.dm_env",
+        "to_features": "policy",
+        "to_gymnasium": "interop.gymnasium",
+        "to_json": "files",
+        "to_torchrl": "interop.torchrl",
+        "to_unit": "policy",
+        "unpad": "containers.ragged",
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'tensorspecs' has no attribute {name!r}")
         import_module("tensorspecs.containers")  # registers every kind, and torch.stack
-        homes = (import_module(f"tensorspecs.{home}") for home in _HOMES)
-        globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
-        return globals()[name]
+        value = getattr(import_module(f"tensorspecs.{_MODULE_OF[name]}"), name)
+        globals()[name] = value  # so that the next use does not come here
+        return value
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -5,10 +5,6 @@ import torch, which lets the command line answer `--help` at once.
 """
 
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 
@@ -21,36 +17,28 @@ def restore(version: object, kind: object, fields: object, extras: object) -> An
 
 
 def allow_in_torch_load() -> None:
-    """Let the weights-only loader call `restore`: now, or as soon as torch has been imported."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].serialization.add_safe_globals([restore])
-    else:
-        sys.meta_path.insert(0, _AfterTorch())
+    """Let the weights-only loader call `restore`: now, or as soon as torch is imported."""
+    if not _try_to_allow():
+        sys.meta_path.insert(0, _TorchWatcher())
 
 
-class _AfterTorch:
-    """An import hook that waits for torch and then removes itself."""
+def _try_to_allow() -> bool:
+    serialization = sys.modules.get("torch.serialization")
+    add_safe_globals = getattr(serialization, "add_safe_globals", None)
+    if add_safe_globals is None:
+        return False
+    add_safe_globals([restore])
+    return True
 
-    searching = False
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "torch" or self.searching:
-            return None
-        self.searching = True
-        try:
-            found = find_spec(name)
-        finally:
-            self.searching = False
-        if found is not None and found.loader is not None:
-            loader, execute = found.loader, found.loader.exec_module
+class _TorchWatcher:
+    """Is told of every import, and takes part in none. It leaves once torch has an allow-list.
 
-            def execute_and_allow(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                allow_in_torch_load()
+    Torch has no way to register a function before it is imported. It imports hundreds of its
+    modules after `torch.serialization`, so this is called in time.
+    """
 
-            loader.exec_module = execute_and_allow  # type: ignore[method-assign]
-        return found
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name.startswith("torch.") and _try_to_allow():
+            # A new list, as the import that called this is still looping over the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]

@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import math
+import random
 import sys
 import tarfile
 import zipfile
@@ -133,6 +134,7 @@ def alias_bomb(level):
         ("a.yaml", "kind: binary\nn: *n", "undefined alias"),
         ("a.yaml", "kind: binary\nn: !!bool maybe", "invalid YAML"),
         ("a.yaml", "kind: binary\nn: \0", "invalid YAML"),
+        ("a.yaml", "kind:\xa0binary\nn: 1", "line 1 has a no-break space"),
         ("a.yaml", "[a, b]: 1", "key must be a name"),
         ("a.yaml", "# nothing yet\n", "it is empty"),
         ("a.yaml", "&a {kind: sequence, item: *a}", "holds itself"),
@@ -146,14 +148,30 @@ def alias_bomb(level):
         ("a.toml", "", "it is empty"),
         ("a.toml", "a = " + "[" * 10**4, "more than 256 levels"),
         ("a.toml", 'a."=".' * 10**5 + "a = 1", "more than 256 levels"),
-        ("a.txt", TYPED["robot.yaml"], "YAML and TOML are read from files whose names end in"),
-        ("a.cfg", '[spec]\nkind = "binary"', "YAML and TOML are read from files whose names"),
+        ("a.txt", TYPED["robot.yaml"], "YAML and TOML are read from files named"),
+        ("a.cfg", '[spec]\nkind = "binary"', "YAML and TOML are read from files named"),
     ],
     ids=lambda value: repr(value[:24]),
 )
 def test_a_mistake_is_named(name, text, message, load):
     with pytest.raises(ts.LoadError, match=message):
         load(name, text)
+
+
+@pytest.mark.parametrize("name", TYPED)
+def test_a_mutated_file_is_read_or_refused(name, load):
+    rng, outcomes = random.Random(0), set()
+    pieces = [*"[]{}:,-#'\"\n\t .=?|>%", "&a ", "*a", "<<: ", "!!int ", "!!map ", "2024-01-01", ""]
+    for _ in range(300):
+        text = TYPED[name]
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(text))
+            text = text[:at] + rng.choice(pieces) + text[at + rng.randrange(3) :]
+        try:
+            outcomes.add(isinstance(load(name, text), ts.TensorSpec))
+        except ts.LoadError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
 
 
 def test_a_yaml_tag_runs_no_code(load, tmp_path):

@@ -10,7 +10,7 @@ from tensorspecs.core.extras import require
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.limits import MAX_BRACKETS, MAX_CONFIG_BYTES
 from tensorspecs.files.plain import as_plain
-from tensorspecs.files.text import decode, loads
+from tensorspecs.files.text import NOT_JSON, decode, loads
 
 _TOML_STRING_OR_COMMENT = re.compile(
     r"""\#.*
@@ -25,7 +25,12 @@ def parse_text(content: bytes, path: str) -> Any:
     """The data in a text file."""
     suffix = PurePath(path).suffix.lower()
     if suffix not in (".yaml", ".yml", ".toml"):
-        return loads(content)
+        try:
+            return loads(content)
+        except LoadError as error:
+            if error.cause.startswith(NOT_JSON):
+                error.cause += "; YAML and TOML are read from files named .yaml, .yml or .toml"
+            raise
     text = decode(content)
     if text.lstrip().startswith(("{", '"')):  # `save` writes JSON whatever the suffix
         try:
@@ -37,16 +42,23 @@ def parse_text(content: bytes, path: str) -> Any:
         raise LoadError(
             f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB, the limit for YAML and TOML; use JSON"
         )
-    if suffix == ".toml":
-        data = _parse_toml(text)
-    else:
-        require("yaml", "yaml")
-        from tensorspecs.files.yaml_text import parse_yaml
-
-        data = parse_yaml(text)
+    try:
+        data = _parse_toml(text) if suffix == ".toml" else _parse_yaml(text)
+    except LoadError as error:
+        if "\xa0" in text:  # text from a web page has them, and no editor shows them
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            error.cause += f"; line {line} has a no-break space"
+        raise
     if data is None or data == {}:
         raise LoadError("it is empty")
     return as_plain(data)
+
+
+def _parse_yaml(text: str) -> Any:
+    require("yaml", "yaml")
+    from tensorspecs.files.yaml_text import parse_yaml
+
+    return parse_yaml(text)
 
 
 def _parse_toml(text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The one exception of the readers, and how it comes to know its place."""
+"""The exception that every reader raises, and the pieces of its messages."""
 
 import difflib
 import reprlib
@@ -6,7 +6,11 @@ from collections.abc import Iterable
 
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
 
-_LONGEST_CAUSE = 500
+_MAX_CAUSE_LENGTH = 500
+
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxlevel = 2
+_SHORT_REPR.maxstring = _SHORT_REPR.maxother = 60
 
 
 class LoadError(SpecError):
@@ -17,6 +21,14 @@ class LoadError(SpecError):
         key: The path to the spec in which it is wrong; `()` for the outermost.
         field: The field of that spec, if the fault lies in one.
         source: The path of the file, if there is one.
+
+    Example:
+        >>> from tensorspecs import from_dict
+        >>> try:
+        ...     from_dict({"kind": "Categorical", "n": "many"})
+        ... except LoadError as error:
+        ...     print(error.field, "|", error.cause)
+        n | expected a whole number, got 'many'
     """
 
     def __init__(
@@ -26,36 +38,38 @@ class LoadError(SpecError):
         self.cause, self.key, self.field, self.source = cause, key, field, source
 
     def __str__(self) -> str:
-        cause = self.cause[:_LONGEST_CAUSE] + "..." * (len(self.cause) > _LONGEST_CAUSE)
-        parts = (self.source, place(self.key, self.field), cause)
-        return printable(": ".join(part for part in parts if part))
+        cause = self.cause
+        if len(cause) > _MAX_CAUSE_LENGTH:
+            cause = cause[:_MAX_CAUSE_LENGTH] + "..."
+        parts = (self.source, describe_place(self.key, self.field), cause)
+        return printable(": ".join(filter(None, parts)))
 
 
-def place(key: Key, field: str | None) -> str:
-    """A place as people say it: `low of arm.joints`."""
-    return " of ".join(part for part in (field, dotted(key)) if part)
+def describe_place(key: Key, field: str | None) -> str:
+    """A field and a key as people say them: `low of arm.joints`."""
+    return " of ".join(filter(None, (field, dotted(key))))
 
 
 def located(error: Exception, *key: str, field: str | None = None) -> LoadError:
-    """Any error as a `LoadError` that lies under `key`, in `field` unless it has its place."""
+    """Any error as a `LoadError` under `key`, and in `field` unless it names a place already."""
     if not isinstance(error, LoadError):
         return LoadError(str(error).partition("\n")[0] or type(error).__name__, key, field)
-    field = error.field if error.key else error.field or field
+    if error.key or error.field:
+        field = error.field
     return LoadError(error.cause, (*key, *error.key), field, error.source)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """The cause for a name that is not among the known ones, with the nearest of them."""
-    by_case = {option.lower(): option for option in known}
-    near = difflib.get_close_matches(name[:80].lower(), by_case, 1) if isinstance(name, str) else []
-    hint = f"did you mean {by_case[near[0]]!r}?" if near else f"use {', '.join(by_case.values())}"
+    """The message for an unknown name, which suggests the closest known name or lists them all."""
+    options = {option.lower(): option for option in known}
+    hint = f"use {', '.join(options.values())}"
+    if isinstance(name, str):
+        closest = difflib.get_close_matches(name[:80].lower(), options, 1)
+        if closest:
+            hint = f"did you mean {options[closest[0]]!r}?"
     return f"unknown {what} {brief(name)}; {hint}"
 
 
 def brief(value: object) -> str:
     """A short repr, at a cost that does not depend on the size of the value."""
-    return _BRIEF.repr(value)
-
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 60, 60
+    return _SHORT_REPR.repr(value)

@@ -13,7 +13,6 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import Number, cast_number
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.params import Kept
 from tensorspecs.core.shapes import Shape
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_DIMS
@@ -21,37 +20,39 @@ from tensorspecs.files.limits import MAX_DIMS
 #: `{"empty": [0, 3]}` is an array without elements, whose shape nested lists cannot show.
 EMPTY = "empty"
 
-_WHOLE = re.compile(r"[+-]?[0-9]+")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
 _REAL = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)", re.I)
 
 
-def write_array(value: Kept, dtype: torch.dtype) -> Any:
-    """A kept parameter, with each float in the fewest digits that name it."""
-    spell = write_float if dtype is torch.float64 else _write_single
+def write_array(value: Number | Tensor, dtype: torch.dtype) -> Any:
+    """A number or nested lists, with each float in the fewest digits that give it back."""
+    write = write_float if dtype is torch.float64 else _write_float32
     if not isinstance(value, Tensor):
-        return spell(value) if isinstance(value, float) else value
+        return write(value) if isinstance(value, float) else value
     if value.is_meta:
         raise SpecError("a mask on the meta device has no values to save; remove or replace it")
     if value.ndim > 1 and not value.numel():
         return {EMPTY: list(value.shape)}
     if not value.is_floating_point():
         return value.tolist()
-    flat = [spell(x) for x in value.flatten().tolist()]
+    flat = [write(x) for x in value.flatten().tolist()]
     return np.array(flat, dtype=object).reshape(value.shape).tolist()
 
 
 def write_float(x: float) -> float | str:
-    """The float, or the string for one that JSON lacks."""
+    """The float, or a string for NaN and the infinities, which JSON lacks."""
     return x if math.isfinite(x) else repr(x)
 
 
-def _write_single(x: float) -> float | str:
-    return _shortest(x) if x and math.isfinite(x) else write_float(x)
+def _write_float32(x: float) -> float | str:
+    if x == 0 or not math.isfinite(x):  # the cache would take -0.0 for 0.0
+        return write_float(x)
+    return _shortest_float32(x)
 
 
 @lru_cache(maxsize=4096)
-def _shortest(x: float) -> float:
-    # Readers round twice, to a double and then to a single, which a few short forms do not survive.
+def _shortest_float32(x: float) -> float:
+    # Readers round twice, to float64 and then to float32, which a few short forms do not survive.
     short = float(np.format_float_scientific(np.float32(x), unique=True))
     return short if float(np.float32(short)) == x else x
 
@@ -61,15 +62,15 @@ def read_number(value: object) -> Number:
     if isinstance(value, int | float):
         return value
     if isinstance(value, str) and _REAL.fullmatch(text := value.strip()):
-        return int(text) if _WHOLE.fullmatch(text) else float(text)
+        return int(text) if _INTEGER.fullmatch(text) else float(text)
     raise LoadError(f'expected a number, "inf" or "-inf", got {brief(value)}')
 
 
-def read_whole(value: object) -> int:
+def read_integer(value: object) -> int:
     """An int, also where a tool has made it `3.0` or `"3"`."""
     if type(value) is int:
         return value
-    if isinstance(value, str) and _WHOLE.fullmatch(value.strip()):
+    if isinstance(value, str) and _INTEGER.fullmatch(value.strip()):
         return int(value)
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
@@ -78,11 +79,16 @@ def read_whole(value: object) -> int:
 
 def read_sizes(value: object) -> Shape:
     """Sizes from a list of them, or from a single one."""
-    return tuple(map(read_whole, value if isinstance(value, list) else [value]))
+    if isinstance(value, list):
+        return tuple(map(read_integer, value))
+    return (read_integer(value),)
 
 
-def read_array(value: object, dtype: torch.dtype, side: int | None) -> Kept:
-    """A number or a tensor that holds the values exactly, to be cast to `dtype` afterwards."""
+def read_array(value: object, dtype: torch.dtype, side: int | None) -> Number | Tensor:
+    """A number or a tensor that holds the values exactly, to be cast to `dtype` afterwards.
+
+    `side` is -1 for a lower bound, 1 for an upper bound, 0 for a sample, and `None` for a count.
+    """
     if isinstance(value, dict) and value.keys() == {EMPTY}:
         shape = read_sizes(value[EMPTY])
         if 0 not in shape or min(shape) < 0 or len(shape) > MAX_DIMS:
@@ -101,9 +107,10 @@ def read_array(value: object, dtype: torch.dtype, side: int | None) -> Kept:
         return _tensor(flat, np.int64, shape)
     if int not in types or dtype.is_floating_point:
         return _tensor(flat, np.float64, shape)
-    # No one array type holds both 2**63 - 1 and a float.
-    whole = [read_whole(x) if side is None else cast_number(x, dtype, side) for x in flat]
-    return _tensor(whole, np.int64, shape)
+    # Integers beside floats, as in [2**63 - 1, "inf"]: float64 would round the integers.
+    if side is None:
+        return _tensor(list(map(read_integer, flat)), np.int64, shape)
+    return _tensor([cast_number(x, dtype, side) for x in flat], np.int64, shape)
 
 
 def _tensor(flat: list[Any], dtype: type, shape: Shape) -> Tensor:

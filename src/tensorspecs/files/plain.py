@@ -1,4 +1,4 @@
-"""Configuration objects as the dicts and lists that a JSON parser gives."""
+"""Config objects, such as OmegaConf's, as the dicts and lists that a JSON parser gives."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,42 +12,47 @@ from tensorspecs.files.limits import MAX_BRACKETS, MAX_VALUES
 
 def as_plain(data: Any) -> Any:
     """A copy of any mappings and sequences, refused if it would be past the limits."""
-    done: dict[int, tuple[Any, Any, int]] = {}
+    # By id, each original with its copy and size. Holding the original stops its id being reused.
+    memo: dict[int, tuple[Any, Any, int]] = {}
     repeated = 0
 
-    def convert(value: Any, level: int) -> tuple[Any, int]:
-        """The plain value, and how many values it stands for. What repeats is converted once."""
+    def convert(value: Any, depth: int) -> tuple[Any, int]:
+        """The plain value, and the number of values in it. A shared object is converted once."""
         nonlocal repeated
         if value is None or type(value) in (bool, int, float, str):
             return value, 1
-        if id(value) in done:
-            repeated += done[id(value)][2]
+        if id(value) in memo:
+            _, plain, size = memo[id(value)]
+            repeated += size
             if repeated > MAX_VALUES:
                 raise LoadError(f"it repeats more than {MAX_VALUES:,} values, which is the limit")
-        elif level > MAX_BRACKETS:
+            return plain, size
+        if depth > MAX_BRACKETS:
             raise LoadError(f"it has more than {MAX_BRACKETS} levels, or holds itself")
-        else:
-            done[id(value)] = (value, *convert_anew(value, level + 1))  # which keeps the id taken
-        return done[id(value)][1:]
+        plain, size = convert_object(value, depth + 1)
+        memo[id(value)] = value, plain, size
+        return plain, size
 
-    def convert_anew(value: Any, level: int) -> tuple[Any, int]:
+    def convert_object(value: Any, depth: int) -> tuple[Any, int]:
         if isinstance(value, torch.dtype | torch.device):
             return str(value), 1
         if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-            return convert(value.tolist(), level)
+            return convert(value.tolist(), depth)
         if isinstance(value, str | bytes) or not isinstance(value, Mapping | Sequence):
             return value, 1
-        names = list(value) if isinstance(value, Mapping) else None
-        for name in (name for name in names or () if not isinstance(name, str)):
-            raise LoadError(f"the key {brief(name)} is not a string; in YAML, put it in quotes")
         items, total = [], 1
         for item in value.values() if isinstance(value, Mapping) else value:
-            plain, count = convert(item, level)
+            plain, size = convert(item, depth)
             items.append(plain)
-            total += count
-        return items if names is None else dict(zip(names, items, strict=True)), total
+            total += size
+        if not isinstance(value, Mapping):
+            return items, total
+        for key in value:
+            if not isinstance(key, str):
+                raise LoadError(f"the key {brief(key)} is not a string; in YAML, put it in quotes")
+        return dict(zip(value, items, strict=True)), total
 
     try:
         return convert(data, 0)[0]
-    except Exception as error:  # a configuration may fail to resolve a value
+    except Exception as error:  # a config may fail to resolve a value
         raise located(error) from error.__cause__

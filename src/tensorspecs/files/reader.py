@@ -1,57 +1,64 @@
-"""A spec from plain data, read by walking the declaration of its kind."""
+"""Building a spec from plain data, by the fields that its kind declares."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from tensorspecs.core.declared import Declared
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY, find_kind
-from tensorspecs.core.shapes import as_shape, as_sizes
-from tensorspecs.files import implied
+from tensorspecs.core.shapes import Shape, as_shape, as_sizes
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import defaults
+from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields, fields_of, from_state
 from tensorspecs.files.errors import LoadError, brief, located, unknown
-from tensorspecs.files.implied import Surroundings
 from tensorspecs.files.limits import MAX_LEVELS, VERSION
-from tensorspecs.files.numbers import read_array, read_number, read_sizes, read_whole
+from tensorspecs.files.numbers import read_array, read_integer, read_number, read_sizes
 
-_TOP = Surroundings()
-#: The fields whose defaults follow from the kind and the container.
-_COMMON = ("shape", "dtype", "device")
-#: Torch's other names for dtypes, but for `float` and `int`, which mean something else to NumPy.
+#: Torch's other names for dtypes, except `float` and `int`, which mean something else to NumPy.
 _DTYPE_ALIASES = {"half": "float16", "double": "float64", "long": "int64"}
 
 
-def read_spec(
-    data: Any, device: torch.device | None, outer: Surroundings = _TOP, level: int = 0
-) -> Any:
-    """The spec that the data describes, with `device`, if given, in the place of stored ones."""
-    if level >= MAX_LEVELS:
+class _Parent(NamedTuple):
+    """The shape and device that a spec inherits, and the number of containers around it."""
+
+    shape: Shape = ()
+    device: torch.device | None = None
+    depth: int = 0
+
+
+_NO_PARENT = _Parent()
+
+
+def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARENT) -> TensorSpec:
+    """Build the spec that the data describes. `device`, if given, replaces the stored ones."""
+    if parent.depth >= MAX_LEVELS:
         raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
-    cls = _kind(data)
-    values = _own_values(cls, data, device)
-    inner = Surroundings(values.get("shape", outer.shape), values.get("device", outer.device))
-    for field in cls._child_fields:
+    kind = _read_kind(data)
+    fields = fields_of(kind)
+    values = _read_fields(kind, data, device)
+    for field in child_fields(kind):
         if field.name in data:
-            around = inner if field.batched else inner._replace(shape=())
-            values[field.name] = _children(field, data[field.name], device, around, level + 1)
+            shape = values.get("shape", parent.shape) if field.batched else ()
+            container = _Parent(shape, values.get("device", parent.device), parent.depth + 1)
+            values[field.name] = _read_children(field, data[field.name], device, container)
     try:
-        if "shape" in cls._fields and "shape" not in values:
-            values["shape"] = implied.implied_shape(cls, values, outer)
-        if "device" in cls._fields and "device" not in values:
-            values["device"] = implied.implied_device(cls, values, outer)
-        return cls._from_state(implied.implied_options(cls, values) | values)
+        if "shape" in fields and "shape" not in values:
+            values["shape"] = defaults.default_shape(kind, values, parent.shape)
+        if "device" in fields and "device" not in values:
+            values["device"] = defaults.default_device(kind, values, parent.device)
+        return from_state(kind, defaults.shape_dependent_defaults(kind, values) | values)
     except Exception as error:  # a user's kind may refuse its state in any way
         raise located(error) from error
 
 
-def _kind(data: Any) -> type[Declared]:
-    """The class that the data names, once it is known to have the right fields."""
+def _read_kind(data: Any) -> Kind:
+    """Find the class that the data names, and check that the data has the keys of that class."""
     if not isinstance(data, dict):
         raise LoadError(f'expected a spec, such as {{"kind": "Bounded", ...}}, got {brief(data)}')
     if VERSION_KEY in data:
@@ -62,34 +69,33 @@ def _kind(data: Any) -> type[Declared]:
             cause += "; if the spec is a part of a config, give that part to from_dict"
         raise LoadError(cause)
     name = data[KIND_KEY]
-    cls = find_kind(name.strip()) if isinstance(name, str) else None
-    if cls is None:
+    kind: Any = find_kind(name.strip()) if isinstance(name, str) else None
+    if kind is None:
         cause = unknown("kind", name, KINDS)
         raise LoadError(f"{cause} (a kind of your own needs register_kind before loading)")
-    allowed, needed = members(cls)
+    allowed, required = keys_of(kind)
     for key in data:
-        if key not in allowed and key != KIND_KEY and key != VERSION_KEY:
-            raise LoadError(unknown(f"{cls.__name__} field", key, allowed))
-    for key in needed:
+        if key not in allowed and key not in (KIND_KEY, VERSION_KEY):
+            raise LoadError(unknown(f"{kind.__name__} field", key, allowed))
+    for key in required:
         if key not in data:
-            raise LoadError(f"this {cls.__name__} needs a value for {key}")
-    return cls
+            raise LoadError(f"this {kind.__name__} needs a value for {key}")
+    return cast(Kind, kind)
 
 
 @cache
-def members(cls: type[Declared]) -> tuple[list[str], list[str]]:
-    """The fields that a stored spec of a kind may have, and those that it must have."""
-    needed = [
-        name
-        for name, field in cls._fields.items()
-        if field.default is REQUIRED and name not in _COMMON
-    ]
-    return [*cls._fields, *["n"] * implied.takes_n(cls)], needed
+def keys_of(kind: Kind) -> tuple[list[str], list[str]]:
+    """The keys that a stored spec of a kind may have, and those that it must have."""
+    fields = fields_of(kind)
+    required = [n for n in fields if fields[n].default is REQUIRED and n not in COMMON_FIELDS]
+    if defaults.takes_n(kind):
+        return [*fields, "n"], required
+    return list(fields), required
 
 
 def _check_version(stored: object) -> None:
     try:
-        version = read_whole(stored)
+        version = read_integer(stored)
     except ValueError:
         version = 0
     if version > VERSION:
@@ -101,16 +107,16 @@ def _check_version(stored: object) -> None:
         raise LoadError(f'"{VERSION_KEY}" is the format version, {VERSION}, got {brief(stored)}')
 
 
-def _own_values(
-    cls: type[Declared], data: dict[str, Any], device: torch.device | None
-) -> dict[str, Any]:
-    """The value of every given field but the children."""
-    fields, values, name = cls._fields, dict[str, Any](), "dtype"
+def _read_fields(kind: Kind, data: dict[str, Any], device: torch.device | None) -> dict[str, Any]:
+    """The value of every field in the data, except the children."""
+    fields = fields_of(kind)
+    values: dict[str, Any] = {}
+    name = "dtype"  # it comes first, as bounds are read in it
     try:
         if "dtype" in fields and data.get("dtype") is not None:
-            values["dtype"] = _dtype(_name(data["dtype"]))
+            values["dtype"] = _find_dtype(_read_name(data["dtype"]))
         elif "dtype" in fields and fields["dtype"].default is REQUIRED:
-            values["dtype"] = implied.implied_dtype(cls)
+            values["dtype"] = defaults.default_dtype(kind)
         if "device" in fields and device is not None:
             values["device"] = device
         for name, value in data.items():
@@ -118,53 +124,58 @@ def _own_values(
             if field is None or name in values or isinstance(field, Child):
                 continue
             if value is not None:
-                values[name] = _value(field, value, values.get("dtype"))
-            elif name not in _COMMON or field.default is None:  # else null is as good as nothing
+                values[name] = _read_value(field, value, values.get("dtype"))
+            elif name not in COMMON_FIELDS or field.default is None:  # else null means "left out"
                 values[name] = field.read(None)
-        if "n" in data and implied.takes_n(cls):
-            name, n = "n", read_whole(data["n"])
-            if values.setdefault("shape", as_shape(n))[-1:] != (n,):
-                raise LoadError(f"the shape {brief(list(values['shape']))} must end in n={n}")
+        if "n" in data and defaults.takes_n(kind):
+            name = "n"
+            n = read_integer(data["n"])
+            shape = values.setdefault("shape", as_shape(n))
+            if shape[-1:] != (n,):
+                raise LoadError(f"the shape {brief(list(shape))} must end in n={n}")
     except Exception as error:
         raise located(error, field=name) from error
     return values
 
 
-def _value(field: Field, value: Any, dtype: Any) -> Any:
-    """What to give a field for a value in JSON's terms."""
+def _read_value(field: Field, value: Any, dtype: Any) -> Any:
+    """Convert a JSON value to what the field takes."""
     if isinstance(field, Param):
-        return read_array(value, torch.int64 if field.side is None else dtype, field.side)
+        if field.side is None:  # a mask or a count, which does not follow the spec's dtype
+            dtype = torch.int64
+        return read_array(value, dtype, field.side)
     if field.name == "device":
-        return _device(_name(value))
-    reader = field.reader if isinstance(field, Static) else None
-    if reader is int:
-        return read_whole(value)
-    if reader is float:
-        return read_number(value)
-    if reader is as_shape or reader is as_sizes:
-        return reader(read_sizes(value))
-    field.read(value)  # here an error still has its field
+        return _find_device(_read_name(value))
+    if isinstance(field, Static):
+        if field.reader is int:
+            return read_integer(value)
+        if field.reader is float:
+            return read_number(value)
+        if field.reader in (as_shape, as_sizes):
+            return field.reader(read_sizes(value))
+    field.read(value)  # only to raise here, where the error can name the field
     return value
 
 
-def _name(value: object) -> str:
+def _read_name(value: object) -> str:
     if not isinstance(value, str):
         raise LoadError(f"expected a name in quotes, got {brief(value)}")
     return value.strip().lower()
 
 
 @lru_cache
-def _dtype(name: str) -> torch.dtype:
-    bare = name.rpartition(".")[2]  # torch.float32, np.float32
+def _find_dtype(name: str) -> torch.dtype:
+    short_name = name.rpartition(".")[2]  # torch.float32, np.float32
     try:
-        return as_dtype(_DTYPE_ALIASES.get(bare, bare))
+        return as_dtype(_DTYPE_ALIASES.get(short_name, short_name))
     except TypeError:
         raise LoadError(unknown("dtype", name, map(dtype_name, RANGES))) from None
 
 
-def _device(name: str) -> torch.device:
+def _find_device(name: str) -> torch.device:
     with suppress(RuntimeError, ValueError):
-        if str(device := torch.device(name)) == name:  # torch wraps a large index around
+        device = torch.device(name)
+        if str(device) == name:  # torch wraps a large index around
             return as_device(device)
     raise LoadError(
         f'expected a device such as "cpu" or "cuda:0", got {brief(name)}; '
@@ -172,33 +183,37 @@ def _device(name: str) -> torch.device:
     )
 
 
-def _children(
-    field: Child[Any], data: Any, device: torch.device | None, outer: Surroundings, level: int
+def _read_children(
+    field: Child[Any], data: Any, device: torch.device | None, parent: _Parent
 ) -> Any:
-    def read(name: str, child: Any, optional: bool) -> Any:
+    def read(key: str, child: Any, optional: bool) -> TensorSpec | None:
+        if child is None and optional:
+            return None
         try:
-            return None if child is None and optional else read_spec(child, device, outer, level)
+            return read_spec(child, device, parent)
         except LoadError as error:
-            raise located(error, name) from error.__cause__
+            raise located(error, key) from error.__cause__
 
     if field.form is dict:
-        return {name: read(name, child, True) for name, child in _named(field, data)}
+        return {key: read(key, child, optional=True) for key, child in _entries(field, data)}
     if field.form is None:
-        return read(field.name, data, field.default is None)
+        return read(field.name, data, optional=field.default is None)
     if not isinstance(data, list):
         raise LoadError(f"expected a list of specs, got {brief(data)}", field=field.name)
-    return [read(str(position), child, False) for position, child in enumerate(data)]
+    return [read(str(position), child, optional=False) for position, child in enumerate(data)]
 
 
-def _named(field: Field, data: Any) -> Iterator[tuple[str, Any]]:
-    """The children in a list of objects, or in one object."""
+def _entries(field: Field, data: Any) -> Iterator[tuple[str, Any]]:
+    """The keys and children in a list of objects, or in one object."""
+    if not isinstance(data, list):
+        data = [data]
     seen = set()
-    for group in data if isinstance(data, list) else [data]:
+    for group in data:
         if not isinstance(group, dict) or isinstance(group.get(KIND_KEY), str):
             cause = f'expected specs by name, as in [{{"name": {{...}}}}], got {brief(group)}'
             raise LoadError(cause, field=field.name)
-        for name, child in group.items():
-            if name in seen:
-                raise LoadError(f"the key {brief(name)} appears twice; keep one", field=field.name)
-            seen.add(name)
-            yield name, child
+        for key, child in group.items():
+            if key in seen:
+                raise LoadError(f"the key {brief(key)} appears twice; keep one", field=field.name)
+            seen.add(key)
+            yield key, child

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorspecs.core.declared import Declared
 from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name
 from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY
 from tensorspecs.core.shapes import as_shape, as_sizes
+from tensorspecs.files.declaration import Kind, fields_of
 from tensorspecs.files.limits import VERSION
 from tensorspecs.files.numbers import EMPTY
-from tensorspecs.files.reader import members
+from tensorspecs.files.reader import keys_of
 
 Schema = dict[str, Any]
 
@@ -20,11 +20,18 @@ def json_schema() -> Schema:
     """The JSON Schema of what `to_json` writes, for the built-in and the registered kinds.
 
     For the built-in kinds alone it ships in the package, as `tensorspecs/files/schema.json`.
+
+    Returns:
+        The schema, in draft 2020-12.
+
+    Example:
+        >>> json_schema()["$defs"]["kind.Bounded"]["required"]
+        ['low', 'high']
     """
     return schema_of(KINDS)
 
 
-def schema_of(kinds: Mapping[str, type[Declared]]) -> Schema:
+def schema_of(kinds: Mapping[str, Any]) -> Schema:
     """The schema of files that hold these kinds."""
     names = sorted(kinds)
     by_kind = [
@@ -44,7 +51,7 @@ def schema_of(kinds: Mapping[str, type[Declared]]) -> Schema:
             "flags": _array("flags", {"enum": [False, True, 0, 1]}),
             "dtype": {"enum": list(map(dtype_name, RANGES))},
             "device": {"type": "string", "pattern": "^[a-z_0-9]+(:[0-9]+)?$"},
-            **{f"{KIND_KEY}.{name}": _kind(kinds[name]) for name in names},
+            **{f"{KIND_KEY}.{name}": _kind_schema(kinds[name]) for name in names},
         },
     }
 
@@ -53,7 +60,7 @@ def _ref(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _list(item: Schema) -> Schema:
+def _list_of(item: Schema) -> Schema:
     return {"type": "array", "items": item}
 
 
@@ -62,33 +69,37 @@ def _or_null(schema: Schema) -> Schema:
 
 
 def _array(name: str, *elements: Schema) -> Schema:
-    sizes = _list({"type": "integer", "minimum": 0})
+    sizes = _list_of({"type": "integer", "minimum": 0})
     empty = {"type": "object", "properties": {EMPTY: sizes}, "required": [EMPTY]}
-    return {"anyOf": [*elements, _list(_ref(name)), empty]}
+    return {"anyOf": [*elements, _list_of(_ref(name)), empty]}
 
 
-def _kind(cls: type[Declared]) -> Schema:
-    allowed, needed = members(cls)
-    shorthands = {name: {"type": "integer"} for name in allowed if name not in cls._fields}
-    fields = {
-        name: _or_null(_field(field)) if field.default is None else _field(field)
-        for name, field in cls._fields.items()
-    }
+def _kind_schema(kind: Kind) -> Schema:
+    allowed, required = keys_of(kind)
+    fields: dict[str, Schema] = {}
+    for name in allowed:
+        field = fields_of(kind).get(name)
+        if field is None:  # `n`, which stands for the last dim
+            fields[name] = {"type": "integer"}
+        elif field.default is None:
+            fields[name] = _or_null(_field_schema(field))
+        else:
+            fields[name] = _field_schema(field)
     return {
-        "properties": {VERSION_KEY: {"const": VERSION}, KIND_KEY: {}, **fields, **shorthands},
-        "required": list(needed),
+        "properties": {VERSION_KEY: {"const": VERSION}, KIND_KEY: {}, **fields},
+        "required": list(required),
         "additionalProperties": False,
     }
 
 
-def _field(field: Field) -> Schema:
+def _field_schema(field: Field) -> Schema:
     if isinstance(field, Param):
         return _ref({"mask": "flags", "int64": "integers"}.get(field.role, "numbers"))
     if isinstance(field, Child) and field.form is dict:
-        one = {"minProperties": 1, "maxProperties": 1}
-        return _list({"type": "object", **one, "additionalProperties": _or_null(_ref("spec"))})
+        entry = {"type": "object", "minProperties": 1, "maxProperties": 1}
+        return _list_of({**entry, "additionalProperties": _or_null(_ref("spec"))})
     if isinstance(field, Child):
-        return _list(_ref("spec")) if field.form is list else _ref("spec")
+        return _list_of(_ref("spec")) if field.form is list else _ref("spec")
     if field.name == "device":
         return _ref("device")
     by_reader: dict[object, Schema] = {
@@ -97,8 +108,9 @@ def _field(field: Field) -> Schema:
         str: {"type": "string"},
         float: _ref("number"),
         as_dtype: _ref("dtype"),
-        as_shape: _list({"type": "integer", "minimum": -1}),
-        as_sizes: _list({"type": "integer"}),
+        as_shape: _list_of({"type": "integer", "minimum": -1}),
+        as_sizes: _list_of({"type": "integer"}),
     }
-    # A field with a reader of its own is checked by that reader when the file is loaded.
-    return by_reader.get(field.reader, {}) if isinstance(field, Static) else {}
+    if isinstance(field, Static) and field.reader in by_reader:
+        return by_reader[field.reader]
+    return {}  # anything: the field's reader checks the value when the file is loaded

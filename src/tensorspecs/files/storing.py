@@ -210,8 +210,7 @@ def _parse_text_file(file: IO[bytes], path: str) -> Any:
 
 
 def _read_data(data: Any, device: torch.device | None) -> TensorSpec:
-    spec: TensorSpec = read_spec(translate_spaces(data), device)
-    return spec
+    return read_spec(translate_spaces(data), device)
 
 
 def _optional_device(device: DeviceLike | None) -> torch.device | None:

@@ -13,6 +13,8 @@ from tensorspecs.files.limits import MAX_BRACKETS, MAX_BYTES
 
 _one_line = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
+NOT_JSON = "expected JSON or a torch.save file"
+
 _STRING = re.compile(rb'"[^"]*"?')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -117,10 +119,7 @@ def _explain_syntax_error(error: json.JSONDecodeError) -> str:
     where = f"line {error.lineno}, column {error.colno}"
     before, rest = text[: error.pos].rstrip(), text[error.pos :].strip()
     if not text.lstrip().startswith(("{", "[", '"', "/")) or re.match(r"\s*\[+[a-z_]", text):
-        return (
-            f"expected JSON or a torch.save file, but it starts with {brief(text[:20])}; "
-            "YAML and TOML are read from files whose names end in .yaml, .yml or .toml"
-        )
+        return f"{NOT_JSON}, but it starts with {brief(text[:20])}"
     if error.msg == "Extra data" and rest.startswith(("{", "[")):
         return f"{where}: a second JSON value starts here, as in JSON Lines; a spec is one value"
     if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+-]*", rest):

@@ -1,70 +1,77 @@
-"""A spec as plain data, written by walking its declaration."""
+"""A spec as plain data, written by the fields that its kind declares."""
 
 import math
 from typing import Any
 
 import torch
 
-from tensorspecs.core.declared import Declared
 from tensorspecs.core.errors import Key, SpecError, printable
 from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, NAMES, base_kind
-from tensorspecs.files.errors import brief, place
-from tensorspecs.files.implied import implied_options
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import declaration
+from tensorspecs.files.defaults import shape_dependent_defaults
+from tensorspecs.files.errors import brief, describe_place
 from tensorspecs.files.limits import MAX_DIMS, MAX_LEVELS
 from tensorspecs.files.numbers import write_array, write_float
+from tensorspecs.kinds import MultiCategorical
 
-#: Up to this many equal groups, `nvec` lists each of them.
-_LISTED_GROUPS = 64
+#: An `nvec` of equal sizes is written as a list up to this length, and beyond it as one number.
+_MAX_LISTED_SIZES = 64
 
 
-def write_spec(spec: Declared, key: Key = ()) -> dict[str, Any]:
-    """The kind and the fields of a spec, without those that go without saying."""
-    cls, name = type(spec), None
+def write_spec(spec: TensorSpec, key: Key = ()) -> dict[str, Any]:
+    """The kind, shape and device of a spec, and its other fields that are not at their default."""
+    kind = type(spec)
+    name = None
     try:
-        state = _storable_state(spec, len(key))
-        data: dict[str, Any] = {KIND_KEY: NAMES[base_kind(cls)]}
-        implied = implied_options(cls, state)
-        for name, field in cls._fields.items():
-            value = state[name]
-            is_implied = value == implied[name] if name in implied else _is_default(field, value)
-            if not isinstance(field, Child) and (not is_implied or name in ("shape", "device")):
-                data[name] = _write_value(spec, field, value)
+        _check_storable(spec, depth=len(key))
+        state = declaration.validated_state(spec)
+        data: dict[str, Any] = {KIND_KEY: NAMES[base_kind(kind)]}
+        defaults = shape_dependent_defaults(kind, state)
+        for name, field in declaration.fields_of(kind).items():
+            if isinstance(field, Child):
+                continue
+            if name in ("shape", "device") or not _is_default(field, state[name], defaults):
+                data[name] = _write_value(spec, field, state[name])
     except (ValueError, TypeError) as error:
-        raise SpecError(
-            printable(f"cannot save {place(key, name) or 'the spec'}: {error}")
-        ) from None
-    for child in cls._child_fields:
-        if not _is_default(child, state[child.name]):
-            data[child.name] = _write_children(child, state[child.name], key)
+        place = describe_place(key, name) or "the spec"
+        raise SpecError(printable(f"cannot save {place}: {error}")) from None
+    for field in declaration.child_fields(kind):
+        if not _is_default(field, state[field.name], defaults):
+            data[field.name] = _write_children(field, state[field.name], key)
     return data
 
 
-def _storable_state(spec: Declared, level: int) -> dict[str, Any]:
-    if level >= MAX_LEVELS:
+def _check_storable(spec: TensorSpec, depth: int) -> None:
+    if depth >= MAX_LEVELS:
         raise SpecError(f"files hold at most {MAX_LEVELS} levels of specs; flatten the tree")
     if base_kind(type(spec)) not in NAMES:
         kind = type(spec).__name__
         raise SpecError(f"{kind} is not registered; call tensorspecs.register_kind({kind})")
-    for name in spec._extras():
+    undeclared = declaration.undeclared_attributes(spec)
+    if undeclared:
         raise SpecError(
-            f"its attribute {name!r} is no declared field; delete it, declare it with Static, "
-            "or use torch.save"
+            f"its attribute {undeclared[0]!r} is no declared field; delete it, declare it with "
+            "Static, or use torch.save"
         )
-    spec._current()._validate()  # a child may have been edited since its container took it in
-    return spec._state()
 
 
-def _is_default(field: Field, value: Any) -> bool:
-    return value is None if field.default is None else field.is_default(value)
+def _is_default(field: Field, value: Any, defaults: dict[str, Any]) -> bool:
+    if field.name in defaults:
+        return bool(value == defaults[field.name])
+    if field.default is None:
+        return value is None
+    return field.is_default(value)
 
 
 def _write_children(field: Child[Any], value: Any, key: Key) -> Any:
-    def write(name: str, child: Declared | None) -> Any:
+    def write(name: str, child: TensorSpec | None) -> Any:
         return None if child is None else write_spec(child, (*key, name))
 
-    if field.form is dict:  # a list, as tools are free to reorder the members of an object
+    if field.form is dict:
+        # A list, as tools may reorder an object. `str.__str__` gives a str enum's value.
         return [{str.__str__(name): write(name, child)} for name, child in value.items()]
     if field.form is list:
         return [write(str(position), child) for position, child in enumerate(value)]
@@ -73,20 +80,25 @@ def _write_children(field: Child[Any], value: Any, key: Key) -> Any:
 
 def _write_value(spec: Any, field: Field, value: Any) -> Any:
     if isinstance(field, Param):
-        groups = spec.shape[-1] if field.name == "nvec" and spec._event_dims else 0
-        if isinstance(value, int) and 0 < groups <= _LISTED_GROUPS:
-            return [value] * groups
+        if field.name == "nvec" and isinstance(value, int) and _lists_sizes(spec):
+            return [value] * spec.shape[-1]
         return write_array(value, field.dtype(spec))
     if isinstance(field, Static) and field.reader is float and value is not None:
         return write_float(value)
-    data = _plain(value, 0)
-    if field.name not in ("shape", "dtype", "device") and not _comes_back(field, data, value):
+    data = _json_value(value, 0)
+    if field.name not in declaration.COMMON_FIELDS and not _round_trips(field, data, value):
         raise _unstorable(value)
     return data
 
 
-def _plain(value: Any, level: int) -> Any:
-    if level >= MAX_DIMS:
+def _lists_sizes(spec: TensorSpec) -> bool:
+    if not isinstance(spec, MultiCategorical) or spec.scalar or not spec.shape:
+        return False
+    return 0 < spec.shape[-1] <= _MAX_LISTED_SIZES
+
+
+def _json_value(value: Any, depth: int) -> Any:
+    if depth >= MAX_DIMS:
         raise SpecError(f"it has more than {MAX_DIMS} levels, or holds itself")
     if value is None or type(value) in (bool, int, str):
         return value
@@ -95,15 +107,15 @@ def _plain(value: Any, level: int) -> Any:
     if isinstance(value, torch.dtype | torch.device):
         return str(value).removeprefix("torch.")
     if isinstance(value, list | tuple):
-        return [_plain(item, level + 1) for item in value]
+        return [_json_value(item, depth + 1) for item in value]
     if isinstance(value, dict) and all(type(name) is str for name in value):
-        return {name: _plain(item, level + 1) for name, item in value.items()}
+        return {name: _json_value(item, depth + 1) for name, item in value.items()}
     if isinstance(value, type):
         return value.__name__
     raise _unstorable(value)
 
 
-def _comes_back(field: Field, data: Any, value: Any) -> bool:
+def _round_trips(field: Field, data: Any, value: Any) -> bool:
     """Whether reading `data` gives `value` again, down to the types of its parts."""
     try:
         return _identical(field.read(data), value)

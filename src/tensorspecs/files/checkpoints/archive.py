@@ -22,21 +22,22 @@ def survey_file(file: IO[bytes], size: int) -> Survey:
     file.seek(0)
     start = file.read(len(_LEGACY_START))
     if start.startswith(ZIP_START):
-        return Survey(io.BytesIO(_zipped_pickle(file, size)), size + MAX_BYTES)
+        return Survey(io.BytesIO(_read_zipped_pickle(file, size)), size + MAX_BYTES)
     if start != _LEGACY_START:
         raise LoadError(
             "it is a plain pickle, which can run any code; if you trust it, open it with "
             "pickle.load and write it again with torch.save"
         )
     stream = io.BytesIO(file.read(MAX_BYTES))
+    # The old format is four pickles in a row, and torch will load them all.
     _version, _platform, objects, _storages = (Survey(stream, size) for _ in range(4))
     return objects
 
 
-def _zipped_pickle(file: IO[bytes], size: int) -> bytes:
+def _read_zipped_pickle(file: IO[bytes], size: int) -> bytes:
     try:
         with zipfile.ZipFile(file) as archive:
-            record = _pickle_record(archive.infolist(), size)
+            record = _find_pickle(archive.infolist(), size)
             if record.CRC == 0:  # torch can be told to leave the checksums out
                 del record.CRC
             with archive.open(record) as content:
@@ -47,7 +48,7 @@ def _zipped_pickle(file: IO[bytes], size: int) -> bytes:
         raise LoadError("it is a damaged zip archive; is it cut short?") from error
 
 
-def _pickle_record(records: list[zipfile.ZipInfo], size: int) -> zipfile.ZipInfo:
+def _find_pickle(records: list[zipfile.ZipInfo], size: int) -> zipfile.ZipInfo:
     folder = records[0].filename.partition("/")[0] if records else ""
     pickles = [r for r in records if r.filename.lower() == f"{folder}/data.pkl".lower()]
     if len(pickles) != 1:

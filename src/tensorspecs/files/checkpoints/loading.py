@@ -1,4 +1,4 @@
-"""Loading a checkpoint, and putting specs in the place of its stand-ins."""
+"""Loading a checkpoint, and replacing its stand-ins with specs and arrays."""
 
 import io
 import re
@@ -36,20 +36,25 @@ def read_checkpoint(file: IO[bytes], device: torch.device | None) -> Any:
     if any(name.startswith("tensordict.") for name in survey.names):
         import_module("tensordict")  # which puts its classes on torch's allow-list
     if survey.names & torchrl.KINDS.keys():
-        return _with_torchrl(file, survey, device, size)
+        return _read_with_torchrl_specs(file, survey, device, size)
     if _RESTORE not in survey.names:
-        _load(file, survey, "meta")  # what cannot be loaded at all is the better thing to report
+        _load(file, survey, "meta")  # if torch refuses the file, that is the more useful error
         raise LoadError("this torch.save file holds no spec; open it with torch.load")
     return _Resolver(device).resolve(_load(file, survey, device))
 
 
-def _with_torchrl(file: IO[bytes], survey: Survey, device: torch.device | None, size: int) -> Any:
-    """Read the specs on the host, and read again only if the rest belongs somewhere else."""
-    stored_on: set[str] = set()
+def _read_with_torchrl_specs(
+    file: IO[bytes], survey: Survey, device: torch.device | None, size: int
+) -> Any:
+    """Load to the CPU, where the specs are converted whatever device they were saved from.
+
+    If the checkpoint's other tensors belong on another device, it is then loaded a second time.
+    """
+    locations: set[str] = set()
     specs: list[TensorSpec] = []
 
     def to_host(storage: Any, location: str) -> Any:
-        stored_on.add(location)
+        locations.add(location)
         return storage
 
     def convert(stored: StandIn) -> Any:
@@ -60,10 +65,10 @@ def _with_torchrl(file: IO[bytes], survey: Survey, device: torch.device | None, 
     converter: torchrl.Converter = torchrl.Converter(device, size, payloads.resolve)
     resolver = _Resolver(device, convert)
     content = resolver.resolve(_load(file, survey, to_host))
-    at_home = stored_on <= {"cpu"} if device is None else device == HOST
-    if at_home or not resolver.met_placed:
+    belongs_on_cpu = device == HOST or (device is None and locations <= {"cpu"})
+    if belongs_on_cpu or not resolver.saw_device:
         return content
-    del content, resolver
+    del content, resolver  # free the first copy of the tensors
     return _Resolver(device, lambda _: specs.pop(0)).resolve(_load(file, survey, device))
 
 
@@ -75,15 +80,21 @@ def _load(file: IO[bytes], survey: Survey, map_location: Any) -> Any:
     except LoadError:
         raise
     except Exception as error:  # torch has no one exception for a bad file
-        raise _explained(error, survey) from error
+        raise _explain(error, survey) from error
 
 
-def _explained(error: Exception, survey: Survey) -> LoadError:
+def _explain(error: Exception, survey: Survey) -> LoadError:
     text = str(error)
-    if refused := re.search(r"GLOBAL (\S+)", text):
-        asked = (name for name in survey.names if name in (refused[1], f"builtins.{refused[1]}"))
-        name = next(asked, refused[1])
-        return _unknown(name, *survey.key_of(name))
+    refused = re.search(r"GLOBAL (\S+)", text)
+    if refused:
+        name = refused[1]
+        if f"builtins.{name}" in survey.names:  # torch's message leaves this module out
+            name = f"builtins.{name}"
+        return LoadError(
+            f"it asks for {name}, which is no spec, tensor or plain value, and could run code; "
+            "if you trust it, allow it with torch.serialization.add_safe_globals",
+            survey.key_of(name),
+        )
     if "map_location" in text or "restore data location" in text:
         return LoadError('its tensors are for a device that this machine lacks; pass device="cpu"')
     if isinstance(error, ValueError | TypeError):
@@ -92,38 +103,31 @@ def _explained(error: Exception, survey: Survey) -> LoadError:
     return LoadError(f"torch cannot read it: {detail or type(error).__name__}")
 
 
-def _unknown(name: str, *key: str) -> LoadError:
-    return LoadError(
-        f"it asks for {name}, which is no spec, tensor or plain value, and could run code; "
-        "if you trust it, allow it with torch.serialization.add_safe_globals",
-        key,
-    )
-
-
 class _Resolver:
     """Replaces the stand-ins in freshly loaded objects, in place wherever that is possible."""
 
     def __init__(
         self, device: torch.device | None, convert: Callable[[StandIn], Any] | None = None
     ) -> None:
-        #: Whether anything but TorchRL's specs has a device.
-        self.met_placed = False
+        #: Whether there was a tensor or a spec outside TorchRL's specs.
+        self.saw_device = False
         self._device = device
         self._convert = convert
-        self._done: dict[int, tuple[Any, Any]] = {}
+        #: By id, each original and what replaces it.
+        self._memo: dict[int, tuple[Any, Any]] = {}
 
     def resolve(self, value: Any) -> Any:
         if value is None or isinstance(value, int | float | str | bytes):
             return value
-        if id(value) not in self._done:
-            self._done[id(value)] = value, value  # for an object that holds itself
+        if id(value) not in self._memo:
+            self._memo[id(value)] = value, value  # for an object that holds itself
             try:
-                self._done[id(value)] = value, self._resolved(value)
+                self._memo[id(value)] = value, self._replace(value)
             except Exception as error:
                 raise located(error) from error.__cause__
-        return self._done[id(value)][1]
+        return self._memo[id(value)][1]
 
-    def _resolved(self, value: Any) -> Any:
+    def _replace(self, value: Any) -> Any:
         if isinstance(value, StandIn):
             if value.name in torchrl.KINDS and self._convert:
                 return self._convert(value)
@@ -134,17 +138,22 @@ class _Resolver:
         if isinstance(value, type) and issubclass(value, StandIn):
             raise LoadError(f"it holds {value.name} itself, which is code rather than data")
         if isinstance(value, tuple):
-            items = [self._part(position, item) for position, item in enumerate(value)]
-            return value if all(map(is_, items, value)) else getattr(value, "_make", tuple)(items)
+            items = [self._resolve_item(position, item) for position, item in enumerate(value)]
+            if all(map(is_, items, value)):
+                return value
+            return getattr(value, "_make", tuple)(items)  # a named tuple has `_make`
         if isinstance(value, list | dict):
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                value[key] = self._part(key, item)
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in list(pairs):
+                value[key] = self._resolve_item(key, item)
         if hasattr(value, "__dict__") and not isinstance(value, type | FunctionType):
             self.resolve(vars(value))
-        self.met_placed |= isinstance(value, Tensor | TensorSpec)
-        return value.to(self._device) if isinstance(value, TensorSpec) else value
+        self.saw_device |= isinstance(value, Tensor | TensorSpec)
+        if isinstance(value, TensorSpec):
+            return value.to(self._device)
+        return value
 
-    def _part(self, key: object, value: Any) -> Any:
+    def _resolve_item(self, key: object, value: Any) -> Any:
         try:
             return self.resolve(value)
         except LoadError as error:

@@ -16,7 +16,7 @@ _LOADING = threading.Lock()
 
 
 class StandIn:
-    """Keeps what a pickle gives it, and does nothing else."""
+    """Records the arguments and the state that a pickle gives it, and does nothing else."""
 
     name: ClassVar[str]
     arguments: tuple[Any, ...] = ()
@@ -42,26 +42,29 @@ def allowing(entries: Iterable[tuple[Any, str]]) -> Iterator[None]:
         before = serialization.get_safe_globals()
         added = [entry for entry in entries if entry not in before and entry[0] not in before]
         names = {name for _, name in added}
-        rivals = [entry for entry in before if _name(entry) in names]
-        # Of two entries for one name torch picks either. Leaving its context removes entries.
-        with serialization.safe_globals(rivals):
+        conflicting = [entry for entry in before if _dotted_name(entry) in names]
+        # Of two entries for one name torch picks either, so the user's are taken off for now.
+        # The only public way to remove an entry is to leave this context.
+        with serialization.safe_globals(conflicting):
             pass
         try:
             with serialization.safe_globals(list(added)):
                 yield
         finally:
-            serialization.add_safe_globals(rivals)
+            serialization.add_safe_globals(conflicting)
 
 
-def _name(entry: Any) -> str:
-    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+def _dotted_name(entry: Any) -> str:
+    if isinstance(entry, tuple):
+        return str(entry[1])
+    return f"{entry.__module__}.{entry.__qualname__}"
 
 
-# NumPy's numbers reach specs from Gymnasium, and checkpoints from any metric. Its own unpickling
-# also builds arrays of objects, so only the bytes of plain numbers are read here.
+# Specs made from Gymnasium's spaces hold NumPy numbers, and so do the metrics in checkpoints.
+# NumPy's unpickling can build arrays of any objects, so plain numbers are read here instead.
 
 
-def _numbers(dtype: Any, data: Any) -> np.ndarray[Any, Any]:
+def _read_numbers(dtype: Any, data: Any) -> np.ndarray[Any, Any]:
     match dtype:
         case StandIn(name="numpy.dtype", arguments=(str(code), *_), state=(_, str(order), *_)) if (
             re.fullmatch(r"[<>|=][biufc]\d\d?", order + code) and isinstance(data, bytes)
@@ -71,23 +74,20 @@ def _numbers(dtype: Any, data: Any) -> np.ndarray[Any, Any]:
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
-    (number,) = _numbers(dtype, data)
+    (number,) = _read_numbers(dtype, data)
     return number
 
 
 def as_ndarray(stored: StandIn) -> np.ndarray[Any, Any] | None:
-    """The array for which a stand-in stands, if it stands for one."""
+    """The NumPy array that a stand-in recorded, or `None` if it recorded something else."""
     if not stored.name.endswith("multiarray._reconstruct"):
         return None
-    _, shape, dtype, by_column, data = stored.state
-    numbers = _numbers(dtype, data)
-    if (
-        not isinstance(shape, tuple)
-        or set(map(type, shape)) - {int}
-        or math.prod(shape) != numbers.size
-    ):
+    _, shape, dtype, fortran_order, data = stored.state
+    numbers = _read_numbers(dtype, data)
+    is_shape = isinstance(shape, tuple) and all(type(size) is int for size in shape)
+    if not is_shape or math.prod(shape) != numbers.size:
         raise LoadError("a NumPy array in it is damaged")
-    return numbers.copy().reshape(shape, order="F" if by_column else "C")
+    return numbers.copy().reshape(shape, order="F" if fortran_order else "C")
 
 
 def _no_bytes() -> bytes:

@@ -16,6 +16,7 @@ from tensorspecs.files.limits import MAX_BRACKETS, MAX_VALUES
 _ATOMS = {"NONE", "NEWTRUE", "NEWFALSE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 _STRINGS = {"BINUNICODE", "SHORT_BINSTRING"}
 _EMPTY = {"EMPTY_LIST": "list", "EMPTY_DICT": "dict", "EMPTY_SET": "set"}
+#: How many objects each opcode takes from the stack; `None` is all since the last mark.
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "TUPLE": None}
 _FILLS = {"APPEND": 1, "APPENDS": None, "SETITEM": 2, "SETITEMS": None}
 
@@ -24,7 +25,7 @@ _ITERATING = re.compile(r"builtins\.\w+|collections\.\w+|torch\.Size")
 #: Classes that a pickler mentions but never calls, as a call allocates whatever it is asked to.
 _ALLOCATING = re.compile(r"torch\.[\w.]*(Tensor|Storage)")
 #: Attributes that lie between a container and its entries, and are no part of a user's key.
-_INNER = ("_specs", "entries")
+_HIDDEN_KEYS = ("_specs", "entries")
 
 
 @dataclass(slots=True)
@@ -33,25 +34,25 @@ class _Node:
 
     form: str
     value: Any = None
-    #: How many values it stands for, with every repeat spelled out.
-    weight: int = 1
+    #: The number of values in it, counting a shared object each time that it occurs.
+    size: int = 1
     depth: int = 0
     holds_tensors: bool = False
-    #: Whether the pickle has come back to it, after which a list or a dict must not grow.
-    recalled: bool = False
-    parts: list[tuple[object, "_Node"]] = field(default_factory=list)
+    #: Whether the pickle has referred to it again, after which a list or a dict must not grow.
+    is_shared: bool = False
+    children: list[tuple[object, "_Node"]] = field(default_factory=list)
 
-    def take(self, part: "_Node", key: object = None, deeper: int = 1) -> None:
-        self.parts.append((key, part))
-        self.weight += part.weight
-        self.depth = max(self.depth, part.depth + deeper)
-        self.holds_tensors |= part.holds_tensors
+    def add(self, child: "_Node", key: object = None, extra_depth: int = 1) -> None:
+        self.children.append((key, child))
+        self.size += child.size
+        self.depth = max(self.depth, child.depth + extra_depth)
+        self.holds_tensors |= child.holds_tensors
         if self.depth > MAX_BRACKETS:
             raise LoadError(f"it nests more than {MAX_BRACKETS} objects, which is the limit")
 
 
 class Survey:
-    """The outline of the next pickle in a stream.
+    """Walks the next pickle in a stream, and raises if loading it would be past the limits.
 
     Attributes:
         names: The dotted names of the classes and functions that it asks for.
@@ -74,7 +75,7 @@ class Survey:
             raise LoadError("its pickle is damaged or cut short") from error
 
     def key_of(self, name: str) -> Key:
-        """The place of the first object that asks for a name."""
+        """The key of the first object that asks for a name."""
         pending: list[tuple[Key, _Node]] = [((), self._root)]
         seen = set()
         while pending:
@@ -83,16 +84,18 @@ class Survey:
                 return key
             if id(node) not in seen:
                 seen.add(id(node))
-                for step, part in node.parts[::-1]:
-                    named = step is not None and step not in _INNER
-                    pending.append(((*key, str(step)) if named else key, part))
+                for step, child in node.children[::-1]:
+                    if step is None or step in _HIDDEN_KEYS:
+                        pending.append((key, child))
+                    else:
+                        pending.append(((*key, str(step)), child))
         return ()
 
     def _step(self, code: str, argument: Any) -> None:
         if code in ("BINPUT", "LONG_BINPUT"):
             self._memo[argument] = self._stack[-1]
         elif code in ("BINGET", "LONG_BINGET"):
-            self._recall(self._memo[argument])
+            self._push_from_memo(self._memo[argument])
         elif code in _ATOMS:
             self._stack.append(_Node("atom", argument))
         elif code in _STRINGS:
@@ -104,13 +107,14 @@ class Survey:
             self._stack = []
         elif code in _TUPLES:
             node = _Node("tuple")
-            for part in self._pop(_TUPLES[code]):
-                node.take(part)
+            for child in self._pop(_TUPLES[code]):
+                node.add(child)
             self._stack.append(node)
         elif code in _FILLS:
-            self._fill(self._pop(_FILLS[code]), keyed=code.startswith("SETITEM"))
+            self._fill(self._pop(_FILLS[code]), is_dict=code.startswith("SETITEM"))
         elif code == "GLOBAL":
-            self.names.add(name := argument.replace(" ", ".").replace("__builtin__.", "builtins."))
+            name = argument.replace(" ", ".").replace("__builtin__.", "builtins.")
+            self.names.add(name)
             self._stack.append(_Node("name", name))
         elif code in ("REDUCE", "NEWOBJ"):
             self._call(*self._pop(2))
@@ -133,52 +137,52 @@ class Survey:
             return taken
         return [self._stack.pop() for _ in range(count)][::-1]
 
-    def _recall(self, node: _Node) -> None:
-        node.recalled = True
+    def _push_from_memo(self, node: _Node) -> None:
+        node.is_shared = True
         self._stack.append(node)
-        self._repeated += node.weight
+        self._repeated += node.size
         if self._repeated > MAX_VALUES:
             raise LoadError(f"it repeats more than {MAX_VALUES:,} values, which is the limit")
 
-    def _fill(self, items: list[_Node], keyed: bool) -> None:
-        holder = self._stack[-1]
-        if holder.recalled:
+    def _fill(self, items: list[_Node], is_dict: bool) -> None:
+        container = self._stack[-1]
+        if container.is_shared:
             raise LoadError("a list or a dict in it holds itself")
-        if not keyed:
+        if not is_dict:
             for item in items:
-                holder.take(item, len(holder.parts))
+                container.add(item, len(container.children))
             return
         for key, value in zip(items[::2], items[1::2], strict=True):
-            holder.take(key)
-            holder.take(value, key.value)
+            container.add(key)
+            container.add(value, key.value)
 
     def _call(self, callee: _Node, arguments: _Node) -> None:
         if callee.form != "name" or arguments.form != "tuple":
             raise LoadError("its pickle is damaged, or calls something that has no name")
         name = callee.value
-        if not _is_usual(name, arguments):
+        if not _is_cheap_call(name, arguments):
             raise LoadError(f"it calls {name} in a way that torch.save never does")
         result = _Node("object", name, holds_tensors=name.startswith("torch._utils."))
-        result.take(callee)
-        result.take(arguments, deeper=0)
+        result.add(callee)
+        result.add(arguments, extra_depth=0)
         self._stack.append(result)
 
     def _build(self, target: _Node, state: _Node) -> None:
         if state.holds_tensors and state.form != "dict":
             raise LoadError("it gives an object a state that is not safe to load")
-        target.take(state)
+        target.add(state)
         self._stack.append(target)
 
     def _storage(self, reference: _Node) -> None:
-        length = reference.parts[4][1].value
+        length = reference.children[4][1].value  # ("storage", type, key, location, length)
         if not (isinstance(length, int) and 0 <= length <= self._data_size):
             raise LoadError("a tensor in it claims more data than the file has")
         self._stack.append(_Node("object", holds_tensors=True))
 
 
-def _is_usual(name: str, arguments: _Node) -> bool:
+def _is_cheap_call(name: str, arguments: _Node) -> bool:
     """Whether a call does no more work than the size of its arguments suggests."""
-    given = [part.value for _, part in arguments.parts]
+    given = [child.value for _, child in arguments.children]
     if name == "builtins.bytearray":
         return given in ([], ["_codecs.encode"])
     if name == "_codecs.encode":

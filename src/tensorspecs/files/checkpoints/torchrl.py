@@ -16,6 +16,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.shapes import as_int
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints.stand_ins import StandIn, stand_in
+from tensorspecs.files.declaration import fields_of, from_state, state_of
 from tensorspecs.files.errors import LoadError, brief, located
 from tensorspecs.files.limits import MAX_BYTES, MAX_LEVELS
 
@@ -46,8 +47,8 @@ STAND_INS = [
     stand_in(name) for name in (*KINDS, *[f"{_MODULE}.{box}" for box in _BOXES], "builtins.getattr")
 ]
 
-#: The fields that TorchRL keeps as we do, by our name. Old releases lack some.
-_SHARED = {
+#: Our fields that are copied as they are, and TorchRL's attribute for each. Old releases lack some.
+_ATTRIBUTES = {
     "shape": "shape",
     "dtype": "dtype",
     "mask": "mask",
@@ -58,17 +59,17 @@ _SHARED = {
     "batched": "batched",
     "feature_dims": "feature_dims",
 }
-#: What a spec costs, in the unit of one stored value.
+#: What one spec takes from the budget, in which one element of a tensor costs 1.
 _SPEC_COST = 128
 
 
 class Converter:
-    """Turns the stand-ins of one file into specs. What was one object stays one.
+    """Turns the stand-ins of one file into specs. A spec that occurs twice is converted once.
 
     Args:
         device: Replaces the stored devices.
         file_size: Bounds the work, as a small file can refer to its parts any number of times.
-        resolve: Replaces the stand-ins in a payload.
+        resolve: Replaces the stand-ins in non-tensor data.
     """
 
     def __init__(
@@ -76,50 +77,51 @@ class Converter:
     ) -> None:
         self._device, self._resolve = device, resolve
         self._budget = MAX_BYTES + file_size
-        self._done: dict[int, tuple[StandIn, TensorSpec, int]] = {}
+        #: By id, each stand-in with its spec and its cost.
+        self._memo: dict[int, tuple[StandIn, TensorSpec, int]] = {}
 
-    def spec(self, stored: Any, level: int = 0) -> Any:
+    def spec(self, stored: Any, depth: int = 0) -> Any:
         """The spec for a stand-in."""
         if not (isinstance(stored, StandIn) and stored.name in KINDS):
             raise LoadError(f"expected one of TorchRL's specs, got {brief(stored)}")
-        if level >= MAX_LEVELS:
+        if depth >= MAX_LEVELS:
             raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
-        if id(stored) in self._done:
-            self._spend(self._done[id(stored)][2])
-        else:
-            before = self._budget
-            self._spend(_SPEC_COST)
-            spec = self._convert(KINDS[stored.name], stored, level + 1)
-            self._done[id(stored)] = stored, spec, before - self._budget
-        return self._done[id(stored)][1]
+        if id(stored) in self._memo:
+            _, spec, cost = self._memo[id(stored)]
+            self._spend(cost)
+            return spec
+        budget_before = self._budget
+        self._spend(_SPEC_COST)
+        spec = self._convert(KINDS[stored.name], stored, depth + 1)
+        self._memo[id(stored)] = stored, spec, budget_before - self._budget
+        return spec
 
-    def _convert(self, kind: type[TensorSpec], stored: StandIn, level: int) -> TensorSpec:
+    def _convert(self, kind: type[TensorSpec], stored: StandIn, depth: int) -> TensorSpec:
         if kind is containers.Composite:
-            return self._composite(stored, level)
+            return self._composite(stored, depth)
         if kind is containers.Choice:
-            choices = [
-                self._child(i, choice, level)
-                if isinstance(choice, StandIn)
-                else self._resolve(choice)
-                for i, choice in enumerate(_get(stored, "_choices", list))
-            ]
+            choices = []
+            for position, choice in enumerate(_get(stored, "_choices", list)):
+                if isinstance(choice, StandIn):
+                    choices.append(self._child(position, choice, depth))
+                else:
+                    choices.append(self._resolve(choice))
             return containers.Choice(choices).to(self._device)
         if kind in (containers.Stacked, containers.StackedComposite):
-            members = [
-                self._child(*member, level) for member in enumerate(_get(stored, "_specs", list))
-            ]
-            return kind._from_state({"members": members, "dim": _get(stored, "dim", int)})
-        return kind._from_state(self._leaf(kind, stored))
+            stacked = enumerate(_get(stored, "_specs", list))
+            members = [self._child(position, member, depth) for position, member in stacked]
+            return from_state(kind, {"members": members, "dim": _get(stored, "dim", int)})
+        return from_state(kind, self._leaf(kind, stored))
 
-    def _child(self, key: object, stored: Any, level: int) -> Any:
+    def _child(self, key: object, stored: Any, depth: int) -> Any:
         try:
-            return self.spec(stored, level)
+            return self.spec(stored, depth)
         except Exception as error:
             raise located(error, str(key)) from error.__cause__
 
-    def _composite(self, stored: StandIn, level: int) -> TensorSpec:
+    def _composite(self, stored: StandIn, depth: int) -> TensorSpec:
         entries = {
-            name: None if entry is None else self._child(name, entry, level)
+            name: None if entry is None else self._child(name, entry, depth)
             for name, entry in _get(stored, "_specs", dict).items()
         }
         state = stored.state
@@ -132,20 +134,20 @@ class Converter:
             names=state.get("_td_dim_names"),
         )
         if state.get("_is_locked") is True or state.get("_locked") is True:
-            spec.lock_(recurse=False)._link()
+            return from_state(containers.Composite, state_of(spec) | {"locked": True})
         return spec
 
     def _leaf(self, kind: type[TensorSpec], stored: StandIn) -> dict[str, Any]:
         shape, state = _get(stored, "shape", tuple), stored.state
         values = {
             ours: state[theirs]
-            for ours, theirs in _SHARED.items()
-            if ours in kind._fields and state.get(theirs) is not None
+            for ours, theirs in _ATTRIBUTES.items()
+            if ours in fields_of(kind) and state.get(theirs) is not None
         }
         values["device"] = self._device_of(stored)
         if "mask" in values:
-            values["mask"] = self._tensor(_get(stored, "mask", Tensor), whole_rows=True)
-        if "scalar" in kind._fields:
+            values["mask"] = self._tensor(_get(stored, "mask", Tensor), full_last_dim=True)
+        if "scalar" in fields_of(kind):
             values["scalar"] = not shape
         if kind is kinds.Bounded:
             for end in ("low", "high"):
@@ -164,14 +166,13 @@ class Converter:
     def _device_of(self, stored: StandIn) -> Any:
         return self._device or stored.state.get("_device", stored.state.get("device"))
 
-    def _tensor(self, x: Tensor, whole_rows: bool = False) -> Tensor:
-        """The tensor on the host, once the file has been charged for the copy that a spec makes."""
+    def _tensor(self, x: Tensor, full_last_dim: bool = False) -> Tensor:
+        """Move a tensor to the CPU, and charge the budget for the copy that a spec will make."""
         if x.is_meta:
             raise LoadError("its tensors were on the meta device, and so have no values")
-        copied = [
-            size if step else min(size, 1) for size, step in zip(x.shape, x.stride(), strict=True)
-        ]
-        if whole_rows:
+        # A spec stores an expanded dim, whose stride is 0, only once.
+        copied = [n if stride else min(n, 1) for n, stride in zip(x.shape, x.stride(), strict=True)]
+        if full_last_dim:
             copied[-1:] = x.shape[-1:]
         self._spend(math.prod(copied))
         return x.to(HOST)
@@ -182,10 +183,12 @@ class Converter:
             raise LoadError("its specs stand for far more data than the file has")
 
 
-def _get(stored: Any, name: str, form: Any) -> Any:
-    state = stored.state if isinstance(stored, StandIn) else None
-    value = state.get(name) if isinstance(state, dict) else None
-    if not isinstance(value, form):
+def _get(stored: Any, name: str, expected_type: Any) -> Any:
+    """An attribute of a pickled object, checked for its type."""
+    value = None
+    if isinstance(stored, StandIn) and isinstance(stored.state, dict):
+        value = stored.state.get(name)
+    if not isinstance(value, expected_type):
         cause = f"TorchRL 0.4 to 0.15 would not have saved {brief(value)} here"
         raise LoadError(cause, field=name.lstrip("_"))
     return value
