@@ -291,6 +291,14 @@ def test_the_integers_next_to_either_bound_of_a_huge_range_are_drawn():
         assert seen.min() > 0.05
 
 
+@pytest.mark.parametrize("params", [(0, 0), (3, 3), (-21, 0), (0, 10), (1e4, 2)])
+def test_the_entropy_of_a_huge_range_agrees_with_its_samples(params):
+    spec = ts.Bounded(-(2**62), 2**62, (), dtype=torch.int64)
+    policy = ts.distribution(spec, torch.tensor(params, dtype=F64))
+    estimate = -policy.log_prob(policy.sample((40_000,))).mean()
+    assert policy.entropy().item() == pytest.approx(estimate.item(), rel=0.02, abs=0.02)
+
+
 def log_masses_of_all(count, loc, log_scale):
     """The log-probabilities of the integers of a closed range."""
     below = np.arange(1, count)
@@ -321,6 +329,21 @@ def test_the_entropy_and_kl_of_integers_and_their_gradients(count, tolerance, rn
         for got, unit, step in zip(gradients[i], units, np.diag(units) * 1e-3, strict=True):
             change = entropy_and_kl(row + step, other) - entropy_and_kl(row - step, other)
             assert got * unit == pytest.approx(change / 2e-3, abs=10 * tolerance), row
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("low", "high"), [(0, INF), (-INF, 7), (-INF, INF)])
+def test_the_entropy_and_kl_of_an_open_range_of_integers(low, high, dtype, rng):
+    spec = ts.Bounded(low, high, (), dtype=dtype)
+    rows = [[rng.uniform(-30, 30), rng.uniform(-10, 5)] for _ in range(30)]
+    params = torch.tensor(rows, dtype=F64, requires_grad=True)
+    p, q = ts.distribution(spec, params), ts.distribution(spec, torch.tensor([1, 4], dtype=F64))
+    values = torch.arange(max(low, -1500), min(high, 1500) + 1)[:, None]
+    log_p, log_q = p.log_prob(values), q.log_prob(values)  # held to mpmath above
+    for got, terms in [(p.entropy(), -log_p), (kl_divergence(p, q), log_p - log_q)]:
+        want = (log_p.exp() * terms).sum(0)
+        torch.testing.assert_close(got, want, atol=2e-3, rtol=0)
+        torch.testing.assert_close(gradient(got, params), gradient(want, params), atol=0.01, rtol=0)
 
 
 def log_beta(alpha):
