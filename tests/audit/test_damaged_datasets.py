@@ -15,7 +15,7 @@ import pytest
 import torch
 from audit.recording import record
 from safetensors.torch import save_file
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch_formats import LOADS_UNZIPPED
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
@@ -108,6 +108,12 @@ def test_two_archives_saved_to_one_open_file(save):
     assert "outside its archive" in reason("a")
 
 
+def test_a_smaller_tensordict_saved_over_a_memmap_folder():
+    make("memmap")
+    TensorDict(x=torch.zeros(30, 3), batch_size=30).memmap("memmap")
+    assert reason("memmap").startswith("x has 120 bytes behind its data")
+
+
 def test_an_array_behind_another_inside_a_npz():
     np.save("x.npy", X)
     with zipfile.ZipFile("a.npz", "w") as archive:
@@ -125,6 +131,12 @@ def test_one_name_for_two_arrays():
     assert "stored twice" in reason("a.pt", ts.Composite({"1": ROW}))
     np.savez("flat.npz", **{"a/x": X + 9, "a.x": X})
     assert "a.x is stored twice" in str(ts.check_dataset("flat.npz", ts.Composite(a=SPEC)))
+
+
+def test_a_lazy_stack_with_a_key_in_only_some_rows():
+    rows = [TensorDict(x=torch.zeros(3)), TensorDict(x=torch.zeros(3), y=torch.ones(3))]
+    torch.save(lazy_stack(rows), "a.pt")
+    assert "lazy stack" in reason("a.pt")
 
 
 # Checksums

@@ -180,7 +180,7 @@ def test_objects_are_never_unpickled(name):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.pt", "memmap"])
+@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.pt", "stack.pt", "memmap"])
 def test_strings_are_checked(name):
     words = ["go", "stop", "é"]
     if name == "a.npz":
@@ -190,6 +190,8 @@ def test_strings_are_checked(name):
             file["word"] = words
     elif name == "a.pt":
         torch.save({"word": words}, name)
+    elif name == "stack.pt":
+        torch.save({"word": NonTensorStack(*words)}, name)
     else:
         TensorDict(word=NonTensorStack(*words), batch_size=3).memmap(name)
     report = ts.check_dataset(name, ts.Composite(word=ts.Text(3, charset="gostpé")))

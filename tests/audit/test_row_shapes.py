@@ -61,7 +61,7 @@ KINDS = [*TENSOR_KINDS, "Stacked", "StackedComposite", "Choice", "Sequence", "On
 
 
 @given(specs([*KINDS, "Composite", "Tuple"], depth=2), st.integers(0, 2))
-def test_data_passes_with_just_its_own_batch_dims(spec, ndim):
+def test_data_passes_with_just_the_batch_dims_that_it_has(spec, ndim):
     spec = ts.Composite(x=spec)
     torch.save(plain(spec.rand((3, 2)[:ndim])), "a.pt")
     verdicts = [ts.check_dataset("a.pt", spec, batch_dims=dims) for dims in range(3)]

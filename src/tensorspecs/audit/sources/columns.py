@@ -164,7 +164,8 @@ def require_size(size: int, needed: int) -> None:
         raise DataError(f"is truncated: it has {size} of {needed} bytes")
     if size > needed:
         raise DataError(
-            f"has {size - needed} bytes behind its data, as when a file is saved to twice"
+            f"has {size - needed} bytes behind its data, as when a file is saved to twice; "
+            "save each array to a new path"
         )
 
 

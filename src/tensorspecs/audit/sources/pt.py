@@ -22,6 +22,8 @@ from tensorspecs.audit.sources.columns import (
 )
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes, open_zip, zip_names
 from tensorspecs.audit.sources.source import ArraySource, Measure, Span
+from tensorspecs.core.trees import is_non_tensor, is_ragged
+from tensorspecs.kinds.non_tensor import payloads
 
 #: The format from before torch 1.6 is no archive, and starts with a pickle of this number.
 OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -81,6 +83,13 @@ def _tree(data: Any) -> Tree:
         if data.is_nested or data.layout != torch.strided or data.is_meta:
             return Broken("is a nested, sparse or meta tensor; save a dense one")
         return in_memory(data.detach())
+    if is_non_tensor(data):  # a batch of them would pass for an empty mapping
+        items = list(payloads(data))
+        if all(isinstance(item, str) for item in items):
+            return in_memory(np.array(items, dtype=object).reshape(data.shape))
+        return Objects("holds Python objects, not a tensor", tuple(data.shape))
+    if is_ragged(data):  # as a mapping, it hides the keys that only some members have
+        return Broken("is a lazy stack whose members differ; save each by itself")
     if isinstance(data, Mapping):
         return Group((str(name), partial(_tree, part)) for name, part in data.items())
     if not isinstance(data, list | tuple):
