@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -193,6 +194,7 @@ def replace(file):
 @pytest.mark.parametrize("name", [*WRITERS, *STORAGES])
 def test_a_file_that_changes_during_the_check(name):
     path, spec, file = make(name)
+    time.sleep(0.02)  # the clock of a file system may tick only every 10 ms
     with ThreadPoolExecutor(1) as pool:
         for change, executor in [(rewrite, None), (replace, pool), (Path.unlink, None)]:
 
