@@ -118,29 +118,36 @@ def _process_pool(workers: int, modules: list[str]) -> Iterator[Executor]:
     """A pool whose workers are ended at once when the command is, as by Ctrl-C."""
     context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
     others = set(multiprocessing.active_children())
-    pool = _QuietPool(workers, context, _start_worker, (modules,))
-    try:
-        yield pool
-        pool.shutdown()
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()
-        raise
+    with _QuietPool(workers, context, _start_worker, (modules,)) as pool:
+        try:
+            yield pool
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
 
 
 class _QuietPool(ProcessPoolExecutor):
-    """Its workers never get the terminal's Ctrl-C, on which each would print a traceback."""
+    """A pool that prints no traceback when Ctrl-C is pressed and its workers are killed."""
 
     def submit(self, *args: Any, **kwargs: Any) -> Any:
-        if sys.platform == "win32":
-            return super().submit(*args, **kwargs)
-        # Workers start here and inherit the mask, which covers the seconds of importing torch.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            return super().submit(*args, **kwargs)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _interrupts_blocked():  # workers start here, and inherit this before importing torch
+            future: Any = super().submit(*args, **kwargs)
+        # Python 3.11 fails on a cancelled future when it finds its workers dead.
+        future.cancel = lambda: False
+        return future
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _start_worker(modules: list[str]) -> None:
