@@ -10,6 +10,7 @@ nav:
   - Policies: policies.md
   - Gymnasium, dm_env, PettingZoo: gymnasium.md
   - Migrating from TorchRL: torchrl.md
+  - A kind of your own: custom_kinds.md
   - Performance: performance.md
   - Architecture: architecture.md
   - API reference: api.md

@@ -11,7 +11,11 @@ from pathlib import Path
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".legacy", ".testing", ".interop.torchrl"]
 DECLARATIONS = ("Param", "Static")  # only building these is public
-HOOKS = ("_rand", "_faults", "_project", "_validate", "_param")
+HOOKS = (
+    *("_rand", "_faults", "_project", "_validate", "_param", "_enclosing_box"),
+    *("_feature_dim", "_to_features", "_from_features", "_to_unit", "_from_unit"),
+    *("_param_dim", "_distribution"),
+)
 
 
 def signature(function):
@@ -56,6 +60,18 @@ def surface():
 
 def test_the_public_surface_is_on_record():
     assert list(surface()) == RECORD.read_text().splitlines()
+
+
+def test_classes_and_functions_stay_where_released_pickles_name_them():
+    for line in RECORD.with_name("pickled_names.txt").read_text().splitlines():
+        module, name = line.split()
+        assert getattr(importlib.import_module(module), name).__name__ == name
+
+
+def test_no_public_class_is_more_than_five_of_ours_deep():
+    library = importlib.import_module("tensorspecs")
+    for cls in filter(inspect.isclass, (getattr(library, name) for name in library.__all__)):
+        assert sum(base.__module__.startswith("tensorspecs") for base in cls.__mro__) <= 5, cls
 
 
 if __name__ == "__main__":

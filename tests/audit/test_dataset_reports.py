@@ -24,7 +24,7 @@ from tensorspecs.audit.sources import find_source
 from tensorspecs.audit.sources import source as sources
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.tally import Place, Tally
-from tensorspecs.core.trees import plain
+from tensorspecs.core.nested import plain
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
 
 SPEC = ts.Composite(pos=ts.Bounded(-1, [1, 2, 3]), move=ts.Categorical(4))

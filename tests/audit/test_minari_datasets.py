@@ -14,7 +14,7 @@ import tensorspecs as ts
 from tensorspecs.audit import chunks
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.minari import Minari
-from tensorspecs.core.trees import is_non_tensor
+from tensorspecs.core.nested import is_non_tensor
 
 storages = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 

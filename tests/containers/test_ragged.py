@@ -21,7 +21,7 @@ def leaves(spec, value, key=()):
     if isinstance(value, torch.Tensor) and not value.is_nested:
         return {key: (value.dtype, value.shape, value.tolist())}
     if isinstance(spec, ts.Stacked | ts.StackedComposite):
-        parts = enumerate(zip(spec.members, spec._parts(value), strict=True))
+        parts = enumerate(zip(spec.members, spec._member_values(value), strict=True))
     else:
         parts = ((name, (part, value[name])) for name, part in spec._entries().items())
     return {k: x for name, pair in parts for k, x in leaves(*pair, (*key, name)).items()}

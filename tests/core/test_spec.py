@@ -100,3 +100,39 @@ def test_counts_are_exact_python_ints():
     assert ts.MultiOneHot([10] * 30).cardinality() == 10**30
     assert ts.Bounded([0, 5], 6, dtype=torch.int8).cardinality() == 14
     assert ts.Composite(a=ts.Binary(2000), b=ts.Unbounded()).cardinality() == math.inf
+
+
+@pytest.mark.parametrize("width", [1, 3, 17, 64])
+@pytest.mark.parametrize("row", [0, 2**15, -2, -1])
+def test_one_bad_row_of_a_large_batch_is_found(width, row):
+    spec = ts.Bounded(0, torch.arange(1.0, width + 2))
+    value = torch.zeros(2**16 + 3, width + 1)
+    assert spec.is_in(value)
+    value[row, 0] = 1.5
+    assert not spec.is_in(value)
+
+
+def test_a_new_mask_is_seen_by_is_in():
+    spec, x = ts.Categorical(3), torch.tensor(1)
+    assert spec.is_in(x)
+    spec.update_mask([1, 0, 1])
+    assert not spec.is_in(x)
+    assert spec.project(x) == 0  # of two that are equally near, the lower
+
+
+def test_equal_specs_never_compare_unequal_for_their_depth():
+    def deep():
+        spec = ts.Categorical(3)
+        for _ in range(400):
+            spec = ts.Composite(a=spec)
+        return spec
+
+    with pytest.raises(RecursionError):
+        assert deep() == deep()
+
+
+def test_strict_reports_infinity_under_an_open_bound():
+    spec, x = ts.Bounded(0, math.inf, (2,)), torch.tensor([-math.inf, math.inf])
+    assert [v.reason for v in spec.check(x).violations] == ["is below 0.0"]
+    strict = spec.check(x, strict=True).violations
+    assert [(v.reason, *v.index) for v in strict] == [("is below 0.0", 0), ("is not finite", 1)]

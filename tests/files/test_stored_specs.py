@@ -211,7 +211,7 @@ def test_pickles_keep_what_json_refuses():
         assert_same(pickle.loads(pickle.dumps(spec)), spec)
 
 
-@pytest.mark.parametrize("name", ["rand", "shape", "_mask", "_edits", "__class__", 3])
+@pytest.mark.parametrize("name", ["rand", "shape", "_stored_mask", "_edits", "__class__", 3])
 def test_a_pickle_cannot_replace_a_method_or_checked_state(name):
     restore, (*call, _) = ts.Binary(2).__reduce__()
     with pytest.raises(ts.SpecError, match="may not replace its attribute"):

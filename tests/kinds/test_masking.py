@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tensorspecs as ts
-from tensorspecs.kinds.masking import Groups, HostRanks, Ranks
+from tensorspecs.supports.masking import Groups, HostRanks, Ranks
 from tensorspecs.testing import masks
 
 nvecs = st.lists(st.integers(1, 6), min_size=1, max_size=3)

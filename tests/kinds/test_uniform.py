@@ -8,7 +8,7 @@ from scipy import stats
 
 import tensorspecs as ts
 from tensorspecs.core.dtypes import RANGES
-from tensorspecs.kinds import uniform
+from tensorspecs.supports import uniform
 
 DRAWS = 20_000
 

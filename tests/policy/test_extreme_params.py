@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import tensorspecs as ts
 from tensorspecs.core.errors import SpecError
-from tensorspecs.policy.heads.categorical import inverse_cdf
+from tensorspecs.distributions.categorical import inverse_cdf
 
 INF, NAN = math.inf, math.nan
 

@@ -43,6 +43,10 @@ def test_unusual_spec_obeys_the_laws(name):
 
 
 class Even(ts.Leaf):
+    def _validate(self):
+        if self.dtype is torch.bool:
+            raise ts.SpecError("a bool cannot hold even numbers")
+
     def _rand(self, size, generator):
         return (2 * torch.randint(50, size, generator=generator)).to(self.dtype)
 
@@ -64,8 +68,8 @@ class Unseeded(Even):
 
 
 class Credulous(Even):
-    def _shortcut(self):
-        return lambda x: True
+    def is_in(self, val, mask=None):
+        return True
 
 
 class Distant(Even):
@@ -73,7 +77,68 @@ class Distant(Even):
         return torch.where(x % 2 == 0, x, 0).to(self.dtype)
 
 
-@pytest.mark.parametrize(("kind", "law"), [(Odd, 1), (Unseeded, 1), (Credulous, 2), (Distant, 3)])
+class Forgetful(Even):
+    def clone(self):
+        return super().clone().to(torch.int32)
+
+
+class Rigid(Even):
+    def unflatten(self, dim, sizes):
+        return self
+
+
+class Misshapen(Even):
+    def to(self, *args, **options):
+        spec = super().to(*args, **options)
+        return spec.unsqueeze(0) if spec.dtype is torch.int16 else spec
+
+
+class Homebound(Even):
+    def to(self, *args, **options):
+        spec = super().to(*args, **options)
+        return self if spec.device.type == "cuda" else spec
+
+
+class Truncating(Even):
+    def encode(self, val, **options):
+        return torch.as_tensor(val).to(self.dtype)
+
+
+class Miscounted(Even):
+    def cardinality(self):
+        return 3
+
+    def enumerate(self, use_mask=False):
+        return self.zero((2,))
+
+
+class Bulky(Even):
+    def expand(self, *shape):
+        spec = super().expand(*shape)
+        spec.row_labels = "x" * min(spec.shape[0], 10_000)
+        return spec
+
+
+BROKEN = [
+    (Odd, 1),
+    (Unseeded, 1),
+    (Credulous, 2),
+    (Distant, 3),
+    (Forgetful, 4),
+    (Rigid, 5),
+    (Misshapen, 6),
+    (Homebound, 7),
+    (Truncating, 8),
+    (Miscounted, 9),
+    (Bulky, 10),
+]
+
+
+def test_the_kind_that_the_broken_ones_derive_from_is_sound():
+    check_laws(Even((40,), dtype=torch.int64))
+
+
+@pytest.mark.parametrize(("kind", "law"), BROKEN)
 def test_a_broken_kind_is_caught(kind, law):
     with pytest.raises(AssertionError, match=f"breaks law {law} "):
         check_laws(kind((40,), dtype=torch.int64))

@@ -1,4 +1,4 @@
-"""Whether the values that one leaf allows are all allowed by another.
+"""Whether the values that one spec without entries allows are all allowed by another.
 
 Shape and dtype are left to the caller. Every answer errs towards no.
 """
@@ -15,125 +15,117 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.printing import kind_of
-from tensorspecs.kinds import Binary, Bounded, OneHot, Simplex, Text, Unbounded
-from tensorspecs.kinds.discrete import Discrete
-from tensorspecs.kinds.indexed import Indexed
-from tensorspecs.kinds.non_tensor import NonTensor, Opaque
-
-
-def kind_keeps(a: Any, b: Any) -> bool:
-    """Whether the values of `a` suit `b`, which is of another kind."""
-    if type(b) is NonTensor:
-        return isinstance(a, Opaque)
-    if not isinstance(a, Leaf):
-        return False
-    if isinstance(b, Unbounded):
-        return True
-    if isinstance(b, Simplex):
-        return kind_of(a) == "OneHot"
-    if isinstance(b, Indexed):
-        whole = isinstance(a, Discrete) or not a.dtype.is_floating_point
-        return whole and b._mask is None and _range_fits(a, b)
-    return isinstance(b, Bounded) and _range_fits(a, b)
-
-
-def field_keeps(name: str, a: Any, b: Any) -> bool:
-    """Whether the change of one field between two specs of a kind leaves all values valid."""
-    for kinds, names, rule in _RULES:
-        if isinstance(a, kinds) and name in names:
-            return rule(a, b)
-    if isinstance(a, Text) and name in _TEXT_RULES:
-        return bool(_TEXT_RULES[name](getattr(a, name), getattr(b, name)))
-    return type(a) is NonTensor
-
-
-def _range(spec: Any) -> tuple[Any, Any] | None:
-    """The least and the greatest value of each element, if the kind has such."""
-    if isinstance(spec, Indexed):
-        return spec._ends(HOST)
-    if isinstance(spec, OneHot):
-        return 0, 1
-    if isinstance(spec, Simplex):
-        return 0, math.inf  # a weight may pass 1 by the tolerance of the sum
-    if isinstance(spec, Bounded) or (isinstance(spec, Unbounded) and spec.domain == "discrete"):
-        return spec._bounds(HOST)
-    return None
-
-
-def _at_most(x: Any, y: Any) -> bool:
-    exact = [
-        widen(v) if isinstance(v, Tensor) else torch.tensor(v, dtype=_WIDEST[type(v)], device=HOST)
-        for v in (x, y)
-    ]
-    work = torch.float64 if any(v.is_floating_point() for v in exact) else torch.int64
-    try:
-        return bool((exact[0].to(work) <= exact[1].to(work)).all())
-    except RuntimeError:  # the shapes differ too, so the elements do not pair up
-        return False
-
-
-_WIDEST = {int: torch.int64, bool: torch.int64, float: torch.float64}
-
-
-def _range_fits(a: Any, b: Any) -> bool:
-    inner, outer = _range(a), _range(b)
-    if inner is None or outer is None:
-        return False
-    return _at_most(outer[0], inner[0]) and _at_most(inner[1], outer[1])
-
-
-def _categories_fit(a: Indexed, b: Indexed) -> bool:
-    return _range_fits(a, b) and _mask_fits(a, b)
-
-
-def _mask_fits(a: Discrete, b: Discrete) -> bool:
-    """Whether the mask of `b` allows each category of `a` that it has a flag for."""
-    if b._mask is None:
-        return True
-    if b._mask.is_meta or (a._mask is not None and a._mask.is_meta):
-        return False
-    try:
-        ours, theirs = _shared_columns(a, b)
-    except (SpecError, ValueError, RuntimeError):  # the groups do not pair up
-        return False
-    allowed = True if a._mask is None else a._param("mask", HOST)[..., ours]
-    return _at_most(allowed, b._param("mask", HOST)[..., theirs])
-
-
-def _shared_columns(a: Any, b: Any) -> tuple[list[int], list[int]]:
-    """Where the masks of the two specs have the flags of the categories that both have."""
-    if a._event_dims != b._event_dims:
-        raise SpecError("one spec has groups and the other has none")
-    ours, theirs, at_a, at_b = list[int](), list[int](), 0, 0
-    for (first_a, n_a), (first_b, n_b) in zip(_groups(a), _groups(b), strict=True):
-        shared = range(max(first_a, first_b), min(first_a + n_a, first_b + n_b))
-        ours += [at_a + category - first_a for category in shared]
-        theirs += [at_b + category - first_b for category in shared]
-        at_a, at_b = at_a + n_a, at_b + n_b
-    return ours, theirs
-
-
-def _groups(spec: Discrete) -> list[tuple[int, int]]:
-    """The first category and the number of categories of each run of flags in a mask."""
-    if isinstance(spec, OneHot | Binary):  # their flags go by position, whatever `start` is
-        return [(0, spec._mask_tail()[-1])]
-    assert isinstance(spec, Indexed)
-    sizes = spec._group_sizes()
-    firsts = torch.as_tensor(spec._first(HOST), device=HOST).expand(len(sizes))
-    return list(zip(firsts.tolist(), sizes, strict=True))
-
-
-_RULES: list[tuple[Any, tuple[str, ...], Callable[[Any, Any], bool]]] = [
-    (Bounded, ("low",), lambda a, b: _at_most(b._low, a._low)),
-    (Bounded, ("high",), lambda a, b: _at_most(a._high, b._high)),
-    (Discrete, ("mask",), _mask_fits),
-    (Indexed, ("n", "nvec", "start", "provisional_n", "scalar"), _categories_fit),
-    (OneHot, ("start", "use_register", "registered"), lambda a, b: True),
-]
+from tensorspecs.core.overrides import has_new_rules
+from tensorspecs.core.support import Envelope, Support
+from tensorspecs.kinds import Bounded, MultiOneHot, OneHot, Simplex, Text, Unbounded
+from tensorspecs.kinds.non_tensor import NonTensor, PythonData
+from tensorspecs.supports.numbers import Bits, Numbers
 
 _TEXT_RULES: dict[str, Callable[[Any, Any], object]] = {
     "max_length": operator.le,
     "min_length": operator.ge,
     "charset": lambda old, new: set(old) <= set(new),
 }
+
+
+def kind_fits(a: Any, b: Any) -> bool:
+    """Whether the values of `a` suit `b`, which is of another kind."""
+    if type(b) is NonTensor:
+        return isinstance(a, PythonData)
+    if not (isinstance(a, Leaf) and isinstance(b, Leaf)) or has_new_rules(b):
+        return False
+    if isinstance(b, Unbounded):
+        return True
+    if isinstance(b, Simplex):
+        return isinstance(a, OneHot) and not (isinstance(a, MultiOneHot) or has_new_rules(a))
+    if _has_meta_mask(a) or _has_meta_mask(b):
+        return False
+    inner, outer = a._support(HOST).envelope(), b._support(HOST).envelope()
+    if inner is None or outer is None or not (inner.certain and outer.exact) or inner.has_nan:
+        return False
+    if isinstance(a, Simplex):  # a weight may pass 1 by the tolerance of the sum
+        inner = inner._replace(high=math.inf)
+    return (inner.integers or not outer.integers) and _lies_within(inner, outer)
+
+
+def field_fits(name: str, a: Any, b: Any) -> bool:
+    """Whether the change of one field between two specs of a kind leaves all values valid."""
+    if has_new_rules(a):
+        return False
+    old, new = a._state()[name], b._state()[name]
+    if isinstance(a, Text) and name in _TEXT_RULES:
+        return bool(_TEXT_RULES[name](old, new))
+    if isinstance(a, Bounded) and name in ("low", "high"):
+        return _at_most(new, old) if name == "low" else _at_most(old, new)
+    if not isinstance(a, Leaf):
+        return type(a) is NonTensor
+    if _has_meta_mask(a) or _has_meta_mask(b):
+        return False
+    inner, outer = a._support(HOST), b._support(HOST)
+    if inner.categories is None:
+        return False
+    if name == "mask":
+        return _mask_fits(inner, outer)
+    if not isinstance(inner.categories, Numbers):  # the rest only says how `encode` reads data
+        return name in ("start", "use_register", "registered")
+    return (
+        name in ("n", "nvec", "start", "provisional_n", "scalar")
+        and _lies_within(inner.categories.envelope(), outer.categories.envelope())
+        and _mask_fits(inner, outer)
+    )
+
+
+def _has_meta_mask(spec: Leaf) -> bool:
+    """Whether the spec has a mask whose values cannot be known."""
+    return bool(getattr(spec._state().get("mask"), "is_meta", False))
+
+
+def _lies_within(inner: Envelope, outer: Envelope) -> bool:
+    return _at_most(outer.low, inner.low) and _at_most(inner.high, outer.high)
+
+
+def _at_most(x: Any, y: Any) -> bool:
+    """`x <= y` for all elements, in the widest dtype."""
+    x, y = _exact(x), _exact(y)
+    work = torch.float64 if x.is_floating_point() or y.is_floating_point() else torch.int64
+    try:
+        return bool((x.to(work) <= y.to(work)).all())
+    except RuntimeError:  # the shapes differ too, so the elements do not pair up
+        return False
+
+
+def _exact(x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return widen(x)
+    dtype = torch.float64 if isinstance(x, float) else torch.int64
+    return torch.tensor(x, dtype=dtype, device=HOST)
+
+
+def _mask_fits(a: Support, b: Support) -> bool:
+    """Whether the mask of `b` allows each category of `a` that it has a flag for."""
+    if b.mask is None:
+        return True
+    ours, theirs = list[int](), list[int]()
+    try:
+        for (numbers_a, at_a), (numbers_b, at_b) in zip(_runs(a), _runs(b), strict=True):
+            shared = range(
+                max(numbers_a.start, numbers_b.start), min(numbers_a.stop, numbers_b.stop)
+            )
+            ours += [at_a + number - numbers_a.start for number in shared]
+            theirs += [at_b + number - numbers_b.start for number in shared]
+    except (SpecError, RuntimeError, ValueError):  # the groups do not pair up
+        return False
+    paired = len(a.shape) - a.batch_ndim == len(b.shape) - b.batch_ndim
+    return paired and _at_most(True if a.mask is None else a.mask[..., ours], b.mask[..., theirs])
+
+
+def _runs(support: Support) -> list[tuple[range, int]]:
+    """For each run of flags in a mask, its categories and the place at which it begins."""
+    categories = support.categories
+    if isinstance(categories, Bits) or not isinstance(categories, Numbers):
+        return [(range(categories.mask_shape[-1]), 0)]  # these go by position, whatever `start` is
+    categories.require_common_groups()
+    sizes = categories.independent_sizes().flatten()
+    firsts = _exact(categories.first).expand(len(sizes))
+    columns = zip(firsts.tolist(), sizes.tolist(), (sizes.cumsum(0) - sizes).tolist(), strict=True)
+    return [(range(first, first + size), place) for first, size, place in columns]

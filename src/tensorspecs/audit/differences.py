@@ -1,23 +1,25 @@
 """How two specs differ, and whether data for the first still suits the second."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorspecs.audit.containment import field_keeps, kind_keeps
+from tensorspecs.audit.containment import field_fits, kind_fits
 from tensorspecs.containers import Choice, Composite, Tuple
-from tensorspecs.containers.gated import Gated
-from tensorspecs.containers.record import Record
-from tensorspecs.containers.stack import Stack
+from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.padded import PaddedTree
+from tensorspecs.containers.tree import Tree
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.fields import Child
+from tensorspecs.core.overrides import VERDICTS, has_overridden
 from tensorspecs.core.printing import kind_of, show
+from tensorspecs.core.registry import base_kind
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
 
@@ -91,19 +93,32 @@ def diff(a: TensorSpec, b: TensorSpec) -> Diff:
 
 
 class _Comparison:
-    """One walk over two specs whose values have the same leading dims throughout."""
+    """One walk over two specs whose values have the same leading dims throughout.
 
-    def __init__(self, a: Any, b: Any, key: Key = (), may_shed: bool = True) -> None:
+    Args:
+        a: The first spec.
+        b: The second spec.
+        key: The key of both.
+        may_drop_dims: Whether `b` may lack leading dims of `a`, which become those of a batch.
+    """
+
+    def __init__(self, a: Any, b: Any, key: Key = (), may_drop_dims: bool = True) -> None:
         self.differences: list[Difference] = []
-        #: For each leaf, the dims of its shape in `a` that `b` takes for leading dims.
-        self._shed: list[Shape] = []
-        #: Where the differences of such leaves' shapes are in the list.
-        self._shedding: list[int] = []
+        #: For each leaf, the leading dims of its shape in `a` that `b` lacks.
+        self._dropped_dims: list[Shape] = []
+        #: Where the differences of the shapes that lack some are in the list.
+        self._shorter_shapes: list[int] = []
         self._compare(a, b, key)
         # A container wants the same leading dims in all of its entries.
-        uneven = len(set(self._shed)) > 1 or (len(self._shed) > 1 and -1 in self._shed[0])
-        for at in self._shedding if uneven or not may_shed else ():
-            self.differences[at] = dataclasses.replace(self.differences[at], compatible=False)
+        dropped = self._dropped_dims
+        uneven = len(set(dropped)) > 1 or (len(dropped) > 1 and -1 in dropped[0])
+        if uneven or not may_drop_dims:
+            self._mark_breaking(self._shorter_shapes)
+
+    def _mark_breaking(self, places: Iterable[int]) -> None:
+        for at in places:
+            if self.differences[at].what != "device":
+                self.differences[at] = dataclasses.replace(self.differences[at], compatible=False)
 
     def _note(self, key: Key, what: str, a: Any, b: Any, compatible: bool) -> None:
         self.differences.append(Difference(key, what, a, b, compatible))
@@ -113,97 +128,104 @@ class _Comparison:
             if a is not b:
                 self._note(key, "kind", _kind(a), _kind(b), b is None)
             return
-        a, b = a._current(), b._current()
-        if _unstackable(a, b):
+        start = len(self.differences)
+        if _have_like_members(a, b):
             self._members(a, b, key)
-            return
-        alike = kind_of(a) == kind_of(b)
-        if not alike:
-            self._note(key, "kind", kind_of(a), kind_of(b), _other_kind_keeps(a, b))
+        else:
+            self._specs(a, b, key)
+        if has_overridden(a, *VERDICTS) or has_overridden(b, *VERDICTS):  # which may say anything
+            self._mark_breaking(range(start, len(self.differences)))
+
+    def _specs(self, a: Any, b: Any, key: Key) -> None:
+        same_kind = base_kind(type(a)) is base_kind(type(b))
+        if not same_kind:
+            self._note(key, "kind", kind_of(a), kind_of(b), _other_kind_fits(a, b))
         self._shapes(a, b, key)
-        if a.dtype != b.dtype and all(_has_dtype(spec) for spec in (a, b)):
+        if a.dtype != b.dtype and _has_dtype(a) and _has_dtype(b):
             self._note(key, "dtype", show(a.dtype), show(b.dtype), False)
         if a.device != b.device:
             self._note(key, "device", show(a.device), show(b.device), True)
-        if alike:
-            self._fields(a, b, key)
-        if (alike and isinstance(a, Record)) or (_is_dense(a) and _is_dense(b)):
-            self._entries(a, b, key)
+        if same_kind:
+            self._settings(a, b, key)
+        if (same_kind and isinstance(a, Tree)) or (_is_dense(a) and _is_dense(b)):
+            self._keys(a, b, key)
 
     def _shapes(self, a: Any, b: Any, key: Key) -> None:
         if _is_dense(a) and _is_dense(b):  # only the shapes of the entries bind a value
             fits = -1 not in a.shape or a.shape == b.shape
         else:
             fits = ends_with(a.shape, b.shape)
-            self._shed += [tuple(a.shape[: a.ndim - b.ndim])] if fits else []
-            self._shedding += [len(self.differences)] if fits and a.ndim > b.ndim else []
+            if fits:
+                self._dropped_dims.append(tuple(a.shape[: a.ndim - b.ndim]))
+            if fits and a.ndim > b.ndim:
+                self._shorter_shapes.append(len(self.differences))
         if a.shape != b.shape:
             self._note(key, "shape", show(a.shape), show(b.shape), fits)
 
-    def _fields(self, a: Any, b: Any, key: Key) -> None:
+    def _settings(self, a: Any, b: Any, key: Key) -> None:
+        """Compare the fields that are particular to a kind."""
         ours, theirs = a._state(), b._state()
         for name, field in a._fields.items():
             old, new = ours[name], theirs[name]
-            noted = name in ("shape", "dtype", "device") or not field.compare
-            entries = isinstance(field, Child) and isinstance(a, Record)
-            if noted or entries or field.same(old, new):
+            is_noted = name in ("shape", "dtype", "device")
+            is_entries = isinstance(field, Child) and isinstance(a, Tree)
+            if is_noted or is_entries or not field.compare or field.same(old, new):
                 continue
             if isinstance(field, Child):
-                keeps = isinstance(a, Choice) and _other_kind_keeps(a, b)
-                self._note(key, name, _outline(old), _outline(new), keeps)
+                fits = isinstance(a, Choice) and _other_kind_fits(a, b)
+                self._note(key, name, _outline(old), _outline(new), fits)
                 continue
-            keeps = (
-                _option_keeps(name, old, new) if isinstance(a, Record) else field_keeps(name, a, b)
-            )
+            fits = _option_fits(name, old, new) if isinstance(a, Tree) else field_fits(name, a, b)
             index, old, new = _first_change(old, new)
             sides = show(old, a.dtype), show(new, b.dtype)
-            self.differences.append(Difference(key, name, *sides, keeps, index))
+            self.differences.append(Difference(key, name, *sides, fits, index))
 
-    def _entries(self, a: Record, b: Record, key: Key) -> None:
-        gated = isinstance(a, Gated)
-        ours, theirs = (s._parts() if isinstance(s, Gated) else s._entries() for s in (a, b))
+    def _keys(self, a: Any, b: Any, key: Key) -> None:
+        is_padded = isinstance(a, PaddedTree)
+        ours, theirs = (spec._item_specs() if is_padded else spec._entries() for spec in (a, b))
         order = [n for n in ours if n in theirs], [n for n in theirs if n in ours]
         if order[0] != order[1]:
             self._note(key, "key order", show(order[0]), show(order[1]), True)
         for name, spec in ours.items():
             if name not in theirs:  # an extra key is ignored, but not a branch or an edge
-                self._note((*key, name), "missing", _outline(spec), None, not gated)
-            elif gated:
+                self._note((*key, name), "missing", _outline(spec), None, not is_padded)
+            elif is_padded:
                 self._apart(spec, theirs[name], (*key, name))
             else:
                 self._compare(spec, theirs[name], (*key, name))
         for name, spec in theirs.items():
             if name not in ours:
-                needless = spec is None or spec._is_vacant()
-                self._note((*key, name), "added", None, _outline(spec), needless)
+                is_optional = spec is None or spec._describes_nothing()
+                self._note((*key, name), "added", None, _outline(spec), is_optional)
 
     def _members(self, a: Any, b: Any, key: Key) -> None:
         if kind_of(a) != kind_of(b):  # members of different shapes give no single tensor
-            self._note(key, "kind", kind_of(a), kind_of(b), isinstance(b, Stack) or _is_regular(a))
-        self._shed.append(())
-        dim = a.dim if isinstance(a, Stack) else b.dim
-        ours, theirs = (s.members if isinstance(s, Stack) else s.unbind(dim) for s in (a, b))
+            fits = isinstance(b, LazyStack) or _is_regular(a)
+            self._note(key, "kind", kind_of(a), kind_of(b), fits)
+        self._dropped_dims.append(())
+        dim = a.dim if isinstance(a, LazyStack) else b.dim
+        ours, theirs = (s.members if isinstance(s, LazyStack) else s.unbind(dim) for s in (a, b))
         for position, (old, new) in enumerate(zip(ours, theirs, strict=True)):
             self._apart(old, new, (*key, str(position)))
 
     def _apart(self, a: Any, b: Any, key: Key) -> None:
         """Compare parts whose leading dims their container lays down."""
-        self.differences += _Comparison(a, b, key, may_shed=False).differences
+        self.differences += _Comparison(a, b, key, may_drop_dims=False).differences
 
 
 def _is_dense(spec: Any) -> bool:
-    return isinstance(spec, Composite | Tuple) and not isinstance(spec, Stack)
+    return isinstance(spec, Composite | Tuple) and not isinstance(spec, LazyStack)
 
 
 def _has_dtype(spec: Any) -> bool:
     field = spec._fields.get("dtype")
-    own = spec.dtype is not None and spec.domain != "composite"
-    return own and (field is None or field.compare)
+    is_tensor = spec.dtype is not None and spec.domain != "composite"
+    return is_tensor and (field is None or field.compare)
 
 
-def _unstackable(a: Any, b: Any) -> bool:
+def _have_like_members(a: Any, b: Any) -> bool:
     """Whether one spec is a lazy stack, and both divide into as many members along its dim."""
-    stacks = [spec for spec in (a, b) if isinstance(spec, Stack)]
+    stacks = [spec for spec in (a, b) if isinstance(spec, LazyStack)]
     if not stacks or a.ndim != b.ndim or stacks[0].dim != stacks[-1].dim:
         return False
     dim, count = stacks[0].dim, len(stacks[0].members)
@@ -221,16 +243,16 @@ def _is_regular(spec: Any) -> bool:
     return -1 not in spec.shape and all(map(_is_regular, entries))
 
 
-def _other_kind_keeps(a: Any, b: Any) -> bool:
+def _other_kind_fits(a: Any, b: Any) -> bool:
     if isinstance(a, Choice):
         return all(diff(choice, b).compatible for choice in a.choices)
     if isinstance(b, Choice):
         return any(diff(a, choice).compatible for choice in b.choices)
-    return (_is_dense(a) and _is_dense(b)) or kind_keeps(a, b)
+    return (_is_dense(a) and _is_dense(b)) or kind_fits(a, b)
 
 
-def _option_keeps(name: str, old: Any, new: Any) -> bool:
-    """`field_keeps` for the fields of containers."""
+def _option_fits(name: str, old: Any, new: Any) -> bool:
+    """`field_fits` for the fields of containers."""
     if name in ("max_len", "max_nodes", "max_edges"):
         return new is None or (old is not None and old <= new)
     return name in ("data_cls", "stack")

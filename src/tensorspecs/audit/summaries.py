@@ -15,9 +15,9 @@ from tensorspecs.containers import Composite
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.dtypes import Number, as_dtype, dtype_name, widen
 from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.nested import entry, is_batched_tree, is_non_tensor, is_tree, names_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import entry, is_batched_tree, is_non_tensor, is_tree, names_of
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
 
 #: Integers from 0 up to below this, one to a row, are taken for categories.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from tensorspecs.audit.row_shapes import remove_misshapen
 from tensorspecs.core.errors import Key
+from tensorspecs.core.nested import entry, is_tree, names_of
 from tensorspecs.core.report import Finding, Report, Unread, Violation
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import entry, is_tree, names_of
 
 #: How many places are listed for each rule that a key breaks.
 FIRST_FEW = 3
@@ -78,7 +78,7 @@ class Tally:
         is_member = spec.is_in(chunk)
         findings = []
         if strict or not is_member:
-            findings = spec._inspect(chunk, None, strict)
+            findings = spec._findings(chunk, None, strict)
         if not is_member and not any(found.occurs() for found in findings):
             self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
 

@@ -18,7 +18,7 @@ from tensorspecs.audit.sources.columns import why
 from tensorspecs.cli.arguments import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import load
 

@@ -1,52 +1,51 @@
 """One of several specs, or of several pieces of data."""
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from operator import and_, or_
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from tensorspecs.containers.padding import blend
+from tensorspecs.containers import container
+from tensorspecs.containers.container import Container, fails_every_row
+from tensorspecs.containers.lazy_stack import project_row
+from tensorspecs.containers.slots import blend
 from tensorspecs.containers.stacked import Stacked
+from tensorspecs.containers.tree import drop_last
+from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.fields import Child
+from tensorspecs.core.nested import device_of, entry, is_non_tensor, is_tree, join, names_of, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.registry import base_kind, built_in
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, broadcast
+from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import (
-    device_of,
-    entry,
-    is_lazy,
-    is_non_tensor,
-    is_tree,
-    join,
-    length,
-    names_of,
-    rebind,
-    take,
-)
-from tensorspecs.kinds import masking, uniform
-from tensorspecs.kinds.discrete import EMPTY_ROW
-from tensorspecs.kinds.non_tensor import Constant, nested, payloads
+from tensorspecs.kinds.non_tensor import Constant, as_tuples, payloads
+from tensorspecs.supports import masking, uniform
 
 
 @built_in
-class Choice(TensorSpec):
-    """A member of any one of its choices, which holds for the Choice's whole shape.
+class Choice(Container[Any]):
+    """A member of any one of its choices, with one choice for all elements of its shape.
 
     Each row of a batch of samples draws its own choice, among those that its mask leaves a value.
 
     Args:
         choices: A list of specs of one kind, shape, dtype and device; or of NonTensorData or
             NonTensorStack values.
+
+    Example:
+        >>> from tensorspecs import Bounded
+        >>> spec = Choice([Bounded(0, 1, ()), Bounded(5, 6, ())])
+        >>> spec.project(torch.tensor([0.5, 2.0, 4.0]))
+        tensor([0.5000, 1.0000, 5.0000])
     """
 
     choices = Child[list[Any]](list)
@@ -62,7 +61,9 @@ class Choice(TensorSpec):
     def _validate(self) -> None:
         if not self.choices:
             raise SpecError("a Choice needs at least one choice")
-        for name in ("shape", "device") if self._of_trees else ("shape", "dtype", "device"):
+        for name in ("shape", "dtype", "device"):
+            if name == "dtype" and self._of_trees:
+                continue
             values = {getattr(choice, name) for choice in self.choices}
             if len(values) > 1:
                 raise SpecError(f"the choices must have one {name}, got {sorted(map(str, values))}")
@@ -96,40 +97,35 @@ class Choice(TensorSpec):
     def _mask_ndim(self) -> int:
         return int(self.choices[0]._mask_ndim)
 
-    def _mask_lead(self, mask: Any) -> Shape:
-        return tuple(self.choices[0]._mask_lead(mask))
+    def _mask_batch(self, mask: Any) -> Shape:
+        return tuple(self.choices[0]._mask_batch(mask))
 
     def _elements(self) -> int:
         return int(self.choices[0]._elements())
 
     def _is_masked(self, mask: Any) -> bool:
         """Whether a choice may have no value in some row."""
-        specs: list[Any] = [self]
-        for spec in specs:
-            specs += spec._children()
-        return mask is not None or any(
-            getattr(s._current(), "_mask", None) is not None for s in specs
-        )
+        states = (spec._state() for spec in container.descendants(self))
+        return mask is not None or any(state.get("mask") is not None for state in states)
 
-    def rand(
-        self,
-        shape: ShapeLike | None = None,
-        mask: Any = None,
-        generator: Generator | None = None,
-        fallback: Any = None,
-    ) -> Any:
-        lead = as_lead(shape) if mask is None else broadcast(as_lead(shape), self._mask_lead(mask))
-        samples = [
-            choice.rand(lead, mask, generator, _or_zero(fallback)) for choice in self.choices
-        ]
+    def _call_for_choices(self, call: Call) -> Call:
+        """A row that is empty for one choice is no error, as another may have a value there."""
+        if call.fallback is None and self._is_masked(call.mask):
+            return call._replace(fallback=0)
+        return call
+
+    def _sample(self, sample_shape: Shape, call: Call) -> Any:
+        mask, generator, choice_call = call.mask, call.generator, self._call_for_choices(call)
+        samples = [choice._draw(sample_shape, choice_call) for choice in self.choices]
         device = generator.device if generator else device_of(samples) or HOST
         if not self._is_masked(mask):
-            return _select(
-                samples, uniform.whole(0, len(samples) - 1, lead, torch.int64, device, generator)
-            )
+            last = len(samples) - 1
+            which = uniform.integers(0, last, sample_shape, torch.int64, device, generator)
+            return _select(samples, which)
         usable = [choice.valid(x, mask) for choice, x in zip(self.choices, samples, strict=True)]
-        which, empty = masking.ranks(torch.stack(usable, -1).to(device), None).draw(lead, generator)
-        if empty is not None and fallback is None:
+        ranks = masking.ranks(torch.stack(usable, -1).to(device), None)
+        which, empty = ranks.draw(sample_shape, generator)
+        if empty is not None and call.fallback is None:
             refuse_any(empty, EMPTY_ROW)
         return _select(samples, which)
 
@@ -139,51 +135,49 @@ class Choice(TensorSpec):
     def one(self, shape: ShapeLike | None = None) -> Any:
         return self.choices[min(1, len(self.choices) - 1)].one(shape)
 
-    def _rows(self, val: Any) -> Any:
-        """The rows of a batch in which they may have the keys of different choices, or `None`."""
-        if is_lazy(val) and val.ndim > self.ndim:
+    def _lazy_rows(self, val: Any) -> Any:
+        """The rows of a batch whose rows may have the keys of different choices; else none."""
+        if nested.is_lazy(val) and val.ndim > self.ndim:
             return val.unbind(0)
-        return (
-            val
-            if self._of_trees and type(val) is tuple and all(map(is_tree, val)) and val
-            else None
-        )
+        if self._of_trees and type(val) is tuple and all(map(is_tree, val)):
+            return val
+        return ()
 
-    def _extent(self, val: Any) -> Shape | None:
-        if (rows := self._rows(val)) and (inner := self._extent(rows[0])) is not None:
-            return (len(rows), *inner)
-        extents = (choice._extent(val) for choice in self.choices)
-        return next((extent for extent in extents if extent is not None), None)
+    def _value_shape(self, val: Any) -> Shape | None:
+        rows = self._lazy_rows(val)
+        if rows and (row_shape := self._value_shape(rows[0])) is not None:
+            return (len(rows), *row_shape)
+        shapes = (choice._value_shape(val) for choice in self.choices)
+        return next((shape for shape in shapes if shape is not None), None)
 
-    def _lead(self, val: Any) -> Shape:
-        return (self._extent(val) or ())[: -self.ndim or None]
+    def _leading_dims(self, val: Any) -> Shape:
+        return drop_last(self._value_shape(val) or (), self.ndim)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        if mask is None and (rows := self._rows(val)):
-            return [
-                found._replace(stacks=(*found.stacks, (0, i, len(rows))))
-                for i, row in enumerate(rows)
-                for found in self._inspect(row, None, strict)
-            ]
-        each = [choice._inspect(val, mask, strict) for choice in self.choices]
-        broken = [[f for f in found if f.fault.bad is None and not f.stacks] for found in each]
-        # If no choice has the value's structure, its elements may still have been judged.
-        usable = [found for found, own in zip(each, broken, strict=True) if all(broken) or not own]
-        judged = [[f for f in found if f.fault.bad is not None or f.stacks] for found in usable]
-        structure = broken[0] if all(broken) else []
-        if not all(judged) or (structure and not isinstance(val, Tensor)):
-            return structure
-        lead, device = self._lead(val), device_of(val) or HOST
-        misses = [reduce(or_, [f.rows(len(lead), device) for f in found]) for found in judged]
-        shown = nested(payloads(val), val.shape) if is_non_tensor(val) else val
-        fault = Fault(reduce(and_, misses).expand(lead), "is in none of the choices")
-        return [*structure, Finding(fault, shown)]
+        if mask is None and (rows := self._lazy_rows(val)):
+            by_row = [self._inspect(row, None, strict) for row in rows]
+            return container.in_stack(by_row, [0] * len(rows))
+        by_choice = [choice._findings(val, mask, strict) for choice in self.choices]
+        candidates = [found for found in by_choice if not any(map(fails_every_row, found))]
+        structural = []
+        if not candidates:
+            # No choice has the value's structure, but a tensor's elements may have been judged.
+            structural = list(filter(fails_every_row, by_choice[0]))
+            candidates = [[f for f in found if not fails_every_row(f)] for found in by_choice]
+        if not all(candidates) or (structural and not isinstance(val, Tensor)):
+            return structural
+        batch, device = self._leading_dims(val), device_of(val) or HOST
+        misses = [reduce(or_, [f.rows(len(batch), device) for f in found]) for found in candidates]
+        fault = Fault(reduce(and_, misses).expand(batch), "is in none of the choices")
+        if is_non_tensor(val):
+            val = as_tuples(payloads(val), val.shape)
+        return [*structural, Finding(fault, val)]
 
     def type_check(self, value: Any, key: Any = None) -> None:
         self._try_each(lambda choice: choice.type_check(value))
 
     def _try_each(self, use: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
-        """The choices that can be used on a value, with the results; or the first one's error."""
+        """Each choice for which `use` succeeds, with its result. If none does, the first error."""
         results, errors = [], []
         for choice in self.choices:
             try:
@@ -194,24 +188,23 @@ class Choice(TensorSpec):
             raise errors[0]
         return results
 
-    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        projected = self._projection(val, mask, fallback)
-        return rebind(val, projected) if is_tree(val) else projected
-
     def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:
-        if mask is None and (rows := self._rows(val)):
-            return join([self.project(row.copy(), None, fallback) for row in rows], 0)
-        val = val if self._of_trees or self.dtype is None else as_tensor(val)
-        options = self._try_each(lambda choice: choice._projection(val, mask, _or_zero(fallback)))
-        lead, (first, best) = self._lead(val), options[0]
-        usable, member = first.valid(best, mask), first.valid(val, mask)
-        for choice, option in options[1:]:
+        if mask is None and (rows := self._lazy_rows(val)):
+            return join([project_row(self, row.copy(), Call(None, fallback)) for row in rows], 0)
+        if not self._of_trees and self.dtype is not None:
+            val = as_tensor(val)
+        call = self._call_for_choices(Call(mask, fallback))
+        (first, best), *others = self._try_each(lambda choice: choice._projected(val, call))
+        batch_dims = len(self._leading_dims(val))
+        # For each row: whether `best` is a member, and whether `val` itself has proved to be one.
+        usable, settled = first.valid(best, mask), first.valid(val, mask)
+        for choice, option in others:
             if is_tree(best) and set(names_of(option)) != set(names_of(best)):
                 continue  # its distance is over other entries
-            fits, holds = choice.valid(option, mask), choice.valid(val, mask)
-            nearer = _advantage(option, best, val, len(lead)) > 0
-            better = fits & ~member & (holds | ~usable | nearer)
-            best, usable, member = blend(better, option, best), usable | fits, member | holds
+            fits, contains = choice.valid(option, mask), choice.valid(val, mask)
+            nearer = _advantage(option, best, val, batch_dims) > 0
+            best = blend(fits & ~settled & (contains | ~usable | nearer), option, best)
+            usable, settled = usable | fits, settled | contains
         if fallback is None and self._is_masked(mask):
             refuse_any(~usable, EMPTY_ROW)
         return best
@@ -223,23 +216,20 @@ class Choice(TensorSpec):
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:
             self.assert_is_in(val)
-        if rows := self._rows(val):
+        if rows := self._lazy_rows(val):
             return tuple(map(self.to_numpy, rows))
         keys = set(names_of(val)) if is_tree(val) else set()
-        return max(self.choices, key=lambda own: len(keys & set(own._names()))).to_numpy(val)
+        return max(self.choices, key=lambda spec: len(keys & set(spec._names()))).to_numpy(val)
 
     def cardinality(self) -> int | float:
-        counts = [choice.cardinality() for choice in self.choices]
-        return math.inf if math.inf in counts else sum(counts)
+        return container.count_alternatives(self.choices)
 
     def enumerate(self, use_mask: bool = False) -> Any:
         """The values of one choice after another; a value of several choices is repeated."""
-        if not use_mask:
-            self._check_enumerable(self.cardinality())
-        lists = [choice.enumerate(use_mask) for choice in self.choices]
+        lists = self._enumerate_each(self.choices, use_mask, sum)
         if isinstance(lists[0], Tensor):
             return torch.cat(lists)
-        return join([take(values, i) for values in lists for i in range(length(values))], 0)
+        return join([take(values, i) for values in lists for i in range(nested.length(values))], 0)
 
 
 def _as_spec(choice: Any) -> TensorSpec:
@@ -252,13 +242,8 @@ def _as_spec(choice: Any) -> TensorSpec:
     return Constant(choice.shape, choice.device, example_data=choice.data, batched=True)
 
 
-def _or_zero(fallback: Any) -> Any:
-    """One choice's empty row is no error, as another choice may have a value there."""
-    return 0 if fallback is None else fallback
-
-
 def _select(samples: list[Any], which: Tensor) -> Any:
-    """For each cell of `which`, that row of the sample that it names."""
+    """For each element of `which`, that row of the sample that it names."""
     chosen = samples[0]
     if isinstance(chosen, Tensor):
         for i, sample in enumerate(samples[1:], 1):
@@ -268,25 +253,27 @@ def _select(samples: list[Any], which: Tensor) -> Any:
         return chosen
     if not which.ndim:
         return samples[int(which)]
-    rows = [_select([take(sample, i) for sample in samples], own) for i, own in enumerate(which)]
+    rows = [_select([take(sample, i) for sample in samples], row) for i, row in enumerate(which)]
     return join(rows, 0)
 
 
-def _advantage(a: Any, b: Any, x: Any, lead: int) -> Any:
+def _advantage(a: Any, b: Any, x: Any, batch_dims: int) -> Any:
     """For each row, how much nearer to `x` the value `a` is than `b`, in squared distance."""
     if is_tree(a):
-        return sum(_advantage(entry(a, n), entry(b, n), entry(x, n), lead) for n in names_of(a))
+        triples = [(entry(a, name), entry(b, name), entry(x, name)) for name in names_of(a)]
+        return sum(_advantage(*triple, batch_dims) for triple in triples)
     if not isinstance(a, Tensor):
         return 0
     # As a product, the difference of the squares survives an `x` that is far from both.
-    return (_gap(b, a) * (_gap(a, x) + _gap(b, x)))[..., None].flatten(lead).sum(-1)
+    return (_gap(b, a) * (_gap(a, x) + _gap(b, x)))[..., None].flatten(batch_dims).sum(-1)
 
 
 def _gap(a: Tensor, other: Any) -> Tensor:
-    """`a - b` as finite floats, and exactly for whole numbers that are close."""
+    """`a - b` as finite floats, and exactly for integers that are close."""
     a, b = widen(a.detach()), widen(as_tensor(other).detach())
-    real, most = (torch.float32, 1e15) if a.device.type == "mps" else (torch.float64, 1e150)
-    gap = a.to(real).nan_to_num().clamp(-most, most) - b.to(real).nan_to_num().clamp(-most, most)
+    real, limit = (torch.float32, 1e15) if a.device.type == "mps" else (torch.float64, 1e150)
+    finite_a, finite_b = (x.to(real).nan_to_num().clamp(-limit, limit) for x in (a, b))
+    gap = finite_a - finite_b
     if a.is_floating_point() or b.is_floating_point():
         return gap
     return torch.where(gap.abs() < 2.0**62, (a.long() - b.long()).to(real), gap)

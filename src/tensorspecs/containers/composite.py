@@ -1,33 +1,27 @@
 """Named specs that describe a TensorDict, a tensorclass or a dict."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.keyed import Keyed
-from tensorspecs.containers.keys import NestedKey, find, require_key
-from tensorspecs.containers.record import Record, S
+from tensorspecs.containers.container import NestedKey, S, in_stack, require_key
+from tensorspecs.containers.lazy_stack import project_row
+from tensorspecs.containers.mapping import SpecMapping
+from tensorspecs.containers.tree import Tree, count_combinations, list_combinations
+from tensorspecs.core import nested
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError, at_key, printable
 from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Finding
-from tensorspecs.core.reshaping import Reshaping
+from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import (
-    MISSING,
-    getter,
-    is_lazy,
-    is_ragged,
-    is_tree,
-    join,
-    plain,
-    tensordict,
-)
 from tensorspecs.kinds.non_tensor import NonTensor
 
 Names = tuple[str | None, ...]
@@ -39,7 +33,7 @@ def _as_names(names: Any) -> Names | None:
     given = [name for name in names if name is not None]
     if len(set(given)) < len(given):
         raise SpecError(f"no two dims may have one name, got {list(names)}")
-    return tuple(names) if any(name is not None for name in names) else None
+    return tuple(names) if given else None
 
 
 def _as_data_cls(cls: Any) -> type:
@@ -54,19 +48,21 @@ def _as_data_cls(cls: Any) -> type:
     return cls
 
 
-class _Names(Static[Any]):
+class _NamesField(Static[Any]):
     """The field `names`, which reads as a list with an item for every dim."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.slot = name, "_dim_names"
 
     def __get__(self, spec: Any, owner: type) -> list[str | None]:  # type: ignore[override]
-        return self if spec is None else list(spec._dim_names or [None] * spec.ndim)  # type: ignore[return-value]
+        if spec is None:
+            return self  # type: ignore[return-value]
+        return list(spec._dim_names or [None] * spec.ndim)
 
 
 @built_in
-class Composite(Keyed, Record[S]):
-    """Specs by name, each of whose shapes starts with the Composite's own.
+class Composite(SpecMapping, Tree[S]):
+    """Specs by name, each of whose shapes starts with the Composite's shape.
 
     Args:
         *entries: At most one mapping of specs. Keys may be tuples and values nested dicts; `None`
@@ -86,7 +82,7 @@ class Composite(Keyed, Record[S]):
     """
 
     entries = Child[dict[str, Any]](dict)
-    names = _Names(_as_names, default=None, compare=False)
+    names = _NamesField(_as_names, default=None, compare=False)
     data_cls = Static[Any](_as_data_cls, default=None)
     step_mdp_static = Static(bool, default=False, compare=False)
     _dim_names: Names | None
@@ -104,11 +100,12 @@ class Composite(Keyed, Record[S]):
         batch_size = named.pop("batch_size", None)
         if batch_size is not None and shape is not None:
             raise TypeError("shape and batch_size are the same thing; give only one")
-        if len(entries) > 1 or (entries and not isinstance(entries[0], Mapping | Keyed)):
+        if len(entries) > 1 or (entries and not isinstance(entries[0], Mapping | SpecMapping)):
             raise SpecError("a Composite takes one mapping of specs, or specs as keywords")
-        shape = batch_size if shape is None else shape
+        if shape is None:
+            shape = () if batch_size is None else batch_size
         options = {"device": device, "data_cls": data_cls, "step_mdp_static": step_mdp_static}
-        self._declare({"entries": {}, "shape": () if shape is None else shape, **options})
+        self._declare({"entries": {}, "shape": shape, **options})
         for given in (*entries, named):
             for key, spec in given.items():
                 self.set(key, spec)
@@ -118,7 +115,7 @@ class Composite(Keyed, Record[S]):
     def _validate(self) -> None:
         if self._dim_names is not None and len(self._dim_names) != self.ndim:
             raise SpecError(f"there are {len(self._dim_names)} names for {self.ndim} dims")
-        for name, spec in self._present():
+        for name, spec in self._known_entries().items():
             self._check_entry(name, spec)
 
     def _check_entry(self, name: str, spec: TensorSpec) -> None:
@@ -144,24 +141,24 @@ class Composite(Keyed, Record[S]):
     def set(self, name: NestedKey, spec: Any) -> Self:
         first, *rest = require_key(name)
         inner = self.entries.get(first)
-        if rest and isinstance(inner, Keyed):
+        if rest and isinstance(inner, SpecMapping):
             inner.set(tuple(rest), spec)
             return self
         if rest and inner is not None:
             raise KeyError(f"{first!r} is a leaf, so it cannot hold {rest[0]!r}")
         self._require_unlocked()
-        self.entries[first] = self._adopt(first, {tuple(rest): spec} if rest else spec)
+        if rest:
+            spec = {tuple(rest): spec}
+        self.entries[first] = self._adopt(first, spec)
         return self
 
     def _adopt(self, name: str, spec: Any) -> TensorSpec | None:
         """The spec as an entry: itself, or a copy that has taken on the shape and the device."""
         if spec is None:
             return None
+        if not isinstance(spec, TensorSpec | Mapping):
+            raise TypeError(f"the entry {name!r} must be a spec, a dict or None, got {spec!r:.60}")
         if not isinstance(spec, TensorSpec):
-            if not isinstance(spec, Mapping):
-                raise TypeError(
-                    f"the entry {name!r} must be a spec, a dict or None, got {spec!r:.60}"
-                )
             data_cls = dict if self.data_cls is dict else None
             try:
                 spec = Composite(spec, shape=self.shape, device=self.device, data_cls=data_cls)
@@ -180,50 +177,49 @@ class Composite(Keyed, Record[S]):
         *path, name = require_key(key)
         if path:
             holder = self[tuple(path)]
-            if not isinstance(holder, Keyed):
+            if not isinstance(holder, SpecMapping):
                 raise KeyError(f"{path[-1]!r} is a leaf, so it has no entry {name!r}")
             del holder[name]
         else:
-            find(self, (name,))
+            self.get(name)  # if the entry is missing, this error lists the keys
             self._require_unlocked()
             del self.entries[name]
 
     def update(self, dict_or_spec: Any) -> Self:
-        """Add or replace entries, merging nested Composites. On an error nothing changes."""
-        for holder, name, spec in self._changes(dict_or_spec):
-            if isinstance(holder, Composite) and name is not None:
-                holder.entries[name] = spec
-            else:
-                holder.update(spec)
+        """Add or replace entries, merging nested Composites. On an error nothing changes.
+
+        Args:
+            dict_or_spec: A Composite, or a mapping as the constructor takes it.
+
+        Returns:
+            This spec.
+        """
+        for write in self._plan_update(dict_or_spec):
+            write()
         return self
 
-    def _changes(self, given: Any) -> list[tuple[Any, str | None, Any]]:
-        """What `update` will write, all checked: a holder, a name there and a spec."""
-        changes: list[tuple[Any, str | None, Any]] = []
+    def _plan_update(self, given: Any) -> list[Callable[[], object]]:
+        writes: list[Callable[[], object]] = []
         added: dict[str, Any] = {}
         for key, spec in given.items():
             name, *rest = require_key(key)
-            spec = {tuple(rest): spec} if rest else spec
-            inner = added[name] if name in added else self.entries.get(name)
-            if isinstance(inner, Keyed) and isinstance(spec, Keyed | Mapping):
-                if type(inner)._fields.get("entries"):
-                    changes += inner._changes(spec)  # type: ignore[attr-defined]
-                else:
-                    inner._require_unlocked()
-                    inner.clone().update(spec)  # type: ignore[attr-defined]
-                    changes.append((inner, None, spec))
+            if rest:
+                spec = {tuple(rest): spec}
+            inner = added.get(name, self.entries.get(name))
+            if isinstance(inner, SpecMapping) and isinstance(spec, SpecMapping | Mapping):
+                writes += inner._plan_update(spec)
                 continue
             self._require_unlocked()
             if isinstance(spec, TensorSpec) and spec.device != self.device:
                 spec = spec.to(self.device, copy=True)
             added[name] = self._adopt(name, spec)
-            changes.append((self, name, added[name]))
-        return changes
+            writes.append(partial(self.entries.update, {name: added[name]}))
+        return writes
 
     def empty(self) -> Self:
-        twin = self._copy()
-        twin.__dict__["entries"] = {}
-        return twin
+        result = self._copy()
+        result.__dict__["entries"] = {}
+        return result
 
     def clear_device_(self) -> Self:
         self.__dict__["device"] = None
@@ -241,94 +237,105 @@ class Composite(Keyed, Record[S]):
                 self.__dict__.update(entries=moved, device=as_device(value))
         elif field.name == "shape":
             shape = field.read(value)
-            for spec in self._resized(shape):
-                names = spec._dim_names and [*spec._dim_names, *[None] * len(shape)][: len(shape)]
-                spec.__dict__.update(shape=shape, _dim_names=names and _as_names(names))
+            for spec in self._plan_resize(shape):
+                names = [*spec.names, *[None] * len(shape)][: len(shape)]
+                spec.__dict__.update(shape=shape, _dim_names=_as_names(names))
         else:
             super()._assign(field, value)
-            for inner in self._inner() if field.name == "names" and value is not None else ():
-                if "entries" in inner._fields:  # a stack's own dim has no name
+            if field.name == "names" and value is not None:
+                for inner in filter(_is_dense_composite, self.entries.values()):
                     inner.names = [*value, *inner.names[self.ndim :]]
 
-    def _resized(self, shape: torch.Size) -> "list[Composite]":
-        """The Composites that must take on a new shape, provided that their leaves suit it."""
+    def _plan_resize(self, shape: torch.Size) -> "list[Composite[Any]]":
+        """This Composite and those within it that need the new shape. Raises if a leaf lacks it."""
         self._require_unlocked()
-        trial, group = self.empty(), [self]
+        composites: list[Composite[Any]] = [self]
+        trial = self.empty()
         trial.__dict__.update(shape=shape, device=None)
-        for name, spec in self._present():
-            if spec.shape[: len(shape)] != shape and "entries" in spec._fields:
-                group += spec._resized(shape)  # type: ignore[attr-defined]
+        for name, spec in self._known_entries().items():
+            if spec.shape[: len(shape)] != shape and _is_dense_composite(spec):
+                composites += spec._plan_resize(shape)
             else:
                 trial._check_entry(name, spec)
-        return group
+        return composites
 
-    def _rebatch(self, op: Reshaping) -> Self:
-        twin = super()._rebatch(op)
+    def _rebatch(self, op: ShapeOp) -> Self:
+        result = super()._rebatch(op)
         names = self._dim_names
         if names is not None:
             moved = [None if source is None else names[source] for source in op.sources]
-            twin.__dict__["_dim_names"] = _as_names([*moved, *names[len(op.old) :]])
-        return twin
+            result.__dict__["_dim_names"] = _as_names([*moved, *names[len(op.old) :]])
+        return result
 
     # Values
 
-    def _wrap(self, entries: dict[str, Any], batch: Shape) -> Any:
+    def _new_value(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
         if self.shape or self.device is not None:
             self._validate()  # an entry may have been edited in place
         if self.data_cls is dict:
-            return {name: plain(value) for name, value in entries.items()}
+            return {name: nested.plain(value) for name, value in entries.items()}
         if tuple in set(map(type, entries.values())):
             raise SpecError(
                 "a TensorDict cannot hold tensors of different shapes behind leading dims; "
-                "stack whole Composites rather than their leaves, or use data_cls=dict"
+                "stack the Composites rather than their leaves, or use data_cls=dict"
             )
-        names = self._dim_names and [*[None] * (len(batch) - self.ndim), *self._dim_names]
+        names = None
+        if self._dim_names is not None:
+            names = [*[None] * (len(batch) - self.ndim), *self._dim_names]
         if self.data_cls is None:
-            return tensordict(entries, batch, self.device, names)
-        value = self.data_cls.from_dict(entries, batch_size=batch, device=self.device)
+            return nested.tensordict(entries, batch, device, names)
+        value = self.data_cls.from_dict(entries, batch_size=batch, device=device)
         if names:
             value.names = names
         return value
 
-    def _rows(self, val: Any, mask: Any) -> list[tuple[Any, Any]]:
-        """The members of a ragged lazy stack, such as a dynamic rollout, with their specs."""
-        if mask is not None or not is_ragged(val):
+    def _ragged_rows(self, val: Any, mask: Any) -> list[tuple[Any, Any]]:
+        """The spec and the value of each member of a ragged lazy stack, as a dynamic rollout is."""
+        if mask is not None or not nested.is_ragged(val):
             return []
         dim, rows = val.stack_dim - val.ndim + self.ndim, val.tensordicts
-        if dim >= 0 and self.shape[dim] not in (-1, len(rows)):
+        if dim < 0:  # the value is stacked along a leading dim
+            return [(self, row) for row in rows]
+        if self.shape[dim] not in (-1, len(rows)):
             return []
-        return [
-            (self if dim < 0 else self._index((*[ALL] * dim, i)), row) for i, row in enumerate(rows)
-        ]
+        return [(self._index((*[ALL] * dim, i)), row) for i, row in enumerate(rows)]
 
-    def _extent(self, val: Any) -> Shape | None:
-        return tuple(val.shape) if self._rows(val, None) else super()._extent(val)
+    def _value_shape(self, val: Any) -> Shape | None:
+        if self._ragged_rows(val, None):
+            return tuple(val.shape)
+        return super()._value_shape(val)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        if not (rows := self._rows(val, mask)):
+        rows = self._ragged_rows(val, mask)
+        if not rows:
             return super()._inspect(val, mask, strict)
-        return [
-            found._replace(stacks=(*found.stacks, (val.stack_dim, i, len(rows))))
-            for i, (spec, row) in enumerate(rows)
-            for found in spec._inspect(row, None, strict)
-        ]
+        by_row = [spec._inspect(row, None, strict) for spec, row in rows]
+        return in_stack(by_row, [val.stack_dim] * len(rows))
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:
-        if not (rows := self._rows(val, mask)):
+        rows = self._ragged_rows(val, mask)
+        if not rows:
             return super()._projection(val, mask, fallback)
-        return join([spec.project(row.copy(), None, fallback) for spec, row in rows], val.stack_dim)
+        call = Call(fallback=fallback)
+        return nested.join([project_row(spec, row, call) for spec, row in rows], val.stack_dim)
+
+    def cardinality(self) -> int | float:
+        return count_combinations(self)
+
+    def enumerate(self, use_mask: bool = False) -> S:
+        return list_combinations(self, use_mask)
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
-        if mask is not None or not is_tree(val) or is_lazy(val):
+        if mask is not None or not nested.is_tree(val) or nested.is_lazy(val):
             return super().is_in(val, mask)
-        # The plain way, but with the leaves' own shortcuts, and stopping at the first fault.
-        shared, get = None, getter(val)
+        # The rules of `_inspect`, but with the leaves' quick tests, and up to the first fault.
+        shared, get = None, nested.getter(val)
         for name, spec in self.entries.items():
             if spec is None:
                 continue
-            value = get(name, MISSING)
-            if value is MISSING:
-                if not spec._is_vacant():
+            value = get(name, nested.MISSING)
+            if value is nested.MISSING:
+                if not spec._describes_nothing():
                     return False
                 continue
             if not spec.is_in(value):
@@ -336,9 +343,14 @@ class Composite(Keyed, Record[S]):
             if type(value) is Tensor and not (self.shape or value.ndim > len(spec.shape)):
                 dims: Shape | None = self.shape
             else:
-                dims = self._shared_dims(name, spec, value)
+                dims = self._entry_batch(name, spec, value)
             if shared is None:
                 shared = dims
             elif dims is not None and dims != shared:
                 return super().is_in(val)
         return True
+
+
+def _is_dense_composite(spec: object) -> TypeGuard[Composite[Any]]:
+    """Whether the spec is a Composite but no StackedComposite, which `isinstance` counts as one."""
+    return Composite in type(spec).__mro__

@@ -1,31 +1,25 @@
 """Nodes, and edges between them."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.gated import (
-    COUNT,
-    Draw,
-    Gated,
-    count_findings,
-    decode_items,
-    encode_items,
-    read_count,
-)
-from tensorspecs.containers.padding import blend, first_slots
+from tensorspecs.containers import padded
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, decode_items, encode_items
+from tensorspecs.containers.slots import blend, first_slots
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child, Static
+from tensorspecs.core.nested import entry
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import entry
-from tensorspecs.kinds import Unbounded, uniform
+from tensorspecs.kinds import Unbounded
+from tensorspecs.supports import uniform
 
 _LINK = Unbounded((2,), HOST, torch.int64)
 
@@ -38,17 +32,9 @@ class GraphInstance(NamedTuple):
     edge_links: Any
 
 
-def _instance_class() -> Any:
-    try:
-        from gymnasium.spaces import GraphInstance as Theirs
-    except ModuleNotFoundError:
-        return GraphInstance
-    return Theirs
-
-
 @built_in
-class Graph(Gated):
-    """Padded `"nodes"`, `"edges"` and `"links"`, with the counts `"num_nodes"` and `"num_edges"`.
+class Graph(PaddedTree):
+    """Padded `"nodes"`, `"edges"` and `"links"`, counted by `"num_nodes"` and `"num_edges"`.
 
     Each link is the pair of node indices that an edge joins. As in Gymnasium, a graph without an
     `edge` spec has no edges: it lacks `"edges"`, and its `"num_edges"` is zero.
@@ -59,14 +45,21 @@ class Graph(Gated):
         max_nodes: The most nodes, if there is a limit. Without one, samples have up to 10.
         max_edges: The most edges, if there is a limit. Without one, samples have up to 20.
         device: By default that of the node and the edge.
+
+    Example:
+        >>> from tensorspecs import Categorical
+        >>> spec = Graph(Categorical(9), Categorical(2), max_nodes=3, max_edges=2)
+        >>> value = spec.encode(([7, 8], [1], [[0, 1]]))
+        >>> value["nodes"], value["num_nodes"], value["num_edges"]
+        (tensor([7, 8, 0]), tensor(2), tensor(1))
     """
 
     node = Child[TensorSpec](batched=False)
     edge = Child[TensorSpec | None](batched=False, default=None)
     max_nodes = Static[int | None](int, default=None)
     max_edges = Static[int | None](int, default=None)
-    _padded: ClassVar = {"nodes": 10, "edges": 20, "links": 20}
-    _controls = ("links", "num_nodes", "num_edges")
+    _default_widths: ClassVar = {"nodes": 10, "edges": 20, "links": 20}
+    _control_names = ("links", "num_nodes", "num_edges")
 
     def __init__(
         self,
@@ -77,7 +70,7 @@ class Graph(Gated):
         device: DeviceLike | None = None,
     ) -> None:
         limits = {"max_nodes": max_nodes, "max_edges": max_edges}
-        self._start(device, [node, edge], node=node, edge=edge, **limits)
+        self._declare_on(device, [node, edge], node=node, edge=edge, **limits)
 
     def _validate(self) -> None:
         super()._validate()
@@ -88,39 +81,40 @@ class Graph(Gated):
         edges = {} if self.edge is None else {"edges": self.edge}
         return {"nodes": self.node, **edges, "links": _LINK, "num_nodes": COUNT, "num_edges": COUNT}
 
-    def _limits(self) -> dict[str, int | None]:
+    def _max_counts(self) -> dict[str, int | None]:
         edges = 0 if self.edge is None else self.max_edges
         return {"nodes": self.max_nodes, "edges": edges, "links": edges}
 
-    def _most(self, widths: Mapping[str, int]) -> tuple[int, int]:
-        """The most nodes and edges that a value with these slots can have."""
-        room = self._room(widths)
-        return room["nodes"], min(room["edges"], room["links"])
+    def _capacities(self, widths: Widths) -> tuple[int, int]:
+        """The most nodes and the most edges that a value of these widths can have."""
+        edges = min(self._capacity("edges", widths), widths["links"])
+        return self._capacity("nodes", widths), edges
 
-    def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
-        (nodes, edges), generator = self._most(self._widths()), options[1]
-        draw = (batch, torch.int64, self.device, generator)
-        num_nodes = uniform.whole(min(nodes, 1), nodes, *draw)
-        num_edges = uniform.whole(0, edges if nodes else 0, *draw)
-        links = uniform.words((*batch, edges, 2), self.device, generator)
-        links = blend(
-            first_slots(num_edges, edges), links % num_nodes.clamp(min=1)[..., None, None]
-        )
+    def _draw_controls(self, batch: Shape, calls: dict[str, Call]) -> dict[str, Tensor]:
+        nodes, edges = self._capacities(self._sample_widths())
+        generator = calls["links"].generator
+        options = (batch, torch.int64, self.device, generator)
+        num_nodes = uniform.integers(min(nodes, 1), nodes, *options)
+        num_edges = uniform.integers(0, edges if nodes else 0, *options)
+        words = uniform.words((*batch, edges, 2), self.device, generator)
+        links = words % num_nodes.clamp(min=1)[..., None, None]
+        links = blend(first_slots(num_edges, edges), links)
         return {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
 
-    def _live(self, controls: Any, widths: Mapping[str, int]) -> dict[str, Tensor]:
+    def _live_from(self, controls: Any, widths: Widths) -> dict[str, Tensor]:
         counts = {"nodes": "num_nodes", "edges": "num_edges", "links": "num_edges"}
         return {name: first_slots(entry(controls, n), widths[name]) for name, n in counts.items()}
 
-    def _control_findings(self, val: Any, widths: Mapping[str, int]) -> list[Finding]:
-        nodes, edges = self._most(widths)
-        links, present = entry(val, "links"), entry(val, "num_nodes")[..., None, None]
-        dangling = Fault((links < 0) | (links >= present), "is none of the {} nodes", present)
-        counts = count_findings(val, "num_nodes", nodes) + count_findings(val, "num_edges", edges)
-        return [*counts, Finding(dangling, links, ("links",))]
+    def _control_findings(self, val: Any, widths: Widths) -> list[Finding]:
+        nodes, edges = self._capacities(widths)
+        links, num_nodes = entry(val, "links"), entry(val, "num_nodes")[..., None, None]
+        dangling = Fault((links < 0) | (links >= num_nodes), "is none of the {} nodes", num_nodes)
+        findings = padded.count_findings(val, "num_nodes", nodes)
+        findings += padded.count_findings(val, "num_edges", edges)
+        return [*findings, Finding(dangling, links, ("links",))]
 
-    def _nearest_controls(self, controls: dict[str, Tensor], widths: Mapping[str, int]) -> Any:
-        nodes, edges = self._most(widths)
+    def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
+        nodes, edges = self._capacities(widths)
         num_nodes = controls["num_nodes"].clamp(0, nodes)
         num_edges = controls["num_edges"].clamp(0, edges) * (num_nodes > 0)
         links = controls["links"].minimum(num_nodes[..., None, None] - 1).clamp(min=0)
@@ -130,7 +124,7 @@ class Graph(Gated):
         if not (isinstance(data, tuple) and len(data) == 3):
             raise SpecError(f"expected a GraphInstance or (nodes, edges, links), got {data!r:.60}")
         nodes, num_nodes = encode_items(self.node, data[0], self.max_nodes, "nodes")
-        links, num_edges = encode_items(_LINK, data[2], self._limits()["links"], "links")
+        links, num_edges = encode_items(_LINK, data[2], self._max_counts()["links"], "links")
         entries = {"nodes": nodes}
         if self.edge is None and data[1] is not None:
             raise SpecError("the data has edges, but this Graph has no edge spec")
@@ -141,10 +135,14 @@ class Graph(Gated):
         return entries | {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
 
     def _decode_one(self, val: Any) -> Any:
-        instance = _instance_class()
-        nodes = decode_items(self.node, entry(val, "nodes"), read_count(val, "num_nodes", "nodes"))
-        count = read_count(val, "num_edges", "links")
+        try:
+            from gymnasium.spaces import GraphInstance as Instance
+        except ModuleNotFoundError:
+            Instance = GraphInstance  # type: ignore[assignment, misc]
+        num_nodes = padded.read_count(val, "num_nodes", "nodes")
+        nodes = decode_items(self.node, entry(val, "nodes"), num_nodes)
+        count = padded.read_count(val, "num_edges", "links")
         if self.edge is None or not count:
-            return instance(nodes, None, None)
+            return Instance(nodes, None, None)
         links = decode_items(_LINK, entry(val, "links"), count).astype(np.int32)
-        return instance(nodes, decode_items(self.edge, entry(val, "edges"), count), links)
+        return Instance(nodes, decode_items(self.edge, entry(val, "edges"), count), links)

@@ -5,27 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.gated import Gated
-from tensorspecs.containers.padding import blend, grow, like, slots_of
-from tensorspecs.containers.record import Record
-from tensorspecs.containers.stack import Stack
+from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.padded import PaddedTree
+from tensorspecs.containers.slots import blend, dim_size, pad_to, with_entries
+from tensorspecs.containers.tree import Tree, drop_last, map_values
+from tensorspecs.core import nested
 from tensorspecs.core.dtypes import dtype_name
-from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.indexing import ALL
+from tensorspecs.core.nested import MISSING, entry, is_tree, names_of, require_tree
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import (
-    MISSING,
-    entry,
-    is_batched_tree,
-    is_tree,
-    join,
-    names_of,
-    plain,
-    require_tree,
-    take,
-    tensordict,
-)
 
 
 class Padded(NamedTuple):
@@ -56,52 +46,47 @@ def pad(spec: TensorSpec, value: Any) -> Padded:
         tensor([[ True, False],
                 [ True,  True]])
     """
-    if isinstance(spec, Stack):
-        parts = spec._usable_parts(value)
+    if isinstance(spec, LazyStack):
+        parts = spec._member_values(value)
         values, flags = zip(*map(pad, spec.members, parts), strict=True)
-        dim = spec._place(spec.members[0], parts[0])
+        dim = spec._value_dim(parts[0])
         return Padded(_stack(list(values), dim), _stack(list(flags), dim))
-    if not isinstance(spec, Record):
+    if not isinstance(spec, Tree):
         _require_tensor(value)
         if not ends_with(value.shape, spec.shape):
             raise SpecError(f"the shape {tuple(value.shape)} does not end in {tuple(spec.shape)}")
         return Padded(value, torch.ones_like(value, dtype=torch.bool))
     require_tree(value)
-    padded = _each_given(spec, value, lambda _, part, x: pad(part, x))
-    valid = {name: own.valid for name, own in padded.items()}
-    if isinstance(spec, Gated):
-        given = {name: spec._required(value, name) for name in spec._entries()}
-        live = spec._live(given, spec._widths_of(given))
-        valid = {name: blend(live[name], x) if name in live else x for name, x in valid.items()}
-    dense = {name: own.value for name, own in padded.items()}
-    return Padded(like(value, dense), like(value, valid))
+    results = map_values(spec._entries(), value, lambda _, child, x: pad(child, x))
+    dense = {name: result.value for name, result in results.items()}
+    valid = {name: result.valid for name, result in results.items()}
+    if isinstance(spec, PaddedTree):
+        live = spec._live_slots({n: nested.require_entry(value, n) for n in spec._entries()})
+        valid |= {name: blend(live[name], valid[name]) for name in valid if name in live}
+    return Padded(with_entries(value, dense), with_entries(value, valid))
 
 
 def unpad(spec: TensorSpec, value: Any) -> Any:
-    """The inverse of `pad`: each member's own part of a dense value, in the form of a sample.
+    """The inverse of `pad`: each member's part of a dense value, in the form of a sample.
 
     The sizes come from the spec, so the value may be new, such as the output of a policy.
 
     Args:
         spec: The spec that `pad` takes. Its members may have no dynamic dims.
         value: A dense value with any leading dims. It may lack entries.
+
+    Example:
+        >>> from tensorspecs import Unbounded
+        >>> spec = torch.stack([Unbounded((1,)), Unbounded((2,))])
+        >>> unpad(spec, torch.tensor([[1.0, 0.0], [2.0, 3.0]])).unbind()
+        (tensor([1.]), tensor([2., 3.]))
     """
-    if isinstance(spec, Stack):
-        spec._usable_parts(value)  # says why, if the value does not divide among the members
-    extent = spec._extent(value)
-    if extent is None or len(extent) < spec.ndim:
+    if isinstance(spec, LazyStack):
+        spec._member_values(value)  # says why, if the value does not divide among the members
+    shape = spec._value_shape(value)
+    if shape is None or len(shape) < spec.ndim:
         raise SpecError(f"expected a padded value with the dims {tuple(spec.shape)} of the spec")
-    return _cut(spec, plain(value), tuple(extent[: len(extent) - spec.ndim]))
-
-
-def _each_given(spec: Record, value: Any, make: Any) -> dict[str, Any]:
-    """`make(name, spec, value)` for the entries that the value has."""
-
-    def made(name: str, part: TensorSpec) -> Any:
-        x = entry(value, name)
-        return x if x is MISSING else make(name, part, x)
-
-    return {name: x for name, x in spec._each(made).items() if x is not MISSING}
+    return _cut(spec, nested.plain(value), tuple(drop_last(shape, spec.ndim)))
 
 
 def _require_tensor(x: Any) -> None:
@@ -111,7 +96,7 @@ def _require_tensor(x: Any) -> None:
 
 
 def _stack(parts: list[Any], dim: int) -> Any:
-    """Dense values along a new dim, each grown to the largest. A missing one is all zeros."""
+    """Dense values along a new dim, each padded to the largest. A missing one is all zeros."""
     present = [part for part in parts if part is not MISSING]
     first = present[0]
     if len({_describe(part) for part in present}) > 1:
@@ -119,18 +104,12 @@ def _stack(parts: list[Any], dim: int) -> Any:
         raise SpecError(f"the members have {found}; make them alike, or give them different keys")
     size = tuple(map(max, zip(*(getattr(part, "shape", ()) for part in present), strict=False)))
     if not is_tree(first):
-        return torch.stack(
-            [first.new_zeros(size) if part is MISSING else grow(part, size) for part in parts], dim
-        )
-    entries = {}
-    for name in dict.fromkeys(name for part in present for name in names_of(part)):
-        try:
-            entries[name] = _stack([p if p is MISSING else entry(p, name) for p in parts], dim)
-        except SpecError as error:
-            raise at_key(name, error) from None
-    if not is_batched_tree(first):
-        return entries
-    return tensordict(entries, (*size[:dim], len(parts), *size[dim:]), first.device)
+        dense = [first.new_zeros(size) if x is MISSING else pad_to(x, size) for x in parts]
+        return torch.stack(dense, dim)
+    names = dict.fromkeys(name for part in present for name in names_of(part))
+    columns = {name: [x if x is MISSING else entry(x, name) for x in parts] for name in names}
+    entries = map_entries(columns, lambda _, column: _stack(column, dim))
+    return with_entries(first, entries, (*size[:dim], len(parts), *size[dim:]))
 
 
 def _describe(x: Any) -> str:
@@ -138,30 +117,31 @@ def _describe(x: Any) -> str:
     return "nested entries" if is_tree(x) else f"{dtype_name(x.dtype)} in {x.ndim} dims"
 
 
-def _cut(spec: TensorSpec, x: Any, lead: Shape) -> Any:
-    """`unpad` for tensors in plain dicts, behind the dims `lead`."""
-    if isinstance(spec, Stack):
-        dim, count = len(lead) + spec.dim, len(spec.members)
-        if slots_of(x, dim) not in (count, None):
-            raise SpecError(f"dim {dim} has size {slots_of(x, dim)}, but there are {count} members")
-        parts = [take(x, (*[ALL] * dim, i)) for i in range(count)]
-        return join([_cut(m, own, lead) for m, own in zip(spec.members, parts, strict=True)], dim)
+def _cut(spec: TensorSpec, x: Any, sample_shape: Shape) -> Any:
+    """`unpad` for tensors in plain dicts, behind the dims `sample_shape`."""
+    if isinstance(spec, LazyStack):
+        dim, count = len(sample_shape) + spec.dim, len(spec.members)
+        if dim_size(x, dim) not in (count, None):
+            raise SpecError(f"dim {dim} has size {dim_size(x, dim)}, but there are {count} members")
+        parts = [nested.take(x, (*[ALL] * dim, i)) for i in range(count)]
+        pairs = zip(spec.members, parts, strict=True)
+        return nested.join([_cut(member, part, sample_shape) for member, part in pairs], dim)
     if -1 in spec.shape:
         raise SpecError(f"the spec's shape {tuple(spec.shape)} does not say where padding begins")
-    batch = (*lead, *spec.shape)
-    if not isinstance(spec, Record):
+    batch = (*sample_shape, *spec.shape)
+    if not isinstance(spec, Tree):
         _require_tensor(x)
         if x.ndim != len(batch) or any(a < b for a, b in zip(x.shape, batch, strict=True)):
             raise SpecError(f"the shape {tuple(x.shape)} is no padding of {batch}")
         return x[tuple(map(slice, batch))]
     require_tree(x)
 
-    def cut(name: str, part: TensorSpec, own: Any) -> Any:
-        if not isinstance(spec, Gated):
-            return _cut(part, own, lead)
-        if name not in spec._padded:
-            return _cut(part, own, batch)
-        width, most = slots_of(own, len(batch)) or 0, spec._limits()[name]
-        return _cut(part, own, (*batch, width if most is None else min(width, most)))
+    def cut(name: str, child: TensorSpec, value: Any) -> Any:
+        if not isinstance(spec, PaddedTree):
+            return _cut(child, value, sample_shape)
+        if name not in spec._default_widths:
+            return _cut(child, value, batch)
+        width = dim_size(value, len(batch)) or 0
+        return _cut(child, value, (*batch, spec._capacity(name, {name: width})))
 
-    return spec._wrap(_each_given(spec, x, cut), batch)
+    return spec._assemble(map_values(spec._entries(), x, cut), batch)

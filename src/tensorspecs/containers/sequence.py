@@ -1,37 +1,29 @@
 """A varying number of items."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.gated import (
-    COUNT,
-    Draw,
-    Gated,
-    count_findings,
-    decode_items,
-    encode_items,
-    read_count,
-    with_room,
-)
-from tensorspecs.containers.padding import blend, collate, first_slots, grow, is_ordered
+from tensorspecs.containers import padded
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths
+from tensorspecs.containers.slots import blend, collate, first_slots, pad_to
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child, Static
+from tensorspecs.core.nested import entry, is_ordered, length, take
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Finding
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import entry, length, take
-from tensorspecs.kinds import uniform
-from tensorspecs.kinds.ranges import combinations, geometric_sum
+from tensorspecs.supports import uniform
+from tensorspecs.supports.counting import combinations, geometric_sum
 
 
 @built_in
-class Sequence(Gated):
+class Sequence(PaddedTree):
     """Any number of items up to `max_len`: the padded `"items"`, and their `"length"`.
 
     Sampled lengths are uniform from 0 to `max_len`, or to 16 if there is none. A member's padding
@@ -53,8 +45,8 @@ class Sequence(Gated):
     item = Child[TensorSpec](batched=False)
     max_len = Static[int | None](int, default=None)
     stack = Static(bool, default=False)
-    _padded: ClassVar = {"items": 16}
-    _controls = ("length",)
+    _default_widths: ClassVar = {"items": 16}
+    _control_names = ("length",)
 
     def __init__(
         self,
@@ -63,7 +55,7 @@ class Sequence(Gated):
         stack: bool = False,
         device: DeviceLike | None = None,
     ) -> None:
-        self._start(device, [item], item=item, max_len=max_len, stack=stack)
+        self._declare_on(device, [item], item=item, max_len=max_len, stack=stack)
 
     def _validate(self) -> None:
         super()._validate()
@@ -73,37 +65,37 @@ class Sequence(Gated):
     def _entries(self) -> dict[str, TensorSpec | None]:
         return {"items": self.item, "length": COUNT}
 
-    def _limits(self) -> dict[str, int | None]:
+    def _max_counts(self) -> dict[str, int | None]:
         return {"items": self.max_len}
 
-    def _draw_controls(self, batch: Shape, options: Draw) -> dict[str, Tensor]:
-        most = self._widths()["items"]
-        return {"length": uniform.whole(0, most, batch, torch.int64, self.device, options[1])}
+    def _draw_controls(self, batch: Shape, calls: dict[str, Call]) -> dict[str, Tensor]:
+        width, generator = self._sample_widths()["items"], calls["length"].generator
+        return {"length": uniform.integers(0, width, batch, torch.int64, self.device, generator)}
 
-    def _live(self, controls: Any, widths: Mapping[str, int]) -> dict[str, Tensor]:
+    def _live_from(self, controls: Any, widths: Widths) -> dict[str, Tensor]:
         return {"items": first_slots(entry(controls, "length"), widths["items"])}
 
-    def _control_findings(self, val: Any, widths: Mapping[str, int]) -> list[Finding]:
-        return count_findings(val, "length", self._room(widths)["items"])
+    def _control_findings(self, val: Any, widths: Widths) -> list[Finding]:
+        return padded.count_findings(val, "length", self._capacity("items", widths))
 
-    def _nearest_controls(self, controls: dict[str, Tensor], widths: Mapping[str, int]) -> Any:
-        return {"length": controls["length"].clamp(0, self._room(widths)["items"])}
+    def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
+        return {"length": controls["length"].clamp(0, self._capacity("items", widths))}
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if self.stack:
-            items, count = encode_items(self.item, data, self.max_len, "items")
+            items, count = padded.encode_items(self.item, data, self.max_len, "items")
         else:
             if not is_ordered(data):
                 raise SpecError(f"expected a tuple of items, got {data!r:.60}")
             rows = [self.item.encode(item) for item in data]
             items = collate(rows) if rows else self.item.zero((0,))
-            items, count = with_room(items, len(rows), self.max_len, "items")
+            items, count = padded.pad_items(items, len(rows), self.max_len, "items")
         return {"items": items, "length": count}
 
     def _decode_one(self, val: Any) -> Any:
-        items, count = entry(val, "items"), read_count(val, "length", "items")
+        items, count = entry(val, "items"), padded.read_count(val, "length", "items")
         if self.stack:
-            return decode_items(self.item, items, count)
+            return padded.decode_items(self.item, items, count)
         return tuple(self.item.to_numpy(take(items, i)) for i in range(count))
 
     def cardinality(self) -> int | float:
@@ -113,15 +105,15 @@ class Sequence(Gated):
         return geometric_sum(int(count), 0, self.max_len or 0)
 
     def enumerate(self, use_mask: bool = False) -> Any:
-        most = self._widths()["items"]
-        if self.max_len is None:
+        width = self.max_len
+        if width is None:
             raise NotImplementedError("a Sequence without max_len has no end of values")
-        items = self.item.enumerate(use_mask) if most else self.item.zero((1,))
-        count = self._check_enumerable(geometric_sum(length(items), 0, most))
-        runs = [combinations([length(items)] * n, HOST) for n in range(most + 1)]
-        lengths = self._spread(
-            torch.cat([torch.full((len(r),), r.shape[1], device=HOST) for r in runs])
-        )
-        rows = self._spread(torch.cat([grow(run, (len(run), most)) for run in runs]))
-        entries = {"items": blend(first_slots(lengths, most), take(items, rows)), "length": lengths}
-        return self._wrap(entries, self._batch((count,)))
+        items = self.item.enumerate(use_mask) if width else self.item.zero((1,))
+        self._check_enumerable(geometric_sum(length(items), 0, width))
+        # For each length, a table whose rows are the positions in `items` of one sequence.
+        tables = [combinations([length(items)] * n, HOST) for n in range(width + 1)]
+        counts = torch.tensor([len(table) for table in tables], device=HOST)
+        lengths = self._repeat_over_shape(torch.repeat_interleave(counts))
+        rows = self._repeat_over_shape(torch.cat([pad_to(t, (len(t), width)) for t in tables]))
+        items = blend(first_slots(lengths, width), take(items, rows))
+        return self._assemble({"items": items, "length": lengths}, lengths.shape)

@@ -1,7 +1,7 @@
 """Lazy stacks of specs that differ, and `torch.stack` on specs."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers.composite import Composite
-from tensorspecs.containers.keyed import Keyed
-from tensorspecs.containers.keys import NestedKey, as_key, require_key
-from tensorspecs.containers.stack import Stack
+from tensorspecs.containers.container import NestedKey, as_key, require_key
+from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.mapping import SpecMapping
+from tensorspecs.containers.tree import map_values
 from tensorspecs.core.dtypes import dtype_name
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.nested import entry
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.registry import base_kind, built_in
 from tensorspecs.core.shapes import as_dim
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import MISSING, entry
 
 
 @built_in
-class Stacked(Stack):
+class Stacked(LazyStack):
     """Specs of one dtype and device that differ in bounds, masks or sizes, as from `torch.stack`.
 
     Members of one shape sample as a dense tensor. Others give a nested tensor if the stack dim
@@ -31,13 +32,18 @@ class Stacked(Stack):
     Args:
         *specs: The members, which the stack holds by reference.
         dim: The dim along which they lie.
+
+    Example:
+        >>> from tensorspecs import Categorical
+        >>> torch.stack([Categorical(1), Categorical(1, start=5)]).rand()
+        tensor([0, 5])
     """
 
     def _validate(self) -> None:
         super()._validate()
         first = self.members[0]
         for member in self.members:
-            if isinstance(member, Keyed):
+            if isinstance(member, SpecMapping):
                 raise SpecError("Composites stack as a StackedComposite; use torch.stack")
             if (member.dtype, member.device) != (first.dtype, first.device):
                 both = " and ".join(f"{dtype_name(s.dtype)} on {s.device}" for s in (first, member))
@@ -59,17 +65,16 @@ class Stacked(Stack):
         """One array if the members' arrays have one shape, and else a tuple of them."""
         if safe:
             self.assert_is_in(val)
-        parts = self._usable_parts(val)
-        arrays = [member.to_numpy(part) for member, part in zip(self.members, parts, strict=True)]
-        if all(
-            isinstance(a, np.ndarray | np.generic) and a.shape == arrays[0].shape for a in arrays
-        ):
-            return np.stack(arrays, self._place(self.members[0], parts[0]))
+        parts = self._member_values(val)
+        arrays = self._map_members(lambda member, part: member.to_numpy(part), parts)
+        is_numeric = all(isinstance(array, np.ndarray | np.generic) for array in arrays)
+        if is_numeric and len({array.shape for array in arrays}) == 1:
+            return np.stack(arrays, self._value_dim(parts[0]))
         return tuple(arrays)
 
 
 @built_in
-class StackedComposite(Stack, Keyed):
+class StackedComposite(LazyStack, SpecMapping):
     """Composites of one shape that differ, such as those of unlike agents, as from `torch.stack`.
 
     Its keys are those that all members share; index it to reach the others. Its samples are lazy
@@ -78,13 +83,19 @@ class StackedComposite(Stack, Keyed):
     Args:
         *specs: The members, which the stack holds by reference.
         dim: The dim along which they lie.
+
+    Example:
+        >>> from tensorspecs import Binary
+        >>> team = torch.stack([Composite(a=Binary(1)), Composite(a=Binary(1), b=Binary(2))])
+        >>> team.keys(), team[1].keys()
+        (['a'], ['a', 'b'])
     """
 
     def _validate(self) -> None:
         super()._validate()
         first = self.members[0]
         for member in self.members:
-            if not isinstance(member, Keyed):
+            if not isinstance(member, SpecMapping):
                 raise SpecError(f"cannot stack a {kind_of(member)} with Composites")
             if member.shape != first.shape:
                 shapes = f"{tuple(first.shape)} and {tuple(member.shape)}"
@@ -98,8 +109,8 @@ class StackedComposite(Stack, Keyed):
     @property
     def names(self) -> list[str | None]:
         """The members' dim names, with `None` for the stack dim."""
-        own = self.members[0].names
-        return [*own[: self.dim], None, *own[self.dim :]]
+        names = self.members[0].names
+        return [*names[: self.dim], None, *names[self.dim :]]
 
     @names.setter
     def names(self, names: Sequence[str | None] | None) -> None:
@@ -131,8 +142,8 @@ class StackedComposite(Stack, Keyed):
             raise SpecError(f"a stack's entries are set by key, not by the index {key!r}")
         super().__setitem__(key, value)
 
-    def _shares(self, spec: Any) -> Sequence[Any]:
-        """Each member's share of a new entry."""
+    def _unbind_entry(self, spec: Any) -> Sequence[Any]:
+        """Each member's part of a new entry."""
         if spec is None:
             return [None] * len(self.members)
         if not isinstance(spec, TensorSpec):
@@ -143,24 +154,32 @@ class StackedComposite(Stack, Keyed):
         return spec.unbind(self.dim)  # type: ignore[no-any-return]
 
     def set(self, name: NestedKey, spec: Any) -> Self:
-        return self._edit(lambda member, share: member.set(name, share), self._shares(spec))
+        parts = self._unbind_entry(spec)
+        return self._edit_members(lambda member, part: member.set(name, part), parts)
 
     def update(self, dict_or_spec: Any) -> Self:
-        """Add or replace entries, merging nested Composites. On an error nothing changes."""
-        shares = {key: self._shares(spec) for key, spec in dict_or_spec.items()}
-        updates = [{key: own[i] for key, own in shares.items()} for i in range(len(self.members))]
-        return self._edit(lambda member, update: member.update(update), updates)
+        """Add or replace entries in every member, as `Composite.update` does."""
+        parts = {key: self._unbind_entry(spec) for key, spec in dict_or_spec.items()}
+        updates = [{key: parts[key][i] for key in parts} for i in range(len(self.members))]
+        return self._edit_members(lambda member, update: member.update(update), updates)
+
+    def _plan_update(self, given: Any) -> list[Callable[[], object]]:
+        self._require_unlocked()
+        self.clone().update(given)
+        return [lambda: self.update(given)]
 
     def __delitem__(self, key: NestedKey) -> None:
-        holders = [_holds(member, require_key(key)) for member in self.members]
-        if not any(holders):
+        if not _has_entry(self, key):
             raise KeyError(f"no member has an entry {key!r}")
-        self._edit(
-            lambda member, holds: holds and _holds(member, key) and member.__delitem__(key), holders
-        )
 
-    def _edit(self, change: Any, arguments: Sequence[Any]) -> Self:
-        """Change every member, after a trial on copies."""
+        def delete(member: Any, key: NestedKey) -> None:
+            if _has_entry(member, key):
+                del member[key]
+
+        self._edit_members(delete, [key] * len(self.members))
+
+    def _edit_members(self, change: Any, arguments: Sequence[Any]) -> Self:
+        """Call `change(member, argument)` for each member, after a trial on copies."""
         self._require_unlocked()
         for members in (copy.deepcopy(self.members), self.members):
             for member, argument in zip(members, arguments, strict=True):
@@ -174,7 +193,9 @@ class StackedComposite(Stack, Keyed):
         """Raise a `TypeError` unless the entries, or the selected ones, have their dtypes."""
         if selected_keys is None:
             return super().type_check(value)
-        for name in [selected_keys] if isinstance(selected_keys, str) else selected_keys:
+        if isinstance(selected_keys, str):
+            selected_keys = [selected_keys]
+        for name in selected_keys:
             self[name].type_check(value if isinstance(value, Tensor) else entry(value, name))
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
@@ -182,19 +203,19 @@ class StackedComposite(Stack, Keyed):
         if safe:
             self.assert_is_in(val)
         if isinstance(val, tuple):
-            return tuple(self._each(lambda spec, x: spec.to_numpy(x), self._usable_parts(val)))
-        values = ((name, spec, entry(val, name)) for name, spec in self.items() if spec is not None)
-        return {name: spec.to_numpy(value) for name, spec, value in values if value is not MISSING}
+            parts = self._member_values(val)
+            return tuple(self._map_members(lambda member, part: member.to_numpy(part), parts))
+        return map_values(self._entries(), val, lambda _, spec, value: spec.to_numpy(value))
 
 
-def _holds(spec: Any, key: NestedKey) -> bool:
+def _has_entry(spec: Any, key: NestedKey) -> bool:
     """Whether the spec, or any member of it, has the entry."""
     if isinstance(spec, StackedComposite):
-        return any(_holds(member, key) for member in spec.members)
+        return any(_has_entry(member, key) for member in spec.members)
     name, *rest = require_key(key)
-    return (
-        isinstance(spec, Keyed) and name in spec and (not rest or _holds(spec[name], tuple(rest)))
-    )
+    if not isinstance(spec, SpecMapping) or name not in spec:
+        return False
+    return not rest or _has_entry(spec[name], tuple(rest))
 
 
 # Code written for TorchRL asks `isinstance(spec, Composite)` of this kind too.
@@ -203,11 +224,14 @@ Composite.register(StackedComposite)
 
 def stack_of(specs: Sequence[TensorSpec], dim: int) -> Any:
     """The specs along a new dim, whatever their kinds."""
-    return (StackedComposite if isinstance(specs[0], Keyed) else Stacked)._of(specs, dim)
+    if isinstance(specs[0], SpecMapping):
+        return StackedComposite._from_members(specs, dim)
+    return Stacked._from_members(specs, dim)
 
 
 def _family(spec: TensorSpec) -> type:
-    if isinstance(spec, Keyed):
+    """The kind that other specs must have for `torch.stack` to put them beside this one."""
+    if isinstance(spec, SpecMapping):
         return Composite
     return _family(spec.members[0]) if isinstance(spec, Stacked) else base_kind(type(spec))
 
@@ -219,7 +243,6 @@ def _stack(tensors: Sequence[Any], dim: int = 0, out: None = None) -> Any:
     first = tensors[0]
     for spec in tensors:
         if not isinstance(spec, TensorSpec) or not issubclass(_family(spec), _family(first)):
-            raise SpecError(
-                f"cannot stack a {kind_of(first)} and a {kind_of(spec)}: the kinds differ"
-            )
+            kinds = f"a {kind_of(first)} and a {kind_of(spec)}"
+            raise SpecError(f"cannot stack {kinds}: the kinds differ")
     return stack_of(tensors, as_dim(dim, first.ndim + 1))

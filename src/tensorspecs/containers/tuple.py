@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tensorspecs.containers.padding import is_ordered
-from tensorspecs.containers.record import Record, common_device
+from tensorspecs.containers.tree import Tree, common_device, count_combinations, list_combinations
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child
+from tensorspecs.core.nested import is_ordered, is_tree, require_entry
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import ShapeLike
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import is_tree
 
 
 @built_in
-class Tuple(Record):
+class Tuple(Tree):
     """Specs by position. A sample has the entries `"0"`, `"1"`, and so on.
 
     `spec["0"]` and `spec.specs[0]` give a member; `spec[0]` indexes the batch, as on a sample.
@@ -38,8 +37,10 @@ class Tuple(Record):
         self, specs: Iterable[TensorSpec], shape: ShapeLike = (), device: DeviceLike | None = None
     ) -> None:
         specs = Tuple.specs.read(list(specs))
-        specs = specs if device is None else [spec.to(device) for spec in specs]
-        device = common_device(specs) if device is None else device
+        if device is None:
+            device = common_device(specs)
+        else:
+            specs = [spec.to(device) for spec in specs]
         self._declare({"specs": specs, "shape": shape, "device": device})
 
     def _entries(self) -> dict[str, TensorSpec | None]:
@@ -53,7 +54,7 @@ class Tuple(Record):
                 raise SpecError(f"member {position} has shape {shapes}")
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
-        """A tuple with the data of each member; in a batch, each holds all rows."""
+        """A sample from a tuple with the data of each member. In a batch, each holds all rows."""
         if not is_tree(val):
             if not is_ordered(val) or len(val) != len(self.specs):
                 raise SpecError(f"expected a tuple of {len(self.specs)} items, got {val!r:.60}")
@@ -62,4 +63,10 @@ class Tuple(Record):
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]:
         arrays = super().to_numpy(val, safe)
-        return tuple(self._required(arrays, name) for name in self._entries())
+        return tuple(require_entry(arrays, name) for name in self._entries())
+
+    def cardinality(self) -> int | float:
+        return count_combinations(self)
+
+    def enumerate(self, use_mask: bool = False) -> Any:
+        return list_combinations(self, use_mask)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.devices import is_readable
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape, concrete, ends_with
+from tensorspecs.core.tracing import is_readable
 
 #: The NumPy dtype of every supported dtype that has one.
 AS_NUMPY = {dtype: np.dtype(dtype_name(dtype)) for dtype in RANGES if dtype is not torch.bfloat16}
@@ -24,7 +25,7 @@ def as_tensor(data: Any) -> Tensor:
             raise TypeError(f"tensors of dtype {dtype_name(data.dtype)} are not supported")
         return data
     if is_compiling():
-        return torch.as_tensor(data)
+        return torch.as_tensor(data, device=HOST)
     if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
         if len({(x.dtype, x.shape) for x in data}) == 1:
             return torch.stack(list(data))
@@ -55,7 +56,9 @@ def as_array(x: Tensor) -> np.ndarray[Any, Any]:
     """A tensor's values on the host. NumPy has no bfloat16, so that becomes float32."""
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, got a {type(x).__name__}")
-    return (x.float() if x.dtype is torch.bfloat16 else x).detach().cpu().numpy()
+    if x.dtype is torch.bfloat16:
+        x = x.float()
+    return x.numpy(force=True)
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,7 +78,7 @@ def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def as_int64(x: Tensor) -> Tensor:
-    """Whole numbers in int64. A fraction is refused wherever looking costs no wait."""
+    """Integers in int64. A fraction is refused wherever looking costs no wait."""
     return exactly(x, torch.int64) if is_readable(x) else x.long()
 
 
@@ -94,11 +97,23 @@ def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:
         if size == -1 and spare > 0:
             sizes.append(1)
             spare -= 1
+        elif size != 1 and given:
+            sizes.append(given.pop(0))
         else:
-            sizes.append(given.pop(0) if size != 1 and given else 1)
+            sizes.append(1)
     if given or not ends_with(tuple(sizes), shape):
         raise SpecError(
             f"data of shape {tuple(x.shape)} does not fit the shape {tuple(shape)} behind "
             f"{batch_dims} batch dims; pass batch_dims= for leading dims, or reshape it yourself"
         )
     return x.reshape((*x.shape[:batch_dims], *sizes))
+
+
+def tensor_of(value: Any, shape: Shape) -> Tensor:
+    """The value as a tensor, which must have `shape` behind any leading dims."""
+    x = as_tensor(value)
+    if not ends_with(x.shape, shape):
+        raise SpecError(
+            f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"
+        )
+    return x

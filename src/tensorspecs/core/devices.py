@@ -25,8 +25,9 @@ def as_device(device: object) -> torch.device:
         return device
     # Asking for the current device would start a back end that is not running yet.
     backend: Any = getattr(torch, device.type, None)
-    running = hasattr(backend, "is_initialized") and backend.is_initialized()
-    return torch.device(device.type, backend.current_device() if running else 0)
+    if hasattr(backend, "is_initialized") and backend.is_initialized():
+        return torch.device(device.type, backend.current_device())
+    return torch.device(device.type, 0)
 
 
 def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -37,12 +38,6 @@ def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def is_readable(x: torch.Tensor) -> bool:
-    """Whether Python may look at the values: they are on the host, and nothing is tracing them."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is torch.Tensor
-        and x.is_cpu
-        and torch.func.debug_unwrap(x) is x
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    )
+def widest_float(device: torch.device) -> torch.dtype:
+    """The most precise dtype that the device has."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -23,8 +23,8 @@ RANGES: dict[torch.dtype, tuple[Number, Number]] = {
     **{t: (torch.finfo(t).min, torch.finfo(t).max) for t in _FLOATS},
 }
 
-#: The run of whole numbers that every supported dtype holds without a gap.
-WHOLE_RANGES: dict[torch.dtype, tuple[Number, Number]] = RANGES | {
+#: The run of integers that every supported dtype holds without a gap.
+INTEGER_RANGES: dict[torch.dtype, tuple[Number, Number]] = RANGES | {
     t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in _FLOATS
 }
 
@@ -60,15 +60,15 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest values that `dtype` holds: finite stays finite, and a whole NaN is zero."""
+    """The nearest values that `dtype` holds: finite stays finite, and NaN as an integer is 0."""
     if x.dtype is dtype:
         return x
     low, high = RANGES[dtype]
     x = widen(x)
     if not x.is_floating_point():
-        own_low, own_high = RANGES[x.dtype]
-        if low > own_low or high < own_high:
-            x = x.clamp(int(max(low, own_low)), int(min(high, own_high)))
+        least, most = RANGES[x.dtype]
+        if low > least or high < most:
+            x = x.clamp(int(max(low, least)), int(min(high, most)))
         return x.to(dtype)
     x = x.to(at_least_single(x.dtype))
     if dtype.is_floating_point:
@@ -88,15 +88,18 @@ def inexact(x: Tensor, cast: Tensor) -> Tensor:
         if cast.is_floating_point():
             return x.isfinite() & x.to(cast.dtype).isinf()
         return (cast.to(x.dtype) != x) | (x >= 2.0**63) | x.isinf() | _misses(cast, x)
-    return _misses(x, cast) if cast.is_floating_point() else x.long() != cast.long()
+    if cast.is_floating_point():
+        return _misses(x, cast)
+    return x.long() != cast.long()
 
 
-def _misses(whole: Tensor, real: Tensor) -> Tensor:
-    return (saturate(real, torch.int64) != whole.long()) | (real >= 2.0**63)
+def _misses(integers: Tensor, real: Tensor) -> Tensor:
+    """Where a float is not the integer, compared in int64, which loses no digit."""
+    return (saturate(real, torch.int64) != integers.long()) | (real >= 2.0**63)
 
 
 def cast_bound(bound: Tensor, dtype: torch.dtype, side: int) -> Tensor:
-    """Cast lower (`side` -1) or upper (+1) bounds, rounding inward for a whole dtype."""
+    """Cast lower (`side` -1) or upper (+1) bounds, rounding inward for an integer dtype."""
     if not dtype.is_floating_point and bound.numel():
         for extreme in widen(bound).aminmax():
             cast_number(extreme.item(), dtype, side)
@@ -129,10 +132,10 @@ def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
             f"no {dtype_name(dtype)} value lies within a bound of {bound}: "
             f"its values run from {low} to {high}; change the bound or the dtype"
         )
-    return whole_bound(bound, dtype, side)
+    return integer_bound(bound, dtype, side)
 
 
-def whole_bound(bound: Number, dtype: torch.dtype, side: int) -> int:
-    """`round_inward` for one number and a whole dtype."""
+def integer_bound(bound: Number, dtype: torch.dtype, side: int) -> int:
+    """`round_inward` for one number and an integer dtype."""
     low, high = RANGES[dtype]
     return int(_INWARD[side](min(max(bound, low), high)))

@@ -1,59 +1,217 @@
-"""Edits in place that a spec has yet to take in."""
+"""Edits in place, which a leaf checks and applies at its next use.
 
+Assigning to a field only records the value, so that related fields can be set in any order.
+Reading a parameter lends a full-size copy, and writes to that copy are edits too.
+"""
+
+import math
+import threading
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import inexact, saturate
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Field
+from tensorspecs.core.params import Param, same_tensor
+from tensorspecs.core.shapes import concrete, expands_to
+from tensorspecs.core.tracing import is_tracing
+
+if TYPE_CHECKING:
+    from tensorspecs.core.leaf import Leaf
+
+L = TypeVar("L", bound="Leaf")
+
+#: Up to this many bytes, a loan is compared with a snapshot of itself, which is quickest.
+_SNAPSHOT_BYTES = 4096
+# Threads that only read a spec can each be the first to find its edits.
+_APPLYING = threading.RLock()
+
 
 class Loan:
-    """A copy of a parameter that is in a user's hands, and may be written to."""
+    """A copy of a parameter that is in a user's hands, and may be written to.
 
-    def __init__(self, tensor: Tensor, assigned: bool) -> None:
+    Writes through NumPy or `.data` leave no trace in torch, so on the host the contents are
+    compared. On an accelerator that would wait for the device, so torch's count of writes serves.
+
+    Args:
+        tensor: The copy.
+        original: Its present contents, as small as they broadcast.
+    """
+
+    def __init__(self, tensor: Tensor, original: Tensor) -> None:
         self.tensor = tensor
-        #: Whether the tensor came from a setter, and is not yet the spec's parameter.
-        self.assigned = assigned
-        #: Whether anyone has read it, and so can write to it.
-        self.out = not assigned
-        self.mark()
+        self._version = tensor._version
+        self._contents = self._snapshot = None
+        if tensor.is_cpu:
+            self._address, self._contents = tensor.data_ptr(), _bits(tensor)
+            self._stored, self._original = original, _bits(original)
+            if tensor.nbytes <= _SNAPSHOT_BYTES and tensor.is_contiguous():
+                self._snapshot, self._buffer = self._contents.tobytes(), self._contents.data
 
-    def mark(self) -> None:
-        """Remember the present contents.
+    def is_written(self) -> bool:
+        """Whether the contents have changed."""
+        if self._contents is None:
+            return self._version != self.tensor._version
+        if self._address != self.tensor.data_ptr():
+            return True
+        if self._snapshot is not None:
+            return not self._snapshot.startswith(self._buffer)  # a memcmp
+        if (self._contents == self._original).all():
+            return False
+        # A negative zero is stored as zero, so bits that differ may be the same number.
+        return not same_tensor(self.tensor.detach(), self._stored)
 
-        Writes through NumPy or `.data` leave no trace in torch, so on the host that means the
-        bytes. On an accelerator, comparing them would wait for the device.
-        """
-        x = self.tensor
-        if x.is_cpu:
-            view = x.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data
-            self._seen: tuple[int, bytes, memoryview] | int = x.data_ptr(), bytes(view), view
-        else:
-            self._seen = x._version
 
-    def written(self) -> bool:
-        """Whether the contents have changed since `mark`."""
-        if isinstance(self._seen, int):
-            return self._seen != self.tensor._version
-        address, contents, view = self._seen
-        return address != self.tensor.data_ptr() or not contents.startswith(view)  # a memcmp
-
-    def changed(self) -> bool:
-        """Whether the contents differ from the spec's parameter."""
-        return self.assigned or self.written()
+def _bits(x: Tensor) -> np.ndarray[Any, Any]:
+    """A view of the tensor as integers, in which a NaN equals itself."""
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
+    return x.detach().view(integer).numpy()
 
 
 class Edits:
-    """The loans of one spec by parameter name, and what setters have recorded."""
+    """What has been assigned to one leaf since its last use, and the copies that it has lent."""
 
     def __init__(self) -> None:
         self.loans: dict[str, Loan] = {}
-        self.assigned = False
-        #: The parameters that hold a number just as it was assigned.
-        self.numbers: set[str] = set()
+        #: The fields that hold a value just as it was assigned.
+        self.assigned: set[str] = set()
+        #: Whether the leaf's state has yet to be checked.
+        self.unchecked = False
 
-    def pending(self) -> bool:
-        """Whether there is anything to take in."""
-        if self.assigned:
+    def are_pending(self) -> bool:
+        """Whether there is anything to apply."""
+        if self.unchecked:
             return True
         for loan in tuple(self.loans.values()):  # noqa: SIM110  (this runs at every step)
-            if loan.written():
+            if loan.is_written():
                 return True
         return False
+
+    def assign(self, leaf: "Leaf", field: Field, value: Any) -> None:
+        """Record a new value of a field."""
+        if isinstance(field, Param) and isinstance(value, Tensor):
+            with torch.inference_mode(False):
+                value = _private_copy(value, field.dtype(leaf))
+        leaf.__dict__[field.slot] = value
+        self.loans.pop(field.name, None)
+        self.assigned.add(field.name)
+        self.unchecked = True
+
+    def lend(self, leaf: "Leaf", param: Param[Any]) -> Tensor | None:
+        """The parameter at full shape. An assigned tensor reads back as it is until it is used."""
+        loan = self.loans.get(param.name)
+        if loan is not None:
+            if self._is_raw_tensor(leaf, param) or _suits(loan, leaf, param):
+                return loan.tensor
+            if loan.is_written():  # before the shape, the dtype or the device changed
+                leaf.__dict__[param.slot] = loan.tensor.detach().clone()
+                self.unchecked = True
+        value = _value(leaf, param)
+        if value is None:
+            return None
+        with torch.inference_mode(False):
+            if self._is_raw_tensor(leaf, param):
+                original = full = value
+            else:
+                original = self._readable(leaf, param, value)
+                full = _at_full_shape(original, leaf, param)
+            tensor = full.clone(memory_format=torch.contiguous_format)
+        if not is_tracing():
+            self.loans[param.name] = Loan(tensor, original)
+        return tensor  # type: ignore[no-any-return]
+
+    def _is_raw_tensor(self, leaf: "Leaf", param: Param[Any]) -> bool:
+        return param.name in self.assigned and isinstance(getattr(leaf, param.slot), Tensor)
+
+    def _readable(self, leaf: "Leaf", param: Param[Any], value: Any) -> Tensor:
+        """The value on the leaf's device, and in its dtype unless that would alter an edit."""
+        if not self.unchecked:
+            return param.tensor(leaf, value, leaf.device)
+        try:
+            fitted = param.fit(leaf, value)
+        except ValueError:
+            fitted = None
+        # A fraction may have been assigned ahead of the floating dtype that will hold it.
+        may_round = param.name in self.assigned and not leaf.dtype.is_floating_point
+        if fitted is None or (may_round and not param.same(fitted, value)):
+            return as_tensor(value).to(leaf.device)
+        return param.tensor(leaf, fitted, leaf.device)
+
+    def checked_copy(self, leaf: L, without: str = "") -> L:
+        """A copy of the leaf with the edits applied, and without one optional parameter."""
+        twin = leaf._unedited_copy()
+        for param in leaf._params:
+            loan = self.loans.get(param.name)
+            if param.name == without:
+                twin.__dict__[param.slot] = None
+            elif loan is not None and loan.is_written():
+                shape, full = loan.tensor.shape, param.shape(leaf)
+                will_grow = expands_to(shape, full) and math.prod(shape) < math.prod(full)
+                if will_grow and self._is_raw_tensor(leaf, param):
+                    raise SpecError(
+                        f"an item of {param.name} was written while it had the shape "
+                        f"{tuple(shape)}, so the write would be broadcast; "
+                        f"assign {param.name} again"
+                    )
+                twin.__dict__[param.slot] = loan.tensor.detach()
+        twin._complete()
+        return twin
+
+    def unchecked_copy(self, leaf: L) -> L:
+        """`checked_copy` for compiled code, which can cast the values but not look at them."""
+        twin = leaf._unedited_copy()
+        for param in leaf._params:
+            loan = self.loans.get(param.name)
+            value = getattr(leaf, param.slot) if loan is None else loan.tensor
+            twin.__dict__[param.slot] = param.cast(leaf, value)
+        return twin
+
+    def apply(self, leaf: "Leaf") -> None:
+        """Make the edits the leaf's state, which replaces its cache. Loans that fit stay live."""
+        with _APPLYING:
+            leaf.__dict__.update(self.checked_copy(leaf).__dict__, _edits=self)
+            for param in leaf._params:
+                loan, value = self.loans.get(param.name), _value(leaf, param)
+                if loan is not None and value is not None and _suits(loan, leaf, param):
+                    # A mask on an accelerator stays there: such a loan compares no contents.
+                    home = value.device if isinstance(value, Tensor) else HOST
+                    self.loans[param.name] = Loan(loan.tensor, param.tensor(leaf, value, home))
+                else:
+                    self.loans.pop(param.name, None)
+            self.assigned.clear()
+            self.unchecked = False
+            if not self.loans:
+                leaf.__dict__["_edits"] = None
+
+
+def _value(leaf: "Leaf", param: Param[Any]) -> Any:
+    """What the parameter reads as, before it is brought to full shape."""
+    value = getattr(leaf, param.slot)
+    return param.when_unset(leaf) if value is None else value
+
+
+def _suits(loan: Loan, leaf: "Leaf", param: Param[Any]) -> bool:
+    """Whether the loan still has the parameter's shape, dtype and device."""
+    wanted = concrete(param.shape(leaf)), param.dtype(leaf), leaf.device
+    return (loan.tensor.shape, loan.tensor.dtype, loan.tensor.device) == wanted
+
+
+def _at_full_shape(x: Tensor, leaf: "Leaf", param: Param[Any]) -> Tensor:
+    full = concrete(param.shape(leaf))
+    if param.role == "mask":  # which may be all that knows the number of categories
+        full = (*full[:-1], x.shape[-1])
+    return x.expand(full) if expands_to(x.shape, full) else x  # it may not, between two edits
+
+
+def _private_copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of an assigned tensor, in `dtype` if that changes no value and allows fractions."""
+    if dtype.is_floating_point and not (x.is_floating_point() or x.is_meta):
+        cast = saturate(x, dtype)
+        if not inexact(x, cast).any():
+            return cast
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,10 +1,16 @@
 """The exceptions of the library, and how users' text is put into messages."""
 
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+
+from tensorspecs.core.tracing import is_symbolic
 
 Key = tuple[str, ...]
+S = TypeVar("S")
+T = TypeVar("T")
 
 
 class SpecError(ValueError, RuntimeError):
@@ -40,12 +46,24 @@ def at_key(key: str, error: SpecError) -> SpecError:
     return located
 
 
+def map_entries(entries: Mapping[str, S | None], make: Callable[[str, S], T]) -> dict[str, T]:
+    """`make(name, entry)` for each entry that is not `None`, with its name added to any error."""
+    made = {}
+    for name, entry in entries.items():
+        if entry is not None:
+            try:
+                made[name] = make(name, entry)
+            except SpecError as error:
+                raise at_key(name, error) from None
+    return made
+
+
 def refuse_any(bad: Tensor, message: str) -> None:
     """Raise `message`, its `{}` filled with an index, if any element of `bad` is true.
 
     This waits for the device. Compiled code cannot branch on a value, so it asserts instead.
     """
-    if is_compiling():
+    if is_symbolic():
         torch._assert_async(~bad.any(), message.format(""))
         return
     bad = torch.func.debug_unwrap(bad)  # under vmap, look at the whole batch

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
-from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.errors import map_entries
 
 if TYPE_CHECKING:
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
 T = TypeVar("T")
 
@@ -29,15 +29,15 @@ class Field:
         self.name = self.slot = name
 
     def read(self, value: Any) -> Any:
-        """The value to keep for one that came from a caller or a file, which may be anything."""
+        """The value to store for input from a caller or a file, which may be anything."""
         return value
 
     def same(self, a: Any, b: Any) -> bool:
-        """Whether two kept values are equal."""
+        """Whether two stored values are equal."""
         return same_value(a, b)
 
     def is_default(self, value: Any) -> bool:
-        """Whether a kept value goes without saying."""
+        """Whether the value is the default, and so is left out of the repr and of files."""
         return self.default is not REQUIRED and self.same(value, self.default)
 
 
@@ -62,7 +62,8 @@ class Static(Field, Generic[T]):
             return None
         accepted = _PLAIN.get(self.reader)
         if accepted is not None:
-            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            if getattr(value, "ndim", None) == 0:
+                value = value.item()
             if not isinstance(value, accepted) or isinstance(value, bool) != (accepted is bool):
                 raise TypeError(f"{self.name} must be {self.reader.__name__}, got {value!r:.60}")
         return self.reader(value)
@@ -98,7 +99,7 @@ class Child(Field, Generic[T]):
         self.batched = batched
 
     def read(self, value: Any) -> Any:
-        from tensorspecs.core.declared import Declared
+        from tensorspecs.core.spec import TensorSpec
 
         if self.form is dict and isinstance(value, Mapping):
             value = dict(value)
@@ -110,30 +111,26 @@ class Child(Field, Generic[T]):
             raise TypeError(f"{self.name} must be a {self.form.__name__}, got {value!r:.60}")
         may_lack = self.form is dict or (self.form is None and self.default is None)
         for child in self._all(value):
-            if not isinstance(child, Declared) and not (child is None and may_lack):
+            if not isinstance(child, TensorSpec) and not (child is None and may_lack):
                 raise TypeError(f"{self.name} must hold specs, got {child!r:.60}")
         return value
 
-    def specs(self, value: Any) -> Iterator["Declared"]:
+    def specs(self, value: Any) -> Iterator["TensorSpec"]:
         """The children that are present."""
         return (child for child in self._all(value) if child is not None)
 
     def map(self, value: Any, change: Callable[[Any], Any]) -> Any:
         """The same arrangement of changed children."""
         if self.form is dict:
-            changed = {}
-            for key, child in value.items():
-                try:
-                    changed[key] = None if child is None else change(child)
-                except SpecError as error:
-                    raise at_key(key, error) from None
-            return changed
+            return value | map_entries(value, lambda _, child: change(child))
         if self.form is list:
             return [change(child) for child in value]
         return None if value is None else change(value)
 
     def _all(self, value: Any) -> Any:
-        return value.values() if self.form is dict else value if self.form else (value,)
+        if self.form is dict:
+            return value.values()
+        return value if self.form is list else [value]
 
     if TYPE_CHECKING:
 
@@ -146,7 +143,7 @@ class Child(Field, Generic[T]):
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Equality of arbitrary values, arrays included, as a bool and without raising."""
+    """Equality of arbitrary values, arrays included, as a bool."""
     if a is b:
         return True
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -158,5 +155,7 @@ def same_value(a: Any, b: Any) -> bool:
         if isinstance(result, bool):
             return result or bool(a != a and b != b)
         return getattr(a, "shape", ()) == getattr(b, "shape", ()) and bool(result.all())
+    except RecursionError:  # which says nothing about the values
+        raise
     except Exception:  # a payload can be any object
         return False

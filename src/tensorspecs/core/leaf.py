@@ -1,30 +1,42 @@
 """The base class of the kinds that describe one tensor."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Generator, Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.distributions import Distribution
 
+from tensorspecs.core import printing
 from tensorspecs.core.arrays import AS_NUMPY, as_array, as_tensor, exactly, fitted
-from tensorspecs.core.devices import HOST, DeviceLike
-from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate, widen
+from tensorspecs.core.cache import EMPTY, Cache
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST, DeviceLike, as_device, dtype_on
+from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name, inexact, saturate, widen
+from tensorspecs.core.edits import Edits
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.parametric import SHORTCUT, Parametric
-from tensorspecs.core.printing import kind_of
+from tensorspecs.core.fields import Field, Static
+from tensorspecs.core.hooks import Hooks
+from tensorspecs.core.params import Param
+from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, as_lead, concrete, ends_with
+from tensorspecs.core.shape_ops import ShapeOp
+from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete, ends_with
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import count_dispatch_modes, is_tracing
 
 
-class Leaf(Parametric):
+class Leaf(TensorSpec):
     """A spec of one tensor, and the class from which to derive a kind of your own.
 
     A kind declares its state with `Static` and `Param`, sets `event_dims`, and writes `_rand`,
-    `_faults` and `_project`; `_validate` can refuse impossible state. Moves, casts, shape
-    operations, equality, printing and saving follow from the declaration.
+    `_faults` and `_project`. Moves, casts, shape operations, equality, printing and saving follow
+    from the declaration. The other hooks are optional, and each is about one value: the last
+    `event_dims` dims of a tensor. A kind takes masks if it declares a `Param("mask")` named `mask`.
 
     Args:
         shape: The shape of a sample.
@@ -32,6 +44,23 @@ class Leaf(Parametric):
         dtype: The dtype of a sample, by default torch's default dtype.
         **fields: The value of each declared field.
     """
+
+    dtype = Static[torch.dtype](as_dtype)
+    device = Static[torch.device](as_device)
+
+    _params: ClassVar[tuple[Param[Any], ...]] = ()
+    _takes_masks: ClassVar[bool] = False
+    #: Whether the kind's meaning lies in its hooks, rather than in a built-in support alone.
+    _uses_hooks: ClassVar[bool] = True
+    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache")
+    _edits: Edits | None
+    _cache: Cache
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._params = tuple(field for field in cls._fields.values() if isinstance(field, Param))
+        cls._takes_masks = any(param.name == param.role == "mask" for param in cls._params)
+        cls._uses_hooks = bool(cls._overrides) or cls._make_support is Leaf._make_support
 
     def __init__(
         self,
@@ -44,10 +73,10 @@ class Leaf(Parametric):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         self._declare({"shape": shape, "device": device, "dtype": dtype, **fields})
 
-    # What a kind writes
+    # The hooks that every kind writes
 
     @abstractmethod
-    def _rand(self, size: Shape, generator: torch.Generator | None) -> Tensor:
+    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         """A member of shape `size`, which is the spec's shape behind any leading dims."""
 
     @abstractmethod
@@ -58,132 +87,355 @@ class Leaf(Parametric):
     def _project(self, x: Tensor) -> Tensor:
         """The nearest member, in the spec's dtype, to a tensor of the right shape and any dtype."""
 
-    def _shortcut(self) -> Callable[[Tensor], bool] | None:
-        """A quicker equal of `_faults` for host tensors of the right dtype and shape, if any."""
-        return None
+    # The optional hooks. By default each asks the support of the built-in kind, if there is one.
 
-    # What follows
+    def _feature_dim(self) -> int:
+        """How many features one value has; by default its number of elements."""
+        return self._built_in_support(HOST).feature_dim(self._event_shape)
+
+    def _to_features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The features of each value, along a last dim that takes the place of the event dims."""
+        return self._built_in_support(x.device).to_features(x, self._event_shape, dtype)
+
+    def _from_features(self, features: Tensor) -> Tensor:
+        """The inverse of `_to_features`. The result is projected, so it need not be a member."""
+        return self._built_in_support(features.device).from_features(features, self._event_shape)
+
+    def _to_unit(self, x: Tensor) -> Tensor:
+        """The tensor scaled to the range from -1 to 1; by default as it is."""
+        return self._built_in_support(x.device).to_unit(x)  # type: ignore[no-any-return]
+
+    def _from_unit(self, u: Tensor) -> Tensor:
+        """The inverse of `_to_unit`. The result is projected, so it need not be a member."""
+        return self._built_in_support(u.device).from_unit(u)  # type: ignore[no-any-return]
+
+    def _param_dim(self) -> int:
+        """How many params the distribution of one value takes."""
+        return self._built_in_support(HOST).param_dim(self._event_shape)
+
+    def _distribution(self, params: Tensor) -> Distribution:
+        """A distribution of one value for each vector along the last dim of `params`."""
+        support = self._built_in_support(params.device)
+        return support.distribution(params, self._event_shape, Call(fallback=0))
+
+    def _enclosing_box(self) -> tuple[Any, Any] | None:
+        """The least and the greatest value of each element, as numbers or host tensors."""
+        envelope = self._built_in_support(HOST).envelope()
+        return None if envelope is None else (envelope.low, envelope.high)
+
+    def _param(self, name: str, device: torch.device) -> Any:
+        """A parameter as a tensor on `device`, as small as it broadcasts. Do not write to it.
+
+        An optional one may be `None`. The mask has that of the present call applied, so it may
+        have further leading dims.
+        """
+        param: Any = self._fields[name]
+        value = getattr(self, param.slot)
+        if value is None or (isinstance(value, Tensor) and value.device == device):
+            return value
+        if not is_tracing():
+            copies = self._writable_cache().params
+            if (name, device) not in copies:
+                with torch.inference_mode(False):
+                    copies[name, device] = param.tensor(self, value, device)
+            return copies[name, device]
+        if device != HOST and (name, device) in self._cache.params:  # see `_built_in_support`
+            return self._cache.params[name, device]
+        return param.tensor(self, value, device)
+
+    # Meaning
+
+    def _make_support(self, device: torch.device) -> Support:
+        """What a built-in kind allows without its stored mask."""
+        return Support(self, device)
+
+    def _support(self, device: torch.device) -> Support:
+        """What the leaf allows. All code about values comes in by this gate."""
+        leaf = self if self._edits is None else self._up_to_date()
+        if not (is_dynamo_compiling() or count_dispatch_modes()):
+            support = leaf._cache.supports.get(device)
+            if support is not None:
+                return support
+        support = leaf._built_in_support(device)
+        if leaf._uses_hooks:
+            return Hooks(leaf, support)
+        if not is_tracing():
+            support = leaf._cache.supports.setdefault(device, support)
+        return support
+
+    def _built_in_support(self, device: torch.device) -> Support:
+        """What the leaf would allow if no subclass overrode anything."""
+        if not is_tracing():
+            unmasked = self._writable_cache().unmasked
+            if device not in unmasked:
+                unmasked[device] = self._make_support(device)
+            support = unmasked[device]
+        elif device != HOST and device in self._cache.unmasked:
+            # Reading the cache ties compiled code to it, which pays only if it saves a transfer.
+            support = self._cache.unmasked[device]
+        else:
+            support = self._make_support(device)
+        mask = self._param("mask", device) if self._takes_masks else None
+        return support if mask is None else support.with_mask(mask)
+
+    def _writable_cache(self) -> Cache:
+        if self._cache is EMPTY:
+            self.__dict__["_cache"] = Cache()
+        return self._cache
 
     @property
     def domain(self) -> str:
         return "continuous" if self.dtype.is_floating_point else "discrete"
 
-    def _size(self, shape: ShapeLike | None) -> Shape:
-        own = self.shape if -1 not in self.shape else concrete(self.shape)
-        return own if shape is None else (*as_lead(shape), *own)
+    @property
+    def _event_shape(self) -> Shape:
+        return tuple(self.shape[self.ndim - self._event_dims :])
+
+    @property
+    def _mask_ndim(self) -> int:
+        return len(self._mask_shape) if self._takes_masks else super()._mask_ndim
+
+    @property
+    def _mask_shape(self) -> Shape:
+        mask: Any = self._fields["mask"]
+        return tuple(mask.shape(self))
+
+    # State
+
+    def _complete(self) -> None:
+        self.__dict__.update(_edits=None, _cache=EMPTY)
+        self._follow_dtype()
+        if len(self.shape) < self._event_dims:
+            raise SpecError(f"the shape {tuple(self.shape)} needs a last dim to hold one value")
+        for param in self._params:
+            self.__dict__[param.slot] = param.fit(self, self.__dict__[param.slot])
+        self._validate()
+
+    def _follow_dtype(self) -> None:
+        """Take a dtype that the device has, and the subclass that goes with it, if any."""
+        state = self.__dict__
+        state["dtype"] = dtype = dtype_on(state["device"], state["dtype"])
+        variants = VARIANTS.get(type(self))
+        if variants is not None and variants[dtype.is_floating_point] is not type(self):
+            object.__setattr__(self, "__class__", variants[dtype.is_floating_point])
+
+    def _copy(self) -> Self:
+        leaf = self if self._edits is None else self._up_to_date()
+        return leaf._unedited_copy()
+
+    def _unedited_copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _edits=None, _cache=EMPTY)
+        return twin
+
+    def _is_at(
+        self, device: torch.device | None, dtype: torch.dtype | None, floats_only: bool
+    ) -> bool:
+        spared = floats_only and not self.dtype.is_floating_point
+        return (spared or dtype in (None, self.dtype)) and device in (None, self.device)
+
+    def _convert(
+        self, device: torch.device | None, dtype: torch.dtype | None, floats_only: bool
+    ) -> Self:
+        twin = self._copy()
+        state = twin.__dict__
+        if device is not None:
+            state["device"] = device
+        if dtype is not None and (not floats_only or self.dtype.is_floating_point):
+            state["dtype"] = dtype
+        twin._follow_dtype()
+        is_cast = twin.dtype is not self.dtype
+        for param in self._params:
+            value = state[param.slot]
+            if is_cast and param.side is not None:
+                state[param.slot] = param.fit(twin, value)
+            elif isinstance(value, Tensor) and value.device != twin.device:
+                state[param.slot] = value.to(HOST)
+        if is_cast:
+            twin._validate()
+        return twin
+
+    def _rebatch(self, op: ShapeOp) -> Self:
+        twin = super()._rebatch(op)
+        if op.old:
+            state = twin.__dict__
+            for param in self._params:
+                if isinstance(state[param.slot], Tensor):
+                    state[param.slot] = param.rebatch(self, state[param.slot], op)
+        return twin
+
+    # Edits in place
+
+    def _up_to_date(self) -> Self:
+        edits = self._edits
+        if edits is None:
+            return self
+        if is_dynamo_compiling():
+            return edits.unchecked_copy(self)
+        if not edits.are_pending():
+            return self
+        if is_compiling():  # an export
+            return edits.unchecked_copy(self)
+        if is_tracing():
+            return edits.checked_copy(self)
+        edits.apply(self)
+        return self
+
+    def _preview(self) -> Self:
+        """The leaf with its edits if they are valid, without committing to them or raising."""
+        try:
+            return self if self._edits is None else self._edits.checked_copy(self)
+        except (ValueError, TypeError):
+            return self
+
+    def __repr__(self) -> str:
+        return printing.describe(self._preview())
+
+    def _open_edits(self) -> Edits:
+        edits = self.__dict__["_edits"] = self._edits or Edits()
+        return edits
+
+    def _assign(self, field: Field, value: Any) -> None:
+        value = field.read(value)
+        self._open_edits().assign(self, field, value)
+        self._follow_dtype()
+
+    def _become(self, other: Self) -> None:
+        super()._become(other)
+        self._open_edits().unchecked = True
+
+    def _lend(self, param: Param[Any]) -> Tensor | None:
+        edits = self._edits or Edits()
+        tensor = edits.lend(self, param)
+        if edits.loans and not is_tracing():
+            self.__dict__["_edits"] = edits
+        return tensor
+
+    def _with_mask(self, mask: Tensor | None) -> Self:
+        """A copy for one call, whose mask may have further leading dims."""
+        twin = self._unedited_copy()
+        twin.__dict__.update(_stored_mask=mask, _cache=self._cache.without_mask())
+        return twin
+
+    def _replace_mask(self, mask: Tensor | None) -> None:
+        """Store a mask that fits, at once. What is derived from the other state stays cached."""
+        edits = self._edits
+        if edits is not None:
+            edits.loans.pop("mask", None)
+            edits.assigned.discard("mask")
+            if not (edits.loans or edits.unchecked):
+                object.__setattr__(self, "_edits", None)
+        object.__setattr__(self, "_stored_mask", mask)
+        untraced = not is_dynamo_compiling() or self.device != HOST
+        object.__setattr__(self, "_cache", self._cache.without_mask() if untraced else EMPTY)
+
+    # Values
 
     def rand(
         self,
         shape: ShapeLike | None = None,
         mask: Any = None,
-        generator: torch.Generator | None = None,
+        generator: Generator | None = None,
         fallback: Any = None,
     ) -> Tensor:
+        support = self._support(self.device)
+        size = support.sample_shape
+        if shape is not None:
+            size = (*as_sample_shape(shape), *size)
         if mask is not None:
-            self._refuse_mask()
-        spec = self if self._edits is None else self._current()
-        return spec._rand(spec._size(shape), generator)
+            support = support.restrict(mask)
+        return support.draw(size, generator, fallback)
 
     def zero(self, shape: ShapeLike | None = None) -> Tensor:
-        return torch.zeros(size=self._size(shape), dtype=self.dtype, device=self.device)
+        return torch.zeros(size=self._full_shape(shape), dtype=self.dtype, device=self.device)
 
     def one(self, shape: ShapeLike | None = None) -> Tensor:
-        return torch.ones(size=self._size(shape), dtype=self.dtype, device=self.device)
+        return torch.ones(size=self._full_shape(shape), dtype=self.dtype, device=self.device)
+
+    def _full_shape(self, shape: ShapeLike | None) -> Shape:
+        if shape is None:
+            return concrete(self.shape)
+        return (*as_sample_shape(shape), *concrete(self.shape))
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
-        if mask is None and type(val) is Tensor and not is_compiling():
-            if self._edits is not None:
-                self._current()
-            try:
-                quick = self._cache[SHORTCUT]
-            except KeyError:
-                quick = self._cache[SHORTCUT] = self._shortcut()
-            if quick is not None and val.dtype is self.dtype and val.is_cpu:
+        if mask is None and type(val) is Tensor and val.is_cpu and not is_dynamo_compiling():
+            test = self._support(HOST).quick_test
+            if test is not None and val.dtype is self.dtype:
                 try:
                     shape = val.shape
-                    return (shape == self.shape or ends_with(shape, self.shape)) and quick(val)
+                    return (shape == self.shape or ends_with(shape, self.shape)) and test(val)
                 except (RuntimeError, TypeError, BufferError):
                     pass  # empty, nested and sparse tensors go the plain way
         return super().is_in(val, mask)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        spec = self._current()
+        support = self._support(val.device if isinstance(val, Tensor) else HOST)
         if not isinstance(val, Tensor):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a tensor"))]
         if val.is_nested:
-            return spec._inspect_rows(val, mask, strict)
+            return self._inspect_nested(val, mask, strict)
         if val.layout != torch.strided:
             return [Finding(Fault(None, "is a sparse tensor, not a dense one"))]
-        faults = []
-        if val.dtype is not spec.dtype:
-            names = f"{dtype_name(val.dtype)}, not {dtype_name(spec.dtype)}"
-            faults.append(Fault(None, f"has dtype {names}"))
-        if not ends_with(val.shape, spec.shape):
-            shapes = f"{tuple(val.shape)}, which does not end in {tuple(spec.shape)}"
-            faults.append(Fault(None, f"has shape {shapes}"))
-        elif val.dtype is spec.dtype:
-            faults += spec._rules(widen(val), mask, strict)
-        elif val.dtype in RANGES or val.dtype is torch.uint64:
-            faults += spec._foreign_rules(val, mask, strict)
-        return [Finding(fault, val) for fault in faults]
+        findings = []
+        if val.dtype is not self.dtype:
+            names = f"{dtype_name(val.dtype)}, not {dtype_name(self.dtype)}"
+            findings.append(Finding(Fault(None, f"has dtype {names}"), val))
+        if not ends_with(val.shape, self.shape):
+            shapes = f"{tuple(val.shape)}, which does not end in {tuple(self.shape)}"
+            return [*findings, Finding(Fault(None, f"has shape {shapes}"), val)]
+        if mask is not None:
+            support = support.restrict(mask)
+        if val.dtype is self.dtype:
+            return [Finding(fault, val) for fault in _all_faults(support, val, strict)]
+        if val.dtype in RANGES or val.dtype is torch.uint64:
+            findings += [Finding(fault, val) for fault in _faults_after_cast(support, val, strict)]
+        return findings
 
-    def _foreign_rules(self, val: Tensor, mask: Any, strict: bool) -> list[Fault]:
-        """The rules for the values of a tensor of another dtype."""
-        given = val.view(torch.int64) if val.dtype is torch.uint64 else val
-        x = saturate(given, self.dtype)
-        lost = inexact(given, x) if given is val else inexact(given, x) | (given < 0)
-        # Values that do not fit have been moved, so the other rules do not speak of them.
-        others = [_except(fault, lost) for fault in self._rules(widen(x), mask, strict)]
-        return [Fault(lost, f"does not fit {dtype_name(self.dtype)}"), *others]
-
-    def _rows(self, nested: Tensor, mask: Any) -> list[tuple[Self, Tensor, Any]]:
+    def _nested_rows(self, nested: Tensor, mask: Any) -> list[tuple[Self, Tensor, Any]]:
         """The spec, the value and the mask of each row of a nested tensor."""
-        rows, own = nested.unbind(), nested.ndim == self.ndim
-        if own and (self.shape[0] not in (-1, len(rows)) or self.ndim <= self._event_dims):
-            raise SpecError(f"has {len(rows)} rows, but the shape is {tuple(self.shape)}")
-        masks = [mask] * len(rows)
-        if mask is not None and as_tensor(mask).ndim == nested.ndim - self.ndim + self._mask_ndim:
-            masks = list(as_tensor(mask).expand(len(rows), *as_tensor(mask).shape[1:]))
-        return [(self[i] if own else self, row, masks[i]) for i, row in enumerate(rows)]
+        rows = nested.unbind()
+        specs, masks = [self] * len(rows), [mask] * len(rows)
+        if nested.ndim == self.ndim:  # the rows lie along the spec's first dim
+            if self.shape[0] not in (-1, len(rows)) or self.ndim <= self._event_dims:
+                raise SpecError(f"has {len(rows)} rows, but the shape is {tuple(self.shape)}")
+            specs = [self[i] for i in range(len(rows))]
+        if mask is not None:
+            flags = as_tensor(mask)
+            if flags.ndim == nested.ndim - self.ndim + self._mask_ndim:
+                masks = list(flags.expand(len(rows), *flags.shape[1:]))
+        return list(zip(specs, rows, masks, strict=True))
 
-    def _inspect_rows(self, nested: Tensor, mask: Any, strict: bool) -> list[Finding]:
+    def _inspect_nested(self, nested: Tensor, mask: Any, strict: bool) -> list[Finding]:
         try:
-            rows = self._rows(nested, mask)
+            rows = self._nested_rows(nested, mask)
         except SpecError as error:
             return [Finding(Fault(None, str(error)))]
         return [
             finding._replace(stacks=((0, i, len(rows)),))
-            for i, (spec, row, own) in enumerate(rows)
-            for finding in spec._inspect(row, own, strict)
+            for i, (spec, row, row_mask) in enumerate(rows)
+            for finding in spec._inspect(row, row_mask, strict)
         ]
 
-    def _rules(self, x: Tensor, mask: Any, strict: bool) -> list[Fault]:
-        if mask is not None:
-            self._refuse_mask()
-        return list(self._faults(x))
-
-    def _extent(self, val: Any) -> Shape | None:
+    def _value_shape(self, val: Any) -> Shape | None:
         if not isinstance(val, Tensor):
             return None
         return (val.size(0), *[-1] * (val.ndim - 1)) if val.is_nested else val.shape
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
-        spec = self if self._edits is None else self._current()
-        x = val if type(val) is Tensor and val.dtype is spec.dtype else as_tensor(val)
+        x = val if type(val) is Tensor and val.dtype is self.dtype else as_tensor(val)
+        support = self._support(x.device)
         if x.is_nested:
-            rows = [own.project(row, m, fallback) for own, row, m in spec._rows(x, mask)]
+            parts = self._nested_rows(x, mask)
+            rows = [spec._projected(row, Call(row_mask, fallback)) for spec, row, row_mask in parts]
             return torch.nested.as_nested_tensor(rows, layout=x.layout)
-        if not ends_with(x.shape, spec.shape):
+        if not ends_with(x.shape, self.shape):
             raise SpecError(
                 f"cannot project a value of shape {tuple(x.shape)}, "
-                f"which does not end in {tuple(spec.shape)}"
+                f"which does not end in {tuple(self.shape)}"
             )
-        return spec._project_masked(x, mask, fallback)
-
-    def _project_masked(self, x: Tensor, mask: Any, fallback: Any) -> Tensor:
         if mask is not None:
-            self._refuse_mask()
-        return self._project(x)
+            support = support.restrict(mask)
+        return support.nearest(x, fallback)
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
         if type(val) is np.ndarray:
@@ -195,31 +447,37 @@ class Leaf(Parametric):
                     pass
         x = as_tensor(val)
         if batch_dims or x.shape != self.shape:
-            x = fitted(x, self.shape, _batch_dims(val, self.shape, batch_dims))
+            if not batch_dims and isinstance(val, Tensor) and ends_with(x.shape, self.shape):
+                batch_dims = x.ndim - self.ndim  # a batch of samples need not say so
+            x = fitted(x, self.shape, batch_dims)
         if x.dtype is not self.dtype:
             x = exactly(x, self.dtype)
-        return x if ignore_device or (x.is_cpu and self.device == HOST) else x.to(self.device)
+        if ignore_device or (x.is_cpu and self.device == HOST):
+            return x
+        return x.to(self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:
             self.assert_is_in(val)
         return as_array(val)
 
-    def _refuse_mask(self) -> NoReturn:
-        raise SpecError(f"this {kind_of(self)} takes no mask; only the categorical kinds do")
+
+def _all_faults(support: Support, x: Tensor, strict: bool) -> list[Fault]:
+    x = widen(x)
+    return [*support.faults(x), *support.strict_faults(x)] if strict else support.faults(x)
 
 
-def _except(fault: Fault, skipped: Tensor) -> Fault:
-    bad = fault.bad
-    return (
-        fault._replace(bad=bad & ~skipped)
-        if bad is not None and bad.ndim == skipped.ndim
-        else fault
-    )
-
-
-def _batch_dims(val: Any, shape: Shape, given: int) -> int:
-    """A tensor that already is a batch of samples needs no `batch_dims`."""
-    if given or not isinstance(val, Tensor) or not ends_with(val.shape, shape):
-        return given
-    return val.ndim - len(shape)
+def _faults_after_cast(support: Support, val: Tensor, strict: bool) -> list[Fault]:
+    """The rules for the elements of a tensor whose dtype is not the spec's."""
+    given = val.view(torch.int64) if val.dtype is torch.uint64 else val
+    x = saturate(given, support.dtype)
+    changed = inexact(given, x)
+    if val.dtype is torch.uint64:
+        changed |= given < 0
+    faults = [Fault(changed, f"does not fit {dtype_name(support.dtype)}")]
+    for fault in _all_faults(support, x, strict):
+        # The cast has moved the elements that do not fit, so other rules do not speak of them.
+        if fault.bad is not None and fault.bad.ndim == changed.ndim:
+            fault = fault._replace(bad=fault.bad & ~changed)
+        faults.append(fault)
+    return faults

@@ -1,6 +1,6 @@
-"""Tensor parameters: their roles, and how they are kept as small as they broadcast.
+"""Tensor parameters: their roles, and how they are stored as small as they broadcast.
 
-A kept parameter is a Python number or a tensor without leading dims of size 1. It is never
+A stored parameter is a Python number or a tensor without leading dims of size 1. It is never
 written to, so derived specs share it freely.
 """
 
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
@@ -19,23 +18,25 @@ from tensorspecs.core.dtypes import (
     Number,
     cast_bound,
     cast_number,
+    integer_bound,
     round_inward,
-    whole_bound,
     widen,
 )
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import REQUIRED, Field
-from tensorspecs.core.reshaping import Reshaping
+from tensorspecs.core.masks import as_mask
+from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, concrete, expands_to
 
 if TYPE_CHECKING:
-    from tensorspecs.core.parametric import Parametric
+    from tensorspecs.core.leaf import Leaf
 
 T = TypeVar("T", bound=Tensor | None)
-Kept = Number | Tensor
+#: A parameter as it is stored.
+Compact = Number | Tensor
 Role = Literal["lower", "upper", "sample", "mask", "int64"]
 
-#: The roles that follow the samples' dtype, and the way in which each rounds to whole numbers.
+#: The roles that follow the samples' dtype, and the way in which each rounds to integers.
 _SIDES = {"lower": -1, "sample": 0, "upper": 1}
 
 
@@ -65,35 +66,48 @@ class Param(Field, Generic[T]):
         self.side = _SIDES.get(role)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.slot = name, f"_{name}"
+        self.name = name
+        self.slot = f"_stored_{name}"  # no method has this prefix, so any name will do
 
     @overload
     def __get__(self, spec: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, spec: "Parametric", owner: type) -> T: ...
-    def __get__(self, spec: "Parametric | None", owner: type) -> Any:
+    def __get__(self, spec: "Leaf", owner: type) -> T: ...
+    def __get__(self, spec: "Leaf | None", owner: type) -> Any:
         return self if spec is None else spec._lend(self)
 
-    def __set__(self, spec: "Parametric", value: Any) -> None:
+    def __set__(self, spec: "Leaf", value: Any) -> None:
         spec._assign(self, value)
 
-    def dtype(self, spec: "Parametric") -> torch.dtype:
+    def dtype(self, spec: "Leaf") -> torch.dtype:
         """The dtype that the parameter has in the spec."""
         if self.side is not None:
             return spec.dtype
         return torch.bool if self.role == "mask" else torch.int64
 
-    def shape(self, spec: "Parametric") -> Shape:
+    def shape(self, spec: "Leaf") -> Shape:
         """The full shape of the parameter in the spec."""
         if self.tail is None:
             return spec.shape
         return (*spec.shape[: len(spec.shape) - spec._event_dims], *self.tail(spec))
 
+    def when_unset(self, spec: "Leaf") -> Number | None:
+        """What an optional parameter reads as while it has no value."""
+        return None
+
+    def tensor(self, spec: "Leaf", value: Compact, device: torch.device) -> Tensor:
+        """A stored value as a tensor on `device`."""
+        if isinstance(value, Tensor):
+            return value.to(device, self.dtype(spec))
+        return torch.full((), value, dtype=self.dtype(spec), device=device)
+
     def read(self, value: Any) -> Any:
         if value is None and self.default is not None:
             raise TypeError(f"{self.name} must be a number or an array, got None")
-        if value is None or (isinstance(value, int | float) and self.role != "mask"):
-            return value if value is None else _plain(value)
+        if value is None:
+            return None
+        if isinstance(value, int | float) and self.role != "mask":
+            return _plain(value)
         if isinstance(value, Tensor) and value.requires_grad:
             return value.detach()
         if isinstance(value, np.ndarray) and 0 in value.strides and value.size:  # from broadcast_to
@@ -101,8 +115,8 @@ class Param(Field, Generic[T]):
             return as_tensor(small).expand(value.shape)
         return as_tensor(value)
 
-    def fit(self, spec: "Parametric", value: Kept | None) -> Kept | None:
-        """What to keep for a value of any dtype and size: a private, cast and compact copy."""
+    def fit(self, spec: "Leaf", value: Compact | None) -> Compact | None:
+        """What to store for a value of any dtype and size: a private, cast and compact copy."""
         if value is None:
             return None
         if not isinstance(value, Tensor):
@@ -116,31 +130,33 @@ class Param(Field, Generic[T]):
                 value = exactly(value, torch.int64)
             else:
                 value = cast_bound(value, spec.dtype, self.side)
-            kept = _squeeze_repeats(value)
-        self._check_shape(spec, given, kept.shape)
-        return _lean(kept)
+            value = _squeeze_repeats(value)
+        self._check_shape(given, value.shape, self.shape(spec))
+        return _compact(value)
 
-    def cast(self, spec: "Parametric", value: Kept | None) -> Kept | None:
+    def cast(self, spec: "Leaf", value: Compact | None) -> Compact | None:
         """`fit` without its checks, for compiled code."""
         dtype, inward = self.dtype(spec), self.side or 0
+        if value is None:
+            return None
         if isinstance(value, Tensor):
-            return value if value.dtype is dtype else round_inward(value, dtype, inward)
-        if value is None or dtype.is_floating_point:
-            return value if value is None else float(value)
-        return whole_bound(value, dtype, inward)
+            return round_inward(value, dtype, inward)
+        if dtype.is_floating_point:
+            return float(value)
+        return integer_bound(value, dtype, inward)
 
-    def rebatch(self, spec: "Parametric", value: Tensor, op: Reshaping) -> Kept | None:
-        """The kept value after a shape operation on the spec."""
+    def rebatch(self, spec: "Leaf", value: Tensor, op: ShapeOp) -> Compact | None:
+        """The stored value after a shape operation on the spec."""
         absent = len(self.shape(spec)) - value.ndim
         if absent >= len(op.old):
             return value
         with torch.inference_mode(False):
             value = op.tensor(value[(None,) * absent])
-        if any(n == -1 and own != 1 for n, own in zip(op.new, value.shape, strict=False)):
+        if any(new == -1 and size != 1 for new, size in zip(op.new, value.shape, strict=False)):
             raise SpecError(f"a dim cannot become dynamic while {self.name} varies along it")
         if self.role == "mask":
             return _strip(_unbroadcast(value, keep=1), keep=1)
-        return _lean(_squeeze_repeats(value))
+        return _compact(_squeeze_repeats(value))
 
     def same(self, a: Any, b: Any) -> bool:
         if not isinstance(a, Tensor) or not isinstance(b, Tensor):
@@ -156,7 +172,7 @@ class Param(Field, Generic[T]):
             raise SpecError(f"{self.name} must be whole and within int64, got {value}")
         return int(value)
 
-    def _fit_mask(self, spec: "Parametric", mask: Tensor) -> Tensor:
+    def _fit_mask(self, spec: "Leaf", mask: Tensor) -> Tensor:
         full = self.shape(spec)
         width = mask.shape[-1] if mask.ndim and full[-1] == -1 else full[-1]
         if mask.ndim > 1 and mask.numel() == width and width in (*mask.shape, math.prod(full)):
@@ -170,33 +186,20 @@ class Param(Field, Generic[T]):
                 f"for each of the {width} categories"
             )
         if given != full:
-            self._check_shape(spec, (*given[:-1], 1), (*mask.shape[:-1], 1), given)
-        return _strip(mask, keep=1).to(
-            spec.device if mask.device == spec.device else HOST, copy=True
-        )
+            self._check_shape(given, mask.shape, (*full[:-1], width))
+        home = spec.device if mask.device == spec.device else HOST
+        return _strip(mask, keep=1).to(home, copy=True)
 
-    def _check_shape(
-        self, spec: "Parametric", given: Shape, kept: Shape, shown: Shape | None = None
-    ) -> None:
-        full = self.shape(spec)
-        dynamic = [1 if n == -1 else size for size, n in zip(given[::-1], full[::-1], strict=False)]
-        fixed = (*given[: len(given) - len(dynamic)], *dynamic[::-1])
-        if not (expands_to(fixed, concrete(full)) and expands_to(kept, concrete(full))):
+    def _check_shape(self, given: Shape, compact: Shape, full: Shape) -> None:
+        """A dynamic dim may be given at any length, provided that nothing varies along it."""
+        pairs = zip(given[::-1], full[::-1], strict=False)
+        fits = len(given) <= len(full) and all(n == -1 or size in (1, n) for size, n in pairs)
+        if not (fits and expands_to(compact, concrete(full))):
+            hint = "; it may not vary along a dynamic dim" if -1 in full else ""
             raise SpecError(
-                f"{self.name} has shape {tuple(shown or given)}, which does not broadcast to "
-                f"{tuple(full)}" + ("; it may not vary along a dynamic dim" if -1 in full else "")
+                f"{self.name} has shape {tuple(given)}, which does not broadcast to "
+                f"{tuple(full)}{hint}"
             )
-
-
-def as_mask(mask: Any) -> Tensor:
-    """A bool tensor from bools or from zeros and ones."""
-    given = mask if isinstance(mask, Tensor) else as_tensor(mask)
-    if given.dtype is torch.bool:
-        return given
-    flags = given.bool()
-    if given.is_cpu and not is_compiling():  # elsewhere the check would wait for the device
-        refuse_any(flags.to(given.dtype) != given, "a mask holds 0 or 1, but not its element{}")
-    return flags
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -215,15 +218,17 @@ def _unbroadcast(x: Tensor, keep: int = 0) -> Tensor:
 
 def _squeeze_repeats(x: Tensor) -> Tensor:
     """Shrink to size 1 every dim along which nothing changes."""
-    whole = x
+    original = x
     for dim in range(x.ndim):
         if x.shape[dim] > 1:
             first = x.narrow(dim, 0, 1)
-            x = first if torch.equal(widen(first).expand_as(x), widen(x)) else x
-    return x if x is whole else x.clone()
+            if torch.equal(widen(first).expand_as(x), widen(x)):
+                x = first
+    return x if x is original else x.clone()
 
 
 def _strip(x: Tensor, keep: int = 0) -> Tensor:
+    """Drop leading dims of size 1, down to `keep` dims."""
     while x.ndim > keep and x.shape[0] == 1:
         x = x[0]
     return x
@@ -234,5 +239,5 @@ def _plain(number: Number) -> Number:
     return float(number) + 0.0 if isinstance(number, float) else int(number)
 
 
-def _lean(x: Tensor) -> Kept:
+def _compact(x: Tensor) -> Compact:
     return _plain(x.item()) if x.numel() == 1 else _strip(x).contiguous()

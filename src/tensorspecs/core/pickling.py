@@ -25,19 +25,20 @@ from tensorspecs._unpickle import restore
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.overrides import OPTIONAL_HOOKS, is_ours
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import BUILT_IN, KINDS, NAMES, base_kind
 from tensorspecs.core.shapes import as_shape
 
 if TYPE_CHECKING:
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
 VERSION = 1
 
 
-def reduce(spec: "Declared") -> tuple[Any, ...]:
+def reduce(spec: "TensorSpec") -> tuple[Any, ...]:
     """The call that rebuilds the spec."""
-    spec._current()._validate()  # refuse now what could not be loaded later
+    spec._up_to_date()._validate()  # refuse now what could not be loaded later
     fields: dict[str, Any] = {}
     for name, value in spec._state().items():
         field = spec._fields[name]
@@ -63,14 +64,14 @@ def _portable(name: str, value: Any) -> Any:
     return value
 
 
-def rebuild(version: object, kind: object, fields: object, extras: object) -> "Declared":
+def rebuild(version: object, kind: object, fields: object, extras: object) -> "TensorSpec":
     """The spec that `reduce` described."""
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
     if type(version) is not int or version != VERSION:
         raise SpecError(f"this spec was pickled in format {version!r:.20}; upgrade tensorspecs")
     cls = KINDS.get(kind) if isinstance(kind, str) else kind
-    if not (isinstance(cls, type) and issubclass(cls, Declared)) or inspect.isabstract(cls):
+    if not (isinstance(cls, type) and issubclass(cls, TensorSpec)) or inspect.isabstract(cls):
         raise SpecError(f"{kind!r:.60} is no known kind of spec; call register_kind before loading")
     if not (isinstance(fields, dict) and isinstance(extras, dict)):
         raise SpecError("the pickled state of a spec is damaged")
@@ -82,15 +83,13 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "D
     except Exception as error:  # a user's kind may refuse its state in any way
         raise SpecError(f"cannot restore a pickled {cls.__name__}: {error}") from error
     for name, value in extras.items():
-        shadowed = inspect.getattr_static(cls, name, None) if isinstance(name, str) else cls
-        own = name in spec.__dict__ or name in cls._transient or hasattr(Declared, str(name))
-        if own or callable(shadowed) or hasattr(shadowed, "__get__") or _is_ours(cls, name):
+        if not isinstance(name, str) or _is_reserved(spec, name):
             raise SpecError(f"a pickled spec may not replace its attribute {name!r:.60}")
         spec.__dict__[name] = value
     return spec
 
 
-def _stored_value(cls: "type[Declared]", name: str, value: object) -> Any:
+def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
     if isinstance(cls._fields.get(name), Param):
         return value if isinstance(value, int | float) else _unpack(value)
     # A view of one byte can claim any length, and a reader of sizes would go through all of it.
@@ -99,9 +98,16 @@ def _stored_value(cls: "type[Declared]", name: str, value: object) -> Any:
     return value
 
 
-def _is_ours(cls: type, name: str) -> bool:
-    ours = (base for base in cls.__mro__ if base.__module__.startswith("tensorspecs."))
-    return name.startswith("__") or any(name in vars(base) for base in ours)
+def _is_reserved(spec: "TensorSpec", name: str) -> bool:
+    """Whether an extra attribute of this name would hide state or a method of the spec."""
+    if name in OPTIONAL_HOOKS:  # which are younger than the format, so old files may use the names
+        return False
+    if name.startswith("__") or name in spec.__dict__ or name in spec._transient:
+        return True
+    hidden = inspect.getattr_static(type(spec), name, None)
+    if callable(hidden) or hasattr(hidden, "__get__"):
+        return True
+    return any(name in vars(base) for base in type(spec).__mro__ if is_ours(base))
 
 
 def _pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
@@ -119,8 +125,9 @@ def _unpack(packed: object) -> Tensor:
             if not data:
                 return torch.empty(shape, dtype=dtype, device=HOST)
             raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            x = raw != 0 if dtype is torch.bool else _little_endian(raw.view(dtype))
-            return x.reshape(shape)
+            if dtype is torch.bool:
+                return (raw != 0).reshape(shape)
+            return _little_endian(raw.view(dtype)).reshape(shape)
     raise SpecError("one of its tensors is damaged")
 
 

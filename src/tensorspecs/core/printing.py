@@ -12,7 +12,7 @@ from tensorspecs.core.fields import Child
 from tensorspecs.core.registry import base_kind
 
 if TYPE_CHECKING:
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
 _MOST_VALUES = 12
 
@@ -31,9 +31,11 @@ def show(value: Any, dtype: torch.dtype | None = None) -> str:
     if isinstance(value, list):
         return f"[{', '.join(show(item, dtype) for item in value)}]"
     if isinstance(value, float) and dtype is not None and dtype.is_floating_point:
+        if value.is_integer() and abs(value) < 1e6:
+            return repr(value)
         guesses = (float(f"{value:.{digits}g}") for digits in range(1, 18))
         named = (g for g in guesses if torch.tensor(g, dtype=dtype, device="cpu").item() == value)
-        return repr(value if value.is_integer() and abs(value) < 1e6 else next(named, value))
+        return repr(next(named, value))
     if isinstance(value, torch.Size):
         return repr(tuple(value))
     if isinstance(value, torch.dtype | torch.device):
@@ -41,7 +43,7 @@ def show(value: Any, dtype: torch.dtype | None = None) -> str:
     return printable(value.__name__ if isinstance(value, type) else repr(value))
 
 
-def settings_of(spec: "Declared") -> str:
+def settings_of(spec: "TensorSpec") -> str:
     """Every field that is neither a child nor at its default, as in a call."""
     dtype = vars(spec).get("dtype")
     settings = [
@@ -54,7 +56,7 @@ def settings_of(spec: "Declared") -> str:
     return ", ".join(settings)
 
 
-def describe(spec: "Declared") -> str:
+def describe(spec: "TensorSpec") -> str:
     """The kind, its children and its settings."""
     children = list[str]()
     for name, field in spec._fields.items():

@@ -5,14 +5,14 @@ import re
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
-K = TypeVar("K", bound="type[Declared]")
+K = TypeVar("K", bound="type[TensorSpec]")
 
-KINDS: dict[str, "type[Declared]"] = {}
+KINDS: dict[str, "type[TensorSpec]"] = {}
 NAMES: dict[type, str] = {}
 BUILT_IN: set[type] = set()
-#: For a kind that has them, its subclasses for whole and for floating dtypes, in that order.
+#: For a kind that has them, its subclasses for integer and for floating dtypes, in that order.
 VARIANTS: dict[type, tuple[type, type]] = {}
 _BASES: dict[type, type] = {}
 
@@ -40,17 +40,18 @@ def register_kind(cls: K, name: str | None = None) -> K:
     Returns:
         The class.
     """
-    from tensorspecs.core.declared import Declared
+    from tensorspecs.core.spec import TensorSpec
 
-    if not (isinstance(cls, type) and issubclass(cls, Declared)) or inspect.isabstract(cls):
+    if not (isinstance(cls, type) and issubclass(cls, TensorSpec)) or inspect.isabstract(cls):
         raise TypeError(f"expected a class of specs without abstract methods, got {cls!r:.60}")
     name = cls.__name__ if name is None else name
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.]*", name)):
         raise ValueError(f"the name of a kind holds letters, digits, _ and ., got {name!r:.60}")
     if base_kind(cls) in BUILT_IN:
         raise ValueError(f"{cls.__name__} is built in, so it needs no registering")
-    for key in cls._fields.keys() & {KIND_KEY, VERSION_KEY}:
-        raise ValueError(f"files use {key!r} themselves; rename that field of {cls.__name__}")
+    for key in (KIND_KEY, VERSION_KEY):
+        if key in cls._fields:
+            raise ValueError(f"files use {key!r} themselves; rename that field of {cls.__name__}")
     holder = find_kind(name)
     # A notebook cell that runs again defines a new class in the place of the old one.
     if holder and (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
@@ -60,7 +61,7 @@ def register_kind(cls: K, name: str | None = None) -> K:
     return cls
 
 
-def find_kind(name: str) -> "type[Declared] | None":
+def find_kind(name: str) -> "type[TensorSpec] | None":
     """The kind of a name, whatever its case and its underscores."""
     if name in KINDS:
         return KINDS[name]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tensorspecs.core.errors import Key, dotted, printable
 from tensorspecs.core.fields import same_value
+from tensorspecs.core.nested import plain
 from tensorspecs.core.printing import show
 from tensorspecs.core.shapes import Shape
-from tensorspecs.core.trees import plain
 
 
 class Fault(NamedTuple):
@@ -27,6 +27,11 @@ class Fault(NamedTuple):
     reason: str
     limit: Any = None
 
+    @property
+    def is_structural(self) -> bool:
+        """Whether the value has the wrong type, dtype or shape, rather than wrong elements."""
+        return self.bad is None
+
 
 class Finding(NamedTuple):
     """A fault, and the part of a nested value that it is about."""
@@ -41,6 +46,14 @@ class Finding(NamedTuple):
         """The finding as the container of the entry `key` reports it."""
         return Finding(self.fault, self.value, (key, *self.key), self.stacks)
 
+    def only_where(self, flags: Tensor) -> "Finding":
+        """The finding, confined to the places in its leading dims where `flags` is true."""
+        bad = self.fault.bad
+        if bad is None:
+            return self
+        bad = _with_ndim(bad, flags.ndim) & _with_ndim(flags, bad.ndim).to(bad.device)
+        return Finding(Fault(bad, self.fault.reason, self.fault.limit), *self[1:])
+
     def occurs(self) -> bool:
         """Whether the rule is broken anywhere. A meta tensor has no values to break it."""
         bad = self.fault.bad
@@ -54,12 +67,11 @@ class Finding(NamedTuple):
                 inserted.append((dim, member, length))
                 ndim -= 1
         bad = self.fault.bad
-        bad = torch.ones((), dtype=torch.bool, device=device) if bad is None else bad.to(device)
-        bad = (
-            bad.flatten(ndim).any(-1)
-            if bad.ndim > ndim
-            else bad[(..., *[None] * (ndim - bad.ndim))]
-        )
+        if bad is None:
+            bad = torch.ones((), dtype=torch.bool, device=device)
+        if bad.ndim > ndim:
+            bad = bad.flatten(ndim).any(-1)
+        bad = _with_ndim(bad, ndim).to(device)
         for dim, member, length in inserted[::-1]:
             chosen = torch.arange(length, device=device) == member
             bad = bad.unsqueeze(dim) & chosen.reshape(-1, *[1] * (bad.ndim - dim))
@@ -79,7 +91,8 @@ class Finding(NamedTuple):
         _, reason, limit = self.fault
         dtype = self.value.dtype if isinstance(self.value, Tensor) else None
         if limit is not None:
-            limit = limit.expand(shape)[place] if isinstance(limit, Tensor) else limit
+            if isinstance(limit, Tensor):
+                limit = limit.expand(shape)[place]
             reason = reason.format(show(limit, dtype))
         index = list(place)
         for dim, member, _ in self.stacks:
@@ -88,13 +101,19 @@ class Finding(NamedTuple):
         return Violation(self.key, tuple(index), value, reason, count, shape.numel())
 
 
+def _with_ndim(x: Tensor, ndim: int) -> Tensor:
+    """`x` with trailing dims of size 1, if it has fewer than `ndim` dims."""
+    return x[(..., *[None] * (ndim - x.ndim))] if x.ndim < ndim else x
+
+
 def _at(value: Any, place: Shape) -> Any:
     """What stands at a place, as plain Python data that keeps no tensor alive."""
     value = plain(value)
     if isinstance(value, dict):
         return {name: _at(part, place) for name, part in value.items()}
     for i in place:
-        value = value[i] if isinstance(value, tuple) or hasattr(value, "shape") else value
+        if isinstance(value, tuple) or hasattr(value, "shape"):
+            value = value[i]
     return _short(value) if isinstance(value, Tensor) else value
 
 

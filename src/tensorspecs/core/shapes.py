@@ -13,7 +13,7 @@ ShapeLike = int | Sequence[int]
 
 
 def as_int(value: Any) -> int:
-    """A Python int from any whole number, refusing floats and bools."""
+    """A Python int from any integer, refusing floats and bools."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"expected a whole number, got {value!r}")
     return operator.index(value)
@@ -34,7 +34,7 @@ def as_shape(shape: Any) -> torch.Size:
     return torch.Size(sizes)
 
 
-def as_lead(shape: ShapeLike | None) -> Shape:
+def as_sample_shape(shape: ShapeLike | None) -> Shape:
     """The leading dims that a caller asks samples to have."""
     if shape is None:
         return ()
@@ -50,30 +50,30 @@ def concrete(shape: Shape) -> Shape:
 
 def ends_with(actual: Shape, wanted: Shape) -> bool:
     """Whether `actual` is `wanted` behind any leading dims."""
-    lead = len(actual) - len(wanted)
-    if lead < 0:
+    extra_dims = len(actual) - len(wanted)
+    if extra_dims < 0:
         return False
-    tail = actual[lead:]
+    tail = actual[extra_dims:]
     return tail == wanted or all(w in (-1, a) for a, w in zip(tail, wanted, strict=True))
 
 
 def expands_to(small: Shape, full: Shape) -> bool:
     """Whether a tensor of shape `small` broadcasts to exactly `full`."""
-    lead = len(full) - len(small)
-    return lead >= 0 and all(s in (1, f) for s, f in zip(small, full[lead:], strict=True))
+    pairs = zip(small[::-1], full[::-1], strict=False)
+    return len(small) <= len(full) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:
     """The shape to which both broadcast."""
     if len(a) < len(b):
         a, b = b, a
-    lead = len(a) - len(b)
-    if not b or a[lead:] == b:
+    extra_dims = len(a) - len(b)
+    if not b or a[extra_dims:] == b:
         return tuple(a)
-    pairs = list(zip(a[lead:], b, strict=True))
+    pairs = list(zip(a[extra_dims:], b, strict=True))
     if any(x != y and x != 1 and y != 1 for x, y in pairs):
         raise SpecError(f"the dims {tuple(a)} and {tuple(b)} do not broadcast together")
-    return (*a[:lead], *[y if x == 1 else x for x, y in pairs])
+    return (*a[:extra_dims], *[y if x == 1 else x for x, y in pairs])
 
 
 def as_dim(dim: int, ndim: int) -> int:

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import PurePath
 from typing import Any
 
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.limits import MAX_BRACKETS, MAX_CONFIG_BYTES
 from tensorspecs.files.plain import as_plain

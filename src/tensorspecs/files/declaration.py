@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorspecs.containers.record import common_device as common_device
+from tensorspecs.containers.tree import common_device as common_device
 from tensorspecs.core.fields import Child, Field
 from tensorspecs.core.spec import TensorSpec
 
@@ -20,7 +20,7 @@ def fields_of(kind: Kind) -> Mapping[str, Field]:
 
 def child_fields(kind: Kind) -> tuple[Child[Any], ...]:
     """The fields that hold other specs."""
-    return kind._child_fields
+    return tuple(field for field in kind._fields.values() if isinstance(field, Child))
 
 
 def state_of(spec: TensorSpec) -> dict[str, Any]:

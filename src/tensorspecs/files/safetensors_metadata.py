@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY, find_kind
 from tensorspecs.files.errors import LoadError, located
 from tensorspecs.files.reader import read_spec

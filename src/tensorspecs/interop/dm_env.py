@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorspecs.containers import Composite, Stacked, Tuple
 from tensorspecs.core.devices import DeviceLike
-from tensorspecs.core.extras import require
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.optional import require
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import (
@@ -72,7 +73,10 @@ def to_dm_env(spec: TensorSpec, *, widen: bool = False) -> Any:
         return specs.StringArray(fixed_shape(spec))
     if isinstance(spec, NonTensor) and (string_type := _string_type(spec)):
         return specs.StringArray(fixed_shape(spec), string_type)
-    raise NoFormError(f"dm_env has no form for a {kind_of(spec)}; use fixed arrays of numbers")
+    hook = "give it the hook _enclosing_box, or " if isinstance(spec, Leaf) else ""
+    raise NoFormError(
+        f"dm_env has no form for a {kind_of(spec)}; {hook}use fixed arrays of numbers"
+    )
 
 
 def _specs() -> Any:

@@ -1,5 +1,6 @@
 """Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -10,18 +11,20 @@ import torch
 from tensorspecs.containers import Stacked, StackedComposite, check_no_exclusive_keys
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import RANGES, dtype_name
+from tensorspecs.core.dtypes import RANGES, dtype_name, widen
 from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.kinds import Bounded, Categorical, OneHot, Simplex, Unbounded
-from tensorspecs.kinds.discrete import Discrete
-from tensorspecs.kinds.indexed import Indexed
+from tensorspecs.core.support import Envelope, Support
+from tensorspecs.kinds import OneHot, Unbounded
 
 T = TypeVar("T")
 Array = np.ndarray[Any, Any]
 
+_BOX_HOOK = "_enclosing_box"
 _TORCH_DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
 
 
@@ -54,45 +57,66 @@ class Form(NamedTuple):
 
 
 def form_of(spec: TensorSpec, widen: bool) -> Form | None:
-    """The form of a built-in kind whose values are one array of numbers, and else `None`."""
-    spec = spec._current()
+    """The form of a spec whose values are one array of numbers in a known box, or else `None`."""
+    support = spec._support(HOST) if isinstance(spec, Leaf) else None
+    envelope = None if support is None else support.envelope()
+    if support is not None and envelope is None:
+        return None
+    if has_new_rules(spec):
+        give_up(widen, f"the rules of this {kind_of(spec)} would be lost", "convert it yourself")
+    if has_overridden(spec, "to_numpy"):
+        give_up(widen, f"this {kind_of(spec)} overrides to_numpy", "convert it yourself")
     if isinstance(spec, Stacked):
         return _stacked([form_of(member, widen) for member in spec.members], spec.dim)
-    if not isinstance(spec, Bounded | Unbounded | Simplex | Discrete):
+    if support is None or envelope is None:
         return None
     shape = fixed_shape(spec)
-    if isinstance(spec, Discrete):
-        return _categories(spec, widen)
+    if not envelope.certain:
+        _require_inside(spec, envelope)
+    if isinstance(spec, OneHot) or (support.categories and not has_overridden(spec, _BOX_HOOK)):
+        return _categories(spec, support, widen)
     if spec.dtype is torch.bfloat16:
         give_up(widen, "NumPy has no bfloat16", "cast the spec with .float()")
-    if isinstance(spec, Bounded):
-        low, high = (as_array(spec._param(name, HOST)) for name in ("low", "high"))
-        return Form(shape, low, high, "bounded")
-    if isinstance(spec, Simplex):
-        give_up(widen, "bounds cannot say that a Simplex sums to one", "use a Bounded")
-        return Form(shape, _numbers(0, spec.dtype), _numbers(1, spec.dtype), "bounded")
-    ends = (-np.inf, np.inf) if spec.dtype.is_floating_point else RANGES[spec.dtype]
-    return Form(shape, _numbers(ends[0], spec.dtype), _numbers(ends[1], spec.dtype), "unbounded")
+    if not envelope.exact:
+        give_up(widen, f"bounds cannot say what a {kind_of(spec)} allows", "use a Bounded")
+    low, high = _numbers(envelope.low, spec.dtype), _numbers(envelope.high, spec.dtype)
+    is_unbounded = isinstance(spec, Unbounded) and not has_overridden(spec, _BOX_HOOK)
+    return Form(shape, low, high, "unbounded" if is_unbounded else "bounded")
 
 
-def _categories(spec: Discrete, widen: bool) -> Form | None:
-    if spec._mask is not None:
+def _require_inside(spec: TensorSpec, envelope: Envelope) -> None:
+    """Refuse an inherited box if a subclass's rules accept the values just beyond it."""
+    for bound, side in ((envelope.low, -1), (envelope.high, 1)):
+        edge = torch.as_tensor(bound, dtype=spec.dtype, device=HOST)
+        if spec.dtype.is_floating_point:
+            beyond = edge.nextafter(torch.full_like(edge, side * math.inf))
+        else:
+            at_end = widen(edge) == RANGES[spec.dtype][side > 0]
+            beyond = (edge.long() + side * ~at_end).to(spec.dtype)
+        if not torch.equal(widen(beyond), widen(edge)) and spec.is_in(beyond.expand(spec.shape)):
+            raise NoFormError(
+                f"this {kind_of(spec)} has members outside the box that it inherits; "
+                f"give it the hook {_BOX_HOOK}"
+            )
+
+
+def _categories(spec: Any, support: Support, widen: bool) -> Form:
+    """The form of the categories' numbers, which is what `to_numpy` makes of one-hots too."""
+    categories, is_one_hot = support.categories, isinstance(spec, OneHot)
+    if support.mask is not None:
         give_up(widen, "a stored mask would be lost", "remove it with update_mask(None)")
-    if isinstance(spec, OneHot):
-        if spec.use_register:
-            raise NoFormError("a OneHot with use_register stands for any values; use a Categorical")
-        spec = spec.to_categorical_spec()
-    if not isinstance(spec, Indexed):
-        return None
-    if type(spec) is Categorical and spec._mask_tail() == (-1,):
+    if is_one_hot and spec.use_register:
+        raise NoFormError("a OneHot with use_register stands for any values; use a Categorical")
+    if categories.summary.fewest < 0:
         raise NoFormError("this Categorical has n=-1; call set_provisional_n(n) first")
-    if not spec._has_members():
+    if categories.summary.fewest == 0:
         raise NoFormError(f"this {kind_of(spec)} has no categories; give it at least one")
-    floating = spec.dtype.is_floating_point
-    if floating:
+    dtype = torch.int64 if is_one_hot else spec.dtype
+    if dtype.is_floating_point:
         give_up(widen, "categories in a floating dtype would become a range", "use .to(torch.long)")
-    low, high = (_numbers(end, spec.dtype) for end in spec._ends(HOST))
-    return Form(tuple(spec.shape), low, high, "bounded" if floating else "categories")
+    low, high = (_numbers(end, dtype) for end in categories.ends)
+    meaning = "bounded" if dtype.is_floating_point else "categories"
+    return Form(tuple(categories.index_shape(spec.shape)), low, high, meaning)
 
 
 def _stacked(members: list[Form | None], dim: int) -> Form | None:

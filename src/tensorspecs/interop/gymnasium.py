@@ -9,7 +9,8 @@ import torch
 
 from tensorspecs.containers import Composite, Graph, OneOf, Sequence, Stacked, Tuple
 from tensorspecs.core.devices import DeviceLike
-from tensorspecs.core.extras import require
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.optional import require
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import (
@@ -76,7 +77,7 @@ def to_gymnasium(spec: TensorSpec, *, widen: bool = False) -> Any:
         return _checked(convert, spec, spaces.Space)
     inner = partial(to_gymnasium, widen=widen)
     if form := form_of(spec, widen):
-        return _array_space(spec._current(), form)
+        return _array_space(spec, form)
     if isinstance(spec, Composite):
         return spaces.Dict(convert_each(inner, named_entries(spec)), sort_keys=False)
     if isinstance(spec, Tuple):
@@ -97,9 +98,10 @@ def to_gymnasium(spec: TensorSpec, *, widen: bool = False) -> Any:
     if isinstance(spec, Graph):
         if (spec.max_nodes, spec.max_edges) != (None, None):
             give_up(widen, "Gymnasium's Graph has no max_nodes or max_edges", "leave them out")
-        parts = convert_each(inner, spec._parts().items())
+        parts = convert_each(inner, spec._item_specs().items())
         return spaces.Graph(parts["nodes"], parts.get("edges"))
-    raise NoFormError(f"a {kind_of(spec)} has no Gymnasium space; {_how_to_register(spec)}")
+    hook = "give it the hook _enclosing_box, or " if isinstance(spec, Leaf) else ""
+    raise NoFormError(f"a {kind_of(spec)} has no Gymnasium space; {hook}{_how_to_register(spec)}")
 
 
 def register_gymnasium(cls: type) -> Callable[[F], F]:
@@ -143,7 +145,7 @@ def _how_to_register(source: object) -> str:
 
 def _spec(space: Any) -> TensorSpec:
     spaces = _spaces()
-    if convert := _registered(space) if isinstance(space, spaces.Space) else None:
+    if isinstance(space, spaces.Space) and (convert := _registered(space)):
         return _checked(convert, space, TensorSpec)  # type: ignore[no-any-return]
     match space:
         case spaces.Box():
@@ -158,7 +160,7 @@ def _spec(space: Any) -> TensorSpec:
         case spaces.MultiBinary():
             bits = Binary(shape=space.shape)
             bits.n_is_shape = isinstance(space.n, tuple) and len(space.n) == 1
-            return bits._current()
+            return bits.clone()  # which applies the edit
         case spaces.Text():
             return Text(space.max_length, space.min_length, space.character_list)
         case spaces.Dict():
@@ -193,7 +195,7 @@ def _array_space(spec: TensorSpec, form: Form) -> Any:
             return spaces.Discrete(int(counts), start=int(low), dtype=form.dtype)
     box = spaces.Box(low, high, form.shape, form.dtype)
     if form.dtype.kind == "i" and (form.meaning == "unbounded" or form.dtype.itemsize >= 4):
-        # A whole Box stores an infinite bound as the end of its dtype, and a flag. Without the
+        # An integer Box stores an infinite bound as the end of its dtype, and a flag. Without the
         # flag, its sampler overflows at the end of int64.
         ends = np.iinfo(form.dtype)
         box.bounded_below, box.bounded_above = np.array(low > ends.min), np.array(high < ends.max)

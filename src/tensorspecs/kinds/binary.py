@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorspecs.core.devices import DeviceLike
@@ -11,7 +12,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, as_shape
 from tensorspecs.kinds.categorical import Categorical
-from tensorspecs.kinds.ranges import check_countable
+from tensorspecs.supports.numbers import Bits
 
 
 @built_in
@@ -36,7 +37,7 @@ class Binary(Categorical):
     n: Any = property(lambda self: 2)
     start: Any = property(lambda self: 0)
     provisional_n: Any = property(lambda self: None)
-    _n = 2
+    _stored_n = 2
 
     def __init__(
         self,
@@ -59,11 +60,9 @@ class Binary(Categorical):
     def _mask_tail(self) -> Shape:
         return (self.shape[-1], 2) if self._event_dims else (2,)
 
-    def _group_sizes(self) -> list[int]:
-        bits = self.shape[-1] if self._event_dims else 1
-        check_countable(bits)
-        return [2] * bits
+    def _make_support(self, device: torch.device) -> Bits:
+        return Bits(self, device, 2, 0)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         """The bits as an array."""
-        return Leaf.to_numpy(self, val, safe)
+        return np.asarray(super().to_numpy(val, safe))

@@ -1,4 +1,4 @@
-"""What the categorical and one-hot kinds share: a sample is an index into each of its groups."""
+"""What the categorical and one-hot kinds share: a stored mask, and counting."""
 
 import math
 from abc import abstractmethod
@@ -9,64 +9,49 @@ from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.params import Param, as_mask
-from tensorspecs.core.printing import kind_of
+from tensorspecs.core.masks import as_mask
+from tensorspecs.core.params import Param
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, ShapeLike, concrete, expands_to
-from tensorspecs.kinds import masking
-from tensorspecs.kinds.masking import Groups, Picks, Ranks
-from tensorspecs.kinds.ranges import combinations, power_product
-
-EMPTY_ROW = "mask row{} allows nothing; pass fallback= for such rows"
+from tensorspecs.core.shapes import Shape
+from tensorspecs.supports.categories import Categories
+from tensorspecs.supports.counting import combinations, power_product
+from tensorspecs.supports.masked import Masked
 
 
 class Discrete(Leaf):
-    """A choice of one category in each of one or more groups, under an optional mask."""
+    """A leaf whose support is `Categories`, under a mask if it has one."""
 
     mask = Param[Tensor | None]("mask", tail=lambda spec: spec._mask_tail(), default=None)
-    _mask: Tensor | None
+    _stored_mask: Tensor | None
 
-    # What a kind writes
+    @abstractmethod
+    def _make_support(self, device: torch.device) -> Categories: ...
 
     @abstractmethod
     def _mask_tail(self) -> Shape:
         """The mask's dims behind the batch dims. The last is the number of categories in all."""
 
-    @abstractmethod
-    def _group_sizes(self) -> list[int]:
-        """The number of categories in each group."""
+    def _categories(self, device: torch.device) -> Any:
+        """The support without the mask."""
+        support = self._up_to_date()._built_in_support(device)
+        return support.categories if isinstance(support, Masked) else support
 
-    def _groups(self, device: torch.device) -> Groups | None:
-        """The layout of the groups, or `None` for one group that has no dim of its own."""
-        return None
+    # These run only for a subclass, whose real fallback is put in afterwards.
 
-    def _index_shape(self, size: Shape) -> Shape:
-        """The shape of the indices of a sample of shape `size`."""
-        return size
+    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
+        return self._built_in_support(self.device).draw(size, generator, fallback=0)
 
-    @abstractmethod
-    def _values(self, index: Tensor) -> Tensor:
-        """The sample that stands for indices."""
+    def _faults(self, x: Tensor) -> list[Fault]:
+        return self._categories(x.device).faults(x)  # type: ignore[no-any-return]
 
-    @abstractmethod
-    def _fall_back(self, picks: Picks, fallback: Any) -> Tensor:
-        """`_values`, with the fallback where nothing is allowed."""
-
-    @abstractmethod
-    def _masked_faults(self, x: Tensor, mask: Tensor) -> list[Fault]:
-        """`_faults`, and where the mask forbids the value."""
-
-    @abstractmethod
-    def _nearest(self, x: Tensor, mask: Tensor, stored: bool) -> Picks:
-        """`_project` under a mask, which may be just the stored one."""
+    def _project(self, x: Tensor) -> Tensor:
+        return self._built_in_support(x.device).nearest(x, fallback=0)
 
     @property
     def domain(self) -> str:
         return "discrete"
-
-    # Masks
 
     def update_mask(self, mask: Any) -> None:
         """Store a copy of the mask, or remove the stored one with `None`.
@@ -75,137 +60,55 @@ class Discrete(Leaf):
         allow nothing, as long as it is only used with a `fallback`.
         """
         edits, spec = self._edits, self
-        if edits is not None and not is_compiling() and edits.pending():
-            spec = self._with_edits(edits, without="mask")
+        if edits is not None and not is_compiling() and edits.are_pending():
+            spec = edits.checked_copy(self, without="mask")
         if mask is not None:
-            mask = _MASK.fit(spec, as_mask(mask))
-            spec._check_width(mask.shape[-1])
-        self._keep("mask", mask)
+            mask = Discrete.mask.fit(spec, as_mask(mask))
+            if spec._mask_tail()[-1] < 0:
+                spec._make_support(HOST).check_width(mask.shape[-1])
+        self._replace_mask(mask)
 
-    def _check_width(self, width: int) -> None:
-        """Refuse a number of categories that only a mask has told."""
+    def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
+        """The value as the numbers of its categories. With `safe`, a non-member raises."""
+        if safe:
+            self.assert_is_in(val)
+        return val
 
-    @property
-    def _mask_ndim(self) -> int:
-        return len(_MASK.shape(self))
-
-    def _allowed(self, mask: Any, device: torch.device) -> Tensor:
-        """The mask of a call, ANDed with the stored one."""
-        if mask is None:
-            return self._param("mask", device)
-        flags, full = as_mask(mask), _MASK.shape(self)
-        given = flags.shape
-        if given[-len(full) :] != full and not _mask_fits(given, full):
-            raise SpecError(
-                f"the mask has shape {tuple(given)}, but this {kind_of(self)} needs {tuple(full)} "
-                "behind any leading dims, with one flag per category in the last dim"
-            )
-        if full[-1] == -1:
-            self._check_width(given[-1])
-            if self._mask is not None and self._mask.shape[-1] != given[-1]:
-                raise SpecError(
-                    f"the mask has {given[-1]} flags, but the stored one has {self._mask.shape[-1]}"
-                )
-        flags = flags if flags.device == device else flags.to(device)
-        return flags if self._mask is None else flags & self._param("mask", device)
-
-    def _ranks(self, mask: Any, device: torch.device) -> Ranks:
-        """The search structure of `_allowed`. That of the stored mask alone is kept."""
-        if mask is None:
-            return self._derived(_stored_ranks, device, "mask")
-        return masking.ranks(self._allowed(mask, device), self._groups(device))
-
-    def _finish(self, picks: Picks, fallback: Any) -> Tensor:
-        if picks.empty is not None and picks.indices.numel():
-            if fallback is not None:
-                return self._fall_back(picks, fallback)
-            refuse_any(picks.empty, EMPTY_ROW)
-        return self._values(picks.indices)
-
-    def _rows_differ(self, x: Tensor, mask: Tensor) -> str | None:
-        rows = self._index_shape(x.shape)
-        rows = rows if self._groups(x.device) is None else rows[:-1]
-        if expands_to(mask.shape[:-1], rows):
-            return None
-        return (
-            f"has shape {tuple(x.shape)}, which does not suit a mask of shape {tuple(mask.shape)}"
-        )
-
-    # Values
-
-    def rand(
-        self,
-        shape: ShapeLike | None = None,
-        mask: Any = None,
-        generator: Generator | None = None,
-        fallback: Any = None,
-    ) -> Tensor:
-        spec = self if self._edits is None else self._current()
-        if mask is None and spec._mask is None:
-            return spec._rand(spec._size(shape), generator)
-        picks = spec._ranks(mask, spec.device).draw(spec._index_shape(spec._size(shape)), generator)
-        return spec._finish(picks, fallback)
-
-    def _rules(self, x: Tensor, mask: Any, strict: bool) -> list[Fault]:
-        if mask is None and self._mask is None:
-            return list(self._faults(x))
-        allowed = self._allowed(mask, x.device)
-        if misfit := self._rows_differ(x, allowed):
-            return [Fault(None, misfit)]
-        return self._masked_faults(x, allowed) if allowed.shape[-1] else list(self._faults(x))
-
-    def _project_masked(self, x: Tensor, mask: Any, fallback: Any) -> Tensor:
-        if mask is None and self._mask is None:
-            return self._project(x)
-        allowed = self._allowed(mask, x.device)
-        if misfit := self._rows_differ(x, allowed):
-            raise SpecError(f"the value {misfit}")
-        return self._finish(self._nearest(x, allowed, stored=mask is None), fallback)
-
-    def _no_categories(self) -> SpecError:
-        return SpecError(f"this {kind_of(self)} has a group of no categories, and so no member")
-
-    # Counting
+    def index(self, index: Tensor, tensor_to_index: Tensor) -> Tensor:
+        if not isinstance(index, Tensor):
+            raise SpecError(f"the index must be a sample, got a {type(index).__name__}")
+        columns = self._categories(index.device).columns(index)
+        ndim = max(tensor_to_index.ndim, columns.ndim)
+        table, columns = (x[(None,) * (ndim - x.ndim)] for x in (tensor_to_index, columns))
+        return table.take_along_dim(columns, -1)
 
     def cardinality(self) -> int:
-        return power_product(self._current()._group_sizes())
+        return power_product(self._categories(HOST).independent_sizes().flatten().tolist())
 
     def enumerate(self, use_mask: bool = False) -> Tensor:
-        spec = self._current()
-        shape, groups = spec._index_shape(concrete(spec.shape)), spec._groups(HOST)
-        masked = use_mask and spec._mask is not None
-        ranks = spec._ranks(None, HOST) if masked else None
-        sizes = spec._group_sizes() if ranks is None else spec._allowed_counts(ranks.count)
-        count = spec._check_enumerable(power_product(sizes))
-        index = combinations(sizes, HOST)
-        own = () if groups is None and len(sizes) == 1 else (len(sizes),)
-        index = index.view(count, *[1] * (len(shape) - len(own)), *own).expand(count, *shape)
-        index = index if ranks is None else ranks.nth(index)
-        return spec._values(index.to(spec.device).contiguous())
-
-    def _allowed_counts(self, counts: Tensor) -> list[int]:
-        width = len(self._group_sizes())
-        counts = counts.expand(*counts.shape[:-1], width) if width > 1 else counts
-        rows = counts.reshape(math.prod(counts.shape) // width, width).unique(dim=0)
-        if len(rows) > 1:
-            raise SpecError(
-                "the rows of the mask allow different numbers of categories, so their values do "
-                "not line up; enumerate one row at a time"
-            )
-        return rows[0].tolist() if len(rows) else self._group_sizes()
+        support, categories = self._up_to_date()._built_in_support(HOST), self._categories(HOST)
+        ranks = support.ranks if use_mask and isinstance(support, Masked) else None
+        sizes = categories.independent_sizes()
+        counts = sizes.flatten().tolist() if ranks is None else _common(ranks.count, sizes)
+        total = self._check_enumerable(power_product(counts))
+        shape = categories.index_shape(categories.sample_shape)
+        indices = combinations(counts, HOST)
+        indices = indices.view(total, *[1] * (len(shape) - sizes.ndim), *sizes.shape)
+        indices = indices.expand(total, *shape)
+        if ranks is not None:
+            indices = ranks.nth(indices)
+        return categories.values(indices.contiguous()).to(self.device)  # type: ignore[no-any-return]
 
 
-_MASK = Discrete.mask
-
-
-def _stored_ranks(spec: Discrete, device: torch.device) -> Ranks:
-    return masking.ranks(spec._param("mask", device), spec._groups(device))
-
-
-def _mask_fits(given: Shape, full: Shape) -> bool:
-    sizes = zip(given[-2::-1], full[-2::-1], strict=False)
-    return (
-        bool(given)
-        and full[-1] in (-1, given[-1])
-        and all(own in (1, wanted) or wanted == -1 for own, wanted in sizes)
-    )
+def _common(allowed: Tensor, sizes: Tensor) -> list[int]:
+    """How many categories each group of a value allows, which must be the same in all rows."""
+    groups = sizes.numel()
+    if groups > 1:
+        allowed = allowed.expand(*allowed.shape[:-1], groups)
+    rows = allowed.reshape(math.prod(allowed.shape) // groups, groups).unique(dim=0)
+    if len(rows) > 1:
+        raise SpecError(
+            "the rows of the mask allow different numbers of categories, so their values do "
+            "not line up; enumerate one row at a time"
+        )
+    return rows[0].tolist() if len(rows) else sizes.flatten().tolist()

@@ -3,17 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Generator, Tensor
 
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.fields import Static
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sizes, ending_in
-from tensorspecs.kinds import register, uniform
-from tensorspecs.kinds.masking import Groups
+from tensorspecs.kinds import one_hot_register as register
 from tensorspecs.kinds.one_hot import OneHot
 from tensorspecs.kinds.spaces import BoxList
+from tensorspecs.supports.one_hots import OneHots
 
 if TYPE_CHECKING:
     from tensorspecs.kinds.multi_categorical import MultiCategorical
@@ -66,37 +65,13 @@ class MultiOneHot(OneHot):
     def _starts(self) -> Shape:
         return (self.start,) * len(self.nvec) if isinstance(self.start, int) else self.start
 
-    def _first(self, device: torch.device) -> Tensor | int:
-        return self.start if isinstance(self.start, int) else self._derived(_start_tensor, device)
-
-    def _groups(self, device: torch.device) -> Groups:
-        return self._derived(_layout, device)
-
-    def _index_shape(self, size: Shape) -> Shape:
-        return (*size[:-1], len(self.nvec))
-
-    def _own_batch_dims(self, categories: Tensor) -> int:
-        return 0
-
-    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        if 0 in self.nvec:
-            raise self._no_categories()
-        sizes, offsets = self._groups(self.device)
-        noise = uniform.words(self._index_shape(size), self.device, generator)
-        return self._ones_at(noise.remainder_(sizes).add_(offsets))
+    def _make_support(self, device: torch.device) -> OneHots:
+        return OneHots(self, device, self.nvec, self.start, side_by_side=True)
 
     def to_categorical_spec(self) -> "MultiCategorical":
         """The MultiCategorical of the same groups, mask and start."""
         from tensorspecs.kinds.multi_categorical import MultiCategorical
 
-        spec = self._current()
-        shape = spec._index_shape(spec.shape)
-        return MultiCategorical(spec.nvec, shape, spec.device, mask=spec._mask, start=spec.start)
-
-
-def _layout(spec: MultiOneHot, device: torch.device) -> Groups:
-    return Groups.of(torch.tensor(spec.nvec, dtype=torch.int64, device=device))
-
-
-def _start_tensor(spec: MultiOneHot, device: torch.device) -> Tensor:
-    return torch.tensor(spec.start, dtype=torch.int64, device=device)
+        spec = self._up_to_date()
+        shape, mask = (*spec.shape[:-1], len(spec.nvec)), spec._stored_mask
+        return MultiCategorical(spec.nvec, shape, spec.device, mask=mask, start=spec.start)

@@ -1,4 +1,4 @@
-"""A probability vector."""
+"""A probability vector. It is written with the public hooks alone, as a user's kind is."""
 
 import math
 
@@ -12,7 +12,8 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, ending_in
-from tensorspecs.kinds import uniform
+from tensorspecs.distributions.dirichlet import LogDirichlet
+from tensorspecs.supports import uniform
 
 
 @built_in
@@ -50,7 +51,7 @@ class Simplex(Leaf):
         if not self.dtype.is_floating_point:
             raise SpecError(
                 f"a Simplex needs a floating dtype, not {dtype_name(self.dtype)}; "
-                "its whole members are those of a OneHot"
+                "its integer members are those of a OneHot"
             )
 
     @property
@@ -90,6 +91,15 @@ class Simplex(Leaf):
         weights = (v - shift).clamp(min=0)
         weights = (weights / weights.sum(-1, keepdim=True)).to(self.dtype)
         return torch.where(member[..., None], cast, weights)
+
+    def _enclosing_box(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def _param_dim(self) -> int:
+        return self.n
+
+    def _distribution(self, params: Tensor) -> LogDirichlet:
+        return LogDirichlet(params, self.dtype)
 
     def cardinality(self) -> float:
         return math.inf

@@ -28,7 +28,7 @@ class Box:
 
 
 class ContinuousBox(Box):
-    """Lower and upper bounds. As the `.space` of a spec, it reads and writes that spec's own."""
+    """Lower and upper bounds. As the `.space` of a spec, it reads and writes that spec's."""
 
     _owner: Any
 
@@ -74,8 +74,8 @@ class ContinuousBox(Box):
         owner = self._owner
         if isinstance(owner, SimpleNamespace):
             return owner.low.to(HOST), owner.high.to(HOST)
-        spec = owner._printable()
-        low, high = (b.to(spec.dtype).expand(concrete(spec.shape)) for b in spec._bounds(HOST))
+        spec = owner._preview()
+        low, high = (b.to(spec.dtype).expand(concrete(spec.shape)) for b in spec._host_bounds())
         return low, high
 
     def to(self, dest: torch.dtype | DeviceLike) -> Self:

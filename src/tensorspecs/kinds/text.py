@@ -11,13 +11,13 @@ from torch import Generator
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
+from tensorspecs.core.nested import is_non_tensor, is_ordered
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, ends_with
-from tensorspecs.core.trees import is_non_tensor
-from tensorspecs.kinds import uniform
-from tensorspecs.kinds.non_tensor import Opaque, nested, payloads, wrap, wrap_each
-from tensorspecs.kinds.ranges import geometric_sum
+from tensorspecs.core.shapes import ShapeLike, ends_with
+from tensorspecs.kinds.non_tensor import PythonData, as_tuples, payloads, wrap_all
+from tensorspecs.supports import uniform
+from tensorspecs.supports.counting import geometric_sum
 
 ALPHANUMERIC = string.digits + string.ascii_uppercase + string.ascii_lowercase
 
@@ -26,12 +26,13 @@ def _as_charset(characters: Any) -> str:
     listed = isinstance(characters, str | list | tuple | set | frozenset)
     if not (listed and all(isinstance(c, str) and len(c) == 1 for c in characters)):
         raise TypeError(f"charset must be a string or a set of characters, got {characters!r:.60}")
-    ordered = sorted(characters) if isinstance(characters, set | frozenset) else characters
-    return "".join(dict.fromkeys(ordered))
+    if isinstance(characters, set | frozenset):
+        characters = sorted(characters)
+    return "".join(dict.fromkeys(characters))
 
 
 @built_in
-class Text(Opaque):
+class Text(PythonData):
     """Strings of `min_length` to `max_length` characters from a charset.
 
     Samples are NonTensorData, or a NonTensorStack for a batch, so that they fit in a TensorDict;
@@ -71,105 +72,90 @@ class Text(Opaque):
         if self.max_length and not self.charset:
             raise SpecError("the charset is empty; give at least one character")
 
-    def _batch(self, strings: Iterable[str], size: Shape) -> Any:
-        wrapped = (wrap(text, (), self.device) for text in strings)
-        return wrap_each(wrapped.__next__, size, self.device)
-
-    def rand(
-        self,
-        shape: ShapeLike | None = None,
-        mask: Any = None,
-        generator: Generator | None = None,
-        fallback: Any = None,
-    ) -> Any:
-        self._refuse(mask)
-        size, device = self._size(shape), generator.device if generator else HOST
+    def _random_data(self, shape: ShapeLike | None, generator: Generator | None) -> Any:
+        size, device = self._batch_shape(shape), generator.device if generator else HOST
 
         def draw(low: int, high: int, count: int) -> list[int]:
-            return uniform.whole(low, high, (count,), torch.int64, device, generator).tolist()
+            return uniform.integers(low, high, (count,), torch.int64, device, generator).tolist()
 
         lengths = draw(self.min_length, self.max_length, torch.Size(size).numel())
         codes = iter(draw(0, max(len(self.charset) - 1, 0), sum(lengths)))
         characters = map(self.charset.__getitem__, codes)
-        return self._batch(("".join(itertools.islice(characters, n)) for n in lengths), size)
+        strings = ("".join(itertools.islice(characters, n)) for n in lengths)
+        return wrap_all(strings, size, self.device)
 
     def zero(self, shape: ShapeLike | None = None) -> Any:
         """Empty strings."""
-        return self._batch(itertools.repeat(""), self._size(shape))
+        return wrap_all(itertools.repeat(""), self._batch_shape(shape), self.device)
 
     def one(self, shape: ShapeLike | None = None) -> Any:
         """The charset's first character."""
-        return self._batch(itertools.repeat(self.charset[:1]), self._size(shape))
+        return wrap_all(itertools.repeat(self.charset[:1]), self._batch_shape(shape), self.device)
 
     def _inspect_elements(self, val: Any) -> list[Finding]:
         if self.shape and not is_non_tensor(val):
             return [Finding(Fault(None, f"is one {type(val).__name__}, not a batch of strings"))]
-        fewest, most, allowed = self.min_length, self.max_length, set(self.charset)
+        fewest, most, chars = self.min_length, self.max_length, set(self.charset)
         rules = {
             "is not a string": lambda x: not isinstance(x, str),
             f"is shorter than {fewest}": lambda x: isinstance(x, str) and len(x) < fewest,
             f"is longer than {most}": lambda x: isinstance(x, str) and len(x) > most,
-            "has a character outside the charset": lambda x: (
-                isinstance(x, str) and set(x) - allowed
-            ),
+            "has a character outside the charset": lambda x: isinstance(x, str) and set(x) - chars,
         }
-        return self._judge(val, rules)
+        return self._apply_rules(val, rules)
 
     def _nearest(self, text: Any) -> str:
         filler = self.charset[:1]
-        kept = "".join(c if c in self.charset else filler for c in _string(text)[: self.max_length])
-        return kept + filler * (self.min_length - len(kept))
+        text = _as_string(text)[: self.max_length]
+        cleaned = "".join(c if c in self.charset else filler for c in text)
+        return cleaned + filler * (self.min_length - len(cleaned))
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        """Cut to length; the charset's first character replaces foreign ones and fills up."""
-        self._refuse(mask)
-        size = self._extent(val)
+        """Cut strings to length. The charset's first character pads, and replaces foreign ones."""
+        self._refuse_mask(mask)
+        size = self._value_shape(val)
         if not ends_with(size or (), self.shape):
-            raise SpecError(
-                f"cannot project a batch of shape {size or ()} onto {tuple(self.shape)}"
-            )
+            shapes = f"{size or ()} onto {tuple(self.shape)}"
+            raise SpecError(f"cannot project a batch of shape {shapes}")
         if size is None:
             return self._nearest(val)
-        return self._batch(map(self._nearest, payloads(val)), size)
+        return wrap_all(map(self._nearest, payloads(val)), size, self.device)
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         if is_non_tensor(val):
             return val
         rows, size = [val], list[int]()
         for _ in range(batch_dims + self.ndim):
-            if not all(map(_is_row, rows)) or len(set(map(len, rows))) > 1:
+            if not all(map(is_ordered, rows)) or len(set(map(len, rows))) > 1:
                 raise SpecError(f"expected strings in {batch_dims + self.ndim} regular dims")
             size.append(len(rows[0]) if rows else 0)
             rows = [item for row in rows for item in row]
         if not ends_with(tuple(size), self.shape):
             raise SpecError(f"strings of shape {tuple(size)} do not fit {tuple(self.shape)}")
-        return self._batch(map(_string, rows), tuple(size))
+        return wrap_all(map(_as_string, rows), tuple(size), self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         """A string, or nested tuples of strings."""
         if safe:
             self.assert_is_in(val)
-        return nested(payloads(val), val.shape) if is_non_tensor(val) else val
+        return as_tuples(payloads(val), val.shape) if is_non_tensor(val) else val
 
     def cardinality(self) -> int:
         return geometric_sum(len(self.charset), self.min_length, self.max_length)
 
     def enumerate(self, use_mask: bool = False) -> Any:
-        count, own = self._check_enumerable(self.cardinality()), self._size(None)
+        count, size = self._check_enumerable(self.cardinality()), self._batch_shape(None)
         lengths = range(self.min_length, self.max_length + 1)
         strings = ("".join(c) for n in lengths for c in itertools.product(self.charset, repeat=n))
-        repeats = torch.Size(own).numel()
-        return self._batch((text for text in strings for _ in range(repeats)), (count, *own))
+        repeats = torch.Size(size).numel()
+        repeated = (text for text in strings for _ in range(repeats))
+        return wrap_all(repeated, (count, *size), self.device)
 
     def _elements(self) -> int:
         return super()._elements() * 1024  # a wrapped string costs as much as that many numbers
 
 
-def _is_row(data: Any) -> bool:
-    return isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
-
-
-def _string(text: Any) -> str:
+def _as_string(text: Any) -> str:
     if not isinstance(text, str):
         raise SpecError(f"expected a string, got {text!r:.60}")
     return str(text)

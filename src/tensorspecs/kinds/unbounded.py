@@ -1,34 +1,33 @@
 """A tensor of any values."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
-
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from tensorspecs.core.devices import DeviceLike
-from tensorspecs.core.dtypes import RANGES, saturate, widen
-from tensorspecs.core.parametric import Parametric
-from tensorspecs.core.params import Kept, Param
+from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.dtypes import RANGES, Number
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.params import Compact, Param
 from tensorspecs.core.registry import built_in, follow_dtype
-from tensorspecs.core.report import Fault
-from tensorspecs.core.reshaping import Reshaping
-from tensorspecs.core.shapes import Shape, ShapeLike
-from tensorspecs.kinds import uniform
-from tensorspecs.kinds.interval import Interval, default_dtype
-from tensorspecs.kinds.ranges import is_dense
+from tensorspecs.core.shape_ops import ShapeOp
+from tensorspecs.core.shapes import ShapeLike
+from tensorspecs.kinds.interval import Interval
+from tensorspecs.supports.range import FullRange, Range
 
 
 class _Hint(Param[Tensor]):
-    """A bound that binds nothing, and so gives way where it no longer suits the spec."""
+    """A bound that limits nothing, and so is dropped where it no longer suits the spec."""
 
-    def fit(self, spec: Parametric, value: Kept | None) -> Kept | None:
+    def when_unset(self, spec: Leaf) -> Number:
+        least, most = RANGES[spec.dtype]
+        return least if self.name == "low" else most
+
+    def fit(self, spec: Leaf, value: Compact | None) -> Compact | None:
         try:
             return super().fit(spec, value)
         except ValueError:
             return None
 
-    def rebatch(self, spec: Parametric, value: Tensor, op: Reshaping) -> Kept | None:
+    def rebatch(self, spec: Leaf, value: Tensor, op: ShapeOp) -> Compact | None:
         try:
             return super().rebatch(spec, value, op)
         except ValueError:
@@ -39,7 +38,7 @@ class _Hint(Param[Tensor]):
 class Unbounded(Interval):
     """A tensor of any values of its dtype, NaN included.
 
-    Floats are sampled from a standard normal and whole numbers from the dtype's full range.
+    Floats are sampled from a standard normal and integers from the dtype's full range.
     `.low` and `.high` read as the ends of that range. Bounds assigned to them are kept as a
     hint, and play no part in sampling, membership or equality.
 
@@ -52,7 +51,6 @@ class Unbounded(Interval):
 
     low = _Hint("sample", default=None, compare=False)
     high = _Hint("sample", default=None, compare=False)
-    _domain: ClassVar[str | None] = None
 
     def __init__(
         self,
@@ -61,34 +59,13 @@ class Unbounded(Interval):
         dtype: torch.dtype | None = None,
         domain: str | None = None,
     ) -> None:
-        super().__init__(shape, device, default_dtype(dtype, domain or self._domain))
+        super().__init__(shape, device, self._default_dtype(dtype, domain))
 
-    def _lend(self, param: Param[Any], default: Any = None) -> Tensor | None:
-        ends = dict(zip(("low", "high"), RANGES[self.dtype], strict=True))
-        return super()._lend(param, ends.get(param.name))
+    def _make_support(self, device: torch.device) -> Range:
+        return FullRange(self, device)
 
-    def _bounds(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        low, high = widen(torch.tensor(RANGES[self.dtype], dtype=self.dtype, device=device))
-        return low, high
-
-    def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        if self.dtype.is_floating_point:
-            return uniform.normal(size, self.dtype, self.device, generator)
-        low, high = RANGES[self.dtype]
-        return uniform.whole(int(low), int(high), size, self.dtype, self.device, generator)
-
-    def _faults(self, x: Tensor) -> list[Fault]:
-        return []
-
-    def _rules(self, x: Tensor, mask: Any, strict: bool) -> list[Fault]:
-        faults = super()._rules(x, mask, strict)
-        return [*faults, Fault(~x.isfinite(), "is not finite")] if strict else faults
-
-    def _shortcut(self) -> Callable[[Tensor], bool]:
-        return is_dense
-
-    def _project(self, x: Tensor) -> Tensor:
-        return saturate(x, self.dtype)
+    def _host_bounds(self) -> tuple[Tensor, Tensor]:
+        return Range(self, HOST, *RANGES[self.dtype]).bounds
 
 
 class UnboundedContinuous(Unbounded):
@@ -96,7 +73,7 @@ class UnboundedContinuous(Unbounded):
 
 
 class UnboundedDiscrete(Unbounded):
-    """The class of every Unbounded with a whole or bool dtype. Its default dtype is int64."""
+    """The class of every Unbounded with an integer or bool dtype. Its default dtype is int64."""
 
     _domain = "discrete"
 

@@ -1,4 +1,4 @@
-"""The public functions. Each checks its arguments and leaves the rest to the spec's adapter."""
+"""The public functions. Each checks its arguments and leaves the rest to the spec's layout."""
 
 from typing import Any
 
@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, dotted
+from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import device_of
-from tensorspecs.policy.adapters import Adapter, Masking, Sizes, adapt
+from tensorspecs.policy.layouts import layout_of
+from tensorspecs.policy.layouts.layout import Layout, Sizes
 
 
 def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
@@ -24,7 +26,7 @@ def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
         batch_dims: How many of the spec's own leading dims are batch dims: by default all of a
             container's, and none of a leaf's.
     """
-    return adapt(spec, batch_dims).feature_dim()
+    return layout_of(spec, batch_dims).feature_dim()
 
 
 def to_features(
@@ -48,8 +50,8 @@ def to_features(
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if not dtype.is_floating_point:
         raise TypeError(f"features are floats, so dtype cannot be {dtype}")
-    adapter = adapt(spec, batch_dims)
-    return adapter.to_features(x, dtype, device_of(x) or spec.device or HOST)
+    layout = layout_of(spec, batch_dims)
+    return layout.to_features(x, dtype, device_of(x) or spec.device or HOST)
 
 
 def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any:
@@ -60,10 +62,10 @@ def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> An
         v: Features of shape `(*batch, feature_dim(spec))`.
         batch_dims: As for `feature_dim`.
     """
-    adapter = adapt(spec, batch_dims)
-    v = _flat(v, "features", adapter.feature_sizes())
-    _require_batch(adapter, v.shape[:-1], "features", v)
-    return adapter.from_features(v)
+    layout = layout_of(spec, batch_dims)
+    v = _flat(v, "features", layout.feature_sizes())
+    _require_batch(layout, v.shape[:-1], "features", v)
+    return layout.from_features(v)
 
 
 def to_unit(spec: TensorSpec, x: Any) -> Any:
@@ -77,17 +79,17 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
         tensor([-1.0000,  0.5000,  1.0000])
     """
-    return adapt(spec, 0).to_unit(x)
+    return layout_of(spec, 0).to_unit(x)
 
 
 def from_unit(spec: TensorSpec, u: Any) -> Any:
     """The inverse of `to_unit`. What lies beyond a bound goes to that bound."""
-    return adapt(spec, 0).from_unit(u)
+    return layout_of(spec, 0).from_unit(u)
 
 
 def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
     """How many params `distribution` takes for each row. `batch_dims` is as for `feature_dim`."""
-    return adapt(spec, batch_dims).param_dim()
+    return layout_of(spec, batch_dims).param_dim()
 
 
 def distribution(
@@ -118,22 +120,22 @@ def distribution(
         >>> policy.log_prob(torch.arange(3)).exp()
         tensor([0.5000, 0.0000, 0.5000])
     """
-    adapter = adapt(spec, batch_dims)
-    params = _flat(params, "params", adapter.param_sizes())
+    layout = layout_of(spec, batch_dims)
+    params = _flat(params, "params", layout.param_sizes())
     if not params.is_floating_point():
         raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
-    lead = () if mask is None else adapter.spec._mask_lead(mask)
-    wanted = (*lead, *concrete(adapter.own_batch))
+    mask_batch = () if mask is None else spec._mask_batch(mask)
+    wanted = (*mask_batch, *concrete(layout.batch_shape))
     try:
         batch = broadcast(params.shape[:-1], wanted)
     except SpecError:
-        source = "the mask and the spec have" if lead else "the spec has"
+        source = "the mask and the spec have" if mask_batch else "the spec has"
         raise SpecError(
             f"the params have the batch dims {tuple(params.shape[:-1])}, but {source} {wanted}"
         ) from None
-    _require_batch(adapter, batch, "params", params)
+    _require_batch(layout, batch, "params", params)
     params = params.to(at_least_single(params.dtype)).expand(*batch, params.shape[-1])
-    return adapter.head(params, Masking(mask, fallback))
+    return layout.distribution(params, Call(mask, fallback))
 
 
 def _flat(given: Any, what: str, sizes: Sizes) -> Tensor:
@@ -148,9 +150,9 @@ def _flat(given: Any, what: str, sizes: Sizes) -> Tensor:
     return flat
 
 
-def _require_batch(adapter: Adapter[Any], batch: Shape, what: str, flat: Tensor) -> None:
-    if not ends_with(batch, adapter.own_batch):
+def _require_batch(layout: Layout[Any], batch: Shape, what: str, flat: Tensor) -> None:
+    if not ends_with(batch, layout.batch_shape):
         raise SpecError(
             f"the {what} have shape {tuple(flat.shape)}, but the dims before the last must end in "
-            f"the spec's batch dims {adapter.own_batch}; batch_dims= says which those are"
+            f"the spec's batch dims {layout.batch_shape}; batch_dims= says which those are"
         )

@@ -1,6 +1,6 @@
 """The laws that every kind obeys, your own included, and Hypothesis strategies for specs."""
 
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 
 require("hypothesis", "testing")
 

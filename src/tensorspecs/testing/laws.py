@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.nested import is_ragged, length, take
 from tensorspecs.core.shapes import concrete
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import is_ragged, length, take
 from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 
 ROWS = 4
@@ -32,41 +33,32 @@ def _expect_member(spec: TensorSpec, value: Any, what: str) -> None:
 
 def samples_are_members(spec: TensorSpec) -> None:
     """Samples are finite members, which a seed reproduces."""
-    for lead in (None, (ROWS,), (2, 1)):
-        sample = spec.rand(lead)
-        _expect_member(spec, sample, f"rand({lead})")
+    for sample_shape in (None, (ROWS,), (2, 1)):
+        sample = spec.rand(sample_shape)
+        _expect_member(spec, sample, f"rand({sample_shape})")
         tensors = [x for x in leaves(sample) if isinstance(x, Tensor) and x.is_floating_point()]
         _expect(all(x.isfinite().all() for x in tensors), "a sample is not finite")
         if isinstance(sample, Tensor) and not sample.is_nested:
-            shape = (*(lead or ()), *concrete(spec.shape))
-            _expect(sample.shape == shape == spec.zero(lead).shape, "a sample has another shape")
-    device = spec.device or torch.device("cpu")
-    first, second = (
-        spec.rand((ROWS,), generator=torch.Generator(device).manual_seed(1)) for _ in range(2)
-    )
+            shape = (*(sample_shape or ()), *concrete(spec.shape))
+            zero = spec.zero(sample_shape)
+            _expect(sample.shape == shape == zero.shape, "a sample has another shape")
+    generators = [torch.Generator(spec.device or HOST).manual_seed(1) for _ in range(2)]
+    first, second = (spec.rand((ROWS,), generator=generator) for generator in generators)
     _expect(identical(first, second), "equal generators give different samples")
 
 
 def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
     """`is_in`, `valid` and `check` agree, and no bad value makes them raise."""
     batch = disturbed(spec.rand((ROWS,)))
-    strangers: tuple[Any, ...] = (
-        None,
-        "text",
-        1.5,
-        {},
-        [],
-        torch.zeros(7, 0, 5),
-        torch.zeros(2, dtype=torch.cfloat),
-    )
+    tensors = torch.zeros(7, 0, 5, device=HOST), torch.zeros(2, dtype=torch.cfloat, device=HOST)
+    strangers: tuple[Any, ...] = (None, "text", 1.5, {}, [], *tensors)
     for value in (batch, disturbed(spec.rand()), spec.zero(), *strangers):
         answer = spec.is_in(value)
         _expect(type(answer) is bool, "is_in does not give a bool")
         _expect(answer == spec.check(value).ok, f"is_in and check disagree on {value}")
-        _expect(
-            answer == bool(spec.valid(value).all()) or not spec.valid(value).numel(),
-            f"is_in and valid disagree on {value}",
-        )
+        valid = spec.valid(value)
+        agree = not valid.numel() or answer == bool(valid.all())
+        _expect(agree, f"is_in and valid disagree on {value}")
     if not isinstance(batch, tuple):
         rows = [spec.is_in(take(batch, row)) for row in range(ROWS)]
         _expect(spec.valid(batch).tolist() == rows, "valid differs from is_in row by row")
@@ -93,13 +85,13 @@ def projection_gives_the_nearest_member(spec: TensorSpec) -> None:
         target = target + torch.randn_like(target)
         nearest = spec.project(target)
         _expect_member(spec, nearest, "the projection of a float64 value")
-        gap, rival = (
-            (x.cpu().double() - target).reshape(ROWS, -1).norm(dim=1) for x in (nearest, members)
-        )
-        slack = 1e-6 + (torch.finfo(spec.dtype).eps if spec.dtype.is_floating_point else 0)
-        _expect(
-            (gap <= rival * (1 + slack) + 4 * slack).all(), "a sample is nearer than the projection"
-        )
+        distance = (nearest.cpu().double() - target).reshape(ROWS, -1).norm(dim=1)
+        rival = (members.cpu().double() - target).reshape(ROWS, -1).norm(dim=1)
+        slack = 1e-6
+        if spec.dtype.is_floating_point:
+            slack += torch.finfo(spec.dtype).eps
+        is_nearest = distance <= rival * (1 + slack) + 4 * slack
+        _expect(is_nearest.all(), "a sample is nearer than the projection")
 
 
 def _reloaded(spec: TensorSpec) -> Any:
@@ -184,7 +176,7 @@ def a_device_is_a_label(spec: TensorSpec) -> None:
 
 
 def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
-    """What `to_numpy` gives, `encode` reads back; a fraction is no whole number."""
+    """What `to_numpy` gives, `encode` reads back; a fraction is no integer."""
     sample = spec.rand()
     encoded = spec.encode(spec.to_numpy(sample))
     if isinstance(sample, Tensor):
@@ -200,7 +192,7 @@ def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
 
 def equality_and_counts_are_exact(spec: TensorSpec) -> None:
     """Equality gives bools both ways, and `enumerate` lists `cardinality` members."""
-    for other in (None, 0, "text", torch.zeros(2), spec.unsqueeze(0)):
+    for other in (None, 0, "text", torch.zeros(2, device=HOST), spec.unsqueeze(0)):
         _expect((spec == other) is False and (other != spec) is True, f"it equals {other!r}")
     try:
         count = spec.cardinality()
@@ -218,9 +210,8 @@ def size_is_free(spec: TensorSpec) -> None:
     derived = vast.unflatten(0, (10**6, 10**6))[5:, None].double().clone()
     _expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a vast spec has the wrong shape")
     _expect(vast == vast.clone() and repr(vast), "a vast spec cannot be compared")
-    _expect(
-        len(pickle.dumps(vast)) < 2 * len(pickle.dumps(spec)), "the pickle grows with the batch"
-    )
+    sizes = len(pickle.dumps(vast)), len(pickle.dumps(spec))
+    _expect(sizes[0] < 2 * sizes[1], "the pickle grows with the batch")
 
 
 LAWS = (
@@ -240,7 +231,13 @@ LAWS = (
 def check_laws(spec: TensorSpec, seed: int = 0) -> None:
     """Raise an `AssertionError` that names the law, if the spec breaks one.
 
-    The spec must have members. Torch's global random state on the CPU is left as it was.
+    Args:
+        spec: A spec of any kind. It must have members.
+        seed: Seeds the samples. Torch's global random state on the CPU is left as it was.
+
+    Example:
+        >>> from tensorspecs import Categorical
+        >>> check_laws(Categorical(3))
     """
     for number, law in enumerate(LAWS, 1):
         with torch.random.fork_rng(devices=[]):

@@ -8,7 +8,8 @@ import torch
 from hypothesis import strategies as st
 
 import tensorspecs as ts
-from tensorspecs.core.dtypes import RANGES, WHOLE_RANGES
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import INTEGER_RANGES, RANGES
 from tensorspecs.core.shapes import Shape
 
 Draw = Callable[[st.SearchStrategy[Any]], Any]
@@ -28,14 +29,11 @@ def shapes(max_dims: int = 2, max_size: int = 3) -> st.SearchStrategy[Shape]:
 def masks(draw: Draw, batch: Shape, nvec: Sequence[int]) -> torch.Tensor:
     """Masks that broadcast over `batch` and allow something in each group of `nvec` categories."""
     rows = _broadcasting(draw, batch)
-    flags = [
-        (bits >> i) & 1
-        for _ in range(math.prod(rows))
-        for n in nvec
-        for bits in [draw(st.integers(1, 2**n - 1))]
-        for i in range(n)
-    ]
-    return torch.tensor(flags, dtype=torch.bool).view(*rows, sum(nvec))
+    flags = []
+    for n in list(nvec) * math.prod(rows):
+        bits = draw(st.integers(1, 2**n - 1))
+        flags += [(bits >> i) & 1 for i in range(n)]
+    return torch.tensor(flags, dtype=torch.bool, device=HOST).view(*rows, sum(nvec))
 
 
 def _broadcasting(draw: Draw, shape: Shape) -> Shape:
@@ -55,7 +53,7 @@ def _maybe_mask(draw: Draw, batch: Shape, nvec: Sequence[int]) -> Any:
 
 def _categories(draw: Draw, dtype: torch.dtype) -> tuple[int, int]:
     """A number of categories and a start that suit the dtype."""
-    low, high = map(int, WHOLE_RANGES[dtype])
+    low, high = map(int, INTEGER_RANGES[dtype])
     n = draw(st.integers(1, min(5, high + 1)))
     return n, draw(st.sampled_from([0, 0, low, high - n + 1, min(3, high - n + 1), max(-2, low)]))
 
@@ -66,18 +64,14 @@ def _bounded(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
     if dtype.is_floating_point:
         ends = st.floats(-9, 9, width=16) | st.sampled_from([least, most, least / 3, 0.0])
     else:
-        ends = st.integers(int(max(least, -9)), int(min(most, 9))) | st.integers(
-            int(least), int(most)
-        )
-        ends |= st.sampled_from([least, most])
-    own, work = (
-        _broadcasting(draw, shape),
-        torch.float64 if dtype.is_floating_point else torch.int64,
-    )
-    low, high = _array(draw, ends, (2, *own), work).sort(0).values
+        small = st.integers(int(max(least, -9)), int(min(most, 9)))
+        ends = small | st.integers(int(least), int(most)) | st.sampled_from([least, most])
+    bounds_shape = _broadcasting(draw, shape)
+    wide_dtype = torch.float64 if dtype.is_floating_point else torch.int64
+    low, high = _array(draw, ends, (2, *bounds_shape), wide_dtype).sort(0).values
     if dtype.is_floating_point and draw(st.booleans()):
-        low = low.masked_fill(_array(draw, st.booleans(), own, torch.bool), -math.inf)
-        high = high.masked_fill(_array(draw, st.booleans(), own, torch.bool), math.inf)
+        low = low.masked_fill(_array(draw, st.booleans(), bounds_shape, torch.bool), -math.inf)
+        high = high.masked_fill(_array(draw, st.booleans(), bounds_shape, torch.bool), math.inf)
     return ts.Bounded(low, high, shape, dtype=dtype)
 
 
@@ -142,20 +136,12 @@ _TENSORS = {
     "Simplex": _simplex,
 }
 _LEAVES = _TENSORS | {"NonTensor": _non_tensor, "Text": _text}
-_CONTAINERS = (
-    "Composite",
-    "Tuple",
-    "Choice",
-    "Stacked",
-    "StackedComposite",
-    "Sequence",
-    "OneOf",
-    "Graph",
-)
+_CONTAINERS = ("Composite", "Tuple", "Choice", "Stacked", "StackedComposite")
+_PADDED = ("Sequence", "OneOf", "Graph")
 
 #: The names of the kinds whose samples are one tensor, and of all kinds.
 TENSOR_KINDS = tuple(_TENSORS)
-KINDS = (*_LEAVES, *_CONTAINERS)
+KINDS = (*_LEAVES, *_CONTAINERS, *_PADDED)
 
 
 @st.composite
@@ -169,29 +155,25 @@ def specs(
         batch: The dims with which its shape starts, by default any few.
         depth: How many levels of containers there may be.
     """
-    batch = draw(shapes()) if batch is None else batch
+    if batch is None:
+        batch = draw(shapes())
     kind = draw(st.sampled_from([kind for kind in kinds if depth or kind in _LEAVES]))
-    spec: ts.TensorSpec = (
-        _LEAVES[kind](draw, batch, draw(dtypes()))
-        if kind in _LEAVES
-        else _container(draw, kind, batch, depth)
-    )
-    return spec
+    with HOST:  # whatever torch's default device is
+        if kind in _LEAVES:
+            return _LEAVES[kind](draw, batch, draw(dtypes()))  # type: ignore[no-any-return]
+        return _container(draw, kind, batch, depth)  # type: ignore[no-any-return]
 
 
 def _container(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
-    def several(own: Shape, kinds: Sequence[str]) -> Any:
-        return draw(st.lists(specs(kinds, own, depth - 1), min_size=1, max_size=3))
+    def several(shape: Shape, kinds: Sequence[str]) -> Any:
+        return draw(st.lists(specs(kinds, shape, depth - 1), min_size=1, max_size=3))
 
-    def composite(own: Shape) -> Any:
-        names = draw(st.permutations(["a", "b", "c"]))
-        return ts.Composite(dict(zip(names, several(own, nestable), strict=False)), shape=own)
-
-    nestable = (*_LEAVES, "Composite", "Tuple", "Sequence", "OneOf", "Graph")
+    nestable = (*_LEAVES, "Composite", "Tuple", *_PADDED)
     items = (*_TENSORS, "Composite", "Tuple", "Sequence")
     limits = st.none() | st.integers(0, 3)
     if kind == "Composite":
-        spec = composite(batch)
+        names = draw(st.permutations(["a", "b", "c"]))
+        spec = ts.Composite(dict(zip(names, several(batch, nestable), strict=False)), shape=batch)
         if draw(st.booleans()):
             spec.names = [f"dim{dim}" for dim in range(len(batch))]
         return spec
@@ -209,14 +191,11 @@ def _container(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
         return ts.Choice([_categorical(draw, batch, dtype) for _ in range(draw(st.integers(1, 3)))])
     batch = batch or (2,)
     dim = draw(st.integers(0, len(batch) - 1))
-    own, count = (*batch[:dim], *batch[dim + 1 :]), batch[dim]
+    shape, count = (*batch[:dim], *batch[dim + 1 :]), batch[dim]
     if kind == "StackedComposite":
-        members = [
-            ts.Composite(a=_bounded(draw, own, torch.float32), shape=own) for _ in range(count)
-        ]
-        members[0]["b"] = several(own, TENSOR_KINDS)[0]
-        for member in members:
-            member["a"] = member["a"].unsqueeze(-1).flatten(len(own))
+        bounds = [_bounded(draw, shape, torch.float32) for _ in range(count)]
+        members = [ts.Composite(a=a.unsqueeze(-1).flatten(len(shape)), shape=shape) for a in bounds]
+        members[0]["b"] = several(shape, TENSOR_KINDS)[0]
         return ts.StackedComposite(*members, dim=dim)
     dtype = draw(dtypes())
-    return ts.Stacked(*[_categorical(draw, own, dtype) for _ in range(count)], dim=dim)
+    return ts.Stacked(*[_categorical(draw, shape, dtype) for _ in range(count)], dim=dim)

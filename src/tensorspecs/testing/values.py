@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorspecs.core.dtypes import RANGES, saturate, widen
 from tensorspecs.core.fields import same_value
-from tensorspecs.core.trees import entry, is_non_tensor, is_tree, names_of
+from tensorspecs.core.nested import entry, is_non_tensor, is_tree, names_of
 from tensorspecs.kinds.non_tensor import payloads
 
 
@@ -63,8 +63,8 @@ def disturbed(value: Any, extreme: bool = True) -> Any:
             far = near.new_tensor([*RANGES[x.dtype], math.inf, -math.inf, math.nan, 0])
             chosen = far[torch.randint_like(near, len(far), dtype=torch.int64)]
             near = torch.where(torch.rand_like(near) < 0.3, chosen, near)
-        moved = torch.rand_like(near) < torch.rand((), device="cpu") ** 2
-        mixed = torch.where(moved, widen(saturate(near, x.dtype)), widen(x.cpu()))
+        changed = torch.rand_like(near) < torch.rand((), device="cpu") ** 2
+        mixed = torch.where(changed, widen(saturate(near, x.dtype)), widen(x.cpu()))
         return mixed.to(x.dtype).to(x.device)
 
     return map_tensors(value, disturb)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorspecs.audit.sources.columns import STRING_BYTES, Column, DataError, Objects, Sliced
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 
 

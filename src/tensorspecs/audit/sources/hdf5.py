@@ -21,7 +21,7 @@ from tensorspecs.audit.sources.columns import (
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes
 from tensorspecs.audit.sources.hdf5_storage import open_file, open_sources, require_written
 from tensorspecs.audit.sources.source import ArraySource
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 #: The most that is read ahead for one array, so that a compressed chunk is unpacked only once.

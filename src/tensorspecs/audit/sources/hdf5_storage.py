@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorspecs.audit.sources.columns import DataError
 from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 
 #: Virtual datasets may draw on each other, but deeper than this they are taken for a circle.
 MOST_LEVELS = 16

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorspecs.audit.sources.columns import Column, DataError, Sliced
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 
 

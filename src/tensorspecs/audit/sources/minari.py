@@ -20,7 +20,7 @@ from tensorspecs.audit.sources.hdf5_storage import open_file, require_written
 from tensorspecs.audit.sources.images import jpeg_column
 from tensorspecs.audit.sources.source import EpisodeSource
 from tensorspecs.core.errors import dotted
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import from_dict
 from tensorspecs.kinds import Categorical

@@ -22,7 +22,7 @@ from tensorspecs.audit.sources.columns import (
 )
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes, open_zip, zip_names
 from tensorspecs.audit.sources.source import ArraySource, Measure, Span
-from tensorspecs.core.trees import is_non_tensor, is_ragged
+from tensorspecs.core.nested import is_non_tensor, is_ragged
 from tensorspecs.kinds.non_tensor import payloads
 
 #: The format from before torch 1.6 is no archive, and starts with a pickle of this number.

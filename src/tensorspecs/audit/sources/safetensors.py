@@ -7,7 +7,7 @@ from typing import Any, Self
 from tensorspecs.audit.sources.columns import Column, DataError, Group, Sliced, Tree, in_memory
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes
 from tensorspecs.audit.sources.source import ArraySource
-from tensorspecs.core.extras import require
+from tensorspecs.core.optional import require
 from tensorspecs.files.signatures import is_safetensors
 
 

@@ -3,43 +3,35 @@
 import contextlib
 from typing import Any
 
+from tensorspecs import kinds
 from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
-from tensorspecs.core.errors import SpecError, at_key
-from tensorspecs.core.extras import require
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.nested import join
+from tensorspecs.core.optional import require
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.trees import join
-from tensorspecs.kinds import (
-    Binary,
-    Bounded,
-    Categorical,
-    MultiCategorical,
-    MultiOneHot,
-    NonTensor,
-    OneHot,
-    Unbounded,
-)
+from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
 
-#: The kinds that both libraries have, each before any that it counts as an instance of.
-_KINDS: tuple[Any, ...] = (
-    StackedComposite,
-    Composite,
-    Stacked,
-    Choice,
-    NonTensor,
-    Bounded,
-    Unbounded,
-    MultiOneHot,
-    OneHot,
-    MultiCategorical,
-    Binary,
-    Categorical,
-)
+# The kinds that both libraries have, each before any that it counts as an instance of.
+_CONTAINERS = (StackedComposite, Composite, Stacked, Choice)
+_DISCRETE = (MultiOneHot, OneHot, MultiCategorical, Binary, Categorical)
+_KINDS: Any = (*_CONTAINERS, *_DISCRETE, kinds.NonTensor, kinds.Bounded, kinds.Unbounded)
 
 
 def from_torchrl(spec: Any) -> TensorSpec:
-    """The spec for one of TorchRL's, with its masks, names, dynamic dims, locks and device."""
+    """Convert a spec of TorchRL's.
+
+    Args:
+        spec: An instance of one of TorchRL's spec classes.
+
+    Returns:
+        A spec with the same values, masks, names, dynamic dims, locks and device.
+
+    Raises:
+        SpecError: If it is none of TorchRL's kinds.
+    """
     if isinstance(spec, TensorSpec):  # as it is when the switch is on
         return spec
     theirs = require("torchrl.data.tensor_specs", "torchrl")
@@ -47,13 +39,23 @@ def from_torchrl(spec: Any) -> TensorSpec:
     if kind is None:
         raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
     if kind is Choice:  # TorchRL offers no public way to read the choices
-        choices = spec._choices
+        choices = spec._choices  # noqa: SLF001
         return Choice([from_torchrl(c) if isinstance(c, theirs.TensorSpec) else c for c in choices])
     return _locked_like(spec, _rebuild(spec, kind, kind, from_torchrl))  # type: ignore[no-any-return]
 
 
 def to_torchrl(spec: TensorSpec) -> Any:
-    """TorchRL's spec for this one. What TorchRL cannot express is an error that names the key."""
+    """Convert a spec to TorchRL's classes.
+
+    Args:
+        spec: The spec, which is returned as it is if the switch is on.
+
+    Returns:
+        TorchRL's spec with the same values, masks, names, dynamic dims, locks and device.
+
+    Raises:
+        SpecError: If TorchRL cannot express it. The message names the key.
+    """
     theirs = require("torchrl.data.tensor_specs", "torchrl")
     if theirs.TensorSpec is TensorSpec:  # the switch is on
         return spec
@@ -63,21 +65,23 @@ def to_torchrl(spec: TensorSpec) -> Any:
         raise SpecError(f"TorchRL has no way to express {lacking}")
     if isinstance(spec, Choice):
         return theirs.Choice([_as_choice(choice) for choice in spec.choices])
-    source = spec if spec._child_fields else spec.clone()  # reading a leaf's bounds lends them
+    # A leaf keeps the full-size tensors that reading its bounds makes, so read those of a clone.
+    source = spec.clone() if isinstance(spec, Leaf) else spec
     return _locked_like(spec, _rebuild(source, kind, getattr(theirs, kind.__name__), to_torchrl))
 
 
 def _locked_like(spec: Any, built: Any) -> Any:
     if getattr(spec, "locked", False):
-        built.lock_(recurse=False)
         if isinstance(built, TensorSpec):
-            built._link()
+            return built._from_state(built._state() | {"locked": True})
+        built.lock_(recurse=False)
     return built
 
 
 def _inexpressible(spec: TensorSpec) -> str | None:
+    """What TorchRL lacks to express a spec of a kind that it has, if anything."""
     state = spec._state()
-    if not all(spec._fields[name].is_default(state[name]) for name in {"start"} & state.keys()):
+    if "start" in state and not spec._fields["start"].is_default(state["start"]):
         return "categories that do not start at 0"
     if state.get("registered"):
         return "a register that belongs to one spec"
@@ -89,16 +93,15 @@ def _inexpressible(spec: TensorSpec) -> str | None:
 
 
 def _as_choice(spec: TensorSpec) -> Any:
+    """One choice as TorchRL holds it: a spec, or for constants the data itself."""
     first: Any = spec
     while isinstance(first, Stacked):
         first = first.members[0]
     if not isinstance(first, Constant):
         return to_torchrl(spec)
-    return (
-        join(list(map(_as_choice, spec.members)), spec.dim)
-        if isinstance(spec, Stacked)
-        else spec.zero()
-    )
+    if isinstance(spec, Stacked):
+        return join([_as_choice(member) for member in spec.members], spec.dim)
+    return spec.zero()
 
 
 def _rebuild(spec: Any, kind: type, target: Any, convert: Any) -> Any:
@@ -108,9 +111,8 @@ def _rebuild(spec: Any, kind: type, target: Any, convert: Any) -> Any:
     elif kind is Composite:
         built = _composite(spec, target, convert)
     else:
-        built = target(
-            shape=spec.shape, device=spec.device, dtype=spec.dtype, **_arguments(spec, kind)
-        )
+        arguments = _arguments(spec, kind)
+        built = target(shape=spec.shape, device=spec.device, dtype=spec.dtype, **arguments)
     if kind is Categorical and spec.space.n < 0:
         with contextlib.suppress(RuntimeError):  # there is no provisional n
             built.set_provisional_n(spec.n)
@@ -123,21 +125,21 @@ def _composite(spec: Any, target: Any, convert: Any) -> Any:
     names = spec.names if any(spec.names) else None
     options = {"data_cls": spec.data_cls, "step_mdp_static": spec.step_mdp_static, "names": names}
     built = target(shape=spec.shape, device=spec.device, **options)
-    for name, entry in spec.items():
-        try:
-            built.set(name, None if entry is None else convert(entry))
-        except SpecError as error:
-            raise at_key(name, error) from None
+    specs = dict(spec.items())
+    converted = map_entries(specs, lambda _, entry: convert(entry))
+    for name in specs:
+        built.set(name, converted.get(name))
     return built
 
 
 def _arguments(spec: Any, kind: type) -> dict[str, Any]:
-    if kind is Bounded:
+    """What the constructor of a leaf takes beside the shape, the device and the dtype."""
+    if kind is kinds.Bounded:
+        if isinstance(spec, kinds.Bounded):
+            return {"low": spec.low, "high": spec.high}
         # TorchRL's public bounds visit the spec's device, which this machine may lack.
-        ours = isinstance(spec, Bounded)
-        low, high = (spec.low, spec.high) if ours else (spec.space._low, spec.space._high)
-        return {"low": low, "high": high}
-    if kind is NonTensor:
+        return {"low": spec.space._low, "high": spec.space._high}  # noqa: SLF001
+    if kind is kinds.NonTensor:
         layout = {"batched": True} if spec.batched else {"feature_dims": spec.feature_dims}
         return {"example_data": spec.example_data, **layout}
     if kind is MultiOneHot:

@@ -3,12 +3,12 @@
 import multiprocessing.spawn
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import abc, metadata
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tensorspecs.core.extras import missing
+from tensorspecs.core.optional import missing
 from tensorspecs.interop.torchrl import stand_in
 
 MODULE = "torchrl.data.tensor_specs"
@@ -46,16 +46,13 @@ def install() -> None:
     _pass_on_to_workers()
 
 
-class _Supplier:
+class _Supplier(abc.MetaPathFinder, abc.Loader):
     """Finds and loads the one module."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == MODULE else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self) if name == MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
         stand_in.add_private_attributes()

@@ -1,0 +1,147 @@
+"""The base class of the kinds that are made of other specs, and helpers that they share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic
+
+from torch import Generator
+from typing_extensions import TypeVar
+
+from tensorspecs.core.call import Call
+from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.nested import length, rebind
+from tensorspecs.core.report import Finding
+from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
+from tensorspecs.core.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
+#: The class of a container's samples.
+S = TypeVar("S", default="TensorDictBase")
+NestedKey = str | tuple[Any, ...]
+
+
+class Container(TensorSpec, Generic[S]):
+    """A spec that divides each call among its children, and combines their results.
+
+    It draws from, inspects and projects onto a child with the child's `_draw`, `_findings` and
+    `_projected`, which respect a subclass that overrides the public methods.
+    """
+
+    def rand(
+        self,
+        shape: ShapeLike | None = None,
+        mask: Any = None,
+        generator: Generator | None = None,
+        fallback: Any = None,
+    ) -> S:
+        sample_shape = as_sample_shape(shape)
+        if mask is not None:
+            sample_shape = broadcast(sample_shape, self._mask_batch(mask))
+        return self._sample(sample_shape, Call(mask, fallback, generator))
+
+    @abstractmethod
+    def _sample(self, sample_shape: Shape, call: Call) -> S:
+        """A random member. `sample_shape` already includes the leading dims of the mask."""
+
+    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
+        return rebind(val, self._projection(val, mask, fallback))
+
+    def _enumerate_each(
+        self, children: Iterable[TensorSpec], use_mask: bool, total: Callable[[list[int]], Any]
+    ) -> list[Any]:
+        """The list of each child's values, refused as soon as the result would be too long.
+
+        Args:
+            children: The specs to list.
+            use_mask: As for `enumerate`.
+            total: Gives the length of the container's list from those of the children's lists.
+        """
+        if not use_mask:
+            self._check_enumerable(self.cardinality())
+        lists, counts = [], []
+        for child in children:
+            lists.append(child.enumerate(use_mask))
+            counts.append(length(lists[-1]))
+            self._check_enumerable(total(counts))
+        return lists
+
+
+def descendants(spec: Any) -> Iterator[TensorSpec]:
+    """The children of a spec, their children, and so on."""
+    for child in spec._children():
+        yield child
+        yield from descendants(child)
+
+
+def count_alternatives(specs: Iterable[TensorSpec]) -> int | float:
+    """The sum of the specs' cardinalities."""
+    counts = [spec.cardinality() for spec in specs]
+    if math.inf in counts:  # adding it to a vast integer would overflow
+        return math.inf
+    return sum(counts)
+
+
+def dims_before_entry(parent: TensorSpec, name: str, child: TensorSpec) -> int:
+    """How many dims an entry's value has between the leading dims and those of its spec.
+
+    There are none in a Composite, whose shape is part of every entry's shape. In a Sequence they
+    are the Sequence's dims and the dim of the slots.
+    """
+    return parent.ndim + parent._inner_ndim(name, child) - child.ndim
+
+
+def fails_every_row(finding: Finding) -> bool:
+    """Whether the structure of the entire value is wrong, not only that of one stack member."""
+    return finding.fault.is_structural and not finding.stacks
+
+
+def in_stack(findings_by_member: list[list[Finding]], dims: Iterable[int]) -> list[Finding]:
+    """The findings of a stack's members, each marked with its stack dim and its position."""
+    findings = []
+    for position, (member_findings, dim) in enumerate(zip(findings_by_member, dims, strict=True)):
+        place = (dim, position, len(findings_by_member))
+        findings += [found._replace(stacks=(*found.stacks, place)) for found in member_findings]
+    return findings
+
+
+def as_key(key: object) -> Key | None:
+    """A string or nested tuples of strings as one flat tuple; `None` for anything else."""
+    if isinstance(key, str):
+        return (key,)
+    if not isinstance(key, tuple):
+        return None
+    path: Key = ()
+    for item in key:
+        names = as_key(item)
+        if names is None:
+            return None
+        path += names
+    return path or None
+
+
+def require_key(key: object) -> Key:
+    """As `as_key`, but anything that is not a key raises a `TypeError`."""
+    path = as_key(key)
+    if path is None:
+        raise TypeError(f"a key is a string or a tuple of strings, got {key!r}")
+    return path
+
+
+def look_up(spec: Any, index: Any) -> Any:
+    """`spec[index]` for a spec with entries: the entry for a key, or else part of the batch."""
+    path = as_key(index)
+    if path is None:
+        return spec._index(index)
+    for depth, name in enumerate(path):
+        try:
+            if spec is None:
+                raise KeyError(name)
+            spec = spec._get(name)
+        except KeyError:
+            place = dotted(path[:depth]) or "the spec"
+            keys = [] if spec is None else list(spec._names())
+            raise KeyError(f"{place} has no entry {name!r}; its keys are {keys}") from None
+    return spec

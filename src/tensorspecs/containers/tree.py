@@ -1,0 +1,314 @@
+"""The base class of the kinds whose values have named entries, each with a spec of its own."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.containers import container
+from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
+from tensorspecs.core import nested
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST, as_device
+from tensorspecs.core.errors import SpecError, at_key, map_entries
+from tensorspecs.core.fields import Static
+from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
+from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast, concrete
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.supports.counting import combinations
+
+
+class Tree(Container[S]):
+    """Describes a TensorDict or a dict that has one entry for each item of `_entries()`.
+
+    The shape of every entry's value starts with the batch shape: any leading dims, followed by
+    the shape of the tree.
+    """
+
+    device = Static[torch.device | None](as_device, default=None)
+
+    @property
+    def domain(self) -> str:
+        return "composite"
+
+    def __getitem__(self, index: Any) -> Any:
+        return container.look_up(self, index)
+
+    def _known_entries(self) -> dict[str, TensorSpec]:
+        """The entries that have a spec, rather than `None`."""
+        return {name: spec for name, spec in self._entries().items() if spec is not None}
+
+    def _check_devices(self) -> None:
+        for child in self._children():
+            if self.device is not None and child.device not in (None, self.device):
+                devices = f"{self.device} and {child.device}"
+                raise SpecError(f"the parts are on {devices}; bring them together with .to()")
+
+    # Building values
+
+    def _batch_shape(self, shape: ShapeLike | None) -> Shape:
+        """The batch size of a sample with the leading dims `shape`."""
+        return (*as_sample_shape(shape), *concrete(self.shape))
+
+    def _assemble(
+        self, entries: dict[str, Any], batch: Shape, device: torch.device | None = None
+    ) -> S:
+        """Put the values of the entries into the class that samples have. Nothing is moved.
+
+        Args:
+            entries: The values by name. They are not checked.
+            batch: The batch shape: any leading dims, followed by the shape of the tree.
+            device: Where the values are, if not on the tree's device. If the tree has no device,
+                the result has none either.
+        """
+        if device is None or self.device is None:
+            device = self.device
+        return self._new_value(entries, batch, device)  # type: ignore[no-any-return]
+
+    def _new_value(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
+        """A value that is labelled with exactly this device."""
+        return nested.tensordict(entries, batch, device)
+
+    # Masks and fallbacks
+
+    def _split(self, call: Call) -> dict[str, Call]:
+        """Divide a call among the entries.
+
+        Args:
+            call: Its mask is `None` or a mapping over some of the keys. Its fallback is such a
+                mapping too, or one value for all entries. The other options pass on unchanged.
+
+        Returns:
+            A call for every name in `_entries()`.
+        """
+        if call.mask is None and call.fallback is None:
+            return dict.fromkeys(self._entries(), call)
+        masks = self._by_name(call.mask, "mask")
+        fallbacks = dict.fromkeys(self._entries(), call.fallback)
+        if call.fallback is not None and is_tree(call.fallback):
+            fallbacks = self._by_name(call.fallback, "fallback")
+        return {
+            name: Call(masks.get(name), fallbacks.get(name), call.generator, call.reachable)
+            for name in self._entries()
+        }
+
+    def _by_name(self, option: Any, what: str) -> dict[str, Any]:
+        """A mask or fallback as a dict, which may name only entries that have a spec."""
+        if option is None:
+            return {}
+        if not is_tree(option):
+            raise SpecError(f"the {what} of a nested spec is a mapping by key, got {option!r:.40}")
+        by_name, specs = nested.nest(option), self._entries()
+        for name in by_name:
+            if specs.get(name) is None:
+                raise SpecError(f"the {what} has an entry {name!r}, but the keys are {list(specs)}")
+        return by_name
+
+    def _mask_batch(self, mask: Any) -> Shape:
+        calls = self._split(Call(mask))
+
+        def leading_dims(name: str, spec: TensorSpec) -> Shape:
+            if calls[name].mask is None:
+                return ()
+            dims = spec._mask_batch(calls[name].mask)
+            return drop_last(dims, dims_before_entry(self, name, spec))
+
+        shapes = map_entries(self._entries(), leading_dims)
+        batch: Shape = ()
+        try:
+            for shape in shapes.values():
+                batch = broadcast(batch, shape)
+        except SpecError:
+            raise SpecError(f"the masks' leading dims do not broadcast: {shapes}") from None
+        return batch
+
+    # Sampling
+
+    def _sample(self, sample_shape: Shape, call: Call) -> S:
+        calls = self._split(call)
+        entries = map_entries(self._entries(), lambda n, spec: spec._draw(sample_shape, calls[n]))
+        if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
+            return self._assemble(*self._infer_batch(entries))
+        return self._assemble(entries, self._batch_shape(sample_shape))
+
+    def zero(self, shape: ShapeLike | None = None) -> S:
+        entries = map_entries(self._entries(), lambda _, spec: spec.zero(shape))
+        return self._assemble(entries, self._batch_shape(shape))
+
+    def one(self, shape: ShapeLike | None = None) -> S:
+        entries = map_entries(self._entries(), lambda _, spec: spec.one(shape))
+        return self._assemble(entries, self._batch_shape(shape))
+
+    # Membership
+
+    def _describes_nothing(self) -> bool:
+        return all(spec._describes_nothing() for spec in self._known_entries().values())
+
+    def _entry_batch(self, name: str, spec: TensorSpec, value: Any) -> Shape | None:
+        """The batch shape that the value of one entry shows, if it shows any."""
+        shape = spec._value_shape(value)
+        if shape is None:
+            return None
+        return drop_last(shape, self._inner_ndim(name, spec))
+
+    def _value_shape(self, val: Any) -> Shape | None:
+        if not is_tree(val):
+            return None
+        for name, spec in self._known_entries().items():
+            batch = self._entry_batch(name, spec, entry(val, name))
+            if batch is not None:
+                return batch
+        return tuple(val.shape) if nested.is_batched_tree(val) else None
+
+    def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
+        calls = self._split(Call(mask))
+        if not is_tree(val):
+            return [Finding(Fault(None, f"is a {type(val).__name__}, not a mapping"))]
+        batches: list[Shape] = []
+
+        def inspect(name: str, spec: TensorSpec) -> list[Finding]:
+            value = entry(val, name)
+            if value is MISSING:
+                return [] if spec._describes_nothing() else [Finding(Fault(None, "is missing"))]
+            found = spec._findings(value, calls[name].mask, strict)
+            batch = self._entry_batch(name, spec, value)
+            if batch is None or any(map(fails_every_row, found)):
+                return found
+            batches.append(batch)
+            if _same_batch(batch, batches[0]):
+                return found
+            reason = f"has the batch dims {tuple(batch)}, but others have {tuple(batches[0])}"
+            return [*found, Finding(Fault(None, reason))]
+
+        by_name = map_entries(self._entries(), inspect)
+        findings = [finding.under(name) for name in by_name for finding in by_name[name]]
+        if strict:
+            extra = [str(name) for name in nested.names_of(val) if name not in calls]
+            findings += [Finding(Fault(None, "is not in the spec"), key=(name,)) for name in extra]
+        return findings
+
+    def type_check(self, value: Any, selected_keys: Any = None) -> None:
+        """Raise a `TypeError` unless the entries have the dtypes of their specs.
+
+        Args:
+            value: A nested value, or the tensor of the one selected key.
+            selected_keys: The name or the names of the entries to check, by default all.
+        """
+        if isinstance(selected_keys, str):
+            if isinstance(value, Tensor):
+                value = {selected_keys: value}
+            selected_keys = [selected_keys]
+        for name, spec in self._known_entries().items():
+            if selected_keys is None or name in selected_keys:
+                # A leaf takes a name for its message, but a tree would take it as a selection.
+                spec.type_check(require_entry(value, name), None if spec._entries() else name)
+
+    # Converting
+
+    def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
+        nested.require_tree(val)
+        calls = self._split(Call(mask, fallback))
+        specs = _required_entries(self)
+        return map_entries(specs, lambda n, spec: spec._projected(require_entry(val, n), calls[n]))
+
+    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> S:
+        nested.require_tree(val)
+        specs, entries = self._entries(), {}
+        unbatched = not batch_dims and -1 not in self.shape
+        for name, data in nested.nest(val).items():
+            spec = specs.get(name)
+            if spec is None:
+                known = list(self._known_entries())
+                raise KeyError(f"there is no spec for {name!r}, only for {known}")
+            try:
+                if batch_dims:
+                    x = spec.encode(data, ignore_device=ignore_device, batch_dims=batch_dims)
+                else:  # a subclass written for TorchRL does not take `batch_dims`
+                    x = spec.encode(data, ignore_device=ignore_device)
+            except SpecError as error:
+                raise at_key(name, error) from None
+            unbatched = unbatched and type(x) is Tensor and x.ndim == len(spec.shape)
+            entries[name] = x
+        batch: Shape = self.shape
+        if not unbatched:
+            entries, batch = self._infer_batch(entries)
+        device = None if ignore_device else self.device
+        return self._new_value(entries, batch, device)  # type: ignore[no-any-return]
+
+    def _infer_batch(self, entries: dict[str, Any]) -> tuple[dict[str, Any], Shape]:
+        """The entries and their batch shape. Empty trees show none, and are rebuilt to fit."""
+        specs = self._known_entries()
+        empty = [name for name in entries if specs[name]._describes_nothing()]
+        batches = {}
+        for name, value in entries.items():
+            shown = self._entry_batch(name, specs[name], value)
+            if shown is not None and name not in empty:
+                batches[name] = tuple(shown)
+        batch = next(iter(batches.values()), concrete(self.shape))
+        if not all(_same_batch(other, batch) for other in batches.values()):
+            raise SpecError(f"the entries differ in their batch dims: {batches}")
+        rebuilt = {name: specs[name].zero(drop_last(batch, self.ndim)) for name in empty}
+        return entries | rebuilt, batch
+
+    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        if safe:
+            self.assert_is_in(val)
+        nested.require_tree(val)
+        return map_values(self._entries(), val, lambda _, spec, value: spec.to_numpy(value))
+
+
+def map_values(specs: dict[str, Any], value: Any, make: Any) -> dict[str, Any]:
+    """`make(name, spec, entry)` for each entry of the value that has a spec."""
+    given = {name: entry(value, name) for name in specs}
+    specs = {name: spec for name, spec in specs.items() if given[name] is not MISSING}
+    return map_entries(specs, lambda name, spec: make(name, spec, given[name]))
+
+
+def _required_entries(tree: Tree[Any]) -> dict[str, TensorSpec]:
+    """The entries that every member of the tree has."""
+    return {n: spec for n, spec in tree._known_entries().items() if not spec._describes_nothing()}
+
+
+def count_combinations(tree: Tree[Any]) -> int | float:
+    """The cardinality of a tree whose entries are independent of each other."""
+    counts = [spec.cardinality() for spec in _required_entries(tree).values()]
+    if not counts or 0 in counts:
+        return 0
+    return math.inf if math.inf in counts else math.prod(counts)
+
+
+def list_combinations(tree: Tree[S], use_mask: bool) -> S:
+    """The values of a tree whose entries are independent, with the last one changing fastest."""
+    specs = _required_entries(tree)
+    if not specs:
+        return tree._assemble({}, tree._batch_shape(0))
+    lists = tree._enumerate_each(specs.values(), use_mask, math.prod)
+    rows = combinations([nested.length(values) for values in lists], HOST)
+    entries = {name: nested.take(lists[i], rows[:, i]) for i, name in enumerate(specs)}
+    return tree._assemble(entries, tree._batch_shape(len(rows)))
+
+
+def common_device(specs: Iterable[Any]) -> torch.device | None:
+    """The device of the specs if they have just one. A spec without one stands for its children."""
+    pending, devices = list(specs), set()
+    for spec in pending:
+        if spec.device is None:
+            pending += spec._children()
+        else:
+            devices.add(spec.device)
+    return devices.pop() if len(devices) == 1 else None
+
+
+def drop_last(shape: Shape, ndim: int) -> Shape:
+    """The shape without its last `ndim` dims, or without any dim if it has fewer."""
+    return shape[: max(len(shape) - ndim, 0)]
+
+
+def _same_batch(a: Shape, b: Shape) -> bool:
+    """Whether two batch shapes agree. A ragged dim, of size -1, agrees with any size."""
+    if a == b:
+        return True
+    return len(a) == len(b) and all(x == y or -1 in (x, y) for x, y in zip(a, b, strict=True))

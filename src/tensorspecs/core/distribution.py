@@ -1,0 +1,129 @@
+"""What all distributions over a spec's members share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution, constraints, register_kl
+
+from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.fields import same_value
+from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
+from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import is_readable
+
+
+class SpecDistribution(Distribution, ABC):
+    """A distribution over the members of a spec.
+
+    Args:
+        kind: The name of the spec's kind.
+        params: The network's output, which gives the batch shape and the results' dtype and device.
+        row: The dims of a sample behind the batch dims.
+    """
+
+    def __init__(self, kind: str, params: Tensor, row: Shape) -> None:
+        self._kind, self._row = kind, row
+        self._dtype, self._device = params.dtype, params.device
+        # Torch's checks of the params would wait for the device.
+        super().__init__(params.shape[:-1], torch.Size(row), validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        return {}
+
+    @abstractmethod
+    def draw(self, sample_shape: Shape) -> Any:
+        """A sample, reparameterised if it can be."""
+
+    @abstractmethod
+    def _matches(self, other: Self) -> bool:
+        """Whether both are over the same values."""
+
+    @abstractmethod
+    def _kl(self, other: Self) -> Tensor:
+        """The divergence from a distribution over the same values."""
+
+    def sample(self, sample_shape: ShapeLike = ()) -> Any:
+        with torch.no_grad():
+            return self.draw(as_sample_shape(sample_shape))
+
+    def rsample(self, sample_shape: ShapeLike = ()) -> Any:
+        if not self.has_rsample:
+            raise NotImplementedError(
+                f"samples of this {self._kind} hold whole numbers, which have no "
+                "gradient; use sample() and log_prob(), or a distribution of the continuous parts"
+            )
+        return self.draw(as_sample_shape(sample_shape))
+
+    def kl(self, other: "SpecDistribution") -> Tensor:
+        """`kl_divergence(self, other)`."""
+        if not (isinstance(other, type(self)) and self._matches(other)):
+            raise SpecError(
+                "a KL divergence needs two distributions of one spec and batch_dims, "
+                f"got {self!r} and {other!r}"
+            )
+        return self._kl(other)
+
+    def _total(self, x: Tensor, dims: int) -> Tensor:
+        """The sum over the last dims, in the dtype of results."""
+        if dims:
+            x = x.sum(tuple(range(-dims, 0)))
+        return x.to(self._dtype)
+
+    def _add(self, terms: Iterable[Tensor]) -> Tensor:
+        """The sum of the terms of independent parts, of which there may be none."""
+        return sum(terms, torch.zeros(self.batch_shape, dtype=self._dtype, device=self._device))
+
+    def _rule_out(self, log_prob: Tensor, outside: Tensor, dims: int) -> Tensor:
+        """`-inf` for each value that has an element `outside` in its last dims. A NaN stays."""
+        if dims:
+            outside = outside.flatten(-dims).any(-1)
+        return torch.where(outside, log_prob.detach() - math.inf, log_prob)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._kind}, shape={(*self.batch_shape, *self._row)})"
+
+
+class LeafDistribution(SpecDistribution):
+    """A distribution over the members of a support."""
+
+    def __init__(self, support: Support, params: Tensor, row: Shape) -> None:
+        super().__init__(support.kind, params, row)
+        self._members = support
+
+    def _matches(self, other: Self) -> bool:
+        ours, theirs = self._members, other._members
+        if self._row != other._row:
+            return False
+        # Compiled code cannot compare bounds.
+        return ours is theirs or is_compiling() or same_value(ours.signature(), theirs.signature())
+
+    def read(self, value: Any) -> Tensor:
+        """A value as a tensor, whose leading dims must broadcast with the batch."""
+        x = tensor_of(value, self._members.shape)
+        broadcast(x.shape[: x.ndim - len(self._row)], self.batch_shape)
+        return x
+
+
+register_kl(SpecDistribution, SpecDistribution)(SpecDistribution.kl)
+
+
+def spread_nan(params: Tensor, dim: int) -> Tensor:
+    """The params, but NaN all along `dim` wherever one of them is NaN or infinite.
+
+    Left alone, an infinite param would be squashed or clamped into an ordinary action.
+    """
+    plain = params.detach()
+    return params + (plain - plain).sum(dim, keepdim=True)
+
+
+def refuse_nan(x: Tensor, fault: str) -> None:
+    """Raise if `x` holds a NaN, which a discrete action cannot show, unless looking would wait."""
+    if is_readable(x):
+        refuse_any(x.isnan(), f"the params{{}} {fault}, so they give no action")

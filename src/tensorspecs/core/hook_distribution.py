@@ -1,0 +1,115 @@
+"""Any of torch's distributions, as the distribution of a kind whose hook returns it."""
+
+import math
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, kl_divergence
+
+from tensorspecs.core.call import EMPTY_ROW, Call
+from tensorspecs.core.distribution import LeafDistribution
+from tensorspecs.core.dtypes import inexact, saturate, widen
+from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.shapes import Shape
+
+if TYPE_CHECKING:
+    from tensorspecs.core.hooks import Hooks
+
+
+class HookDistribution(LeafDistribution):
+    """Casts the samples, sums over the values of a row, and scores what is no member `-inf`.
+
+    Args:
+        support: The leaf's support.
+        params: As for any distribution.
+        row: Likewise.
+        call: The fallback, and the rows that can be drawn.
+        inner: What the hook returned.
+    """
+
+    def __init__(
+        self, support: "Hooks", params: Tensor, row: Shape, call: Call, inner: Distribution
+    ) -> None:
+        super().__init__(support, params, row)
+        shape, wanted = (*inner.batch_shape, *inner.event_shape), (*params.shape[:-1], *row)
+        if shape != wanted or len(inner.event_shape) > len(support.event_shape):
+            raise SpecError(
+                f"_distribution of this {support.kind} gave samples of shape {shape}, but {wanted} "
+                f"is needed, with no more than {support.event_shape} as the event shape"
+            )
+        self._hooks, self._inner, self.has_rsample = support, inner, inner.has_rsample
+        self._rsamples: Rsamples[Tensor] = Rsamples()
+        #: How many dims of a row run over its values.
+        self._value_dims = len(row) - len(support.event_shape)
+        self._empty = empty = support.empty_rows
+        self._fallback = 0 if call.fallback is None else call.fallback
+        if empty is not None and call.fallback is None:
+            if call.reachable is not None:
+                empty = empty & call.reachable[(..., *[None] * self._value_dims)]
+            refuse_any(empty, EMPTY_ROW)
+
+    def _values(self, drawn: Tensor) -> Tensor:
+        return self._hooks.fall_back(drawn.to(self._hooks.dtype), self._fallback)
+
+    def draw(self, sample_shape: Shape) -> Tensor:
+        sampler = self._inner.rsample if self.has_rsample else self._inner.sample
+        drawn = sampler(torch.Size(sample_shape))
+        sample = self._values(drawn)
+        self._rsamples.remember(sample, drawn)
+        return sample
+
+    @property
+    def mode(self) -> Tensor:
+        return self._values(self._inner.mode)
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        """The sum over a row of the inner distribution's terms. A fallback adds nothing."""
+        terms = self._total(terms, len(self._hooks.event_shape) - len(self._inner.event_shape))
+        if self._empty is not None:
+            terms = terms.masked_fill(self._empty, 0)
+        return self._total(terms, self._value_dims)
+
+    def log_prob(self, value: Any) -> Tensor:
+        given, hooks = self.read(value), self._hooks
+        drawn = self._rsamples.source_of(given)
+        if drawn is not None:  # which the inner distribution may know by its identity
+            return self._sum(self._inner.log_prob(drawn))
+        shape = torch.broadcast_shapes(given.shape, (*self.batch_shape, *self.event_shape))
+        given = given.expand(shape)
+        x, event_dims = saturate(given, hooks.dtype), len(hooks.event_shape)
+        is_member = hooks.leaf.valid(x, batch_dims=x.ndim - event_dims).to(x.device)
+        # The inner distribution sees only members, as it may raise or give NaN for others.
+        # Zero would often project onto a bound, where a density may be infinite.
+        stand_in = hooks.without_empty_rows()._project(torch.full_like(x, 0.5, dtype=self._dtype))
+        precise = given if x.is_floating_point() else widen(x)
+        scored = torch.where(is_member[(..., *[None] * event_dims)], precise, widen(stand_in))
+        if not scored.is_floating_point():
+            scored = scored.to(self._dtype if _wants_floats(self._inner) else torch.int64)
+        if self._empty is not None:
+            is_fallback = ~_any(widen(x) != widen(self._values(stand_in)), event_dims)
+            is_member = torch.where(self._empty, is_fallback, is_member)
+        outside = ~is_member | _any(inexact(given, x), event_dims)
+        return self._rule_out(self._sum(self._inner.log_prob(scored)), outside, self._value_dims)
+
+    def entropy(self) -> Tensor:
+        return self._sum(self._inner.entropy())
+
+    def _kl(self, other: Self) -> Tensor:
+        divergence = self._sum(kl_divergence(self._inner, other._inner))
+        if self._empty is None or other._empty is None:
+            return divergence
+        return divergence.masked_fill(_any(self._empty != other._empty, self._value_dims), math.inf)
+
+
+def _any(flags: Tensor, dims: int) -> Tensor:
+    return flags.flatten(-dims).any(-1) if dims else flags
+
+
+def _wants_floats(inner: Distribution) -> bool:
+    """Whether it is one of torch's distributions of integers, which score them only as floats."""
+    while isinstance(inner, Independent):
+        inner = inner.base_dist
+    bases = [cls for cls in type(inner).__mro__ if "log_prob" in vars(cls)]
+    return bases[0].__module__.startswith("torch.")

@@ -1,0 +1,242 @@
+"""Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
+
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.shapes import Shape
+
+
+def is_non_tensor(x: object) -> bool:
+    """Whether `x` is tensordict's wrapper of arbitrary data."""
+    if isinstance(x, Tensor) or "tensordict" not in sys.modules:
+        return False
+    from tensordict import NonTensorData, NonTensorStack
+
+    return isinstance(x, NonTensorData | NonTensorStack)
+
+
+def is_batched_tree(x: object) -> bool:
+    """Whether `x` is a TensorDict or a tensorclass."""
+    if isinstance(x, Tensor | dict) or "tensordict" not in sys.modules:
+        return False
+    from tensordict import is_tensor_collection
+
+    return bool(is_tensor_collection(x)) and not is_non_tensor(x)
+
+
+def is_tree(x: object) -> bool:
+    """Whether `x` has entries by name."""
+    if type(x) is dict or is_batched_tree(x):
+        return True
+    return isinstance(x, Mapping) and not is_non_tensor(x)
+
+
+def is_lazy(x: object) -> bool:
+    """Whether `x` is a lazy stack of trees, whose members may differ in keys and shapes."""
+    if type(x).__name__ in ("dict", "TensorDict"):  # the usual cases, decided quickly
+        return False
+    return is_batched_tree(x) and hasattr(x, "tensordicts")
+
+
+def is_ordered(data: Any) -> bool:
+    """Whether outside data holds items by position, as a tuple, a list or an array does."""
+    return isinstance(data, list | tuple) or (not is_tree(data) and getattr(data, "ndim", 0) > 0)
+
+
+#: What `entry` gives for a name that the tree lacks.
+MISSING: Any = object()
+
+
+def entry(tree: Any, name: str) -> Any:
+    """One entry of a tree. Tensors of different shapes in a lazy stack come as a list."""
+    try:
+        return tree.get(name, MISSING)
+    except RuntimeError:
+        if not hasattr(tree, "tensordicts"):
+            raise
+        return [entry(member, name) for member in tree.tensordicts]
+
+
+def require_entry(tree: Any, name: str) -> Any:
+    """One entry of a tree, or a `KeyError` that lists the keys."""
+    value = entry(tree, name)
+    if value is MISSING:
+        raise KeyError(f"the value has no entry {name!r}; its keys are {names_of(tree)}")
+    return value
+
+
+def entries_of(tree: Any) -> dict[str, Any]:
+    """All entries of a tree, in a new dict."""
+    return {name: entry(tree, name) for name in names_of(tree)}
+
+
+def getter(tree: Any) -> Callable[[str, Any], Any]:
+    """A quicker `entry` for many reads of one tree. Call it with a name and `MISSING`."""
+    if type(tree) is dict:
+        return tree.get
+    if type(tree).__name__ == "TensorDict":
+        return dict(tree.items()).get
+    return lambda name, _: entry(tree, name)
+
+
+def names_of(tree: Any) -> list[Any]:
+    """The keys of a tree."""
+    return list(tree.keys())
+
+
+def nest(tree: Any) -> dict[str, Any]:
+    """The entries of a tree, with keys such as `("a", "b")` spelled out as nested dicts."""
+    if type(tree) is dict and tuple not in set(map(type, tree)):
+        return tree
+    nested: dict[str, Any] = {}
+    for key in names_of(tree):
+        if isinstance(key, tuple) and len(key) > 1:
+            rest = nested[key[0]] = dict(nested.get(key[0], {}))
+            rest[key[1:]] = tree[key]
+        else:
+            nested[key[0] if isinstance(key, tuple) else key] = entry(tree, key)
+    return nested
+
+
+def device_of(x: Any) -> torch.device | None:
+    """The device of the first tensor in a value."""
+    if isinstance(x, Tensor):
+        return x.device
+    if is_tree(x):
+        x = list(entries_of(x).values())
+    if not isinstance(x, list | tuple):
+        return None
+    devices = (device_of(part) for part in x)
+    return next((device for device in devices if device is not None), None)
+
+
+def tensordict(
+    entries: dict[str, Any], batch: Shape, device: torch.device | None, names: Any = None
+) -> Any:
+    """A TensorDict of entries that are known to fit it."""
+    from tensordict import TensorDict
+
+    # The public constructor checks every entry again, which costs as much as sampling it.
+    size = batch if type(batch) is torch.Size else torch.Size(batch)
+    nested = dict in set(map(type, entries.values()))
+    return TensorDict._new_unsafe(entries, size, device, names, nested=nested)
+
+
+def plain(x: Any) -> Any:
+    """The value with plain dicts in place of all its trees."""
+    if isinstance(x, Tensor) or not is_tree(x):
+        return x
+    if is_ragged(x):
+        return x  # one dict cannot express how its members differ
+    return {name: plain(value) for name, value in entries_of(x).items()}
+
+
+def is_ragged(x: Any) -> bool:
+    """Whether `x` is a lazy stack whose members differ in keys, or in their tensors' form."""
+    if not is_lazy(x):
+        return False
+    layouts = [{n: _layout(v) for n, v in entries_of(member).items()} for member in x.tensordicts]
+    return any(layout != layouts[0] for layout in layouts)
+
+
+def _layout(x: Any) -> tuple[Shape, torch.dtype] | None:
+    return (x.shape, x.dtype) if type(x) is Tensor and not x.is_nested else None
+
+
+def rebind(tree: Any, entries: Any) -> Any:
+    """The tree with new values for some of its entries: itself, or a copy if it is read-only.
+
+    Unless both arguments are trees, the result is just `entries`.
+    """
+    if not (is_tree(tree) and is_tree(entries)):
+        return entries
+    if is_batched_tree(tree):
+        if tree.is_locked:
+            tree = tree.copy()
+        if not isinstance(entries, dict):
+            return tree.update(entries)
+        write = tree.set
+    else:
+        if not isinstance(tree, MutableMapping):
+            tree = dict(tree)
+        write = tree.__setitem__
+    for name, new in entries_of(entries).items():
+        old = entry(tree, name)
+        if not isinstance(new, Tensor):
+            new = rebind(old, new)
+        if new is not old:
+            write(name, new)
+    return tree
+
+
+def join(parts: Sequence[Any], dim: int) -> Any:
+    """Values side by side along a new dim: dense where they can be, and else lazily.
+
+    Tensors of different shapes become a nested tensor, which can only stack along the first dim;
+    along a later one they stay a tuple.
+    """
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if all(_dtypes(part) == first.dtype and not part.is_nested for part in parts):
+            if all(part.shape == first.shape for part in parts):
+                return torch.stack(list(parts), dim)
+            if dim == 0:
+                return torch.nested.as_nested_tensor(list(parts))
+        return tuple(parts)
+    if all(isinstance(part, dict) and part.keys() == first.keys() for part in parts):
+        return {name: join([part[name] for part in parts], dim) for name in first}
+    if all(is_non_tensor(part) for part in parts):
+        from tensordict import NonTensorStack
+
+        return NonTensorStack(*parts, stack_dim=dim)
+    if all(is_batched_tree(part) for part in parts):
+        from tensordict import LazyStackedTensorDict
+
+        if any(_dtypes(part) != _dtypes(first) for part in parts):  # a dense stack would promote
+            return LazyStackedTensorDict.lazy_stack(list(parts), dim)
+        return LazyStackedTensorDict.maybe_dense_stack(list(parts), dim)
+    return tuple(parts)
+
+
+def _dtypes(x: Any) -> Any:
+    if is_lazy(x):
+        return list(map(_dtypes, x.tensordicts))
+    if is_tree(x):
+        return {name: _dtypes(value) for name, value in entries_of(x).items()}
+    return x.dtype if isinstance(x, Tensor) else None
+
+
+def require_tree(x: object) -> None:
+    """Raise unless `x` has entries by name."""
+    if not is_tree(x):
+        raise SpecError(f"expected a dict, TensorDict or tensorclass, got a {type(x).__name__}")
+
+
+def length(x: Any) -> int:
+    """The size of a value's first dim."""
+    if isinstance(x, dict):
+        return length(next(iter(x.values()))) if x else 0
+    return len(x)
+
+
+def take(x: Any, index: Any) -> Any:
+    """A value indexed along its leading dims."""
+    if isinstance(x, dict):
+        return {name: take(part, index) for name, part in x.items()}
+    if isinstance(x, Tensor) and x.dtype in (torch.uint16, torch.uint32):
+        return x.long()[index].to(x.dtype)  # torch cannot gather these
+    return x[index]
+
+
+def shallow_copy(x: Any) -> Any:
+    """The value in new containers that hold the same tensors."""
+    if is_batched_tree(x):
+        return x.copy()
+    if is_tree(x):
+        return {name: shallow_copy(part) for name, part in x.items()}
+    return x

@@ -1,0 +1,110 @@
+"""What a user's subclass overrides, so that no fast path or upper layer goes past it."""
+
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.fields import Field
+from tensorspecs.core.nested import take
+from tensorspecs.core.report import Fault, Finding
+
+if TYPE_CHECKING:
+    from tensorspecs.core.spec import TensorSpec
+
+#: The public methods that judge a value, and all that decides which values are members.
+VERDICTS = ("is_in", "valid", "check")
+RULES = (*VERDICTS, "_faults")
+FEATURE_HOOKS = ("_feature_dim", "_to_features", "_from_features")
+OPTIONAL_HOOKS = (
+    *FEATURE_HOOKS,
+    *("_to_unit", "_from_unit", "_param_dim", "_distribution", "_enclosing_box"),
+)
+_OTHERS = ("_rand", "_project", "rand", "zero", "one", "project", "encode", "to_numpy")
+
+
+def is_ours(cls: type) -> bool:
+    """Whether the class is one of the library's."""
+    return cls.__module__.startswith("tensorspecs.")
+
+
+def find_overrides(cls: type) -> dict[str, int]:
+    """The hooks and methods that `cls` has from users' classes, with their places in its MRO."""
+    places = {}
+    for name in (*RULES, *OPTIONAL_HOOKS, *_OTHERS):
+        for place, base in enumerate(cls.__mro__):
+            if name in vars(base):
+                if not is_ours(base) and not isinstance(vars(base)[name], Field):
+                    places[name] = place
+                break
+    return places
+
+
+def has_overridden(spec: "TensorSpec", *names: str) -> bool:
+    """Whether a user's class has written any of these hooks or methods."""
+    return any(name in spec._overrides for name in names)
+
+
+def has_new_rules(spec: "TensorSpec", since: str = "") -> bool:
+    """Whether a user's class decides which values are members.
+
+    With the name of a hook as `since`, only a class below the one that wrote the hook counts:
+    the hook cannot know of those rules.
+    """
+    places = spec._overrides
+    written_at = places.get(since, len(type(spec).__mro__))
+    return any(places[name] < written_at for name in RULES if name in places)
+
+
+class _Judging(threading.local):
+    """The ids of the specs whose overrides are being asked, and which may now call back."""
+
+    def __init__(self) -> None:
+        self.specs: set[int] = set()
+
+
+_JUDGING = _Judging()
+
+
+def apply_verdicts(
+    spec: "TensorSpec", val: Any, findings: list[Finding], caller: str, final: bool
+) -> list[Finding]:
+    """The findings, amended by the spec's overrides of `is_in`, `valid` and `check`.
+
+    Args:
+        spec: The spec.
+        val: The value.
+        findings: What the spec's other rules say of it.
+        caller: The method that asks. If that is overridden, the override is running already.
+        final: Whether a row that the overrides accept is a member, whatever `findings` say.
+    """
+    names = [name for name in VERDICTS if name in spec._overrides and name != caller]
+    if not names or id(spec) in _JUDGING.specs:
+        return findings
+    shape = spec._value_shape(val) or ()
+    batch = shape[: max(len(shape) - spec.ndim, 0)]
+    _JUDGING.specs.add(id(spec))
+    try:
+        if _accepts(spec, names, val):
+            return [] if final else findings
+        if any(finding.fault.is_structural for finding in findings):
+            return findings
+        refused = torch.ones(batch, dtype=torch.bool, device=HOST)
+        if batch:
+            for index in itertools.product(*map(range, batch)):
+                refused[index] = not _accepts(spec, names, take(val, index))
+    finally:
+        _JUDGING.specs.remove(id(spec))
+    reason = f"is refused by {type(spec).__name__}.{names[0]}"
+    if not refused.any():  # it objects to the batch, but to no row by itself
+        return [Finding(Fault(None, reason))]
+    if final:
+        findings = [finding.only_where(refused) for finding in findings]
+    return [*findings, Finding(Fault(refused, reason), val)]
+
+
+def _accepts(spec: "TensorSpec", names: list[str], val: Any) -> bool:
+    answers = (getattr(spec, name)(val) for name in names)
+    return all(answer.all() if hasattr(answer, "all") else answer for answer in answers)

@@ -1,0 +1,184 @@
+"""The ranges of a Bounded or an Unbounded, in the forms that scaling and distributions need."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.devices import widest_float
+from tensorspecs.core.dtypes import RANGES, Number, saturate
+from tensorspecs.core.tracing import is_tracing
+from tensorspecs.distributions.squash import Regions, Squash, occurs
+
+
+class Tail(NamedTuple):
+    """The reals next to a bound that round onto it."""
+
+    #: The bound, or NaN, which equals no value, where there is none.
+    bound: Tensor
+    #: The `z` beyond which the squash gives those reals.
+    start: Tensor
+    #: The logarithm of the length of their interval.
+    log_width: Tensor
+
+
+class FloatBox:
+    """A box of floats.
+
+    Args:
+        low: The lower bounds, in the dtype to compute in.
+        high: The upper bounds, likewise.
+        dtype: The dtype of the box's values.
+        known: The regions of `open_ends(low, high, dtype)`, on the host.
+    """
+
+    def __init__(self, low: Tensor, high: Tensor, dtype: torch.dtype, known: Regions) -> None:
+        self.dtype = dtype
+        #: The least and the greatest finite members.
+        self.least, self.most = low.clamp(min=RANGES[dtype][0]), high.clamp(max=RANGES[dtype][1])
+        self.squash = Squash(*open_ends(low, high, dtype), known)
+        #: The lower and the upper tail; `None` if no element has a bound.
+        self.tails: tuple[Tail, Tail] | None = None
+        if self.squash.has_bounds:
+            self.tails = self._tail(self.squash.low, -1), self._tail(self.squash.high, 1)
+
+    def _tail(self, bound: Tensor, side: int) -> Tail:
+        exists = bound.isfinite()
+        if self.squash.point is not None:
+            exists = exists & ~self.squash.point
+        # The step from the bound to the next value inside. Kernels compute 16-bit floats in
+        # float32, where `nextafter` finds a finer step, so it is scaled to the values' dtype.
+        step = (bound.nextafter(torch.full_like(bound, -side * math.inf)) - bound).abs()
+        log_step = step.log() + math.log(torch.finfo(self.dtype).eps / torch.finfo(step.dtype).eps)
+        log_width = log_step.clamp(min=log_least_positive(self.dtype)) - math.log(2)
+        log_width = torch.where(exists, log_width, 0)
+        start = self.squash.inverse_near_bound(log_width, side)
+        return Tail(torch.where(exists, bound, math.nan), start, log_width)
+
+
+def log_least_positive(dtype: torch.dtype) -> float:
+    """The logarithm of the least positive value of a float dtype."""
+    info = torch.finfo(dtype)
+    return math.log(info.tiny) + math.log(info.eps)
+
+
+def open_ends(low: Any, high: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Float bounds, numbers or tensors, made infinite where they only stand for "no bound".
+
+    Such a bound is the end of the dtype's range. The ends of float32 and bfloat16 count in a wider
+    dtype too, so that a cast to it does not close them.
+    """
+    largest = RANGES[dtype][1]
+    no_low, no_high = low == -largest, high == largest
+    for narrower in (torch.bfloat16, torch.float32):
+        end = RANGES[narrower][1]
+        if end < largest:
+            no_low, no_high = no_low | (low == -end), no_high | (high == end)
+    no_low, no_high = no_low & (low < high), no_high & (low < high)
+    if isinstance(low, Tensor):
+        return torch.where(no_low, -math.inf, low), torch.where(no_high, math.inf, high)
+    return -math.inf if no_low else low, math.inf if no_high else high
+
+
+class IntegerBox:
+    """A box of integers, as real offsets from one of its bounds.
+
+    Floats cannot tell large neighbours apart, but they hold small offsets exactly. A closed range
+    is symmetric, so its upper half is `mirrored`: measured downwards from the upper bound.
+
+    Args:
+        bounds: The least and the greatest members, as integer tensors on the device to compute on.
+        host_bounds: The same on the host.
+        open_at: A lower bound at or below the first, or an upper one at or above the second,
+            counts as no bound.
+    """
+
+    def __init__(
+        self,
+        bounds: tuple[Tensor, Tensor],
+        host_bounds: tuple[Tensor, Tensor],
+        open_at: tuple[int, int],
+    ) -> None:
+        self.least, self.most, no_low, no_high = _integer_ends(bounds, open_at)
+        self._origin = torch.where(no_low, self.most.masked_fill(no_high, 0), self.least)
+        #: The offsets of the least and of the greatest members.
+        self.bottom = _difference(self.least, self._origin)
+        self.top = _difference(self.most, self._origin)
+        least, most, host_no_low, host_no_high = _integer_ends(host_bounds, open_at)
+        known = Regions(
+            free=host_no_low & host_no_high,
+            half_open=host_no_low != host_no_high,
+            closed=~(host_no_low | host_no_high),
+            point=False,
+        )
+        #: The map onto the offsets, each of which stands for the reals that round to it.
+        self.squash = Squash(
+            torch.where(no_low, -math.inf, self.bottom - 0.5),
+            torch.where(no_high, math.inf, self.top + 0.5),
+            known,
+        )
+        #: The elements that have just one value; `None` if there are none.
+        self.point: Tensor | None = None
+        if occurs(least == most):
+            self.point = self.least == self.most
+        #: The most values that any element has; compiled code assumes the worst.
+        self.count: Number = math.inf
+        if not is_tracing() and least.numel():
+            self.count = int(_difference(most, least).max()) + 1
+        # Unit scaling measures from an integer near the centre, so that small values survive wide
+        # bounds. It is an even number of steps from the lower bound, which decides how ties round.
+        self._centre = self.least + 2 * (self.most // 4 - self.least // 4)
+        self._centre_error = ((self.most - self._centre) + (self.least - self._centre)) / 2
+
+    def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The offsets of int64 members, and which of them are mirrored."""
+        upwards, downwards = _difference(x, self._origin), _difference(self.most, x)
+        mirrored = self.squash.closed & (downwards < upwards)
+        return torch.where(mirrored, downwards, upwards), mirrored
+
+    def value(self, z: Tensor) -> Tensor:
+        """The int64 members that the squash gives for `z`."""
+        mirrored = self.squash.closed & (z > 0)
+        offset = self.squash.forward(torch.where(mirrored, -z, z))
+        offset = offset.nan_to_num(0.0).round().clamp(self.bottom, self.top)
+        x = self._with_ends(_add(self._origin, offset), offset <= self.bottom, offset >= self.top)
+        return torch.where(mirrored, self.most - (x - self.least), x)
+
+    def to_unit(self, x: Tensor) -> Tensor:
+        """Int64 values as floats, with closed ranges scaled to -1 and 1."""
+        u = (_difference(x, self._centre) - self._centre_error) / (self.top.clamp(min=1) / 2)
+        return torch.where(self.squash.closed, u, x.to(u.dtype))
+
+    def from_unit(self, u: Tensor) -> Tensor:
+        """The inverse of `to_unit`, rounded to int64."""
+        scaled = u.detach().to(self.top.dtype).clamp(-1, 1)
+        offset = (scaled * (self.top / 2) + self._centre_error).round()
+        x = self._with_ends(_add(self._centre, offset.nan_to_num(0.0)), ~(scaled > -1), scaled == 1)
+        return torch.where(self.squash.closed, x, saturate(u, torch.int64))
+
+    def _with_ends(self, x: Tensor, at_least: Tensor, at_most: Tensor) -> Tensor:
+        """`x` with the bounds put in exactly, since a rounded offset may miss them or overflow."""
+        x = torch.where(at_least, self.least, torch.where(at_most, self.most, x))
+        return x.clamp(self.least, self.most)
+
+
+def _integer_ends(
+    bounds: tuple[Tensor, Tensor], open_at: tuple[int, int]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The least and the greatest members in int64, and where each of them counts as no bound."""
+    least, most = torch.broadcast_tensors(*[bound.long() for bound in bounds])
+    return least, most, least <= open_at[0], most >= open_at[1]
+
+
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    """`a - b` as a float, by way of halves, whose difference cannot overflow."""
+    work = widest_float(a.device)
+    return 2 * (a // 2 - b // 2).to(work) + (a % 2 - b % 2).to(work)
+
+
+def _add(origin: Tensor, offset: Tensor) -> Tensor:
+    """`origin + offset` in int64, by way of halves, since the rounded float may be beyond int64."""
+    half = (offset / 2).floor()
+    step = saturate(half, torch.int64)
+    return origin + step + step + (offset - 2 * half).long()

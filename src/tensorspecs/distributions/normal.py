@@ -1,0 +1,125 @@
+"""A Normal for each element, mapped onto that element's range."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.distribution import LeafDistribution, spread_nan
+from tensorspecs.core.dtypes import saturate
+from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import is_readable
+from tensorspecs.distributions.boxes import FloatBox
+from tensorspecs.distributions.gaussian import log_cdf, log_pdf
+
+#: Log-scales are clamped to this size, which keeps densities and their gradients finite.
+_LOG_SCALE_LIMIT = 10
+_STANDARD_ENTROPY = math.log(2 * math.pi * math.e) / 2
+
+
+def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The means and the log-scales. Both are NaN for an element if either is not finite.
+
+    Args:
+        params: All means, followed by all log-scales.
+        row: The shape of the elements.
+        point: The elements whose params are ignored, if any.
+    """
+    dim = params.ndim - 1
+    pairs = params.reshape(*params.shape[:-1], 2, *row)
+    if point is not None:
+        # The bounds may have batch dims, which the dim of the pair must not get between.
+        pairs, dim = pairs.movedim(dim, 0).masked_fill(point, 0), 0
+    loc, log_scale = spread_nan(pairs, dim).unbind(dim)
+    return loc, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+
+
+class SquashedNormal(LeafDistribution):
+    """Independent Normals, each passed through the map onto its element's range.
+
+    Args:
+        support: The members.
+        params: As for any distribution.
+        row: Likewise.
+        box: The ranges, in the dtype to compute in.
+    """
+
+    has_rsample = True
+
+    def __init__(self, support: Support, params: Tensor, row: Shape, box: FloatBox) -> None:
+        super().__init__(support, params, row)
+        self._box, self._squash = box, box.squash
+        params = params.to(box.least.dtype)
+        self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
+        self._scale = self._log_scale.exp()
+        #: The standard noise of each sample, and its value before squashing.
+        self._rsamples: Rsamples[tuple[Tensor, Tensor]] = Rsamples()
+
+    def _values(self, z: Tensor) -> Tensor:
+        # The projection would turn the NaN of a diverged network into an ordinary action.
+        return self._members.nearest(self._squash.forward(z)).masked_fill(z.isnan(), math.nan)
+
+    def draw(self, sample_shape: Shape) -> Tensor:
+        loc = self._loc
+        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        z = loc + noise * self._scale
+        sample = self._values(z)
+        self._rsamples.remember(sample, (noise, z))
+        return sample
+
+    @property
+    def mode(self) -> Tensor:
+        return self._values(self._loc)
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        """The sum over the elements of a row, to which a point adds nothing."""
+        if self._squash.point is not None:
+            terms = terms.masked_fill(self._squash.point, 0)
+        return self._total(terms, len(self._row))
+
+    def log_prob(self, value: Any) -> Tensor:
+        x, box = self.read(value), self._box
+        source = self._rsamples.source_of(x)
+        if source is not None:
+            noise, z = source
+            return self._sum(log_pdf(noise) - self._log_scale - self._squash.log_slope(z))
+        x = saturate(x, self._loc.dtype)
+        outside = x.clamp(box.least, box.most) != x  # true of NaN and infinity too
+        x = x.masked_fill(outside, 0)
+        z, log_slope = self._squash.inverse(x)
+        if self._squash.point is not None:  # a point may be too far out to square
+            z = z.masked_fill(self._squash.point, 0)
+        density = log_pdf((z - self._loc) / self._scale) - self._log_scale - log_slope
+        total = self._sum(self._score_bounds(x, density))
+        return self._rule_out(total, outside, len(self._row))
+
+    def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
+        """The log-densities, with that of a value on a bound replaced.
+
+        Such a value stands for the whole tail that rounds to it. It gets the tail's mass divided by
+        the width of those reals, which is a density like its neighbours'.
+        """
+        if self._box.tails is None:
+            return density
+        lower, upper = self._box.tails
+        on_lower = x == lower.bound
+        on_bound = on_lower | (x == upper.bound)
+        if is_readable(on_bound) and not on_bound.any():
+            return density
+        margin = torch.where(on_lower, lower.start - self._loc, self._loc - upper.start)
+        log_mass = log_cdf(margin.masked_fill(~on_bound, 0) / self._scale)
+        log_width = torch.where(on_lower, lower.log_width, upper.log_width)
+        return torch.where(on_bound, log_mass - log_width, density)
+
+    def entropy(self) -> Tensor:
+        mean_log_slope = self._squash.mean_log_slope(self._loc, self._scale)
+        return self._sum(self._log_scale + _STANDARD_ENTROPY + mean_log_slope)
+
+    def _kl(self, other: Self) -> Tensor:
+        # Both go through the same invertible map, which leaves the divergence as it is.
+        log_ratio = self._log_scale - other._log_scale
+        shift = (self._loc - other._loc) / other._scale
+        return self._sum(((2 * log_ratio).expm1() + shift.square()) / 2 - log_ratio)

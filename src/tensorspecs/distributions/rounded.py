@@ -1,0 +1,139 @@
+"""A squashed Normal for each element, rounded to integers."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.distribution import LeafDistribution, refuse_nan
+from tensorspecs.core.dtypes import saturate, widen
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.support import Support
+from tensorspecs.distributions.boxes import IntegerBox
+from tensorspecs.distributions.gaussian import log_mass, log_pdf
+from tensorspecs.distributions.normal import loc_and_log_scale
+
+#: Entropy and KL sum over each value of an element that has at most this many, and else over runs.
+_TERMS = 256
+#: The runs are short within this many standard deviations of the mean.
+_REACH = 6
+
+
+class Runs(NamedTuple):
+    """Runs of neighbouring integers, by their offsets in an `IntegerBox`.
+
+    The size is given too, since with large offsets it does not follow from the ends in floats.
+    """
+
+    first: Tensor
+    last: Tensor
+    size: Tensor
+    mirrored: Tensor
+
+
+class RoundedNormal(LeafDistribution):
+    """Each integer has the mass of the reals that round to it; the two ends take the tails.
+
+    Args:
+        support: The members.
+        params: As for any distribution.
+        row: Likewise.
+        box: The ranges.
+    """
+
+    def __init__(self, support: Support, params: Tensor, row: Shape, box: IntegerBox) -> None:
+        super().__init__(support, params, row)
+        self._box = box
+        self._loc, log_scale = loc_and_log_scale(params.to(box.top.dtype), row, box.point)
+        self._scale = log_scale.exp()
+
+    def _values(self, z: Tensor) -> Tensor:
+        refuse_nan(self._loc, "hold NaN or infinity")
+        return self._box.value(z.detach()).to(self._members.dtype)
+
+    def draw(self, sample_shape: Shape) -> Tensor:
+        loc = self._loc
+        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        return self._values(loc + noise * self._scale)
+
+    @property
+    def mode(self) -> Tensor:
+        return self._values(self._loc)
+
+    def log_prob(self, value: Any) -> Tensor:
+        given, box = widen(self.read(value)), self._box
+        x = saturate(given, torch.int64).clamp(box.least, box.most)
+        offset, mirrored = box.locate(x)
+        masses = self._log_mass(Runs(offset, offset, torch.ones_like(offset), mirrored))
+        return self._rule_out(self._total(masses, len(self._row)), x != given, len(self._row))
+
+    def entropy(self) -> Tensor:
+        runs, is_empty = self._runs(self._loc.ndim)
+        masses = self._log_mass(runs)
+        return self._expectation(runs.size.log() - masses, masses, is_empty)
+
+    def _kl(self, other: Self) -> Tensor:
+        runs, is_empty = self._runs(max(self._loc.ndim, other._loc.ndim))
+        p, q = self._log_mass(runs), other._log_mass(runs)
+        return self._expectation(p - q, p, is_empty)
+
+    def _expectation(self, terms: Tensor, log_masses: Tensor, is_empty: Tensor) -> Tensor:
+        weighted = log_masses.exp() * terms.masked_fill(is_empty, 0)
+        return self._total(weighted.sum(0), len(self._row))
+
+    def _runs(self, ndim: int) -> tuple[Runs, Tensor]:
+        """Runs that cover each range, along a new dim before `ndim` others, and the empty ones."""
+        box, column = self._box, (-1, *[1] * ndim)
+        bottom, top, tail = box.bottom, box.top, _tail_offset(box)
+        mirrored = box.squash.closed & (self._loc > 0)
+        steps = torch.arange(min(box.count, _TERMS), dtype=top.dtype, device=top.device)
+        steps = steps.view(column)
+        cuts = bottom + 1 + steps
+        if box.count > _TERMS:
+            loc = torch.where(mirrored, -self._loc, self._loc).detach()
+            cuts = torch.where(top - bottom < _TERMS, cuts, self._cuts_around(loc, steps))
+        cuts = cuts.clamp(bottom + 1, tail)
+        first = torch.cat([bottom.expand_as(cuts[:1]), cuts])
+        last = torch.cat([cuts - 1, top.expand_as(cuts[:1])])
+        # A final run that is just the tail has nearly all of its mass on one integer.
+        size = torch.cat([cuts - first[:-1], (cuts[-1:] < tail) * (top - cuts[-1:]) + 1])
+        return Runs(first, last.clamp(min=first), size.clamp(min=1), mirrored), size == 0
+
+    def _cuts_around(self, loc: Tensor, steps: Tensor) -> Tensor:
+        """Offsets at which to cut a wide range, evenly spaced in `z` where the mass is."""
+        box, reach = self._box, _REACH * self._scale.detach()
+        # Beyond these, every `z` gives the first or the last integer, so cuts would be wasted.
+        z_min, _ = box.squash.inverse(box.bottom + 0.5)
+        z_max, _ = box.squash.inverse(_tail_offset(box) - 0.5)
+        start, end = (loc - reach).clamp(z_min, z_max), (loc + reach).clamp(z_min, z_max)
+        # The lower half of the cuts lie just below a value, and the upper half just above one.
+        is_upper = (steps >= _TERMS // 2).to(steps.dtype)
+        z = torch.lerp(start, end, (steps - is_upper) / (_TERMS - 2))
+        return torch.where(z >= z_max, box.top, box.squash.forward(z).round() + is_upper)
+
+    def _log_mass(self, runs: Runs) -> Tensor:
+        """The log-probability of each run."""
+        first, last, size, mirrored = runs
+        box, scale, info = self._box, self._scale, torch.finfo(first.dtype)
+        loc = torch.where(mirrored, -self._loc, self._loc)
+        start, _ = box.squash.inverse(first - 0.5)
+        end, _ = box.squash.inverse(last + 0.5)
+        at_bottom = first <= box.bottom
+        at_top = (last >= box.top) | (first >= _tail_offset(box))
+        far = info.max**0.25  # stands for infinity, whose gradient would be NaN
+        low = torch.where(at_bottom, -far, (start - loc) / scale)
+        high = torch.where(at_top, far, (end - loc) / scale)
+        # Where the ends of the run nearly meet in `z`, the slope gives its width more precisely.
+        _, log_slope = box.squash.inverse((first + last) / 2)
+        width = end - start
+        width = torch.where(width > info.eps ** (1 / 3), width, size / log_slope.exp())
+        width = width / scale
+        # A difference of two CDFs cancels over a narrow run, where the density is flat instead.
+        is_narrow = (width * (1 + low.abs()) < info.eps**0.25) & ~(at_bottom | at_top)
+        flat = log_pdf((start - loc) / scale + width / 2) + width.log()
+        return torch.where(is_narrow, flat, log_mass(low, high))
+
+
+def _tail_offset(box: IntegerBox) -> Tensor:
+    """The offset that takes the upper tail: the top, or just below it if floats are too coarse."""
+    return box.top - (box.top * (2 * torch.finfo(box.top.dtype).eps)).floor()

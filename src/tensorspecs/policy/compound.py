@@ -1,0 +1,198 @@
+"""Distributions that are made of others: over trees, lazy stacks and OneOfs."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.slots import blend
+from tensorspecs.containers.tree import Tree
+from tensorspecs.core.distribution import SpecDistribution
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.nested import MISSING, entry, is_lazy, is_tree, join, names_of, require_tree
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+
+
+def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:
+    """An entry of a value, which may be missing only if its spec describes nothing."""
+    value = entry(tree, name)
+    if value is not MISSING:
+        return value
+    if spec._describes_nothing():
+        return {}
+    raise SpecError(f"the value lacks this entry; it has {names_of(tree)}")
+
+
+class Product(SpecDistribution):
+    """Independent entries.
+
+    Args:
+        spec: The tree.
+        params: As for any distribution.
+        row: Likewise.
+        parts: The distribution of each entry.
+    """
+
+    def __init__(self, spec: Tree, params: Tensor, row: Shape, parts: dict[str, Any]) -> None:
+        super().__init__(kind_of(spec), params, row)
+        self._spec, self._parts = spec, parts
+        self.has_rsample = all(part.has_rsample for part in parts.values())
+
+    def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
+        entries = map_entries(self._parts, lambda _, part: make(part))
+        batch = (*sample_shape, *self.batch_shape, *self._row)
+        return self._spec._assemble(entries, batch, self._device)
+
+    def _sum(self, term: Callable[[str, SpecDistribution], Tensor]) -> Tensor:
+        return self._add(map_entries(self._parts, term).values())
+
+    def _entry(self, value: Any, name: str) -> Any:
+        return entry_of(value, name, self._spec[name])
+
+    def draw(self, sample_shape: Shape) -> Any:
+        return self._values(lambda part: part.draw(sample_shape), sample_shape)
+
+    @property
+    def mode(self) -> Any:
+        return self._values(lambda part: part.mode, ())
+
+    def log_prob(self, value: Any) -> Tensor:
+        require_tree(value)
+        return self._sum(lambda name, part: part.log_prob(self._entry(value, name)))
+
+    def entropy(self) -> Tensor:
+        return self._sum(lambda _, part: part.entropy())
+
+    def _matches(self, other: Self) -> bool:
+        return type(other) is type(self) and self._parts.keys() == other._parts.keys()
+
+    def _kl(self, other: Self) -> Tensor:
+        return self._sum(lambda name, part: part.kl(other._parts[name]))
+
+
+class Members(SpecDistribution):
+    """The independent members of a lazy stack.
+
+    Args:
+        spec: The stack.
+        params: As for any distribution.
+        row: Likewise.
+        parts: The distribution of each member.
+    """
+
+    def __init__(
+        self, spec: LazyStack, params: Tensor, row: Shape, parts: list[SpecDistribution]
+    ) -> None:
+        super().__init__(kind_of(spec), params, row)
+        self._stack, self._parts = spec, parts
+        #: Where the stack dim lies, counted from the end of the batch: negative if within it.
+        self._dim = spec.dim - (spec.ndim - len(row))
+        self.has_rsample = all(part.has_rsample for part in parts)
+        #: The members' samples that were stacked into each tensor. Members know only those.
+        self._rsamples: Rsamples[list[Any]] = Rsamples()
+
+    def _combine(self, terms: list[Tensor]) -> Tensor:
+        if self._dim < 0:
+            return torch.stack(terms, self._dim)
+        return self._add(terms)
+
+    def draw(self, sample_shape: Shape) -> Any:
+        dim = len(sample_shape) + len(self.batch_shape) + self._dim
+        samples = [part.draw(sample_shape) for part in self._parts]
+        stacked = join(samples, dim)
+        if self.has_rsample and torch.is_grad_enabled():
+            self._remember(stacked, samples)
+        return stacked
+
+    def _remember(self, stacked: Any, samples: list[Any]) -> None:
+        if isinstance(stacked, Tensor):
+            self._rsamples.remember(stacked, samples)
+        elif is_tree(stacked) and not is_lazy(stacked):  # a lazy stack holds the samples themselves
+            for name in names_of(stacked):
+                self._remember(entry(stacked, name), [entry(sample, name) for sample in samples])
+
+    def _with_rsamples(self, value: Any, share: Any, member: int) -> Any:
+        """A member's share of a value, with its samples in place of views of their stack."""
+        if isinstance(value, Tensor):
+            samples = self._rsamples.source_of(value)
+            return share if samples is None else samples[member]
+        if not is_tree(value) or is_lazy(value):
+            return share
+        return {
+            name: self._with_rsamples(entry(value, name), entry(share, name), member)
+            for name in names_of(share)
+        }
+
+    @property
+    def mode(self) -> Any:
+        return join([part.mode for part in self._parts], len(self.batch_shape) + self._dim)
+
+    def log_prob(self, value: Any) -> Tensor:
+        shares = self._stack._member_values(value)
+        if self.has_rsample:
+            shares = [self._with_rsamples(value, share, i) for i, share in enumerate(shares)]
+        pairs = zip(self._parts, shares, strict=True)
+        return self._combine([part.log_prob(share) for part, share in pairs])
+
+    def entropy(self) -> Tensor:
+        return self._combine([part.entropy() for part in self._parts])
+
+    def _matches(self, other: Self) -> bool:
+        return (self._dim, len(self._parts)) == (other._dim, len(other._parts))
+
+    def _kl(self, other: Self) -> Tensor:
+        return self._combine([p.kl(q) for p, q in zip(self._parts, other._parts, strict=True)])
+
+
+class Tagged(Product):
+    """The `"index"` of a OneOf, and then a value of the branch that it names.
+
+    To the parts, `row` belongs to the batch.
+    """
+
+    def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
+        values = map_entries(self._parts, lambda _, part: make(part))
+        index = values.pop("index")
+        entries = {name: blend(index == int(name), x) for name, x in values.items()}
+        return self._spec._assemble({"index": index, **entries}, index.shape, self._device)
+
+    def _sum(self, term: Callable[[str, SpecDistribution], Tensor]) -> Tensor:
+        first, *others = map_entries(self._parts, term).values()
+        return self._total(sum(others, first), len(self._row))
+
+    def _weighted(self, name: str, term: Tensor) -> Tensor:
+        """A branch's term times its probability; the term of the index as it is."""
+        if name == "index":
+            return term
+        log_mass = self._parts["index"].log_masses[..., 0, int(name)]
+        infinite = term == math.inf
+        product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
+        return product.masked_fill(infinite & (log_mass > -math.inf), math.inf)
+
+    def log_prob(self, value: Any) -> Tensor:
+        require_tree(value)
+
+        def term(name: str, part: SpecDistribution) -> Tensor:
+            x = self._entry(value, name)
+            if name == "index":
+                return part.log_prob(x)
+            # Padding may hold anything, which must reach neither the result nor its gradient.
+            live = self._parts["index"].read(self._entry(value, "index")) == int(name)
+            return torch.where(live, part.log_prob(blend(live, x)), 0)
+
+        return self._sum(term)
+
+    def entropy(self) -> Tensor:
+        return self._sum(lambda name, part: self._weighted(name, part.entropy()))
+
+    def _matches(self, other: Self) -> bool:
+        return super()._matches(other) and self._row == other._row
+
+    def _kl(self, other: Self) -> Tensor:
+        return self._sum(lambda name, part: self._weighted(name, part.kl(other._parts[name])))

@@ -1,1 +1,0 @@
-"""The distributions over the members of each family of kinds."""

@@ -1,0 +1,141 @@
+"""What a layout answers, and the layout of every leaf."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorspecs.containers import Choice
+from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.distribution import SpecDistribution
+from tensorspecs.core.dtypes import saturate
+from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.nested import device_of
+from tensorspecs.core.overrides import has_new_rules, has_overridden
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+
+S = TypeVar("S", bound=TensorSpec)
+
+#: How much of a flat vector each key takes.
+Sizes = dict[Key, int]
+
+
+class Layout(Generic[S]):
+    """Translates between a spec's values and the flat vectors of a network.
+
+    By default a tensor's elements are its features, nothing is scaled, and there is no
+    distribution.
+
+    Args:
+        spec: The spec.
+        batch_dims: How many of its leading dims are batch dims.
+        layout_of: Gives the layout of a child.
+    """
+
+    def __init__(
+        self, spec: S, batch_dims: int, layout_of: Callable[[TensorSpec, int], "Layout[Any]"]
+    ) -> None:
+        self.spec, self.batch_dims = spec, batch_dims
+        #: The spec's batch dims.
+        self.batch_shape = tuple(spec.shape[:batch_dims])
+
+    @property
+    def row(self) -> Shape:
+        """The spec's other dims, which are flattened."""
+        row = tuple(self.spec.shape[self.batch_dims :])
+        if -1 in row:
+            raise SpecError(
+                f"the shape {tuple(self.spec.shape)} is dynamic, so it has no fixed size; "
+                "give the dim a size, or count it among the batch_dims"
+            )
+        return row
+
+    def feature_dim(self) -> int:
+        first: TensorSpec = self.spec
+        while isinstance(first, Choice):
+            first = first.choices[0]
+        if first.dtype is None or first.domain == "composite":
+            raise self._lacks("fixed size")
+        return math.prod(self.row)
+
+    def feature_sizes(self) -> Sizes:
+        return {(): self.feature_dim()}
+
+    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The features of a value; on `device` if it holds no tensor."""
+        width, x = self.feature_dim(), tensor_of(value, self.spec.shape)
+        return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(self.row)], width)
+
+    def from_features(self, features: Tensor) -> Any:
+        return self.spec.project(features.reshape((*features.shape[:-1], *self.row)))
+
+    def to_unit(self, value: Any) -> Any:
+        return value
+
+    def from_unit(self, value: Any) -> Any:
+        return value
+
+    def param_dim(self) -> int:
+        raise self._lacks("distribution")
+
+    def param_sizes(self) -> Sizes:
+        return {(): self.param_dim()}
+
+    def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
+        """The distribution for params that have the full batch shape."""
+        raise self._lacks("distribution")
+
+    def _lacks(self, what: str) -> SpecError:
+        return SpecError(
+            f"a {kind_of(self.spec)} has no {what}; leave it out of the spec, "
+            "or describe it with a kind that has one"
+        )
+
+    def _through_override(self, value: Any) -> Any:
+        """A container's value, made of members, as its subclass would project it."""
+        return self.spec.project(value) if has_overridden(self.spec, "project") else value
+
+    def _require_plain_rules(self) -> None:
+        """Refuse to draw the parts of a container whose subclass has rules across them."""
+        if has_new_rules(self.spec):
+            raise SpecError(
+                f"this {kind_of(self.spec)} has rules of its own, which a distribution of its "
+                "parts could break; put them in a Leaf with the hook _distribution"
+            )
+
+
+class LeafLayout(Layout[Leaf]):
+    """Leaves everything to the leaf's support."""
+
+    def feature_dim(self) -> int:
+        return self.spec._support(HOST).feature_dim(self.row)
+
+    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        x = tensor_of(value, self.spec.shape)
+        return self.spec._support(x.device).to_features(x, self.row, dtype)
+
+    def from_features(self, features: Tensor) -> Any:
+        support = self.spec._support(features.device)
+        return self.spec.project(support.from_features(features, self.row))
+
+    def to_unit(self, value: Any) -> Any:
+        return self.spec._support(device_of(value) or HOST).to_unit(value)
+
+    def from_unit(self, value: Any) -> Any:
+        return self.spec._support(device_of(value) or HOST).from_unit(value)
+
+    def param_dim(self) -> int:
+        return self.spec._support(HOST).param_dim(self.row)
+
+    def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
+        support = self.spec._support(params.device)
+        if call.mask is not None:
+            support = support.restrict(call.mask)
+        return support.distribution(params, self.row, call)

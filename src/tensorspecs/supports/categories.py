@@ -1,0 +1,238 @@
+"""What the supports of the discrete kinds share: a value picks one category in each group.
+
+A category has an *index* in its group, which counts from 0, and a *number*, which counts from the
+group's start. `Numbers` and `OneHots` are the two ways to write indices as a value.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import call_mask
+from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import derived
+from tensorspecs.distributions.categorical import MaskedCategorical
+from tensorspecs.supports.counting import check_countable
+from tensorspecs.supports.grid import Grid
+from tensorspecs.supports.masked import Masked
+from tensorspecs.supports.masking import Groups, Picks
+
+#: Something of each group: one int for all, one for each along the last dim, or a host tensor.
+PerGroup = int | tuple[int, ...] | Tensor
+
+
+class SizeSummary(NamedTuple):
+    """The sizes of the groups in plain numbers, as compiled code cannot read them off a tensor."""
+
+    ndim: int
+    numel: int
+    total: int
+    fewest: int
+    most: int
+
+    @classmethod
+    def of(cls, sizes: PerGroup) -> "SizeSummary":
+        """The summary of sizes that are as small as they broadcast."""
+        if isinstance(sizes, int):
+            return SizeSummary(0, 1, sizes, sizes, sizes)
+        ndim, flat = 1, sizes
+        if isinstance(flat, Tensor):
+            ndim, flat = flat.ndim, tuple(flat.flatten().tolist())
+        return SizeSummary(ndim, len(flat), sum(flat), min(flat or (1,)), max(flat or (1,)))
+
+
+class Categories(Support, ABC):
+    """One category from each group, with nothing forbidden.
+
+    Args:
+        leaf: The spec.
+        device: The device.
+        sizes: How many categories each group has; -1 if only a mask can tell.
+        starts: The number of each group's first category.
+        side_by_side: Whether the last dim of a mask has the flags of several groups. If so, the
+            last dim of the indices runs over those groups.
+        summary: That of `sizes`, if it is known already.
+    """
+
+    def __init__(
+        self,
+        leaf: Leaf,
+        device: torch.device,
+        sizes: PerGroup,
+        starts: PerGroup,
+        side_by_side: bool = False,
+        summary: SizeSummary | None = None,
+    ) -> None:
+        super().__init__(leaf, device)
+        self.sizes, self.starts, self.side_by_side = sizes, starts, side_by_side
+        self.summary = summary or SizeSummary.of(sizes)
+
+    @property
+    def categories(self) -> "Categories":
+        return self
+
+    def signature(self) -> tuple[Any, ...]:
+        return *super().signature(), self.sizes, self.starts
+
+    # How indices are written as a value
+
+    @abstractmethod
+    def index_shape(self, shape: Shape) -> Shape:
+        """The shape of the indices of a value of this shape."""
+
+    @abstractmethod
+    def values(self, indices: Tensor) -> Tensor:
+        """The value that stands for indices."""
+
+    @abstractmethod
+    def indices(self, x: Tensor, grid: Grid) -> Tensor:
+        """The inverse of `values`, with the grid's groups along one dim. A non-member gives -1."""
+
+    @abstractmethod
+    def columns(self, x: Tensor) -> Tensor:
+        """The places of a member's categories in the last dim of a mask, along a last dim."""
+
+    @abstractmethod
+    def forbidden(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Where a value has a category that the mask does not allow."""
+
+    @abstractmethod
+    def nearest_allowed(self, x: Tensor, masked: Masked) -> Picks:
+        """The indices of the nearest value that the mask allows."""
+
+    @abstractmethod
+    def with_fallback(self, x: Tensor, empty: Tensor, fallback: Any) -> Tensor:
+        """The value with the fallback in the groups that are `empty`."""
+
+    # The groups
+
+    @derived
+    def first(self) -> Tensor | int:
+        """`starts` on the device."""
+        return self.starts if isinstance(self.starts, int) else _tensor(self.starts, self.device)
+
+    @derived
+    def ends(self) -> tuple[Any, Any]:
+        """The first and the last number of each group: two ints, or two int64 tensors."""
+        if not (isinstance(self.starts, int) and isinstance(self.sizes, int)):
+            first = _tensor(self.starts, self.device)
+            return first, first + (self._sizes_tensor - 1)
+        if self.sizes < 0:
+            return self.starts, int(INTEGER_RANGES[self.dtype][1])
+        return self.starts, self.starts + self.sizes - 1
+
+    @derived
+    def groups(self) -> Groups | None:
+        """Where the groups lie in the last dim of a mask, or `None` if it has just one."""
+        if not self.side_by_side:
+            return None
+        self.require_common_groups()
+        return Groups.of(self.sizes_in(self.index_shape(self.shape)[-1:]))
+
+    @derived
+    def _sizes_tensor(self) -> Tensor:
+        return _tensor(self.sizes, self.device)
+
+    def sizes_in(self, shape: Shape) -> Tensor:
+        """The sizes of the groups in the trailing dims `shape` of the indices."""
+        sizes = self._sizes_tensor  # in compiled code it may have all the batch dims
+        return sizes[(0,) * max(sizes.ndim - len(shape), 0)].expand(shape)
+
+    @derived
+    def mask_shape(self) -> Shape:
+        """The shape to which a mask broadcasts."""
+        self.require_common_groups()
+        shape = self.index_shape(self.shape)
+        if not self.side_by_side:
+            return (*shape, self.summary.total)
+        repeats = 1 if self.summary.ndim else shape[-1]
+        return (*shape[:-1], self.summary.total * repeats)
+
+    @property
+    def has_common_groups(self) -> bool:
+        """Whether every row has groups of the same sizes."""
+        return self.summary.ndim <= self.side_by_side
+
+    def require_common_groups(self) -> None:
+        """Raise unless one mask can serve all rows."""
+        if not self.has_common_groups:
+            raise SpecError("nvec differs from row to row, so the rows have no common categories")
+
+    def require_members(self) -> None:
+        """Raise if a group has no category."""
+        if self.summary.fewest == 0:
+            raise SpecError(f"this {self.kind} has a group of no categories, and so no member")
+
+    def require_known_size(self) -> None:
+        """Raise if only a mask could tell how many categories there are."""
+        if self.summary.fewest < 0:
+            raise SpecError("this Categorical has n=-1; call set_provisional_n(n) or pass a mask")
+
+    def independent_sizes(self) -> Tensor:
+        """The sizes of the groups of one value, or of all rows if those differ in their groups."""
+        self.require_known_size()
+        sizes = _tensor(self.sizes, HOST)
+        shape = broadcast(sizes.shape, self.index_shape(self.shape[self.batch_ndim :]))
+        check_countable(math.prod(shape))
+        return sizes.expand(shape)
+
+    # Masks
+
+    def restrict(self, mask: Any) -> Masked:
+        flags = call_mask(mask, self.mask_shape, self.kind, self.device)
+        self.check_width(flags.shape[-1])
+        return Masked(self, flags)
+
+    def with_mask(self, mask: Tensor) -> Masked:
+        return Masked(self, mask)
+
+    def check_width(self, width: int) -> None:
+        """If a mask is what tells the number of categories, refuse more than the dtype holds."""
+        if self.summary.fewest < 0 and isinstance(self.starts, int):
+            check_capacity(self.kind, self.starts, self.starts + width - 1, self.dtype)
+
+    # Policies. A distribution has a logit for each category.
+
+    def param_dim(self, row: Shape) -> int:
+        return Grid(self, row).width
+
+    def distribution(
+        self, params: Tensor, row: Shape, call: Call, mask: Tensor | None = None
+    ) -> MaskedCategorical:
+        self.require_members()
+        return MaskedCategorical(Grid(self, row), params, mask, call)
+
+    def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
+        return super().from_features(features, row)
+
+
+def _tensor(values: PerGroup, device: torch.device) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.to(device)
+    if isinstance(values, int):
+        return torch.full((), values, dtype=torch.int64, device=device)
+    return torch.tensor(values, dtype=torch.int64, device=device)
+
+
+def check_capacity(kind: str, first: int, last: int, dtype: torch.dtype) -> None:
+    """Refuse categories from `first` to `last` unless the dtype holds each of them exactly."""
+    low, high = INTEGER_RANGES[dtype]
+    if low <= first and max(first, last) <= high:
+        return
+    way_out = "use fewer"
+    for wider in (torch.int64, torch.int32, torch.int16, torch.int8):
+        if INTEGER_RANGES[wider][0] <= first and last <= INTEGER_RANGES[wider][1]:
+            way_out = f"use {dtype_name(wider)} or wider"
+    raise SpecError(
+        f"the categories {first} to {last} of this {kind} do not fit {dtype_name(dtype)}, "
+        f"which holds {low} to {high} exactly; {way_out}"
+    )

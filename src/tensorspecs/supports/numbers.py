@@ -1,0 +1,181 @@
+"""The support of Categorical, MultiCategorical and Binary: each element is a category's number."""
+
+import math
+from collections.abc import Callable
+from operator import contains
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.compiler import is_compiling
+
+from tensorspecs.core.arrays import as_tensor, exactly
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
+from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.report import Fault
+from tensorspecs.core.shapes import Shape, expands_to
+from tensorspecs.core.support import Envelope, Support
+from tensorspecs.core.tracing import derived, is_readable
+from tensorspecs.distributions.categorical import MaskedCategorical
+from tensorspecs.supports import masking, uniform
+from tensorspecs.supports.categories import Categories
+from tensorspecs.supports.comparisons import FEW, bounds_test, range_faults, range_test
+from tensorspecs.supports.grid import Grid
+from tensorspecs.supports.masked import Masked
+from tensorspecs.supports.masking import Picks
+
+
+class Numbers(Categories):
+    """Each element is a group of its own, and holds the number of its category."""
+
+    def index_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def values(self, indices: Tensor) -> Tensor:
+        x = indices if self.starts_at_zero else indices + self.first
+        return x if x.dtype is self.dtype else x.to(self.dtype)
+
+    @derived
+    def starts_at_zero(self) -> bool:
+        """Whether numbers are indices."""
+        return isinstance(self.starts, int) and self.starts == 0
+
+    def nearest_indices(self, x: Tensor) -> Tensor:
+        """The index of the category nearest to each element."""
+        first, last = self.ends
+        numbers = saturate(x, torch.int64).clamp(first, last)
+        return numbers if self.starts_at_zero else numbers - first
+
+    def indices(self, x: Tensor, grid: Grid) -> Tensor:
+        indices, is_category = self._read(x, grid)
+        return torch.where(is_category, indices, -1)
+
+    def _read(self, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        """For each group, the index of the nearest category, and whether the value is that one."""
+        indices = self.nearest_indices(x)
+        is_category = (indices if self.starts_at_zero else indices + self.first) == widen(x)
+        shape = (*x.shape[: x.ndim - len(grid.row)], grid.count)
+        return indices.reshape(shape), is_category.reshape(shape)
+
+    def columns(self, x: Tensor) -> Tensor:
+        columns, groups = x.long() - self.first, self.groups
+        if groups is not None:
+            return columns + groups.offsets
+        return columns if self.shape else columns[..., None]
+
+    def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
+        summary, dtype, device = self.summary, self.dtype, self.device
+        if summary.fewest <= 0:
+            self.require_known_size()
+            if 0 not in size:
+                self.require_members()
+            return torch.zeros(size, dtype=dtype, device=device)
+        narrow = summary.most <= uniform.MEDIUM
+        if summary.ndim == 1 and narrow and device == HOST and not is_compiling():
+            return self.values(self._digits.draw(size, generator))
+        first, last = self.ends
+        if type(first) is int:
+            return uniform.integers(first, last, size, dtype, device, generator)
+        return uniform.integers_between(first, last, size, narrow, generator).to(dtype)
+
+    @derived
+    def _digits(self) -> uniform.Digits:
+        return uniform.Digits(self.sizes_in(self.shape[-1:]))
+
+    def faults(self, x: Tensor) -> list[Fault]:
+        if self.summary.fewest == 0:
+            everywhere = torch.ones_like(x, dtype=torch.bool)
+            return [Fault(everywhere, "is no category, as there are none")]
+        faults = range_faults(x, *self.ends)
+        if x.is_floating_point():
+            faults.append(Fault(x.frac().abs() > 0, "is not a whole number"))
+        return faults
+
+    @derived
+    def quick_test(self) -> Callable[[Tensor], bool] | None:
+        if self.summary.fewest <= 0 or self.dtype.is_floating_point:
+            return None
+        first, last = self.ends
+        if type(first) is int:
+            return range_test(first, last)
+        test = bounds_test(first, last)
+        if len(self.shape) != 1 or not 0 <= self.shape[0] <= FEW:
+            return lambda x: test(x.long())
+        lows, highs = first.expand(self.shape).tolist(), last.expand(self.shape).tolist()
+        ranges = [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
+        return lambda x: all(map(contains, ranges, x.tolist())) if x.ndim == 1 else test(x.long())
+
+    def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
+        if x.numel():
+            self.require_members()
+        return saturate(x, torch.int64).clamp(*self.ends).to(self.dtype)
+
+    def envelope(self) -> Envelope:
+        return Envelope(*self.ends, integers=True, exact=self.summary.fewest != 0)
+
+    def forbidden(self, x: Tensor, mask: Tensor) -> Tensor:
+        indices = self.nearest_indices(x).clamp(max=mask.shape[-1] - 1)
+        is_category = indices + self.first == x
+        return is_category & ~masking.allows(mask, self.groups, indices)
+
+    def nearest_allowed(self, x: Tensor, masked: Masked) -> Picks:
+        leans_up = x > x.round() if x.is_floating_point() else False
+        indices = self.nearest_indices(x).clamp(max=masked.mask.shape[-1] - 1)
+        return masked.ranks.nearest(indices, leans_up)
+
+    def with_fallback(self, x: Tensor, empty: Tensor, fallback: Any) -> Tensor:
+        x = widen(x)
+        if isinstance(fallback, int):
+            low, high = INTEGER_RANGES[self.dtype]
+            if not low <= fallback <= high:
+                raise SpecError(f"{dtype_name(self.dtype)} cannot hold the fallback {fallback}")
+            return torch.where(empty, fallback, x).to(self.dtype)
+        fallback = as_tensor(fallback)
+        if is_readable(fallback):
+            fallback = exactly(fallback, self.dtype)
+        if not expands_to(fallback.shape, x.shape):
+            shapes = f"{tuple(fallback.shape)}, which does not broadcast to {tuple(x.shape)}"
+            raise SpecError(f"the fallback has shape {shapes}")
+        return torch.where(empty, fallback.to(x.device, x.dtype), x).to(self.dtype)
+
+    # The features are one-hots. What is no category gets only zeros.
+
+    def feature_dim(self, row: Shape) -> int:
+        return Grid(self, row).width
+
+    def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
+        grid = Grid(self, row)
+        self.require_members()
+        indices, is_category = self._read(x, grid)
+        columns = indices if grid.count == 1 else indices + grid.groups().offsets
+        ones = is_category.to(dtype)
+        return ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
+
+    def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
+        grid = Grid(self, row)
+        self.require_members()
+        scores = features if features.is_floating_point() else features.float()
+        picks = masking.best(grid.spread(scores, -math.inf), grid.allowed(mask, scores), None)
+        if picks.empty is not None:
+            message = "the stored mask allows nothing in row{}, so there is no member to give"
+            refuse_any(grid.unflatten(picks.empty), message)
+        return grid.values(picks.indices)
+
+
+class Bits(Numbers):
+    """Groups of two categories. A bit is its own feature, and has a single logit."""
+
+    feature_dim = Support.feature_dim
+    to_features = Support.to_features
+    from_features = Categories.from_features
+
+    def param_dim(self, row: Shape) -> int:
+        return math.prod(row)
+
+    def distribution(
+        self, params: Tensor, row: Shape, call: Call, mask: Tensor | None = None
+    ) -> MaskedCategorical:
+        logits = torch.stack([torch.zeros_like(params), params], -1).flatten(-2)
+        return super().distribution(logits, row, call, mask)

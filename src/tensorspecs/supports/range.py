@@ -1,0 +1,221 @@
+"""The support of Bounded and Unbounded: each element lies in a range of its own."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import RANGES, at_least_single, saturate, widen
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.params import Compact
+from tensorspecs.core.report import Fault
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.support import Envelope, Support
+from tensorspecs.core.tracing import derived, is_tracing
+from tensorspecs.distributions.boxes import FloatBox, IntegerBox, open_ends
+from tensorspecs.distributions.normal import SquashedNormal
+from tensorspecs.distributions.rounded import RoundedNormal
+from tensorspecs.distributions.squash import Regions
+from tensorspecs.supports import uniform
+from tensorspecs.supports.comparisons import bounds_test, range_faults, range_test
+
+
+class Range(Support):
+    """Elements from `low` to `high`, both included. The bounds are numbers or host tensors."""
+
+    is_scaled = True
+
+    def __init__(self, leaf: Leaf, device: torch.device, low: Compact, high: Compact) -> None:
+        super().__init__(leaf, device)
+        self.low, self.high = low, high
+        #: Whether both bounds are numbers, with which torch's calls are quicker.
+        self.is_uniform = not (isinstance(low, Tensor) or isinstance(high, Tensor))
+
+    def signature(self) -> tuple[Any, ...]:
+        return *super().signature(), self.low, self.high
+
+    def bounds_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The bounds as tensors that torch can compare, as small as they broadcast."""
+        low, high = (
+            bound.to(device)
+            if isinstance(bound, Tensor)
+            else torch.full((), bound, dtype=self.dtype, device=device)
+            for bound in (self.low, self.high)
+        )
+        return widen(low), widen(high)
+
+    @derived
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """`bounds_on` the support's device."""
+        return self.bounds_on(self.device)
+
+    @derived
+    def limits(self) -> tuple[Any, Any]:
+        """The bounds as two numbers if they are, and else as two tensors."""
+        return (self.low, self.high) if self.is_uniform else self.bounds
+
+    @derived
+    def is_narrow(self) -> bool:
+        """Whether `high - low` is known to be small enough to compute with."""
+        most = uniform.MEDIUM - 1
+        if self.dtype.is_floating_point:
+            most = RANGES[at_least_single(self.dtype)][1]  # type: ignore[assignment]
+        if self.is_uniform:
+            return bool(self.high - self.low <= most)
+        if is_tracing():
+            return False
+        low, high = self.bounds_on(HOST)
+        return not (low.numel() and high.numel()) or high.max().item() - low.min().item() <= most
+
+    def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
+        dtype, device = self.dtype, self.device
+        low, high = self.limits
+        if not dtype.is_floating_point:
+            if self.is_uniform:
+                return uniform.integers(low, high, size, dtype, device, generator)
+            narrow = dtype is not torch.int64 or self.is_narrow
+            x = uniform.integers_between(low.long(), high.long(), size, narrow, generator)
+            return x.to(dtype)
+        if not self.is_narrow:
+            return uniform.real_between(*self.bounds, size, generator)
+        work = at_least_single(dtype)  # a 16-bit draw would skip most values near zero
+        if self.is_uniform:
+            x = torch.empty(size=size, dtype=work, device=device)
+            x.uniform_(low, high, generator=generator)
+        elif work is dtype:
+            x = torch.lerp(low, high, uniform.unit(size, work, device, generator))
+        else:
+            x = low.to(work).lerp(high.to(work), uniform.unit(size, work, device, generator))
+        return x if work is dtype else x.to(dtype)
+
+    def faults(self, x: Tensor) -> list[Fault]:
+        return range_faults(x, *self.limits)
+
+    def strict_faults(self, x: Tensor) -> list[Fault]:
+        low, high = self.limits
+        return [Fault(x.isinf() & (x >= low) & (x <= high), "is not finite")]
+
+    @derived
+    def quick_test(self) -> Callable[[Tensor], bool] | None:
+        if not self.is_uniform:
+            return bounds_test(*self.bounds)
+        if not self.dtype.is_floating_point and self.limits == RANGES[self.dtype]:
+            return _is_dense
+        return range_test(*self.limits)
+
+    def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
+        dtype = self.dtype
+        low, high = self.limits
+        if x.dtype is not dtype:
+            x = saturate(x, dtype)
+        if not dtype.is_floating_point:
+            return widen(x).clamp(low, high).to(dtype)
+        if self.is_uniform:  # this order needs one new tensor rather than two
+            return x.clamp(low, high).nan_to_num_(min(max(0.0, low), high), math.inf, -math.inf)
+        return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
+
+    def envelope(self) -> Envelope:
+        return Envelope(self.low, self.high, not self.dtype.is_floating_point, exact=True)
+
+    # Policies
+
+    def _make_float_box(self, work: torch.dtype) -> FloatBox:
+        low, high = self.bounds
+        on_host = (self.low, self.high) if self.is_uniform else self.bounds_on(HOST)
+        regions = Regions.of(*open_ends(*on_host, self.dtype))
+        return FloatBox(low.to(work), high.to(work), self.dtype, regions)
+
+    @derived
+    def _single_box(self) -> FloatBox:
+        return self._make_float_box(at_least_single(self.dtype))
+
+    @derived
+    def _double_box(self) -> FloatBox:
+        return self._make_float_box(torch.float64)
+
+    def _float_box(self, x: Tensor) -> FloatBox:
+        """The ranges in float64 if `x` or the spec is, and else in float32."""
+        return self._double_box if x.dtype is torch.float64 else self._single_box
+
+    @derived
+    def _integer_box(self) -> IntegerBox:
+        return IntegerBox(self.bounds, self.bounds_on(HOST), self._open_at())
+
+    def _open_at(self) -> tuple[int, int]:
+        """The integer bounds at or beyond which a range counts as open."""
+        least, most = map(int, RANGES[self.dtype])
+        if most < 2**31 - 1:  # the ends of a narrow dtype are real bounds, such as an image's
+            return least - 1, most + 1
+        # The ends of a wide one are what infinity was cast to, except for an unsigned 0.
+        return min(least, -1), most
+
+    def to_unit(self, value: Any) -> Any:
+        x = tensor_of(value, self.shape)
+        if not self.dtype.is_floating_point:
+            return self._integer_box.to_unit(saturate(x, torch.int64)).to(torch.get_default_dtype())
+        x = saturate(x, at_least_single(self.dtype))
+        return saturate(self._float_box(x).squash.to_unit(x), self.dtype)
+
+    def from_unit(self, value: Any) -> Any:
+        u = tensor_of(value, self.shape)
+        if not self.dtype.is_floating_point:
+            return self.nearest(self._integer_box.from_unit(u))
+        box = self._float_box(u)
+        return self.nearest(box.squash.from_unit(u.to(box.least.dtype)))
+
+    def param_dim(self, row: Shape) -> int:
+        return 2 * math.prod(row)
+
+    def distribution(
+        self, params: Tensor, row: Shape, call: Call
+    ) -> SquashedNormal | RoundedNormal:
+        if self.dtype.is_floating_point:
+            return SquashedNormal(self, params, row, self._float_box(params))
+        return RoundedNormal(self, params, row, self._integer_box)
+
+
+class FullRange(Range):
+    """Every value of the dtype, NaN included."""
+
+    def __init__(self, leaf: Leaf, device: torch.device) -> None:
+        ends = (-math.inf, math.inf) if leaf.dtype.is_floating_point else RANGES[leaf.dtype]
+        super().__init__(leaf, device, *ends)
+
+    def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
+        if self.dtype.is_floating_point:
+            return uniform.normal(size, self.dtype, self.device, generator)
+        return super().draw(size, generator)
+
+    def faults(self, x: Tensor) -> list[Fault]:
+        return []
+
+    def strict_faults(self, x: Tensor) -> list[Fault]:
+        return [Fault(~x.isfinite(), "is not finite")]
+
+    @derived
+    def quick_test(self) -> Callable[[Tensor], bool] | None:
+        return _is_dense
+
+    def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
+        return saturate(x, self.dtype)
+
+    def envelope(self) -> Envelope:
+        return super().envelope()._replace(has_nan=self.dtype.is_floating_point)
+
+    def _open_at(self) -> tuple[int, int]:
+        return int(self.low), int(self.high)
+
+    def to_unit(self, value: Any) -> Any:
+        return value
+
+    def from_unit(self, value: Any) -> Any:
+        return self.nearest(tensor_of(value, self.shape))
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided

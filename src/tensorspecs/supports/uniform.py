@@ -1,0 +1,161 @@
+"""Uniform draws from ranges, without overflow and with a relative bias below 2**-20.
+
+`torch.randint` reduces a 32-bit word modulo the range, which favours low values by up to 6% in a
+range of 2**28, so wider ranges get wider words here.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.compiler import is_compiling
+
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import RANGES, at_least_single
+from tensorspecs.core.shapes import Shape
+
+#: The most values for which a 32-bit word is fair, and for which a 62-bit word is.
+NARROW, MEDIUM = 2**12, 2**40
+_LOW_HALF = 2**32 - 1
+
+
+def _source(generator: Generator | None) -> dict[str, Any]:
+    """Torch cannot trace even `generator=None` together with sizes that vary."""
+    return {} if generator is None else {"generator": generator}
+
+
+def _randint(count: int, size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
+    if generator is None:
+        return torch.randint(count, size, device=device)
+    return torch.randint(count, size, device=device, generator=generator)
+
+
+def unit(
+    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
+) -> Tensor:
+    """Floats from 0 up to 1."""
+    return torch.rand(size=size, dtype=dtype, device=device, **_source(generator))
+
+
+def normal(
+    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
+) -> Tensor:
+    """Floats from the standard normal distribution."""
+    return torch.randn(size=size, dtype=dtype, device=device, **_source(generator))
+
+
+def words(size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
+    """62 random bits per element, to be reduced modulo a count of at most `MEDIUM`."""
+    return _randint(2**62, size, device, generator)
+
+
+def integers(
+    low: int,
+    high: int,
+    size: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    generator: Generator | None,
+) -> Tensor:
+    """Integers from `low` to `high`, both included."""
+    count = high - low + 1
+    if dtype is not torch.int64 and count == 1 << 8 * dtype.itemsize and not is_compiling():
+        return _bits(size, dtype, device, generator)
+    if count <= MEDIUM:
+        if count <= NARROW:
+            x = _randint(count, size, device, generator)
+        else:
+            x = words(size, device, generator) % count
+        if low:
+            x = x + low
+        return x if dtype is torch.int64 else x.to(dtype)
+    if count == 2**64 and not is_compiling():
+        return _bits(size, dtype, device, generator)
+    return _wide(low, high, size, device, generator).to(dtype)
+
+
+def integers_between(
+    low: Tensor, high: Tensor, size: Shape, medium: bool, generator: Generator | None
+) -> Tensor:
+    """`integers` for int64 tensors of bounds. `medium` promises at most `MEDIUM` values each."""
+    if medium:
+        return words(size, low.device, generator) % (high - low + 1) + low
+    return _wide(low, high, size, low.device, generator)
+
+
+class Digits:
+    """Draws an index below each of `counts`, for a vector of counts on the host.
+
+    For a large batch it reads several indices off one random fraction, as its leading digits in a
+    mixed radix. They use 30 of the fraction's 53 bits at most, and the rest keeps them fair.
+    """
+
+    def __init__(self, counts: Tensor) -> None:
+        self.counts = counts
+        bits = max(math.log2(max(counts.tolist(), default=1)), 1)
+        share = max(min(int(30 / bits), len(counts)), 1)
+        radix = torch.nn.functional.pad(counts, (0, -len(counts) % share), value=1)
+        radix = radix.view(len(radix) // share, share).double()
+        self.places = radix.cumprod(1) / radix if share > 1 else None
+        self.scales = counts.double()
+
+    def draw(self, size: Shape, generator: Generator | None) -> Tensor:
+        """Indices of shape `size`, whose last dim runs over the counts."""
+        if self.places is None or math.prod(size) < 512:
+            return words(size, HOST, generator).remainder_(self.counts)
+        shape = (*size[:-1], len(self.places), 1)
+        return self.read(unit(shape, torch.float64, HOST, generator))
+
+    def read(self, fractions: Tensor) -> Tensor:
+        """The digits of fractions."""
+        assert self.places is not None
+        shifted = (fractions * self.places).frac_().flatten(-2)
+        return shifted[..., : len(self.counts)].mul_(self.scales).long().contiguous()
+
+
+def _bits(
+    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
+) -> Tensor:
+    """Every value of the dtype, several from each random word."""
+    count = math.prod(size)
+    spare = -count * dtype.itemsize % 8
+    raw = torch.empty((count * dtype.itemsize + spare) // 8, dtype=torch.int64, device=device)
+    x = raw.random_(-(2**63), None, generator=generator).view(dtype)
+    return (x[:count] if spare else x).view(size=size)
+
+
+def _wide(
+    low: Tensor | int,
+    high: Tensor | int,
+    size: Shape,
+    device: torch.device,
+    generator: Generator | None,
+) -> Tensor:
+    """`low + floor(u * count)` for a 96-bit fraction `u`, by long multiplication in two limbs."""
+    count_high = (high >> 32) - (low >> 32)
+    count_low = (high & _LOW_HALF) - (low & _LOW_HALF) + 1
+    upper: Any = 0
+    lower: Any = 0
+    for digit in _randint(2**24, (4, *size), device, generator):
+        top = digit * count_high + upper
+        upper, lower = top >> 24, ((top & 2**24 - 1) << 8) + ((digit * count_low + lower) >> 24)
+    lower = lower + (low & _LOW_HALF)
+    return (upper + (low >> 32) + (lower >> 32)) * 2**32 + (lower & _LOW_HALF)  # type: ignore[no-any-return]
+
+
+def real_between(low: Tensor, high: Tensor, size: Shape, generator: Generator | None) -> Tensor:
+    """Finite floats between any bounds: uniform, or normal towards an infinite one."""
+    dtype, work = low.dtype, at_least_single(low.dtype)
+    least, most = RANGES[dtype]
+    low, high = low.to(work), high.to(work)
+    floor, ceiling = low.clamp(min=least), high.clamp(max=most)
+    u = unit(size, work, low.device, generator)
+    z = normal(size, work, low.device, generator)
+    closed = floor * (1 - u) + ceiling * u  # `high - low` could overflow
+    x = torch.where(
+        low.isinf(),
+        torch.where(high.isinf(), z, ceiling - z.abs()),
+        torch.where(high.isinf(), floor + z.abs(), closed),
+    )
+    return x.clamp(floor, ceiling).to(dtype)
