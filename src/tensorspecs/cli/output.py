@@ -21,7 +21,7 @@ from rich.tree import Tree
 from tensorspecs.audit import Diff
 from tensorspecs.core.errors import dotted, printable
 from tensorspecs.core.printing import kind_of, settings_of
-from tensorspecs.core.report import Report
+from tensorspecs.core.report import Report, Violation
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.declaration import named_children
 
@@ -115,9 +115,17 @@ def report_data(report: Report) -> dict[str, Any]:
     return {
         "ok": report.ok,
         "rows": report.rows,
-        "violations": [dataclasses.asdict(violation) for violation in report.violations],
+        "violations": [_violation_data(violation) for violation in report.violations],
         "unread": [dataclasses.asdict(unread) for unread in report.unread],
     }
+
+
+def _violation_data(violation: Violation) -> dict[str, Any]:
+    data = dataclasses.asdict(violation)
+    for name in ("label", "unit"):
+        if data[name] is None:
+            del data[name]
+    return data
 
 
 # Differences

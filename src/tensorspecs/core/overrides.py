@@ -8,6 +8,7 @@ import torch
 
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.fields import Field
+from tensorspecs.core.labels import ElementText
 from tensorspecs.core.nested import take
 from tensorspecs.core.report import Fault, Finding
 
@@ -28,6 +29,17 @@ _OTHERS = ("_rand", "_project", "rand", "zero", "one", "project", "encode", "to_
 def is_ours(cls: type) -> bool:
     """Whether the class is one of the library's."""
     return cls.__module__.startswith("tensorspecs.")
+
+
+def members_of(cls: type) -> dict[str, Any]:
+    """All attributes of a class, those of its bases first. Labels and units give way to users'."""
+    taken = {name for base in cls.__mro__ if not is_ours(base) for name in vars(base)}
+    return {
+        name: member
+        for base in cls.__mro__[::-1]
+        for name, member in vars(base).items()
+        if not (isinstance(member, ElementText) and name in taken)
+    }
 
 
 def find_overrides(cls: type) -> dict[str, int]:

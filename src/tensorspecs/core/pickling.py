@@ -25,6 +25,7 @@ from tensorspecs._unpickle import restore
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.labels import ElementText
 from tensorspecs.core.overrides import OPTIONAL_HOOKS, is_ours
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import BUILT_IN, KINDS, NAMES, base_kind
@@ -100,7 +101,8 @@ def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
 
 def _is_reserved(spec: "TensorSpec", name: str) -> bool:
     """Whether an extra attribute of this name would hide state or a method of the spec."""
-    if name in OPTIONAL_HOOKS:  # which are younger than the format, so old files may use the names
+    # These are younger than the format, so old files may use the names.
+    if name in OPTIONAL_HOOKS or isinstance(spec._fields.get(name), ElementText):
         return False
     if name.startswith("__") or name in spec.__dict__ or name in spec._transient:
         return True

@@ -1,6 +1,6 @@
 """What is wrong with a value: faults for tensor code, violations and reports for people."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tensorspecs.core.errors import Key, dotted, printable
 from tensorspecs.core.fields import same_value
+from tensorspecs.core.labels import Texts, text_at
 from tensorspecs.core.nested import plain
 from tensorspecs.core.printing import show
 from tensorspecs.core.shapes import Shape
@@ -41,10 +42,14 @@ class Finding(NamedTuple):
     key: Key = ()
     #: For each stack that the value lies in, innermost first: its dim, member and length.
     stacks: tuple[tuple[int, int, int], ...] = ()
+    labels: Texts | None = None
+    units: Texts | None = None
 
     def under(self, key: str) -> "Finding":
         """The finding as the container of the entry `key` reports it."""
-        return Finding(self.fault, self.value, (key, *self.key), self.stacks)
+        return Finding(
+            self.fault, self.value, (key, *self.key), self.stacks, self.labels, self.units
+        )
 
     def only_where(self, flags: Tensor) -> "Finding":
         """The finding, confined to the places in its leading dims where `flags` is true."""
@@ -98,7 +103,12 @@ class Finding(NamedTuple):
         for dim, member, _ in self.stacks:
             index.insert(dim, member)
         value = _at(self.value, place)
-        return Violation(self.key, tuple(index), value, reason, count, shape.numel())
+        label = unit = None
+        if isinstance(self.value, Tensor) and len(place) >= self.value.ndim:  # a single element
+            label, unit = text_at(self.labels, place), text_at(self.units, place)
+        return Violation(
+            self.key, tuple(index), value, reason, count, shape.numel(), label=label, unit=unit
+        )
 
 
 def _with_ndim(x: Tensor, ndim: int) -> Tensor:
@@ -137,6 +147,8 @@ class Violation:
         file: In a dataset, the file or folder, as it was named.
         episode: In a dataset of episodes, the number of the episode.
         row: In a dataset, the row of the file or the step of the episode. `index` starts with it.
+        label: The label of the element, if the spec has labels.
+        unit: Its unit, if the spec has units.
     """
 
     key: Key
@@ -148,10 +160,14 @@ class Violation:
     file: str | None = None
     episode: int | None = None
     row: int | None = None
+    label: str | None = None
+    unit: str | None = None
 
     def __eq__(self, other: object) -> bool:
         # The value is often NaN, which must not keep a report from equalling its copy.
-        return isinstance(other, Violation) and same_value(vars(self), vars(other))
+        return isinstance(other, Violation) and all(
+            same_value(getattr(self, part.name), getattr(other, part.name)) for part in fields(self)
+        )
 
     def __str__(self) -> str:
         place = (dotted(self.key) or "value") + (str(list(self.index)) if self.index else "")
@@ -160,6 +176,10 @@ class Violation:
             return f"{self._origin()}{place} {self.reason}{files}"
         value = show(self.value)
         value = value if len(value) <= 80 else f"{value[:77]}..."
+        if self.label:
+            place += f" ({printable(self.label)})"
+        if self.unit:
+            value += f" {printable(self.unit)}"
         share = f"({self.count} of {self.total} values)"
         return f"{self._origin()}{place} = {value} {self.reason} {share}"
 

@@ -55,7 +55,7 @@ class TensorSpec(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        members = {name: v for base in cls.__mro__[::-1] for name, v in vars(base).items()}
+        members = overrides.members_of(cls)
         fields = {name: v for name, v in members.items() if isinstance(v, Field)}
         common = [name for name in ("shape", "dtype", "device") if name in fields]
         order = [name for name in fields if name not in common] + common

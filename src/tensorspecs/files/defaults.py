@@ -11,6 +11,7 @@ import torch
 from tensorspecs import containers, kinds
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.fields import REQUIRED
+from tensorspecs.core.labels import ElementText, shape_of
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.files.declaration import Kind, child_fields, common_device, fields_of
 from tensorspecs.files.errors import LoadError
@@ -44,6 +45,8 @@ def default_shape(kind: Kind, values: Values, parent_shape: Shape) -> Shape:
         return (sum(values["nvec"]),)
     if issubclass(kind, kinds.Bounded):
         shape = broadcast(_shape_of(values["low"]), _shape_of(values["high"]))
+        if not shape and isinstance(fields_of(kind).get("labels"), ElementText):
+            shape = shape_of(values.get("labels"))
         if shape:
             return shape
     if takes_n(kind):

@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name
 from tensorspecs.core.fields import Child, Field, Static
+from tensorspecs.core.labels import ElementText
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY
 from tensorspecs.core.shapes import as_shape, as_sizes
@@ -49,6 +50,7 @@ def schema_of(kinds: Mapping[str, Any]) -> Schema:
             "numbers": _array("numbers", {"type": "boolean"}, _ref("number")),
             "integers": _array("integers", {"type": "integer"}),
             "flags": _array("flags", {"enum": [False, True, 0, 1]}),
+            "texts": {"anyOf": [{"type": "string"}, _list_of(_ref("texts"))]},
             "dtype": {"enum": list(map(dtype_name, RANGES))},
             "device": {"type": "string", "pattern": "^[a-z_0-9]+(:[0-9]+)?$"},
             **{f"{KIND_KEY}.{name}": _kind_schema(kinds[name]) for name in names},
@@ -100,6 +102,8 @@ def _field_schema(field: Field) -> Schema:
         return _list_of({**entry, "additionalProperties": _or_null(_ref("spec"))})
     if isinstance(field, Child):
         return _list_of(_ref("spec")) if field.form is list else _ref("spec")
+    if isinstance(field, ElementText):
+        return _ref("texts")
     if field.name == "device":
         return _ref("device")
     by_reader: dict[object, Schema] = {

@@ -10,10 +10,11 @@ from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.dtypes import dtype_name
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.labels import ElementText, shape_of
 from tensorspecs.core.params import Compact, Param
 from tensorspecs.core.registry import built_in, follow_dtype
 from tensorspecs.core.shapes import ShapeLike, broadcast
-from tensorspecs.kinds.interval import Interval
+from tensorspecs.kinds.interval import Interval, given_texts
 from tensorspecs.supports.comparisons import extreme_against
 from tensorspecs.supports.range import Range
 
@@ -25,10 +26,12 @@ class Bounded(Interval):
     Args:
         low: A number, or an array that broadcasts to the shape. It may be `-inf`.
         high: Likewise; it may be `inf`.
-        shape: By default that of the bounds.
+        shape: By default that of the bounds and the labels.
         device: Where samples are made.
         dtype: By default torch's default float dtype. For an integer dtype, bounds round inward.
         domain: `"discrete"` makes int64 the default dtype.
+        labels: A name for each element of the last dim, such as the joints of an arm.
+        units: The unit of each element of the last dim, or one for all.
 
     Example:
         >>> Bounded(-1, 1, (3,)).project(torch.tensor([-5.0, 0.5, float("nan")]))
@@ -37,6 +40,8 @@ class Bounded(Interval):
 
     low = Param[Tensor]("lower")
     high = Param[Tensor]("upper")
+    labels = ElementText()
+    units = ElementText()
     _stored_low: Compact
     _stored_high: Compact
 
@@ -48,12 +53,17 @@ class Bounded(Interval):
         device: DeviceLike | None = None,
         dtype: torch.dtype | None = None,
         domain: str | None = None,
+        *,
+        labels: Any = None,
+        units: Any = None,
     ) -> None:
         if shape is None and low is not None and high is not None:
-            shape = broadcast(as_tensor(low).shape, as_tensor(high).shape) or None
+            shape = broadcast(as_tensor(low).shape, as_tensor(high).shape)
+            shape = shape or shape_of(Bounded.labels.read(labels)) or None
         if shape is None:
             raise SpecError("a Bounded needs low, high, and a shape unless the bounds have one")
-        super().__init__(shape, device, self._default_dtype(dtype, domain), low=low, high=high)
+        dtype = self._default_dtype(dtype, domain)
+        super().__init__(shape, device, dtype, low=low, high=high, **given_texts(labels, units))
 
     def _validate(self) -> None:
         low, high = self._stored_low, self._stored_high

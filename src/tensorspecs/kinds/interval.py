@@ -1,20 +1,29 @@
-"""What Bounded and Unbounded share: a range for each element, shown as a ContinuousBox."""
+"""What Bounded and Unbounded share: a range, a label and a unit for each element."""
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
 
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.fields import Field
+from tensorspecs.core.labels import TEXT_FIELDS, ElementText, texts_of
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.report import Fault
+from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape
 from tensorspecs.kinds.spaces import ContinuousBox
 from tensorspecs.supports.counting import check_countable, combinations, power_product
 from tensorspecs.supports.range import Range
+
+
+def given_texts(labels: Any, units: Any) -> dict[str, Any]:
+    """Those of the arguments that were given. A subclass may have other fields of these names."""
+    texts = {"labels": labels, "units": units}
+    return {name: value for name, value in texts.items() if value is not None}
 
 
 class Interval(Leaf):
@@ -24,6 +33,17 @@ class Interval(Leaf):
     high: Any
     #: The domain that decides the default dtype, unless the caller names one.
     _domain: ClassVar[str | None] = None
+
+    _text_fields: ClassVar[tuple[ElementText, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._text_fields = tuple(f for f in cls._fields.values() if isinstance(f, ElementText))
+        for name in TEXT_FIELDS:
+            members = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+            users = [member for member in members if not isinstance(member, ElementText)]
+            if users and users[0] is not members[0]:  # from a mixin that comes after the kind
+                setattr(cls, name, users[0])
 
     @abstractmethod
     def _make_support(self, device: torch.device) -> Range: ...
@@ -36,6 +56,41 @@ class Interval(Leaf):
 
     def _project(self, x: Tensor) -> Tensor:
         return self._built_in_support(x.device).nearest(x)
+
+    def _complete(self) -> None:
+        state = self.__dict__
+        for field in self._text_fields:
+            if state[field.slot] is not None:
+                state[field.slot] = field.fit(state[field.slot], self.shape)
+        super()._complete()
+
+    def _rebatch(self, op: ShapeOp) -> Self:
+        twin = super()._rebatch(op)
+        if op.old:
+            state = twin.__dict__
+            for field in self._text_fields:
+                if state[field.slot] is not None:
+                    state[field.slot] = field.rebatch(state[field.slot], self.shape, op)
+        return twin
+
+    def _assign(self, field: Field, value: Any) -> None:
+        if not isinstance(field, ElementText):
+            super()._assign(field, value)
+        elif field.slot in self.__dict__ and field.is_text(value):
+            super()._assign(field, value)
+            self.__dict__.pop(field.name, None)
+        else:  # not text, or set before the constructor ran: a user's attribute of that name
+            self.__dict__[field.name] = value
+
+    def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
+        findings = super()._inspect(val, mask, strict)
+        labels, units = texts_of(self, "labels"), texts_of(self, "units")
+        if labels is None and units is None:
+            return findings
+        for position, finding in enumerate(findings):
+            if finding.value is val:  # the rows of a nested tensor have theirs already
+                findings[position] = finding._replace(labels=labels, units=units)
+        return findings
 
     def _default_dtype(self, dtype: torch.dtype | None, domain: str | None) -> torch.dtype | None:
         if domain not in (None, "continuous", "discrete"):

@@ -1,16 +1,19 @@
 """A tensor of any values."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.dtypes import RANGES, Number
+from tensorspecs.core.labels import ElementText
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Compact, Param
 from tensorspecs.core.registry import built_in, follow_dtype
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import ShapeLike
-from tensorspecs.kinds.interval import Interval
+from tensorspecs.kinds.interval import Interval, given_texts
 from tensorspecs.supports.range import FullRange, Range
 
 
@@ -47,10 +50,14 @@ class Unbounded(Interval):
         device: Where samples are made.
         dtype: By default torch's default float dtype.
         domain: `"discrete"` makes int64 the default dtype.
+        labels: A name for each element of the last dim, such as the joints of an arm.
+        units: The unit of each element of the last dim, or one for all.
     """
 
     low = _Hint("sample", default=None, compare=False)
     high = _Hint("sample", default=None, compare=False)
+    labels = ElementText()
+    units = ElementText()
 
     def __init__(
         self,
@@ -58,8 +65,12 @@ class Unbounded(Interval):
         device: DeviceLike | None = None,
         dtype: torch.dtype | None = None,
         domain: str | None = None,
+        *,
+        labels: Any = None,
+        units: Any = None,
     ) -> None:
-        super().__init__(shape, device, self._default_dtype(dtype, domain))
+        dtype = self._default_dtype(dtype, domain)
+        super().__init__(shape, device, dtype, **given_texts(labels, units))
 
     def _make_support(self, device: torch.device) -> Range:
         return FullRange(self, device)
