@@ -21,7 +21,9 @@ from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks
+from tensorspecs.audit.sources import columns, find_source
 from tensorspecs.audit.sources import source as sources
+from tensorspecs.audit.sources.disk import OpenFiles
 
 SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(4))
 
@@ -332,3 +334,15 @@ def test_a_path_may_start_with_the_home_folder(monkeypatch, tmp_path):
     paths = ["~/a.pt", Path("~/memmap")]
     assert [found.file for found in ts.check_dataset(paths, SPEC).violations] == [*map(str, paths)]
     assert ts.check_dataset(paths, ts.infer(paths)).ok
+
+
+@pytest.mark.parametrize("shape", [(7, 5, 3), (9000, 4), (40, 3000)])
+@pytest.mark.parametrize("ahead", [100, 2**26])
+def test_fortran_order_is_read_as_numpy_reads_it(shape, ahead, monkeypatch):
+    monkeypatch.setattr(columns, "READ_AHEAD_BYTES", ahead)
+    data = np.random.default_rng(0).random(shape).astype(">f4")
+    np.save("a.npy", np.asfortranarray(data))
+    with OpenFiles() as files:
+        column = find_source("a.npy").open(files)
+        for start, stop in ((0, 3), (3, 7), (len(data) - 2, len(data)), (1, len(data))):
+            np.testing.assert_array_equal(column.read(start, stop), data[start:stop])

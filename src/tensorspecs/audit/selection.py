@@ -1,6 +1,7 @@
 """Finding, among the arrays of a file, the ones that a spec names."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from tensorspecs.kinds.non_tensor import NonTensor, wrap
 from tensorspecs.kinds.text import Text
 
 #: What joins the parts of a nested key in a flat name, as in `agent/pos` and `agent.pos`.
-SEPARATORS = ("/", ".")
+SEPARATOR = re.compile("[/.]")
 
 
 class Unseen(Column):
@@ -53,16 +54,15 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
         return _opened(tree)
 
     entries = entries_of(spec)
-    flat_keys = [name for name in entries if "/" in name or "." in name]
-    members = Group(_members(tree, entries, flat_keys, ""))
+    members = Group(_members(tree, entries, _by_prefix(entries), ""))
     spare = dict.fromkeys(name for name in members if name not in entries)
+    spare_by_prefix = _by_prefix(spare)
     selected = {}
     for name, entry_spec in entries.items():
         if name in members:
             selected[name] = None if entry_spec is None else select(entry_spec, members[name])
             continue
-        prefixes = tuple(name + separator for separator in SEPARATORS)
-        flat_names = [full for full in spare if full.startswith(prefixes)]
+        flat_names = [full for full in spare_by_prefix.get(name, ()) if full in spare]
         if flat_names:
             nested = (
                 (full[len(name) + 1 :], partial(members.__getitem__, full)) for full in flat_names
@@ -73,16 +73,26 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
     return selected | spare
 
 
+def _by_prefix(names: Iterable[str]) -> dict[str, list[str]]:
+    """The flat names under each group: `a.b/c` is listed under `a` and under `a.b`."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        for separator in SEPARATOR.finditer(name):
+            found.setdefault(name[: separator.start()], []).append(name)
+    return found
+
+
 def _members(
-    tree: Mapping[str, Tree], entries: Mapping[str, Any], flat_keys: list[str], prefix: str
+    tree: Mapping[str, Tree],
+    entries: Mapping[str, Any],
+    flat_keys: Mapping[str, list[str]],
+    prefix: str,
 ) -> Iterator[tuple[str, Callable[[], Tree]]]:
     """The members of a tree. A group that the spec names only in flat keys gives its members."""
     for name in tree:
         full = prefix + name
-        prefixes = tuple(full + separator for separator in SEPARATORS)
-        key = next((key for key in flat_keys if key.startswith(prefixes)), None)
-        if key is not None and full not in entries and isinstance(group := tree[name], Mapping):
-            yield from _members(group, entries, flat_keys, key[: len(full) + 1])
+        if full in flat_keys and full not in entries and isinstance(group := tree[name], Mapping):
+            yield from _members(group, entries, flat_keys, flat_keys[full][0][: len(full) + 1])
         else:
             yield full, partial(tree.__getitem__, name)
 

@@ -82,10 +82,10 @@ class Tally:
         if not is_member and not any(found.occurs() for found in findings):
             self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
 
-        judged, structural = set(), set()
+        judged, structural, under = set(), set(), _elements_under(elements)
         for found in findings:
             if found.fault.bad is not None:
-                self._count(found, place, _elements_under(elements, found.key))
+                self._count(found, place, under[found.key])
                 judged.add(found.key)
             elif found.key not in misshapen:
                 self.note(found.violations()[0], place)
@@ -135,11 +135,11 @@ class Tally:
 
     def report(self) -> Report:
         """The violations in the order of their keys, and the unread files in the order given."""
-        violations = []
+        violations, under = [], _elements_under(self.elements)
         for (key, of_values, _), breach in sorted(self.breaches.items()):
             first = breach.examples[0]
             if of_values:
-                total = round(first.density * _elements_under(self.elements, key))
+                total = round(first.density * under[key])
                 violations += [
                     dataclasses.replace(example.violation, count=breach.count, total=total)
                     for example in breach.examples
@@ -172,5 +172,10 @@ def _sizes(value: Any, key: Key = ()) -> Iterator[tuple[Key, int]]:
         yield key, math.prod(getattr(value, "shape", ()))
 
 
-def _elements_under(elements: dict[Key, int], key: Key) -> int:
-    return sum(count for inner, count in elements.items() if inner[: len(key)] == key)
+def _elements_under(elements: dict[Key, int]) -> Counter[Key]:
+    """The number of elements in each array, and in each group of them."""
+    under: Counter[Key] = Counter()
+    for key, count in elements.items():
+        for depth in range(len(key) + 1):
+            under[key[:depth]] += count
+    return under

@@ -17,6 +17,8 @@ from tensorspecs.core.shapes import Shape
 
 #: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
 STRING_BYTES = 4096
+#: The most that is read ahead for one array.
+READ_AHEAD_BYTES = 2**26
 
 
 class DataError(ValueError):
@@ -124,6 +126,29 @@ class Sliced(Column):
         return decoded(self.fetch(slice(start, stop)))
 
 
+class ReadAhead:
+    """Serves short slices from one read of `height` rows, for storage where each read is costly."""
+
+    def __init__(self, column: Column, height: int) -> None:
+        self._length = column.shape[0]
+        self._height = min(height, READ_AHEAD_BYTES // max(column.row_bytes, 1))
+        self._start = 0
+        self._rows: Any = ()
+
+    def slice(self, fetch: Callable[[slice], Any], start: int, stop: int) -> Any:
+        """Some rows of the NumPy array that `fetch` reads."""
+        if stop - start >= min(self._height, self._length):
+            return fetch(slice(start, stop))
+        if not self._start <= start < self._start + len(self._rows):
+            self._start = start - start % self._height
+            self._rows = ()  # free the old rows first
+            self._rows = fetch(slice(self._start, min(self._start + self._height, self._length)))
+        head = self._rows[start - self._start : stop - self._start].copy()
+        if start + len(head) == stop:
+            return head
+        return np.concatenate([head, self.slice(fetch, start + len(head), stop)])
+
+
 @dataclass
 class Raw(Column):
     """Elements that lie side by side in a stream. Reading them maps nothing into memory."""
@@ -134,24 +159,19 @@ class Raw(Column):
     dtype: np.dtype[Any] | torch.dtype
     shape: Shape
     itemsize: int
-    fortran: bool = False
 
     def read(self, start: int, stop: int) -> Any:
         shape, stored_size = self.shape_of_rows(start, stop), self.dtype.itemsize
-        row_elements = math.prod(shape[1:])
         data = np.empty(math.prod(shape) * stored_size, np.uint8)
         with self.open_stream() as stream:
-            if self.fortran and data.size:  # each element of a row has a separate run
-                for i, run in enumerate(data.reshape(row_elements, -1)):
-                    _fill(run, stream, self.offset + (i * self.shape[0] + start) * stored_size)
-            else:
-                _fill(data, stream, self.offset + start * row_elements * stored_size)
+            fill(data, stream, self.offset + start * math.prod(shape[1:]) * stored_size)
         if isinstance(self.dtype, torch.dtype):
             return torch.from_numpy(data).view(self.dtype).view(shape)
-        return decoded(data.view(self.dtype).reshape(shape, order="F" if self.fortran else "C"))
+        return decoded(data.view(self.dtype).reshape(shape))
 
 
-def _fill(buffer: np.ndarray[Any, Any], stream: Any, offset: int) -> None:
+def fill(buffer: np.ndarray[Any, Any], stream: Any, offset: int) -> None:
+    """Read bytes from an offset of the stream into the entire buffer."""
     if stream.tell() != offset:
         stream.seek(offset)
     if stream.readinto(buffer.data) != buffer.size:

@@ -5,14 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
     DataError,
     Group,
     Objects,
+    ReadAhead,
     Tree,
     decoded,
     is_supported,
@@ -24,8 +23,6 @@ from tensorspecs.audit.sources.source import ArraySource
 from tensorspecs.core.optional import require
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-#: The most that is read ahead for one array, so that a compressed chunk is unpacked only once.
-READ_AHEAD_BYTES = 2**26
 
 
 class Hdf5File(ArraySource):
@@ -73,11 +70,7 @@ class Dataset(Column):
         self.itemsize = itemsize_of(dataset.dtype.base)
         self._dataset, self._files = dataset, files
         self._sources = open_sources(dataset, files)
-        self._height = 0
-        if dataset.chunks is not None:
-            self._height = min(dataset.chunks[0], READ_AHEAD_BYTES // max(self.row_bytes, 1))
-        self._start = 0
-        self._rows: Any = ()
+        self._ahead = ReadAhead(self, dataset.chunks[0]) if dataset.chunks else None
 
     def verify(self) -> None:
         for dataset in (self._dataset, *self._sources):
@@ -87,18 +80,8 @@ class Dataset(Column):
         try:
             if not self.shape:
                 return decoded(self._dataset[()])
-            return decoded(self._slice(start, stop))
+            if self._ahead is None:
+                return decoded(self._dataset[start:stop])
+            return decoded(self._ahead.slice(self._dataset.__getitem__, start, stop))
         except OSError as error:
             raise DataError(f"is damaged, fails its checksum or needs a plugin: {error}") from None
-
-    def _slice(self, start: int, stop: int) -> Any:
-        if stop - start >= min(self._height, self.shape[0]):
-            return self._dataset[start:stop]
-        if not self._start <= start < self._start + len(self._rows):
-            self._start = start - start % self._height
-            self._rows = ()  # free the old rows first
-            self._rows = self._dataset[self._start : self._start + self._height]
-        head = self._rows[start - self._start : stop - self._start].copy()
-        if start + len(head) == stop:
-            return head
-        return np.concatenate([head, self._slice(start + len(head), stop)])

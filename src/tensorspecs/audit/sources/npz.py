@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Self
 from zipfile import ZipFile, ZipInfo
 
-from tensorspecs.audit.sources.columns import Column, Group, Raw, Tree
+from tensorspecs.audit.sources.columns import Column, Group, Tree
 from tensorspecs.audit.sources.disk import OpenFiles, open_zip, zip_names
-from tensorspecs.audit.sources.npy import array_in
+from tensorspecs.audit.sources.npy import Fortran, array_in
 from tensorspecs.audit.sources.source import ArraySource
 
 
@@ -40,6 +40,6 @@ def _column(archive: ZipFile, member: ZipInfo, files: OpenFiles) -> Column:
         return path
 
     column = array_in(files.enter_context(archive.open(member)), member.file_size)
-    if isinstance(column, Raw) and column.fortran:  # its rows cannot be read front to back
+    if isinstance(column, Fortran):  # its rows cannot be read front to back
         column.open_stream = lambda: unpacked().open("rb")
     return column
