@@ -138,3 +138,9 @@ def test_categories_are_discrete_in_any_dtype():
     assert {kind(2, dtype=torch.float32).domain for kind in (ts.OneHot, ts.Categorical)} == {
         "discrete"
     }
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_mask_of_no_categories_allows_nothing(shape):
+    with pytest.raises(ts.SpecError, match="allows nothing"):
+        ts.OneHot(0, mask=torch.zeros(0, dtype=torch.bool)).rand(shape)

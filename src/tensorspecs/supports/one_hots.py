@@ -45,7 +45,9 @@ class OneHots(Categories):
         return indices.unsqueeze(-1) if groups is None else indices + groups.offsets
 
     def _ones_at(self, columns: Tensor) -> Tensor:
-        if columns.ndim == 1 and is_readable(columns):  # one value is quicker to write in NumPy
+        if not self.shape[-1]:
+            x = columns.new_zeros((*columns.shape[:-1], 0))
+        elif columns.ndim == 1 and is_readable(columns):  # one value is quicker to write in NumPy
             flags = np.zeros(self.shape[-1], bool)
             flags.put(columns.tolist(), True)
             x = torch.from_numpy(flags)
