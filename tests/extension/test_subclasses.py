@@ -1,5 +1,6 @@
 """What a subclass of a built-in kind overrides is used, or refused by name, but never bypassed."""
 
+import copy
 import math
 
 import pytest
@@ -171,3 +172,68 @@ def test_containers_call_the_public_overrides_of_their_children():
     assert not ts.diff(ts.Composite(pair.entries), pair).compatible
     with pytest.raises(ts.SpecError, match="pair: this Sorted has rules of its own"):
         ts.distribution(spec, torch.zeros(6))
+
+
+class NoOnesByFaults:
+    def _faults(self, x):
+        return [*super()._faults(x), ts.Fault(x == 1, "is one")]
+
+
+class NoOnesByIsIn:
+    def is_in(self, val):
+        return super().is_in(val) and not (val == 1).any()
+
+
+@pytest.mark.parametrize("rule", [NoOnesByFaults, NoOnesByIsIn])
+def test_a_new_rule_counts_in_enumerate_and_cardinality(rule):
+    class Move(rule, ts.Categorical):
+        pass
+
+    class Level(rule, ts.Bounded):
+        pass
+
+    move, level = Move(4, mask=[1, 1, 0, 1]), Level(0, 3, (), dtype=torch.uint16)
+    assert move.enumerate().tolist() == level.enumerate().tolist() == [0, 2, 3]
+    assert move.enumerate(use_mask=True).tolist() == [0, 3]
+    assert ts.Composite(move=move, level=level).cardinality() == 9
+    assert Level(0, 3, ()).cardinality() == math.inf
+
+
+def test_a_hook_that_is_added_after_the_class_statement_counts():
+    class Late(ts.Bounded):
+        pass
+
+    Late._faults = lambda self, x: [ts.Fault(x == 0, "is zero")]  # as a class decorator does
+    assert not Late(-1, 1, (1,)).is_in(torch.zeros(1))
+
+
+def test_a_class_that_cloudpickle_stored_under_an_earlier_release_is_read_again():
+    class Stored(ts.Bounded):
+        pass
+
+    # Cloudpickle puts back all of a class's attributes, such as copies of the inherited fields.
+    Stored._fields = copy.deepcopy(ts.Bounded._fields)
+    Stored._fields["low"].slot = "_low"
+    assert Stored(-1, 1, (1,)).project(torch.tensor([-5.0])) == -1
+
+
+def test_a_public_method_reads_an_edited_param():
+    class Highest(ts.Bounded):
+        def rand(self, shape=None):
+            return self._param("high", self.device).expand(self.shape)
+
+    spec = Highest(0, 1, (2,))
+    assert spec.rand().tolist() == [1, 1]
+    spec.high = 2
+    assert spec.rand().tolist() == [2, 2]
+    spec.high[0] = 3
+    assert spec.rand().tolist() == [3, 2]
+
+
+def test_a_subclass_may_use_ordinary_private_names():
+    class Named(ts.Categorical):
+        def __init__(self, names):
+            super().__init__(len(names))
+            self._categories, self._count = names, 0
+
+    assert Named(["left", "right"]).enumerate().tolist() == [0, 1]

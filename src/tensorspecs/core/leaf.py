@@ -20,6 +20,7 @@ from tensorspecs.core.edits import Edits
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.hooks import Hooks
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.report import Fault, Finding
@@ -56,11 +57,13 @@ class Leaf(TensorSpec):
     _edits: Edits | None
     _cache: Cache
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
+    @classmethod
+    def _read_class_body(cls) -> None:
+        super()._read_class_body()
         cls._params = tuple(field for field in cls._fields.values() if isinstance(field, Param))
         cls._takes_masks = any(param.name == param.role == "mask" for param in cls._params)
-        cls._uses_hooks = bool(cls._overrides) or cls._make_support is Leaf._make_support
+        has_support = sum("_make_support" in vars(base) for base in cls.__mro__) > 1  # Leaf has one
+        cls._uses_hooks = bool(cls._overrides) or not has_support
 
     def __init__(
         self,
@@ -129,6 +132,8 @@ class Leaf(TensorSpec):
         An optional one may be `None`. The mask has that of the present call applied, so it may
         have further leading dims.
         """
+        if self._edits is not None and (leaf := self._up_to_date()) is not self:
+            return leaf._param(name, device)
         param: Any = self._fields[name]
         value = getattr(self, param.slot)
         if value is None or (isinstance(value, Tensor) and value.device == device):
@@ -455,6 +460,15 @@ class Leaf(TensorSpec):
         if ignore_device or (x.is_cpu and self.device == HOST):
             return x
         return x.to(self.device)
+
+    def _members_among(self, values: Tensor) -> Tensor:
+        """Those of a built-in kind's values that the rules of a subclass accept, masks aside."""
+        if not has_new_rules(self):
+            return values
+        leaf = self._up_to_date()
+        if leaf._takes_masks and leaf._param("mask", HOST) is not None:
+            leaf = leaf._with_mask(None)
+        return widen(values)[leaf.valid(values)].to(values.dtype)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core import overrides, pickling, printing
 from tensorspecs.core.arrays import as_tensor
@@ -55,8 +56,15 @@ class TensorSpec(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._read_class_body()
+
+    @classmethod
+    def _read_class_body(cls) -> None:
+        """Note the fields that the class declares, and what it overrides."""
         members = overrides.members_of(cls)
         fields = {name: v for name, v in members.items() if isinstance(v, Field)}
+        for name, field in fields.items():
+            field.__set_name__(cls, name)
         common = [name for name in ("shape", "dtype", "device") if name in fields]
         order = [name for name in fields if name not in common] + common
         cls._fields = {name: fields[name] for name in order}
@@ -91,6 +99,8 @@ class TensorSpec(ABC):
 
     def _declare(self, values: Mapping[str, Any]) -> None:
         """Fill a new spec from values by field name, trusting none of them."""
+        if not (overrides.is_ours(type(self)) or is_dynamo_compiling()):
+            self._read_class_body()  # decorators and cloudpickle fill a class after it is made
         fields = self._fields
         for name in values:
             if name not in fields:

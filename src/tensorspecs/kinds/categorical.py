@@ -30,9 +30,9 @@ class _Count(Static[int]):
     def __get__(self, spec: Any, owner: type) -> int:  # type: ignore[override]
         if spec is None:
             return self  # type: ignore[return-value]
-        if spec._count < 0:
+        if spec._effective_n < 0:
             raise SpecError("this Categorical has n=-1; call set_provisional_n(n) or pass a mask")
-        return int(spec._count)
+        return int(spec._effective_n)
 
 
 @built_in
@@ -73,23 +73,23 @@ class Categorical(Discrete):
     def _validate(self) -> None:
         if self._stored_n < -1 or (self.provisional_n or 0) < 0:
             raise SpecError("n is a number of categories, or -1 while that is not known")
-        count = self._count
+        count = self._effective_n
         if count < 0 and self._stored_mask is not None:
             count = self._stored_mask.shape[-1]
         check_capacity(kind_of(self), self.start, self.start + count - 1, self.dtype)
 
     @property
-    def _count(self) -> int:
+    def _effective_n(self) -> int:
         """The number of categories, or -1 if it is not known."""
         if self._stored_n < 0 and self.provisional_n is not None:
             return self.provisional_n
         return self._stored_n
 
     def _make_support(self, device: torch.device) -> Numbers:
-        return Numbers(self, device, self._count, self.start)
+        return Numbers(self, device, self._effective_n, self.start)
 
     def _mask_tail(self) -> Shape:
-        return (self._count,)
+        return (self._effective_n,)
 
     def set_provisional_n(self, n: int | None) -> None:
         """Give a spec with `n=-1` its number of categories for now."""
@@ -118,7 +118,7 @@ class Categorical(Discrete):
         """The categories as bool one-hots along a new last dim."""
         if safe:
             self.assert_is_in(val)
-        return self.to_one_hot_spec()._categories(val.device).encode(val)  # type: ignore[no-any-return]
+        return self.to_one_hot_spec()._unmasked_support(val.device).encode(val)  # type: ignore[no-any-return]
 
     def to_one_hot_spec(self) -> "OneHot":
         """The OneHot of the same categories, mask and start."""

@@ -12,6 +12,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import as_mask
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape
@@ -33,7 +34,7 @@ class Discrete(Leaf):
     def _mask_tail(self) -> Shape:
         """The mask's dims behind the batch dims. The last is the number of categories in all."""
 
-    def _categories(self, device: torch.device) -> Any:
+    def _unmasked_support(self, device: torch.device) -> Any:
         """The support without the mask."""
         support = self._up_to_date()._built_in_support(device)
         return support.categories if isinstance(support, Masked) else support
@@ -44,7 +45,7 @@ class Discrete(Leaf):
         return self._built_in_support(self.device).draw(size, generator, fallback=0)
 
     def _faults(self, x: Tensor) -> list[Fault]:
-        return self._categories(x.device).faults(x)  # type: ignore[no-any-return]
+        return self._unmasked_support(x.device).faults(x)  # type: ignore[no-any-return]
 
     def _project(self, x: Tensor) -> Tensor:
         return self._built_in_support(x.device).nearest(x, fallback=0)
@@ -77,16 +78,19 @@ class Discrete(Leaf):
     def index(self, index: Tensor, tensor_to_index: Tensor) -> Tensor:
         if not isinstance(index, Tensor):
             raise SpecError(f"the index must be a sample, got a {type(index).__name__}")
-        columns = self._categories(index.device).columns(index)
+        columns = self._unmasked_support(index.device).columns(index)
         ndim = max(tensor_to_index.ndim, columns.ndim)
         table, columns = (x[(None,) * (ndim - x.ndim)] for x in (tensor_to_index, columns))
         return table.take_along_dim(columns, -1)
 
     def cardinality(self) -> int:
-        return power_product(self._categories(HOST).independent_sizes().flatten().tolist())
+        if has_new_rules(self):
+            return len(Discrete.enumerate(self))
+        return power_product(self._unmasked_support(HOST).independent_sizes().flatten().tolist())
 
     def enumerate(self, use_mask: bool = False) -> Tensor:
-        support, categories = self._up_to_date()._built_in_support(HOST), self._categories(HOST)
+        support = self._up_to_date()._built_in_support(HOST)
+        categories = self._unmasked_support(HOST)
         ranks = support.ranks if use_mask and isinstance(support, Masked) else None
         sizes = categories.independent_sizes()
         counts = sizes.flatten().tolist() if ranks is None else _common(ranks.count, sizes)
@@ -97,7 +101,7 @@ class Discrete(Leaf):
         indices = indices.expand(total, *shape)
         if ranks is not None:
             indices = ranks.nth(indices)
-        return categories.values(indices.contiguous()).to(self.device)  # type: ignore[no-any-return]
+        return self._members_among(categories.values(indices.contiguous()).to(self.device))
 
 
 def _common(allowed: Tensor, sizes: Tensor) -> list[int]:

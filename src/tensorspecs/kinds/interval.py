@@ -12,6 +12,7 @@ from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field
 from tensorspecs.core.labels import TEXT_FIELDS, ElementText, texts_of
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape
@@ -112,6 +113,11 @@ class Interval(Leaf):
         self.low, self.high = box._on_host()
 
     def cardinality(self) -> int | float:
+        if has_new_rules(self) and not self.dtype.is_floating_point:
+            return len(Interval.enumerate(self))
+        return self._count_within_bounds()
+
+    def _count_within_bounds(self) -> int | float:
         if self.dtype.is_floating_point:
             return math.inf
         if -1 in self.shape:
@@ -123,8 +129,8 @@ class Interval(Leaf):
         return power_product(counts, math.prod(self.shape) // max(len(counts), 1))
 
     def enumerate(self, use_mask: bool = False) -> Tensor:
-        count = self._check_enumerable(self.cardinality())
+        count = self._check_enumerable(self._count_within_bounds())
         bounds = self._up_to_date()._host_bounds()
         low, high = (bound.long().expand(self.shape).flatten() for bound in bounds)
         values = combinations((high - low + 1).tolist(), HOST) + low
-        return values.reshape(count, *self.shape).to(self.device, self.dtype)
+        return self._members_among(values.reshape(count, *self.shape).to(self.device, self.dtype))

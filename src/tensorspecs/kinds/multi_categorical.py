@@ -122,20 +122,20 @@ class MultiCategorical(Discrete):
         """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""
         if safe:
             self.assert_is_in(val)
-        categories = self._categories(val.device)
+        categories = self._unmasked_support(val.device)
         if not categories.has_common_groups:
             dim = val.ndim - self.ndim
             rows = zip(self.unbind(0), val.unbind(dim), strict=True)
             return join([row.to_one_hot(part) for row, part in rows], dim)
         indices = as_int64(val) - categories.first
         one_hots = MultiOneHot(categories.independent_sizes(), device=val.device)
-        return one_hots._categories(val.device).encode(
+        return one_hots._unmasked_support(val.device).encode(
             indices if self._event_dims else indices[..., None]
         )
 
     def to_one_hot_spec(self) -> Any:
         """The MultiOneHot of the same groups, mask and start; a stack if the rows differ."""
-        spec, categories = self._up_to_date(), self._categories(HOST)
+        spec, categories = self._up_to_date(), self._unmasked_support(HOST)
         start = spec._param("start", HOST)
         if not categories.has_common_groups or start.ndim > spec._event_dims:
             return torch.stack([row.to_one_hot_spec() for row in spec.unbind(0)])

@@ -9,7 +9,7 @@ from tensorspecs.core.fields import Static
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sizes, ending_in
-from tensorspecs.kinds import one_hot_register as register
+from tensorspecs.kinds import register
 from tensorspecs.kinds.one_hot import OneHot
 from tensorspecs.kinds.spaces import BoxList
 from tensorspecs.supports.one_hots import OneHots

@@ -13,7 +13,7 @@ from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, ending_in, ends_with
-from tensorspecs.kinds import one_hot_register as register
+from tensorspecs.kinds import register
 from tensorspecs.kinds.categorical import Categorical
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.supports.categories import check_capacity
@@ -98,7 +98,7 @@ class OneHot(Discrete):
             sizes, starts = spec._group_sizes(), spec._starts()
             val, registered = register.encode(val, spec.registered, sizes, starts)
         x = as_tensor(val)
-        one_hots = spec._categories(x.device)
+        one_hots = spec._unmasked_support(x.device)
         shape = one_hots.index_shape(spec.shape)
         is_batch = ends_with(x.shape, shape) and x.numel() != abs(math.prod(shape))
         if is_batch and not (batch_dims or one_hots.side_by_side):
@@ -117,7 +117,7 @@ class OneHot(Discrete):
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         val = super().to_categorical(val, safe)
-        return self._categories(val.device).decode(val)  # type: ignore[no-any-return]
+        return self._unmasked_support(val.device).decode(val)  # type: ignore[no-any-return]
 
     def to_categorical_spec(self) -> "Categorical | MultiCategorical":
         """The Categorical of the same categories, mask and start."""
