@@ -42,7 +42,7 @@ def as_tensor(data: Any) -> Tensor:
                 raise SpecError(f"{given} would be rounded among floats; give only whole numbers")
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         if array.size and array.max() >= 2**63:
-            raise SpecError(f"{array.max()} is beyond int64, the widest whole dtype")
+            raise SpecError(f"{array.max()} is beyond int64, the widest integer dtype")
         array = array.astype(np.int64)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise SpecError(f"expected real numbers of at most 64 bits, got {data!r:.60}")

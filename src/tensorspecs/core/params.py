@@ -169,7 +169,7 @@ class Param(Field, Generic[T]):
         if self.side is not None:
             return cast_number(value, dtype, self.side)
         if not (-(2**63) <= value < 2**63 and value == int(value)):
-            raise SpecError(f"{self.name} must be whole and within int64, got {value}")
+            raise SpecError(f"{self.name} must be an integer within int64, got {value}")
         return int(value)
 
     def _fit_mask(self, spec: "Leaf", mask: Tensor) -> Tensor:

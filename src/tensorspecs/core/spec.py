@@ -319,7 +319,7 @@ class TensorSpec(ABC):
         if op.old and len(op.old) > len(twin.shape) - twin._event_dims:
             raise DimError(
                 f"this would change the last dim of a {kind_of(self)} of shape "
-                f"{tuple(self.shape)}, which holds one whole value; use the dims before it"
+                f"{tuple(self.shape)}, which holds a single value; use the dims before it"
             )
         if "shape" in state:
             state["shape"] = op.shape(state["shape"])
