@@ -41,7 +41,20 @@ class Field:
         return self.default is not REQUIRED and self.same(value, self.default)
 
 
-class Static(Field, Generic[T]):
+class _Attribute(Field, Generic[T]):
+    """A field that type checkers see as an attribute of type `T`."""
+
+    if TYPE_CHECKING:  # at run time the instance's own attribute is found first
+
+        @overload
+        def __get__(self, spec: None, owner: type) -> Self: ...
+        @overload
+        def __get__(self, spec: object, owner: type) -> T: ...
+        def __get__(self, spec: object, owner: type) -> Any: ...
+        def __set__(self, spec: object, value: Any) -> None: ...
+
+
+class Static(_Attribute[T]):
     """A plain value, such as a count or a flag, that moves and shape operations leave alone.
 
     Args:
@@ -68,20 +81,11 @@ class Static(Field, Generic[T]):
                 raise TypeError(f"{self.name} must be {self.reader.__name__}, got {value!r:.60}")
         return self.reader(value)
 
-    if TYPE_CHECKING:  # at run time the instance's own attribute is found first
-
-        @overload
-        def __get__(self, spec: None, owner: type) -> Self: ...
-        @overload
-        def __get__(self, spec: object, owner: type) -> T: ...
-        def __get__(self, spec: object, owner: type) -> Any: ...
-        def __set__(self, spec: object, value: Any) -> None: ...
-
 
 _PLAIN: dict[object, Any] = {int: int, float: (int, float), bool: bool, str: str}
 
 
-class Child(Field, Generic[T]):
+class Child(_Attribute[T]):
     """Other specs: one, a list of them, or a dict of them by name. A missing one is `None`.
 
     Args:
@@ -131,15 +135,6 @@ class Child(Field, Generic[T]):
         if self.form is dict:
             return value.values()
         return value if self.form is list else [value]
-
-    if TYPE_CHECKING:
-
-        @overload
-        def __get__(self, spec: None, owner: type) -> Self: ...
-        @overload
-        def __get__(self, spec: object, owner: type) -> T: ...
-        def __get__(self, spec: object, owner: type) -> Any: ...
-        def __set__(self, spec: object, value: Any) -> None: ...
 
 
 def same_value(a: Any, b: Any) -> bool:

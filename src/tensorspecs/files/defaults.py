@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from tensorspecs import containers, kinds
+from tensorspecs.containers.tree import common_device
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.fields import REQUIRED
 from tensorspecs.core.labels import ElementText, shape_of
 from tensorspecs.core.shapes import Shape, broadcast
-from tensorspecs.files.declaration import Kind, child_fields, common_device, fields_of
+from tensorspecs.files.declaration import Kind, child_fields
 from tensorspecs.files.errors import LoadError
 
 Values = Mapping[str, Any]
@@ -45,7 +46,7 @@ def default_shape(kind: Kind, values: Values, parent_shape: Shape) -> Shape:
         return (sum(values["nvec"]),)
     if issubclass(kind, kinds.Bounded):
         shape = broadcast(_shape_of(values["low"]), _shape_of(values["high"]))
-        if not shape and isinstance(fields_of(kind).get("labels"), ElementText):
+        if not shape and isinstance(kind._fields.get("labels"), ElementText):
             shape = shape_of(values.get("labels"))
         if shape:
             return shape
@@ -64,14 +65,14 @@ def default_device(
         return parent_device
     children = [child for f in child_fields(kind) for child in f.specs(values.get(f.name))]
     device = common_device(children)
-    if device is None and fields_of(kind)["device"].default is REQUIRED:
+    if device is None and kind._fields["device"].default is REQUIRED:
         return HOST
     return device
 
 
 def shape_dependent_defaults(kind: Kind, values: Values) -> dict[str, Any]:
     """The defaults that follow from the shape, and so override those that the fields declare."""
-    fields = fields_of(kind)
+    fields = kind._fields
     if "scalar" in fields and issubclass(kind, (kinds.Binary, kinds.MultiCategorical)):
         return {"scalar": not values["shape"]}
     if "feature_dims" in fields and issubclass(kind, kinds.NonTensor):

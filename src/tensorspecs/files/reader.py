@@ -15,7 +15,7 @@ from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY, find_kind
 from tensorspecs.core.shapes import Shape, as_shape, as_sizes
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import defaults
-from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields, fields_of, from_state
+from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields
 from tensorspecs.files.errors import LoadError, brief, located, unknown
 from tensorspecs.files.limits import MAX_LEVELS, VERSION
 from tensorspecs.files.numbers import read_array, read_integer, read_number, read_sizes
@@ -40,7 +40,7 @@ def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARE
     if parent.depth >= MAX_LEVELS:
         raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
     kind = _read_kind(data)
-    fields = fields_of(kind)
+    fields = kind._fields
     values = _read_fields(kind, data, device)
     for field in child_fields(kind):
         if field.name in data:
@@ -52,7 +52,7 @@ def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARE
             values["shape"] = defaults.default_shape(kind, values, parent.shape)
         if "device" in fields and "device" not in values:
             values["device"] = defaults.default_device(kind, values, parent.device)
-        return from_state(kind, defaults.shape_dependent_defaults(kind, values) | values)
+        return kind._from_state(defaults.shape_dependent_defaults(kind, values) | values)
     except Exception as error:  # a user's kind may refuse its state in any way
         raise located(error) from error
 
@@ -86,7 +86,7 @@ def _read_kind(data: Any) -> Kind:
 @cache
 def keys_of(kind: Kind) -> tuple[list[str], list[str]]:
     """The keys that a stored spec of a kind may have, and those that it must have."""
-    fields = fields_of(kind)
+    fields = kind._fields
     required = [n for n in fields if fields[n].default is REQUIRED and n not in COMMON_FIELDS]
     if defaults.takes_n(kind):
         return [*fields, "n"], required
@@ -109,7 +109,7 @@ def _check_version(stored: object) -> None:
 
 def _read_fields(kind: Kind, data: dict[str, Any], device: torch.device | None) -> dict[str, Any]:
     """The value of every field in the data, except the children."""
-    fields = fields_of(kind)
+    fields = kind._fields
     values: dict[str, Any] = {}
     name = "dtype"  # it comes first, as bounds are read in it
     try:

@@ -9,7 +9,7 @@ from tensorspecs.core.labels import ElementText
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY
 from tensorspecs.core.shapes import as_shape, as_sizes
-from tensorspecs.files.declaration import Kind, fields_of
+from tensorspecs.files.declaration import Kind
 from tensorspecs.files.limits import VERSION
 from tensorspecs.files.numbers import EMPTY
 from tensorspecs.files.reader import keys_of
@@ -80,7 +80,7 @@ def _kind_schema(kind: Kind) -> Schema:
     allowed, required = keys_of(kind)
     fields: dict[str, Schema] = {}
     for name in allowed:
-        field = fields_of(kind).get(name)
+        field = kind._fields.get(name)
         if field is None:  # `n`, which stands for the last dim
             fields[name] = {"type": "integer"}
         elif field.default is None:

@@ -27,10 +27,11 @@ def write_spec(spec: TensorSpec, key: Key = ()) -> dict[str, Any]:
     name = None
     try:
         _check_storable(spec, depth=len(key))
-        state = declaration.validated_state(spec)
+        state = spec._state()
+        spec._validate()  # a child may have been edited since it was added
         data: dict[str, Any] = {KIND_KEY: NAMES[base_kind(kind)]}
         defaults = shape_dependent_defaults(kind, state)
-        for name, field in declaration.fields_of(kind).items():
+        for name, field in kind._fields.items():
             if isinstance(field, Child):
                 continue
             if name in ("shape", "device") or not _is_default(field, state[name], defaults):
@@ -50,7 +51,7 @@ def _check_storable(spec: TensorSpec, depth: int) -> None:
     if base_kind(type(spec)) not in NAMES:
         kind = type(spec).__name__
         raise SpecError(f"{kind} is not registered; call tensorspecs.register_kind({kind})")
-    undeclared = declaration.undeclared_attributes(spec)
+    undeclared = list(spec._extras())
     if undeclared:
         raise SpecError(
             f"its attribute {undeclared[0]!r} is no declared field; delete it, declare it with "

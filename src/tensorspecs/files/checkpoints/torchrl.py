@@ -16,7 +16,6 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.shapes import as_int
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints.stand_ins import StandIn, stand_in
-from tensorspecs.files.declaration import fields_of, from_state, state_of
 from tensorspecs.files.errors import LoadError, brief, located
 from tensorspecs.files.limits import MAX_BYTES, MAX_LEVELS
 
@@ -110,8 +109,8 @@ class Converter:
         if kind in (containers.Stacked, containers.StackedComposite):
             stacked = enumerate(_get(stored, "_specs", list))
             members = [self._child(position, member, depth) for position, member in stacked]
-            return from_state(kind, {"members": members, "dim": _get(stored, "dim", int)})
-        return from_state(kind, self._leaf(kind, stored))
+            return kind._from_state({"members": members, "dim": _get(stored, "dim", int)})
+        return kind._from_state(self._leaf(kind, stored))
 
     def _child(self, key: object, stored: Any, depth: int) -> Any:
         try:
@@ -134,7 +133,7 @@ class Converter:
             names=state.get("_td_dim_names"),
         )
         if state.get("_is_locked") is True or state.get("_locked") is True:
-            return from_state(containers.Composite, state_of(spec) | {"locked": True})
+            return containers.Composite._from_state(spec._state() | {"locked": True})
         return spec
 
     def _leaf(self, kind: type[TensorSpec], stored: StandIn) -> dict[str, Any]:
@@ -142,12 +141,12 @@ class Converter:
         values = {
             ours: state[theirs]
             for ours, theirs in _ATTRIBUTES.items()
-            if ours in fields_of(kind) and state.get(theirs) is not None
+            if ours in kind._fields and state.get(theirs) is not None
         }
         values["device"] = self._device_of(stored)
         if "mask" in values:
             values["mask"] = self._tensor(_get(stored, "mask", Tensor), full_last_dim=True)
-        if "scalar" in fields_of(kind):
+        if "scalar" in kind._fields:
             values["scalar"] = not shape
         if kind is kinds.Bounded:
             for end in ("low", "high"):
