@@ -73,6 +73,7 @@ __all__ = [
     "param_dim",
     "register_gymnasium",
     "register_kind",
+    "reorder",
     "save",
     "to_dict",
     "to_dm_env",
@@ -148,6 +149,7 @@ if TYPE_CHECKING:
         from_features,
         from_unit,
         param_dim,
+        reorder,
         to_features,
         to_unit,
     )
@@ -214,6 +216,7 @@ else:
         "param_dim": "policy",
         "register_gymnasium": "interop.gymnasium",
         "register_kind": "files",
+        "reorder": "policy",
         "save": "files",
         "to_dict": "files",
         "to_dm_env": "interop.dm_env",

@@ -372,3 +372,15 @@ def test_ctrl_c_ends_the_workers_without_a_traceback(run):
         os.killpg(command.pid, signal.SIGINT)
         # The workers share the pipe, which therefore ends only when they have.
         assert (command.communicate(timeout=60)[1], command.returncode) == ("", 130)
+
+
+def test_diff_for_a_policy_passes_only_what_keeps_the_meaning_of_weights(run):
+    arm = ts.Bounded(0, 3.14, labels=["[red]pan", "lift"], units="rad")
+    for name, spec in {"arm": arm, "half": arm.half(), "reversed": arm[::-1]}.items():
+        ts.save(spec, f"{name}.json")
+    assert "labels=('[red]pan', 'lift'), units='rad'" in run("show arm.json")[1]
+    assert run("diff arm.json half.json")[0] == 1
+    assert run("diff arm.json half.json --for-policy")[0] == 0
+    code, out, _ = run("diff arm.json reversed.json --for-policy")
+    assert code == 1
+    assert "labels ('[red]pan', 'lift') -> ('lift', '[red]pan') (breaking)" in out

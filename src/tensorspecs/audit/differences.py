@@ -1,14 +1,16 @@
-"""How two specs differ, and whether data for the first still suits the second."""
+"""How two specs differ, and whether data or weights for the first still suit the second."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tensorspecs.audit.containment import field_fits, kind_fits
+from tensorspecs.audit.policy_fit import dtype_keeps_meaning, field_keeps_meaning
 from tensorspecs.containers import Choice, Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
@@ -17,8 +19,9 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.fields import Child
+from tensorspecs.core.labels import TEXT_FIELDS, ElementText, Texts, as_text_array, texts_of
 from tensorspecs.core.overrides import VERDICTS, has_overridden
-from tensorspecs.core.printing import kind_of, show
+from tensorspecs.core.printing import MOST_VALUES, kind_of, show
 from tensorspecs.core.registry import base_kind
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -32,10 +35,11 @@ class Difference:
         key: The nested key of the entry, empty for the specs themselves. A member of a lazy stack
             is named by its position.
         what: `"kind"`, `"added"`, `"missing"`, `"key order"`, or the name of a field, such as
-            `"shape"`, `"dtype"`, `"device"`, `"low"`, `"high"`, `"n"` or `"mask"`.
+            `"shape"`, `"dtype"`, `"device"`, `"low"`, `"high"`, `"n"`, `"mask"` or `"labels"`.
         a: The first spec's side of it as text, or `None` for an added key.
         b: The second spec's side of it as text, or `None` for a missing key.
-        compatible: Whether this change is sure to leave data for the first spec valid.
+        compatible: Whether this change is sure to leave data for the first spec valid, or with
+            `for_policy`, to leave the meaning of trained weights as it was.
         index: For parameters too large to print, the first element at which they differ. `a` and
             `b` are then the values there.
     """
@@ -62,7 +66,7 @@ class Diff:
 
     @property
     def compatible(self) -> bool:
-        """Whether all data that is valid for the first spec is sure to be valid for the second."""
+        """Whether data for the first spec, or with `for_policy` weights, suit the second."""
         return all(difference.compatible for difference in self.differences)
 
     def __iter__(self) -> Iterator[Difference]:
@@ -75,21 +79,40 @@ class Diff:
         return "\n".join(map(str, self.differences)) or "no differences"
 
 
-def diff(a: TensorSpec, b: TensorSpec) -> Diff:
+def diff(a: TensorSpec, b: TensorSpec, for_policy: bool = False) -> Diff:
     """Every difference between two specs, and whether data valid for `a` stays valid for `b`.
 
     It reports what `==` compares, and also the order of keys, which features follow.
+
+    Args:
+        a: The spec that the data or the weights were made for.
+        b: The spec that they should now suit.
+        for_policy: Call a difference compatible only if trained weights mean the same under both
+            specs, as they do on another device or in another float dtype.
+
+    Returns:
+        The differences, which are the same with and without `for_policy`, and their verdicts.
 
     Example:
         >>> from tensorspecs import Bounded
         >>> print(diff(Bounded(-1, 1, (2,)), Bounded(-2, 0.5, (2,))))
         spec: low -1.0 -> -2.0 (compatible)
         spec: high 1.0 -> 0.5 (breaking)
+        >>> print(diff(Bounded(-1, 1, (2,)), Bounded(-2, 1, (2,)), for_policy=True))
+        spec: low -1.0 -> -2.0 (breaking)
     """
     for spec in (a, b):
         if not isinstance(spec, TensorSpec):
             raise TypeError(f"diff compares two specs, got a {type(spec).__name__}")
-    return Diff(tuple(_Comparison(a, b).differences))
+    batch_dims = None
+    if for_policy:
+        batch_dims = _policy_batch_dims(a), _policy_batch_dims(b)
+    return Diff(tuple(_Comparison(a, b, batch_dims).differences))
+
+
+def _policy_batch_dims(spec: TensorSpec) -> int:
+    """How many of the spec's dims are batch dims to features and distributions by default."""
+    return spec.ndim if spec.domain == "composite" else 0
 
 
 class _Comparison:
@@ -98,11 +121,21 @@ class _Comparison:
     Args:
         a: The first spec.
         b: The second spec.
+        batch_dims: To judge for a policy, how many leading dims of each spec it treats as a batch.
+            `None` judges for data.
         key: The key of both.
         may_drop_dims: Whether `b` may lack leading dims of `a`, which become those of a batch.
     """
 
-    def __init__(self, a: Any, b: Any, key: Key = (), may_drop_dims: bool = True) -> None:
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        batch_dims: tuple[int, int] | None,
+        key: Key = (),
+        may_drop_dims: bool = True,
+    ) -> None:
+        self._batch_dims = batch_dims
         self.differences: list[Difference] = []
         #: For each leaf, the leading dims of its shape in `a` that `b` lacks.
         self._dropped_dims: list[Shape] = []
@@ -112,7 +145,7 @@ class _Comparison:
         # A container wants the same leading dims in all of its entries.
         dropped = self._dropped_dims
         uneven = len(set(dropped)) > 1 or (len(dropped) > 1 and -1 in dropped[0])
-        if uneven or not may_drop_dims:
+        if batch_dims is None and (uneven or not may_drop_dims):
             self._mark_breaking(self._shorter_shapes)
 
     def _mark_breaking(self, places: Iterable[int]) -> None:
@@ -120,33 +153,47 @@ class _Comparison:
             if self.differences[at].what != "device":
                 self.differences[at] = dataclasses.replace(self.differences[at], compatible=False)
 
-    def _note(self, key: Key, what: str, a: Any, b: Any, compatible: bool) -> None:
-        self.differences.append(Difference(key, what, a, b, compatible))
+    def _note(
+        self,
+        key: Key,
+        what: str,
+        sides: tuple[str | None, str | None],
+        for_data: bool,
+        for_policy: bool,
+        index: Shape = (),
+    ) -> None:
+        compatible = for_data if self._batch_dims is None else for_policy
+        self.differences.append(Difference(key, what, *sides, compatible, index))
 
     def _compare(self, a: Any, b: Any, key: Key) -> None:
         if a is None or b is None:
             if a is not b:
-                self._note(key, "kind", _kind(a), _kind(b), b is None)
+                sides = _kind(a), _kind(b)
+                self._note(key, "kind", sides, b is None, _is_empty(a) and _is_empty(b))
             return
         start = len(self.differences)
         if _have_like_members(a, b):
             self._members(a, b, key)
         else:
             self._specs(a, b, key)
-        if has_overridden(a, *VERDICTS) or has_overridden(b, *VERDICTS):  # which may say anything
+        may_refuse_anything = has_overridden(a, *VERDICTS) or has_overridden(b, *VERDICTS)
+        if may_refuse_anything and self._batch_dims is None:
             self._mark_breaking(range(start, len(self.differences)))
 
     def _specs(self, a: Any, b: Any, key: Key) -> None:
         same_kind = base_kind(type(a)) is base_kind(type(b))
         if not same_kind:
-            self._note(key, "kind", kind_of(a), kind_of(b), _other_kind_fits(a, b))
+            self._note(key, "kind", (kind_of(a), kind_of(b)), _other_kind_fits(a, b), False)
         self._shapes(a, b, key)
         if a.dtype != b.dtype and _has_dtype(a) and _has_dtype(b):
-            self._note(key, "dtype", show(a.dtype), show(b.dtype), False)
+            self._note(
+                key, "dtype", (show(a.dtype), show(b.dtype)), False, dtype_keeps_meaning(a, b)
+            )
         if a.device != b.device:
-            self._note(key, "device", show(a.device), show(b.device), True)
+            self._note(key, "device", (show(a.device), show(b.device)), True, True)
         if same_kind:
             self._settings(a, b, key)
+        self._texts(a, b, key)
         if (same_kind and isinstance(a, Tree)) or (_is_dense(a) and _is_dense(b)):
             self._keys(a, b, key)
 
@@ -160,57 +207,103 @@ class _Comparison:
             if fits and a.ndim > b.ndim:
                 self._shorter_shapes.append(len(self.differences))
         if a.shape != b.shape:
-            self._note(key, "shape", show(a.shape), show(b.shape), fits)
+            old_dims, new_dims = self._batch_dims or (0, 0)
+            same_rows = a.shape[old_dims:] == b.shape[new_dims:]
+            if old_dims != new_dims and _has_unchanged_shape(a, b):
+                same_rows = False
+            self._note(key, "shape", (show(a.shape), show(b.shape)), fits, same_rows)
 
     def _settings(self, a: Any, b: Any, key: Key) -> None:
         """Compare the fields that are particular to a kind."""
         ours, theirs = a._state(), b._state()
         for name, field in a._fields.items():
             old, new = ours[name], theirs[name]
-            is_noted = name in ("shape", "dtype", "device")
+            is_noted = name in ("shape", "dtype", "device") or isinstance(field, ElementText)
             is_entries = isinstance(field, Child) and isinstance(a, Tree)
             if is_noted or is_entries or not field.compare or field.same(old, new):
                 continue
             if isinstance(field, Child):
                 fits = isinstance(a, Choice) and _other_kind_fits(a, b)
-                self._note(key, name, _outline(old), _outline(new), fits)
+                sides = _outline(old), _outline(new)
+                self._note(key, name, sides, fits, self._choices_keep_meaning(a, b))
                 continue
             fits = _option_fits(name, old, new) if isinstance(a, Tree) else field_fits(name, a, b)
             index, old, new = _first_change(old, new)
             sides = show(old, a.dtype), show(new, b.dtype)
-            self.differences.append(Difference(key, name, *sides, fits, index))
+            self._note(key, name, sides, fits, field_keeps_meaning(name, a, b), index)
+
+    def _choices_keep_meaning(self, a: Any, b: Any) -> bool:
+        if self._batch_dims is None or not isinstance(a, Choice):
+            return False
+        return len(a.choices) == len(b.choices) and all(
+            difference.compatible
+            for old, new in zip(a.choices, b.choices, strict=True)
+            for difference in _Comparison(old, new, self._batch_dims).differences
+        )
+
+    def _texts(self, a: Any, b: Any, key: Key) -> None:
+        """Compare labels and units. Data whose elements now mean something else no longer fits."""
+        for name in TEXT_FIELDS:
+            old, new = texts_of(a, name), texts_of(b, name)
+            if not ElementText().same(old, new):
+                index, sides = _first_text_change(old, new)
+                self._note(key, name, sides, old is None or new is None, False, index)
 
     def _keys(self, a: Any, b: Any, key: Key) -> None:
         is_padded = isinstance(a, PaddedTree)
         ours, theirs = (spec._item_specs() if is_padded else spec._entries() for spec in (a, b))
         order = [n for n in ours if n in theirs], [n for n in theirs if n in ours]
         if order[0] != order[1]:
-            self._note(key, "key order", show(order[0]), show(order[1]), True)
+            filled = [[name for name in names if not _is_empty(ours[name])] for names in order]
+            sides = show(order[0]), show(order[1])
+            self._note(key, "key order", sides, True, filled[0] == filled[1])
         for name, spec in ours.items():
             if name not in theirs:  # an extra key is ignored, but not a branch or an edge
-                self._note((*key, name), "missing", _outline(spec), None, not is_padded)
+                harmless = _is_empty(spec) and not is_padded
+                self._note((*key, name), "missing", (_outline(spec), None), not is_padded, harmless)
             elif is_padded:
-                self._apart(spec, theirs[name], (*key, name))
+                self._apart(spec, theirs[name], (*key, name), (0, 0))
             else:
                 self._compare(spec, theirs[name], (*key, name))
         for name, spec in theirs.items():
             if name not in ours:
-                is_optional = spec is None or spec._describes_nothing()
-                self._note((*key, name), "added", None, _outline(spec), is_optional)
+                is_optional = _is_empty(spec)
+                harmless = is_optional and not is_padded
+                self._note((*key, name), "added", (None, _outline(spec)), is_optional, harmless)
 
     def _members(self, a: Any, b: Any, key: Key) -> None:
+        dim = a.dim if isinstance(a, LazyStack) else b.dim
+        old_dims, new_dims = self._batch_dims or (0, 0)
         if kind_of(a) != kind_of(b):  # members of different shapes give no single tensor
             fits = isinstance(b, LazyStack) or _is_regular(a)
-            self._note(key, "kind", kind_of(a), kind_of(b), fits)
+            # Side by side, the members' params lie in another order than a dense spec's.
+            are_rows = dim < min(old_dims, new_dims)
+            self._note(key, "kind", (kind_of(a), kind_of(b)), fits, are_rows)
         self._dropped_dims.append(())
-        dim = a.dim if isinstance(a, LazyStack) else b.dim
+        member_dims = old_dims - int(dim < old_dims), new_dims - int(dim < new_dims)
         ours, theirs = (s.members if isinstance(s, LazyStack) else s.unbind(dim) for s in (a, b))
         for position, (old, new) in enumerate(zip(ours, theirs, strict=True)):
-            self._apart(old, new, (*key, str(position)))
+            self._apart(old, new, (*key, str(position)), member_dims)
 
-    def _apart(self, a: Any, b: Any, key: Key) -> None:
+    def _apart(self, a: Any, b: Any, key: Key, batch_dims: tuple[int, int]) -> None:
         """Compare parts whose leading dims their container lays down."""
-        self.differences += _Comparison(a, b, key, may_drop_dims=False).differences
+        dims = None if self._batch_dims is None else batch_dims
+        self.differences += _Comparison(a, b, dims, key, may_drop_dims=False).differences
+
+
+def _is_empty(spec: TensorSpec | None) -> bool:
+    return spec is None or spec._describes_nothing()
+
+
+def _has_unchanged_shape(a: Any, b: Any) -> bool:
+    """Whether any entry has one shape in both specs, so that other batch dims change its rows."""
+    if isinstance(a, PaddedTree) or isinstance(b, PaddedTree):
+        return bool(a.shape == b.shape)
+    ours, theirs = a._entries(), b._entries()
+    pairs = [
+        (ours[n], theirs[n]) for n in ours if ours[n] is not None and theirs.get(n) is not None
+    ]
+    return a.shape == b.shape or any(_has_unchanged_shape(old, new) for old, new in pairs)
 
 
 def _is_dense(spec: Any) -> bool:
@@ -273,6 +366,15 @@ def _first_change(old: Any, new: Any) -> tuple[Shape, Any, Any]:
         return (), old, new
     old, new = (z[index] if isinstance(v, Tensor) else v for z, v in ((x, old), (y, new)))
     return index, old, new
+
+
+def _first_text_change(old: Texts | None, new: Texts | None) -> tuple[Shape, tuple[str, str]]:
+    """`_first_change` for labels or units, with the two sides as text."""
+    x, y = as_text_array(old), as_text_array(new)
+    if x.shape != y.shape or x.size <= MOST_VALUES:
+        return (), (show(old), show(new))
+    index = tuple(np.argwhere(x != y)[0].tolist())
+    return index, (show(x[index]), show(y[index]))
 
 
 def _is_elided(value: Any) -> bool:

@@ -51,6 +51,11 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     diff.add_argument(
         "b", type=expanduser, metavar="SPEC", help="the spec that the data should now suit"
     )
+    diff.add_argument(
+        "--for-policy",
+        action="store_true",
+        help="ask whether trained weights mean the same under both, and exit with 0 if they do",
+    )
     diff.add_argument("--json", action="store_true", help="print the differences as JSON")
 
     infer = add_command("infer", "write a spec that contains the data")

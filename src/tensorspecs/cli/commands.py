@@ -91,11 +91,14 @@ def _check_env(arguments: Namespace, spec: TensorSpec | None) -> Report:
 
 
 def _diff(arguments: Namespace) -> int:
-    differences = diff(inputs.read_spec(arguments.a), inputs.read_spec(arguments.b))
+    a, b = inputs.read_spec(arguments.a), inputs.read_spec(arguments.b)
+    differences = diff(a, b, arguments.for_policy)
     if arguments.json:
         output.print_json(output.diff_data(differences))
     else:
-        output.print_diff(differences)
+        output.print_diff(differences, arguments.for_policy)
+    if arguments.for_policy and differences.compatible:
+        return CLEAN
     if differences:
         return FINDINGS
     return CLEAN

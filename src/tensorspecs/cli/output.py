@@ -131,26 +131,30 @@ def _violation_data(violation: Violation) -> dict[str, Any]:
 # Differences
 
 
-def print_diff(differences: Diff) -> None:
+def print_diff(differences: Diff, for_policy: bool) -> None:
     """A table on a terminal and otherwise a line for each difference, then the verdict."""
     console = _console()
     if not differences:
         say("no differences", "green")
         return
     if console.is_terminal:
-        console.print(_table(differences))
+        console.print(_table(differences, "weights" if for_policy else "data"))
     else:
         for difference in differences:
             say(str(difference))
-    if differences.compatible:
+    if for_policy and differences.compatible:
+        say("compatible: weights for the first spec mean the same under the second", "green")
+    elif for_policy:
+        say("breaking: weights for the first spec may not fit the second", "bold red")
+    elif differences.compatible:
         say("compatible: data for the first spec is valid for the second", "green")
     else:
         say("breaking: data for the first spec may be invalid for the second", "bold red")
 
 
-def _table(differences: Diff) -> Table:
+def _table(differences: Diff, judged: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
-    for title in ("key", "what", "first", "second", "data"):
+    for title in ("key", "what", "first", "second", judged):
         table.add_column(title, overflow="fold")
     for row in differences:
         what = row.what

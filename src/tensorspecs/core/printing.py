@@ -14,7 +14,7 @@ from tensorspecs.core.registry import base_kind
 if TYPE_CHECKING:
     from tensorspecs.core.spec import TensorSpec
 
-_MOST_VALUES = 12
+MOST_VALUES = 12
 
 
 def kind_of(spec: object) -> str:
@@ -25,7 +25,7 @@ def kind_of(spec: object) -> str:
 def show(value: Any, dtype: torch.dtype | None = None) -> str:
     """A short form of a value. A float gets the fewest digits that name it in `dtype`."""
     if isinstance(value, Tensor):
-        if value.numel() <= _MOST_VALUES and not value.is_meta:
+        if value.numel() <= MOST_VALUES and not value.is_meta:
             return show(value.tolist(), value.dtype)
         return f"<{'x'.join(map(str, value.shape))} {dtype_name(value.dtype)}>"
     if isinstance(value, list):

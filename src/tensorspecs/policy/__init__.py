@@ -9,6 +9,7 @@ from tensorspecs.policy.functions import (
     to_features,
     to_unit,
 )
+from tensorspecs.policy.reordering import reorder
 
 __all__ = [
     "distribution",
@@ -16,6 +17,7 @@ __all__ = [
     "from_features",
     "from_unit",
     "param_dim",
+    "reorder",
     "to_features",
     "to_unit",
 ]
