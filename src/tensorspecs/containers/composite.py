@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, Self, TypeGuard
 
 import torch
-from torch import Tensor
 
 from tensorspecs.containers.container import NestedKey, S, in_stack, require_key
 from tensorspecs.containers.lazy_stack import project_row
@@ -86,6 +85,8 @@ class Composite(SpecMapping, Tree[S]):
     data_cls = Static[Any](_as_data_cls, default=None)
     step_mdp_static = Static(bool, default=False, compare=False)
     _dim_names: Names | None
+    _has_independent_entries = True
+    _transient = (*SpecMapping._transient, *Tree._transient)
 
     def __init__(
         self,
@@ -272,6 +273,9 @@ class Composite(SpecMapping, Tree[S]):
     def _new_value(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
         if self.shape or self.device is not None:
             self._validate()  # an entry may have been edited in place
+        return self._wrap(entries, batch, device)
+
+    def _wrap(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
         if self.data_cls is dict:
             return {name: nested.plain(value) for name, value in entries.items()}
         if tuple in set(map(type, entries.values())):
@@ -324,31 +328,6 @@ class Composite(SpecMapping, Tree[S]):
 
     def enumerate(self, use_mask: bool = False) -> S:
         return list_combinations(self, use_mask)
-
-    def is_in(self, val: Any, mask: Any = None) -> bool:
-        if mask is not None or not nested.is_tree(val) or nested.is_lazy(val):
-            return super().is_in(val, mask)
-        # The rules of `_inspect`, but with the leaves' quick tests, and up to the first fault.
-        shared, get = None, nested.getter(val)
-        for name, spec in self.entries.items():
-            if spec is None:
-                continue
-            value = get(name, nested.MISSING)
-            if value is nested.MISSING:
-                if not spec._describes_nothing():
-                    return False
-                continue
-            if not spec.is_in(value):
-                return False
-            if type(value) is Tensor and not (self.shape or value.ndim > len(spec.shape)):
-                dims: Shape | None = self.shape
-            else:
-                dims = self._entry_batch(name, spec, value)
-            if shared is None:
-                shared = dims
-            elif dims is not None and dims != shared:
-                return super().is_in(val)
-        return True
 
 
 def _is_dense_composite(spec: object) -> TypeGuard[Composite[Any]]:

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import EllipsisType
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
@@ -57,7 +57,7 @@ class SpecMapping(TensorSpec):
     step_mdp_static: Any = False
     names: Any
 
-    _transient = ("_lockers",)
+    _transient: ClassVar[tuple[str, ...]] = ("_lockers",)
     #: The specs that have locked this one along with themselves.
     _lockers: tuple["weakref.ref[SpecMapping]", ...] = ()
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tensorspecs.containers import container
+from tensorspecs.containers import container, shortcuts
 from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
+from tensorspecs.containers.plan import Plan, can_open
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, as_device
@@ -18,7 +20,10 @@ from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast, concrete
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.tracing import is_tracing
 from tensorspecs.supports.counting import combinations
+
+V = TypeVar("V")
 
 
 class Tree(Container[S]):
@@ -29,6 +34,10 @@ class Tree(Container[S]):
     """
 
     device = Static[torch.device | None](as_device, default=None)
+    #: Whether each entry is judged by its spec alone, which is what a plan needs.
+    _has_independent_entries: ClassVar[bool] = False
+    _transient: ClassVar[tuple[str, ...]] = ("_cached_plan",)
+    _cached_plan: Plan | None = None
 
     @property
     def domain(self) -> str:
@@ -46,6 +55,28 @@ class Tree(Container[S]):
             if self.device is not None and child.device not in (None, self.device):
                 devices = f"{self.device} and {child.device}"
                 raise SpecError(f"the parts are on {devices}; bring them together with .to()")
+
+    # The plan
+
+    def _plan(self) -> Plan | None:
+        """The tree flattened, if it can be. Tracers get the plain code, which reads no cache."""
+        if is_tracing():
+            return None
+        plan = self._cached_plan
+        try:
+            if plan is None or not plan.is_current(self):
+                if not can_open(self):
+                    return None
+                plan = self.__dict__["_cached_plan"] = Plan(self)
+        except (ValueError, TypeError):  # an edit is at fault, and the plain code will say which
+            return None
+        return plan if plan.is_usable else None
+
+    def _copy(self) -> Self:
+        twin = super()._copy()
+        if self._has_independent_entries and not is_dynamo_compiling():
+            twin.__dict__.pop("_cached_plan", None)
+        return twin
 
     # Building values
 
@@ -70,6 +101,10 @@ class Tree(Container[S]):
 
     def _new_value(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
         """A value that is labelled with exactly this device."""
+        return self._wrap(entries, batch, device)
+
+    def _wrap(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
+        """`_new_value` for a tree that is known to be valid."""
         return nested.tensordict(entries, batch, device)
 
     # Masks and fallbacks
@@ -128,6 +163,10 @@ class Tree(Container[S]):
     # Sampling
 
     def _sample(self, sample_shape: Shape, call: Call) -> S:
+        if call.mask is None and (call.fallback is None or not is_tree(call.fallback)):
+            sample: S | None = self._shortcut(shortcuts.sample, self, sample_shape, call)
+            if sample is not None:
+                return sample
         calls = self._split(call)
         entries = map_entries(self._entries(), lambda n, spec: spec._draw(sample_shape, calls[n]))
         if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
@@ -162,6 +201,14 @@ class Tree(Container[S]):
             if batch is not None:
                 return batch
         return tuple(val.shape) if nested.is_batched_tree(val) else None
+
+    def is_in(self, val: Any, mask: Any = None) -> bool:
+        answer = self._shortcut(shortcuts.is_in, val) if mask is None else None
+        return super().is_in(val, mask) if answer is None else answer
+
+    def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
+        rows = self._shortcut(shortcuts.valid, val, batch_dims) if mask is None else None
+        return super().valid(val, mask, batch_dims) if rows is None else rows
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         calls = self._split(Call(mask))
@@ -208,6 +255,12 @@ class Tree(Container[S]):
 
     # Converting
 
+    def project(self, val: V, mask: Any = None, fallback: Any = None) -> V:
+        is_usual = mask is None and (fallback is None or not is_tree(fallback))
+        if is_usual and self._shortcut(shortcuts.project, val, fallback):
+            return val
+        return super().project(val, mask, fallback)  # type: ignore[no-any-return]
+
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
         calls = self._split(Call(mask, fallback))
@@ -215,6 +268,9 @@ class Tree(Container[S]):
         return map_entries(specs, lambda n, spec: spec._projected(require_entry(val, n), calls[n]))
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> S:
+        encoded: S | None = self._shortcut(shortcuts.encode, self, val, ignore_device, batch_dims)
+        if encoded is not None:
+            return encoded
         nested.require_tree(val)
         specs, entries = self._entries(), {}
         unbatched = not batch_dims and -1 not in self.shape
@@ -256,8 +312,15 @@ class Tree(Container[S]):
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:
             self.assert_is_in(val)
+        arrays = self._shortcut(shortcuts.to_numpy, val)
+        if arrays is not None:
+            return arrays
         nested.require_tree(val)
-        return map_values(self._entries(), val, lambda _, spec, value: spec.to_numpy(value))
+        return self._arrange(map_values(self._entries(), val, lambda _, spec, x: spec.to_numpy(x)))
+
+    def _arrange(self, arrays: dict[str, Any]) -> Any:
+        """What `to_numpy` makes of the entries' arrays."""
+        return arrays
 
 
 def map_values(specs: dict[str, Any], value: Any, make: Any) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Tuple(Tree):
     """
 
     specs = Child[list[TensorSpec]](list)
+    _has_independent_entries = True
 
     def __init__(
         self, specs: Iterable[TensorSpec], shape: ShapeLike = (), device: DeviceLike | None = None
@@ -61,8 +62,7 @@ class Tuple(Tree):
             val = dict(zip(self._entries(), val, strict=True))
         return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]:
-        arrays = super().to_numpy(val, safe)
+    def _arrange(self, arrays: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(require_entry(arrays, name) for name in self._entries())
 
     def cardinality(self) -> int | float:

@@ -117,3 +117,8 @@ def tensor_of(value: Any, shape: Shape) -> Tensor:
             f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"
         )
     return x
+
+
+def flat(x: Tensor, shape: Shape) -> Tensor:
+    """The elements of a tensor that broadcasts to `shape`, as a vector."""
+    return x if x.shape == shape and x.ndim == 1 else x.expand(shape).reshape(-1)

@@ -19,8 +19,10 @@ def as_device(device: object) -> torch.device:
         device = torch.device(device)
     elif not isinstance(device, torch.device):
         raise TypeError(f"expected a device such as 'cpu' or 'cuda:0', got {device!r}")
-    if device.type in ("cpu", "meta"):
-        return device if device.index is None else torch.device(device.type)
+    if device.type == "cpu":
+        return HOST  # one object, which a dict finds by its identity
+    if device.type == "meta":
+        return torch.device("meta")
     if device.index is not None:
         return device
     # Asking for the current device would start a back end that is not running yet.

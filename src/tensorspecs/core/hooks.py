@@ -14,7 +14,7 @@ from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.hook_distribution import HookDistribution
 from tensorspecs.core.masks import call_mask, misfit
 from tensorspecs.core.overrides import FEATURE_HOOKS, has_new_rules, has_overridden
-from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived
@@ -114,12 +114,8 @@ class Hooks(Support):
 
     def _breaks_mask(self, x: Tensor) -> Tensor:
         """Which values are no members, leaving aside a subclass's further rules."""
-        rows = self._rows(x.shape)
-        judge = self.inherited if self.categories else self
-        bad = torch.zeros(rows, dtype=torch.bool, device=x.device)
-        for fault in judge.faults(widen(x)):
-            bad = bad | Finding(fault).rows(len(rows), x.device)
-        return bad
+        judge: Support = self.inherited if self.categories else self
+        return ~judge.holds(x, len(self._rows(x.shape)))
 
     @derived
     def empty_rows(self) -> Tensor | None:
@@ -195,7 +191,7 @@ class Hooks(Support):
         if has_overridden(self.leaf, "_from_unit"):
             return self.leaf.project(self.leaf._from_unit(tensor_of(value, self.shape)))
         x = self.inherited.from_unit(value)
-        return self.leaf.project(x) if self.inherited.is_scaled else x
+        return x if self.categories or not self.is_subclass else self.leaf.project(x)
 
     def param_dim(self, row: Shape) -> int:
         if self._inherits("_param_dim", "_distribution"):

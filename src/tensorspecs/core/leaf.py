@@ -228,6 +228,12 @@ class Leaf(TensorSpec):
         leaf = self if self._edits is None else self._up_to_date()
         return leaf._unedited_copy()
 
+    def clone(self) -> Self:
+        twin = self._copy()
+        if self._edits is None:  # the same state has the same supports
+            twin.__dict__["_cache"] = self._cache
+        return twin
+
     def _unedited_copy(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _edits=None, _cache=EMPTY)
@@ -364,7 +370,8 @@ class Leaf(TensorSpec):
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
         if mask is None and type(val) is Tensor and val.is_cpu and not is_dynamo_compiling():
-            test = self._support(HOST).quick_test
+            support = self._cache.supports.get(HOST) if self._edits is None else None
+            test = (support or self._support(HOST)).quick_test
             if test is not None and val.dtype is self.dtype:
                 try:
                     shape = val.shape
@@ -372,6 +379,15 @@ class Leaf(TensorSpec):
                 except (RuntimeError, TypeError, BufferError):
                     pass  # empty, nested and sparse tensors go the plain way
         return super().is_in(val, mask)
+
+    def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
+        is_usual = type(val) is Tensor and val.dtype is self.dtype and not self._overrides
+        if is_usual and mask is None and val.layout is torch.strided and not val.is_nested:
+            support, extra_dims = self._support(val.device), val.ndim - len(self.shape)
+            dims = extra_dims if batch_dims is None else batch_dims
+            if ends_with(val.shape, self.shape) and 0 <= dims <= extra_dims + support.batch_ndim:
+                return support.holds(val, dims)
+        return super().valid(val, mask, batch_dims)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         support = self._support(val.device if isinstance(val, Tensor) else HOST)

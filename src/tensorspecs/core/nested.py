@@ -1,7 +1,7 @@
 """Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
 
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -75,13 +75,13 @@ def entries_of(tree: Any) -> dict[str, Any]:
     return {name: entry(tree, name) for name in names_of(tree)}
 
 
-def getter(tree: Any) -> Callable[[str, Any], Any]:
-    """A quicker `entry` for many reads of one tree. Call it with a name and `MISSING`."""
-    if type(tree) is dict:
-        return tree.get
-    if type(tree).__name__ == "TensorDict":
-        return dict(tree.items()).get
-    return lambda name, _: entry(tree, name)
+def entries_in_place(tree: Any) -> dict[str, Any] | None:
+    """The dict in which a plain TensorDict holds its entries; `None` for any other value.
+
+    Its public methods cost several times as much as the tensor operation that they follow.
+    """
+    cls = getattr(sys.modules.get("tensordict"), "TensorDict", None)
+    return tree._tensordict if type(tree) is cls else None
 
 
 def names_of(tree: Any) -> list[Any]:
@@ -119,12 +119,12 @@ def tensordict(
     entries: dict[str, Any], batch: Shape, device: torch.device | None, names: Any = None
 ) -> Any:
     """A TensorDict of entries that are known to fit it."""
-    from tensordict import TensorDict
+    import tensordict as module
 
     # The public constructor checks every entry again, which costs as much as sampling it.
     size = batch if type(batch) is torch.Size else torch.Size(batch)
     nested = dict in set(map(type, entries.values()))
-    return TensorDict._new_unsafe(entries, size, device, names, nested=nested)
+    return module.TensorDict._new_unsafe(entries, size, device, names, nested=nested)
 
 
 def plain(x: Any) -> Any:

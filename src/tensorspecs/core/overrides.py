@@ -59,6 +59,11 @@ def has_overridden(spec: "TensorSpec", *names: str) -> bool:
     return any(name in spec._overrides for name in names)
 
 
+def has_public_overrides(spec: "TensorSpec") -> bool:
+    """Whether a user's class has written a public method, which a support cannot stand in for."""
+    return any(not name.startswith("_") for name in spec._overrides)
+
+
 def has_new_rules(spec: "TensorSpec", since: str = "") -> bool:
     """Whether a user's class decides which values are members.
 

@@ -623,6 +623,21 @@ class TensorSpec(ABC):
         """How many dims an entry's value has behind those of this spec."""
         return spec.ndim - self.ndim
 
+    def _plan(self) -> Any:
+        """The `Plan` of a tree that has one."""
+        return None
+
+    def _shortcut(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        """`run(plan, *arguments)`; `None` if there is no plan, or anything is unusual.
+
+        That includes all errors, since the plain code words them and names the key at fault.
+        """
+        plan = self._plan()
+        try:
+            return None if plan is None else run(plan, *arguments)
+        except (RuntimeError, TypeError, ValueError, AttributeError):
+            return None
+
     def _describes_nothing(self) -> bool:
         """Whether the spec asks nothing of a value, not even that it is there."""
         return False

@@ -8,10 +8,10 @@ import torch
 from torch import Generator, Tensor
 
 from tensorspecs.core.call import Call
-from tensorspecs.core.dtypes import saturate
+from tensorspecs.core.dtypes import saturate, widen
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.report import Fault
+from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, concrete
 from tensorspecs.core.tracing import derived
 
@@ -55,8 +55,10 @@ class Support:
     mask: Tensor | None = None
     #: For a discrete kind, its `Categories` without any mask.
     categories: Any = None
-    #: Whether `to_unit` and `from_unit` do anything.
+    #: Whether `to_unit` does anything.
     is_scaled = False
+    #: Whether every tensor of the right dtype and shape is a member.
+    allows_all = False
 
     def __init__(self, leaf: "Leaf", device: torch.device) -> None:
         self.kind = kind_of(leaf)
@@ -80,6 +82,13 @@ class Support:
         """The rules for a tensor of the right shape, in the dtype that `widen` gives."""
         raise NotImplementedError
 
+    def holds(self, x: Tensor, batch_dims: int) -> Tensor:
+        """Where no fault occurs, for each row of a tensor of the right dtype and shape."""
+        rows = torch.ones(x.shape[:batch_dims], dtype=torch.bool, device=x.device)
+        for fault in self.faults(widen(x)):
+            rows = rows & ~Finding(fault).rows(batch_dims, x.device)
+        return rows
+
     def strict_faults(self, x: Tensor) -> list[Fault]:
         """The further rules of `check(strict=True)`."""
         return []
@@ -96,6 +105,14 @@ class Support:
     def envelope(self) -> Envelope | None:
         """A box around the members, if one is known."""
         return None
+
+    def is_same_in_all_rows(self, row: Shape) -> bool:
+        """Whether `parameters` can describe the trailing dims `row`, whatever lies before them."""
+        return False
+
+    def parameters(self, row: Shape) -> list[Tensor]:
+        """Vectors that define each element or group of `row`, such as its bounds."""
+        raise NotImplementedError
 
     # Masks
 

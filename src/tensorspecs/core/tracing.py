@@ -49,11 +49,15 @@ class derived(Generic[T]):
     def __get__(self, owner: Any, cls: type | None = None) -> T:
         if owner is None:
             return self  # type: ignore[return-value]
-        if is_tracing():
-            return self.make(owner)
-        if torch.is_inference_mode_enabled():  # whose tensors could not serve in training later
-            with torch.inference_mode(False):
-                return self.__get__(owner)
-        value = self.make(owner)
-        owner.__dict__[self.name] = value
-        return value
+        return remembered(owner.__dict__, self.name, self.make, owner)
+
+
+def remembered(cache: dict[Any, Any], key: Any, make: Callable[..., T], *arguments: Any) -> T:
+    """`make(*arguments)`, which is also put into the cache unless a tracer is active."""
+    if is_tracing():
+        return make(*arguments)
+    if torch.is_inference_mode_enabled():  # whose tensors could not serve in training later
+        with torch.inference_mode(False):
+            return remembered(cache, key, make, *arguments)
+    made = cache[key] = make(*arguments)
+    return made

@@ -14,6 +14,7 @@ from tensorspecs.core.errors import SpecError, dotted
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.policy import joined_features
 from tensorspecs.policy.layouts import layout_of
 from tensorspecs.policy.layouts.layout import Layout, Sizes
 
@@ -50,6 +51,10 @@ def to_features(
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if not dtype.is_floating_point:
         raise TypeError(f"features are floats, so dtype cannot be {dtype}")
+    if batch_dims is None and isinstance(spec, TensorSpec):
+        features: Tensor | None = spec._shortcut(joined_features.to_features, x, dtype)
+        if features is not None:
+            return features
     layout = layout_of(spec, batch_dims)
     return layout.to_features(x, dtype, device_of(x) or spec.device or HOST)
 
@@ -79,7 +84,8 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
         tensor([-1.0000,  0.5000,  1.0000])
     """
-    return layout_of(spec, 0).to_unit(x)
+    scaled = spec._shortcut(joined_features.to_unit, x) if isinstance(spec, TensorSpec) else None
+    return layout_of(spec, 0).to_unit(x) if scaled is None else scaled
 
 
 def from_unit(spec: TensorSpec, u: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tensorspecs.core.arrays import flat
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name
@@ -118,13 +119,13 @@ class Categories(Support, ABC):
     @derived
     def first(self) -> Tensor | int:
         """`starts` on the device."""
-        return self.starts if isinstance(self.starts, int) else _tensor(self.starts, self.device)
+        return self.starts if isinstance(self.starts, int) else self._starts_tensor
 
     @derived
     def ends(self) -> tuple[Any, Any]:
         """The first and the last number of each group: two ints, or two int64 tensors."""
         if not (isinstance(self.starts, int) and isinstance(self.sizes, int)):
-            first = _tensor(self.starts, self.device)
+            first = self._starts_tensor
             return first, first + (self._sizes_tensor - 1)
         if self.sizes < 0:
             return self.starts, int(INTEGER_RANGES[self.dtype][1])
@@ -141,6 +142,10 @@ class Categories(Support, ABC):
     @derived
     def _sizes_tensor(self) -> Tensor:
         return _tensor(self.sizes, self.device)
+
+    @derived
+    def _starts_tensor(self) -> Tensor:
+        return _tensor(self.starts, self.device)
 
     def sizes_in(self, shape: Shape) -> Tensor:
         """The sizes of the groups in the trailing dims `shape` of the indices."""
@@ -185,6 +190,14 @@ class Categories(Support, ABC):
         check_countable(math.prod(shape))
         return sizes.expand(shape)
 
+    def is_same_in_all_rows(self, row: Shape) -> bool:
+        ndim = max(self.summary.ndim, _ndim(self.starts))
+        return self.summary.fewest > 0 and ndim <= len(self.index_shape(row))
+
+    def parameters(self, row: Shape) -> list[Tensor]:
+        shape = self.index_shape(row)
+        return [flat(self._sizes_tensor, shape), flat(self._starts_tensor, shape)]
+
     # Masks
 
     def restrict(self, mask: Any) -> Masked:
@@ -213,6 +226,10 @@ class Categories(Support, ABC):
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
         return super().from_features(features, row)
+
+
+def _ndim(values: PerGroup) -> int:
+    return values.ndim if isinstance(values, Tensor) else int(isinstance(values, tuple))
 
 
 def _tensor(values: PerGroup, device: torch.device) -> Tensor:

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tensorspecs.core.dtypes import Number, widen
 from tensorspecs.core.report import Fault
+from tensorspecs.core.tracing import derived, is_readable
 
 #: Up to this many elements, Python's comparisons are quicker than a call into torch.
 FEW = 32
 #: From this many elements on, a pass that writes nothing is worth some extra calls.
 _MANY = 2**16
+#: NumPy compares these dtypes, and reduces the results, several times faster than torch.
+_QUICK_IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.int32)
 
 
 def range_faults(x: Tensor, low: Tensor | Number, high: Tensor | Number) -> list[Fault]:
@@ -76,3 +81,24 @@ def extreme_against(x: Tensor, other: Tensor, greatest: bool) -> Tensor:
     if not dims:
         return x
     return x.amax(dims, keepdim=True) if greatest else x.amin(dims, keepdim=True)
+
+
+class RowTest:
+    """Finds the rows in which no `range_faults` occur."""
+
+    def __init__(self, low: Any, high: Any) -> None:
+        self.low, self.high = low, high
+
+    @derived
+    def _arrays(self) -> list[Any]:
+        return [b.numpy() if isinstance(b, Tensor) else b for b in (self.low, self.high)]
+
+    def __call__(self, x: Tensor, batch_dims: int) -> Tensor:
+        if x.dtype in _QUICK_IN_NUMPY and is_readable(x):
+            low, high = self._arrays
+            array = np.from_dlpack(x.detach())  # unlike `.numpy()`, this leaves `x` resizable
+            inside = (array >= low) & (array <= high)
+            return torch.from_numpy(np.asarray(inside.all(tuple(range(batch_dims, x.ndim)))))
+        x = widen(x)
+        flags = x.clamp(self.low, self.high) == x  # NaN does not equal its clamp
+        return flags.flatten(batch_dims).all(-1) if x.ndim > batch_dims else flags

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.call import Call
@@ -17,14 +17,23 @@ from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_readable
+from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
 from tensorspecs.distributions.categorical import MaskedCategorical
 from tensorspecs.supports import masking, uniform
 from tensorspecs.supports.categories import Categories
-from tensorspecs.supports.comparisons import FEW, bounds_test, range_faults, range_test
+from tensorspecs.supports.comparisons import (
+    FEW,
+    RowTest,
+    bounds_test,
+    range_faults,
+    range_test,
+)
 from tensorspecs.supports.grid import Grid
 from tensorspecs.supports.masked import Masked
-from tensorspecs.supports.masking import Picks
+from tensorspecs.supports.masking import Groups, Picks
+
+#: Up to this many features, comparing each with its element is quicker than writing the ones.
+_FEW_FEATURES = 2048
 
 
 class Numbers(Categories):
@@ -93,6 +102,15 @@ class Numbers(Categories):
             faults.append(Fault(x.frac().abs() > 0, "is not a whole number"))
         return faults
 
+    def holds(self, x: Tensor, batch_dims: int) -> Tensor:
+        if self.summary.fewest == 0 or x.is_floating_point():
+            return super().holds(x, batch_dims)
+        return self._row_test(x, batch_dims)
+
+    @derived
+    def _row_test(self) -> RowTest:
+        return RowTest(*self.ends)
+
     @derived
     def quick_test(self) -> Callable[[Tensor], bool] | None:
         if self.summary.fewest <= 0 or self.dtype.is_floating_point:
@@ -146,12 +164,37 @@ class Numbers(Categories):
         return Grid(self, row).width
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
-        grid = Grid(self, row)
-        self.require_members()
+        tables = None if is_dynamo_compiling() else self._one_hot_tables.get(row)
+        if tables is None:
+            tables = remembered(self._one_hot_tables, row, self._make_one_hot_tables, row)
+        grid, offsets, owners, numbers = tables
+        if owners is not None and x.dtype is torch.int64 and self._has_few_features(x):
+            if len(row) != 1:
+                x = x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
+            return numbers.eq(x if grid.count == 1 else x.index_select(-1, owners)).to(dtype)  # type: ignore[no-any-return]
         indices, is_category = self._read(x, grid)
-        columns = indices if grid.count == 1 else indices + grid.groups().offsets
+        columns = indices if grid.count == 1 else indices + offsets
         ones = is_category.to(dtype)
         return ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
+
+    def _has_few_features(self, x: Tensor) -> bool:
+        return not (is_compiling() or (x.is_cpu and x.numel() * self.summary.most > _FEW_FEATURES))
+
+    @derived
+    def _one_hot_tables(self) -> dict[Shape, Any]:
+        return {}
+
+    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor | None, Tensor | None]:
+        """Where each group's features begin, and each feature's group and number if that pays."""
+        grid = Grid(self, row)
+        self.require_members()
+        groups = Groups.of(self.sizes_in(grid.shape).reshape(grid.count))
+        if is_tracing() or grid.width > _FEW_FEATURES or getattr(self.first, "ndim", 0) > len(row):
+            return grid, groups.offsets, None, None
+        owners = groups.owners(grid.width)
+        firsts = (self.first + groups.offsets.new_zeros(row)).reshape(grid.count)
+        numbers = torch.arange(grid.width, device=self.device) + (firsts - groups.offsets)[owners]
+        return grid, groups.offsets, owners, numbers
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
         grid = Grid(self, row)

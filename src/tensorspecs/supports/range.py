@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.arrays import flat, tensor_of
 from tensorspecs.core.call import Call
-from tensorspecs.core.devices import HOST
+from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, at_least_single, saturate, widen
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Compact
@@ -22,7 +22,7 @@ from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
 from tensorspecs.distributions.squash import Regions
 from tensorspecs.supports import uniform
-from tensorspecs.supports.comparisons import bounds_test, range_faults, range_test
+from tensorspecs.supports.comparisons import RowTest, bounds_test, range_faults, range_test
 
 
 class Range(Support):
@@ -35,6 +35,8 @@ class Range(Support):
         self.low, self.high = low, high
         #: Whether both bounds are numbers, with which torch's calls are quicker.
         self.is_uniform = not (isinstance(low, Tensor) or isinstance(high, Tensor))
+        is_integer = self.is_uniform and not self.dtype.is_floating_point
+        self.allows_all = is_integer and (low, high) == RANGES[self.dtype]
 
     def signature(self) -> tuple[Any, ...]:
         return *super().signature(), self.low, self.high
@@ -96,6 +98,13 @@ class Range(Support):
     def faults(self, x: Tensor) -> list[Fault]:
         return range_faults(x, *self.limits)
 
+    def holds(self, x: Tensor, batch_dims: int) -> Tensor:
+        return self._row_test(x, batch_dims)
+
+    @derived
+    def _row_test(self) -> RowTest:
+        return RowTest(*self.limits)
+
     def strict_faults(self, x: Tensor) -> list[Fault]:
         low, high = self.limits
         return [Fault(x.isinf() & (x >= low) & (x <= high), "is not finite")]
@@ -104,7 +113,7 @@ class Range(Support):
     def quick_test(self) -> Callable[[Tensor], bool] | None:
         if not self.is_uniform:
             return bounds_test(*self.bounds)
-        if not self.dtype.is_floating_point and self.limits == RANGES[self.dtype]:
+        if self.allows_all:
             return _is_dense
         return range_test(*self.limits)
 
@@ -117,10 +126,17 @@ class Range(Support):
             return widen(x).clamp(low, high).to(dtype)
         if self.is_uniform:  # this order needs one new tensor rather than two
             return x.clamp(low, high).nan_to_num_(min(max(0.0, low), high), math.inf, -math.inf)
-        return x.nan_to_num(0.0, math.inf, -math.inf).clamp(low, high)
+        x = x.nan_to_num(0.0, math.inf, -math.inf)
+        return x.clamp(low, high) if is_tracing() else x.clamp_(low, high)
 
     def envelope(self) -> Envelope:
         return Envelope(self.low, self.high, not self.dtype.is_floating_point, exact=True)
+
+    def is_same_in_all_rows(self, row: Shape) -> bool:
+        return max(getattr(self.low, "ndim", 0), getattr(self.high, "ndim", 0)) <= len(row)
+
+    def parameters(self, row: Shape) -> list[Tensor]:
+        return [flat(bound, row) for bound in self.bounds]
 
     # Policies
 
@@ -159,7 +175,18 @@ class Range(Support):
         if not self.dtype.is_floating_point:
             return self._integer_box.to_unit(saturate(x, torch.int64)).to(torch.get_default_dtype())
         x = saturate(x, at_least_single(self.dtype))
-        return saturate(self._float_box(x).squash.to_unit(x), self.dtype)
+        if x.dtype is widest_float(self.device):
+            return saturate(self._float_box(x).squash.to_unit(x), self.dtype)
+        # In float64, the plain formula is right to the last digit of a narrower float.
+        centre, inverse_radius, point = self._unit_map
+        u = x.double().sub_(centre).mul_(inverse_radius).float()
+        return saturate(u if point is None else u.masked_fill(point, 0), self.dtype)
+
+    @derived
+    def _unit_map(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        squash = self._double_box.squash
+        low, high = torch.where(squash.closed, squash.low, -1), squash.high.where(squash.closed, 1)
+        return (low + high) / 2, 2 / (high - low), squash.point
 
     def from_unit(self, value: Any) -> Any:
         u = tensor_of(value, self.shape)
@@ -182,9 +209,12 @@ class Range(Support):
 class FullRange(Range):
     """Every value of the dtype, NaN included."""
 
+    is_scaled = False
+
     def __init__(self, leaf: Leaf, device: torch.device) -> None:
         ends = (-math.inf, math.inf) if leaf.dtype.is_floating_point else RANGES[leaf.dtype]
         super().__init__(leaf, device, *ends)
+        self.allows_all = True
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         if self.dtype.is_floating_point:
@@ -194,12 +224,10 @@ class FullRange(Range):
     def faults(self, x: Tensor) -> list[Fault]:
         return []
 
+    holds = Support.holds
+
     def strict_faults(self, x: Tensor) -> list[Fault]:
         return [Fault(~x.isfinite(), "is not finite")]
-
-    @derived
-    def quick_test(self) -> Callable[[Tensor], bool] | None:
-        return _is_dense
 
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         return saturate(x, self.dtype)

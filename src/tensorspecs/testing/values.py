@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,8 @@ def identical(a: Any, b: Any) -> bool:
     """Whether two values have the same dtypes, shapes and elements, with NaN equal to itself."""
 
     def same(x: Any, y: Any) -> bool:
+        if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.dtype.kind == "f":
+            return x.dtype == y.dtype and np.array_equal(x, y, equal_nan=True)
         if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
             return same_value(x, y)
         if (x.dtype, x.shape) != (y.dtype, y.shape):

@@ -1,0 +1,130 @@
+"""Like leaves of a tree, joined into one leaf so that one call of torch serves all of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import Shape
+from tensorspecs.kinds import Binary, Bounded, MultiCategorical, MultiOneHot, Unbounded
+from tensorspecs.supports.numbers import Bits, Numbers
+from tensorspecs.supports.one_hots import OneHots
+from tensorspecs.supports.range import FullRange, Range
+
+#: A larger leaf gains nothing from being joined, and its parameters would be spelled out.
+_MOST_ELEMENTS = 4096
+
+#: Builds the joined leaf from its width, the joined `parameters`, its device and its dtype.
+_JOINERS: dict[type, Callable[..., Leaf]] = {
+    Range: lambda n, low, high, **like: Bounded(low, high, (n,), **like),
+    FullRange: lambda n, *_, **like: Unbounded((n,), **like),
+    Numbers: lambda n, sizes, starts, **like: MultiCategorical(sizes, start=starts, **like),
+    Bits: lambda n, *_, **like: Binary(n, **like),
+    OneHots: lambda n, sizes, starts, **like: MultiOneHot(sizes, start=starts, **like),
+}
+
+
+def join_key(spec: Any, batch_ndim: int) -> tuple[Any, ...] | None:
+    """What a spec shares with those that it can be joined with; `None` if it must run alone."""
+    if not isinstance(spec, Leaf):
+        return None
+    support, row = spec._support(HOST), spec.shape[batch_ndim:]
+    if type(support) not in _JOINERS or -1 in row or not 0 < math.prod(row) <= _MOST_ELEMENTS:
+        return None
+    if batch_ndim > support.batch_ndim or not support.is_same_in_all_rows(row):
+        return None
+    return type(support), spec.dtype, spec.device
+
+
+class Single:
+    """A leaf, or any other spec that a plan does not open, which runs alone.
+
+    Args:
+        spec: The spec.
+        slot: Its place in the plan.
+        row: Its dims behind the tree's.
+    """
+
+    is_joined = False
+
+    def __init__(self, spec: Any, slot: int, row: Shape) -> None:
+        self.spec, self.slots, self.row = spec, [slot], row
+        self.is_leaf = isinstance(spec, Leaf)
+
+    def gather(self, values: Sequence[Any]) -> Any:
+        """The value of `spec`, from the values of all slots."""
+        return values[self.slots[0]]
+
+    def scatter(self, x: Any, values: list[Any]) -> None:
+        """The inverse of `gather`."""
+        values[self.slots[0]] = x
+
+
+class Bundle:
+    """Leaves with one `join_key`, whose rows lie side by side in the last dim of `spec`."""
+
+    is_joined = is_leaf = True
+
+    def __init__(self, members: list[Single]) -> None:
+        self.members = members
+        self.slots = [member.slots[0] for member in members]
+        self.widths = [math.prod(member.row) for member in members]
+        self.row = (sum(self.widths),)
+        self._are_scalars = not any(member.row for member in members)
+        #: The members that are no vectors, each with its place among all members.
+        self._reshaped = [(i, m.row) for i, m in enumerate(members) if len(m.row) != 1]
+        self._pick = itemgetter(*self.slots)
+
+    @cached_property
+    def _columns(self) -> list[tuple[int, Any, Shape]]:
+        """Each member's slot, its index into a joined value, and its row if that has many dims."""
+        columns, start = [], 0
+        for member, width in zip(self.members, self.widths, strict=True):
+            index = ..., slice(start, start + width) if member.row else start
+            columns.append((member.slots[0], index, member.row if len(member.row) > 1 else ()))
+            start += width
+        return columns
+
+    @cached_property
+    def spec(self) -> Leaf:
+        """The joined leaf, which has none of the tree's dims."""
+        first = self.members[0].spec
+        rows = [member.spec._support(HOST).parameters(member.row) for member in self.members]
+        parameters = [torch.cat(column) for column in zip(*rows, strict=True)]
+        join = _JOINERS[type(first._support(HOST))]
+        return join(self.row[0], *parameters, device=first.device, dtype=first.dtype)
+
+    def gather(self, values: Sequence[Any]) -> Tensor:
+        """The value of `spec`, from the values of all slots."""
+        parts = list(self._pick(values))
+        if self._are_scalars:
+            return torch.stack(parts, -1)
+        for i, row in self._reshaped:
+            parts[i] = parts[i].flatten(-len(row)) if row else parts[i].unsqueeze(-1)
+        return torch.cat(parts, -1)
+
+    def scatter(self, x: Tensor, values: list[Any]) -> None:
+        """The inverse of `gather`. The parts are contiguous, and share no storage."""
+        if x.is_cpu and x.dtype is not torch.bfloat16:  # NumPy copies small arrays sooner
+            array, from_numpy = x.numpy(), torch.from_numpy
+            for slot, columns, row in self._columns:
+                part = array[columns].copy()
+                values[slot] = from_numpy(part.reshape(part.shape[:-1] + row) if row else part)
+            return
+        if self._are_scalars:
+            parts = list(torch.unbind_copy(x, -1))  # type: ignore[call-overload, func-returns-value]
+        else:
+            parts = list(torch.split_with_sizes_copy(x, self.widths, -1))  # type: ignore[call-overload, func-returns-value]
+            for i, row in self._reshaped:
+                parts[i] = parts[i].unflatten(-1, row) if row else parts[i].squeeze(-1)
+        for slot, part in zip(self.slots, parts, strict=True):
+            values[slot] = part
+
+
+Step = Single | Bundle

@@ -1,0 +1,258 @@
+"""A tree flattened once, so that a call need not walk it or check its leaves one by one.
+
+A plan only shortcuts the usual case. Whatever is unusual about a value, it answers `None`, and the
+tree's plain code takes over, which also words the errors.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from operator import attrgetter, is_
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorspecs.containers.bundles import Bundle, Single, Step, join_key
+from tensorspecs.containers.mapping import SpecMapping
+from tensorspecs.core import nested
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.overrides import has_public_overrides
+from tensorspecs.core.shapes import Shape, ends_with
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+#: On the host, copying leaves together pays only up to this many elements of an average leaf.
+_MOST_JOINED_ELEMENTS = 1024
+
+_CACHE, _EDITS = attrgetter("_cache"), attrgetter("_edits")
+_TUPLE_SETTINGS = attrgetter("shape", "device")
+_COMPOSITE_SETTINGS = attrgetter("shape", "device", "data_cls", "_dim_names")
+_TENSOR_FORM = attrgetter("__class__", "dtype", "shape", "layout")
+
+
+class Node:
+    """A Composite or a Tuple that the plan has opened.
+
+    Args:
+        tree: The spec.
+        parent: The place of the node that holds it; `None` for the root.
+        name: Its name there.
+        row: Its dims behind the root's.
+        in_dict: Whether the samples of a node above it are plain dicts, as its own then are.
+    """
+
+    def __init__(self, tree: Any, parent: int | None, name: str, row: Shape, in_dict: bool) -> None:
+        #: The root holds the plan, so the plan does not hold the root.
+        self.spec = None if parent is None else tree
+        self.parent, self.name, self.row = parent or 0, name, row
+        self.is_tuple = not isinstance(tree, SpecMapping)
+        self.is_dict = in_dict or (not self.is_tuple and tree.data_cls is dict)
+        #: The names of the entries that have a spec, in order.
+        self.blank: dict[str, Any] = dict.fromkeys(tree._known_entries())
+        self._names, self._specs = list(tree._entries()), list(tree._entries().values())
+        self._read_settings = _TUPLE_SETTINGS if self.is_tuple else _COMPOSITE_SETTINGS
+        self._settings = self._read_settings(tree)
+
+    def is_current(self, tree: Any) -> bool:
+        """Whether the spec still has the same settings and the very same entries."""
+        entries = tree._entries()
+        return (
+            list(entries) == self._names
+            and all(map(is_, entries.values(), self._specs))
+            and self._read_settings(tree) == self._settings
+        )
+
+
+class Reading(NamedTuple):
+    """A value that has the structure of the plan's tree."""
+
+    #: The value of each slot.
+    values: list[Any]
+    #: Its leading dims, followed by those of the tree.
+    batch: Shape
+    device: torch.device
+    #: The entries of each node.
+    dicts: list[dict[str, Any]]
+    #: The values of the nodes that are TensorDicts rather than dicts.
+    tensordicts: list[Any]
+
+
+class Plan:
+    """The nodes and the slots of a tree, in the order of its keys. Slots are what is not opened."""
+
+    def __init__(self, tree: Any) -> None:
+        self.shape: Shape = tree.shape
+        self.nodes: list[Node] = []
+        self.slots: list[Single] = []
+        #: For each slot, its node and its name there.
+        self.addresses: list[tuple[int, str]] = []
+        self._open(tree, None, "", False)
+        specs = [slot.spec for slot in self.slots]
+        self._leaves = [slot for slot in self.slots if slot.is_leaf]
+        self._others = [spec for spec in specs if not isinstance(spec, Leaf)]
+        self._leaf_specs = [slot.spec for slot in self._leaves]
+        self._leaf_forms = [self._form(spec) for spec in self._leaf_specs]
+        self._caches = list(map(_CACHE, self._leaf_specs))
+        self._other_forms = [self._form(spec) for spec in self._others]
+        self.is_on_host = all(spec.device == HOST for spec in self._leaf_specs)
+        self.has_only_leaves = not self._others
+        #: Whether the shortcuts may be taken at all.
+        self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
+        self.is_usable &= all(-1 not in spec.shape for spec in self._leaf_specs)
+        self._steps = self._bundle()
+        self._derived: dict[Hashable, Any] = {}
+
+    def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
+        tree._validate()
+        index, ndim = len(self.nodes), len(self.shape)
+        self.nodes.append(Node(tree, parent, name, tuple(tree.shape)[ndim:], in_dict))
+        for key, spec in tree._known_entries().items():
+            if can_open(spec):
+                self._open(spec, index, key, self.nodes[index].is_dict)
+            else:
+                self.slots.append(Single(spec, len(self.slots), tuple(spec.shape)[ndim:]))
+                self.addresses.append((index, key))
+
+    def _form(self, spec: Any) -> tuple[Any, ...]:
+        """All that the plan relies on in a slot that runs alone."""
+        return join_key(spec, len(self.shape)), spec.shape, spec.dtype, spec.device
+
+    def _bundle(self) -> list[Step]:
+        groups: dict[Hashable, list[Single]] = {}
+        for slot, (key, *_) in zip(self._leaves, self._leaf_forms, strict=True):
+            groups.setdefault(slot if key is None else key, []).append(slot)
+        steps: list[Step] = [slot for slot in self.slots if not slot.is_leaf]
+        return steps + [Bundle(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+    def is_current(self, tree: Any) -> bool:
+        """Whether no edit, however deep in the tree, has outdated the plan."""
+        for node in self.nodes:
+            if not node.is_current(tree if node.spec is None else node.spec):
+                return False
+        leaves = self._leaf_specs
+        if any(map(_EDITS, leaves)):
+            for leaf in leaves:
+                leaf._up_to_date()
+        if self._others and list(map(self._form, self._others)) != self._other_forms:
+            return False
+        if list(map(_CACHE, leaves)) == self._caches:
+            return True
+        # A leaf that runs alone may get a new mask at every step, which must not cost a new plan.
+        for leaf, cache, form in zip(leaves, self._caches, self._leaf_forms, strict=True):
+            if leaf._cache is not cache and (form[0] is not None or self._form(leaf) != form):
+                return False
+        self._caches = list(map(_CACHE, leaves))
+        return True
+
+    def derive(self, make: Callable[["Plan", K], T], key: K) -> T:
+        """`make(self, key)`, worked out once. The key is a batch shape, say, or a dtype."""
+        try:
+            return self._derived[make, key]  # type: ignore[no-any-return]
+        except KeyError:
+            if len(self._derived) > 64:  # batch sizes may vary without end
+                self._derived = {}
+            made = self._derived[make, key] = make(self, key)
+            return made
+
+    def steps(self, batch: Shape, on_host: bool) -> list[Step]:
+        """The bundles and the single slots in which to work through a batch."""
+        return self.derive(Plan._host_steps, batch) if on_host else self._steps
+
+    def _host_steps(self, batch: Shape) -> list[Step]:
+        steps: list[Step] = []
+        for step in self._steps:
+            elements = math.prod(batch) * math.prod(step.row) / len(step.slots)
+            if isinstance(step, Bundle) and elements > _MOST_JOINED_ELEMENTS:
+                steps += step.members
+            else:
+                steps.append(step)
+        return steps
+
+    def entries(self, value: Any) -> tuple[list[Any], list[dict[str, Any]], list[Any]] | None:
+        """The value of each slot, the entries of each node, and the TensorDicts met."""
+        dicts: list[dict[str, Any]] = []
+        tensordicts = []
+        try:
+            for node in self.nodes:
+                tree = dicts[node.parent][node.name] if dicts else value
+                if type(tree) is dict:
+                    dicts.append(tree)
+                    continue
+                entries = nested.entries_in_place(tree)
+                if entries is None:
+                    return None
+                dicts.append(entries)
+                tensordicts.append(tree)
+            return [dicts[node][name] for node, name in self.addresses], dicts, tensordicts
+        except KeyError:
+            return None
+
+    def read(self, value: Any) -> Reading | None:
+        """The parts of a value, provided that every tensor has the right dtype and shape."""
+        found = self.entries(value)
+        if found is None:
+            return None
+        values, dicts, tensordicts = found
+        tensors = values if self.has_only_leaves else [values[s.slots[0]] for s in self._leaves]
+        try:
+            forms = list(map(_TENSOR_FORM, tensors))
+        except (AttributeError, RuntimeError):  # no tensor, or a nested one
+            return None
+        shape = tuple(forms[0][2])
+        batch = shape[: max(len(shape) - len(self._leaves[0].row), 0)]
+        if forms != self.derive(Plan._tensor_forms, batch):
+            return None
+        if self._others:
+            for slot, part in zip(self.slots, values, strict=True):
+                if not slot.is_leaf and slot.spec._value_shape(part) != (*batch, *slot.row):
+                    return None
+        return Reading(values, batch, tensors[0].device, dicts, tensordicts)
+
+    def _tensor_forms(self, batch: Shape) -> list[tuple[Any, ...]] | None:
+        if not ends_with(batch, self.shape):
+            return None
+        return [(Tensor, s.spec.dtype, (*batch, *s.row), torch.strided) for s in self._leaves]
+
+    def rebind(self, dicts: list[dict[str, Any]], values: list[Any]) -> None:
+        """Put new values of the slots into the entries of the nodes."""
+        for (node, name), x in zip(self.addresses, values, strict=True):
+            dicts[node][name] = x
+
+    def replaced(self, value: Any, reading: Reading, values: list[Any]) -> Any:
+        """A copy of the value that was read, in new containers, with new values of the slots."""
+        if reading.tensordicts:
+            result = nested.shallow_copy(value)
+            _, dicts, _ = self.entries(result)  # type: ignore[misc]
+        else:
+            dicts = list(map(dict, reading.dicts))
+            for node, entries in zip(self.nodes[1:], dicts[1:], strict=True):
+                dicts[node.parent][node.name] = entries
+            result = dicts[0]
+        self.rebind(dicts, values)
+        return result
+
+    def dicts(self, values: list[Any]) -> list[dict[str, Any]]:
+        """The entries of each node, with the slots' values and still without the inner nodes."""
+        dicts = [node.blank.copy() for node in self.nodes]
+        self.rebind(dicts, values)
+        return dicts
+
+    def assemble(self, tree: Any, values: list[Any], batch: Shape, placed: bool = True) -> Any:
+        """A sample of the slots' values. Unless it is `placed`, it names no device."""
+        dicts = self.dicts(values)
+        for node in reversed(self.nodes):
+            value = dicts.pop()
+            if not (node.is_dict and self.has_only_leaves):
+                spec = tree if node.spec is None else node.spec
+                value = spec._wrap(value, (*batch, *node.row), spec.device if placed else None)
+            if dicts:
+                dicts[node.parent][node.name] = value
+        return value
+
+
+def can_open(spec: Any) -> bool:
+    """Whether the spec is a Composite or a Tuple of fixed shape that overrides nothing."""
+    is_plain = getattr(spec, "_has_independent_entries", False) and not spec._overrides
+    return is_plain and -1 not in spec.shape

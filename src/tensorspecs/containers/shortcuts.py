@@ -1,0 +1,168 @@
+"""A tree's methods about values, by way of its plan. `None` says to go the plain way instead."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter, call
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.containers.plan import Plan, Reading
+from tensorspecs.core.arrays import AS_NUMPY
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import Shape
+from tensorspecs.kinds import Categorical, OneHot
+
+_ARRAY_FORM = attrgetter("__class__", "dtype", "shape", "flags.writeable")
+
+
+def sample(plan: Plan, tree: Any, sample_shape: Shape, options: Call) -> Any:
+    """`rand` without a mask."""
+    batch = (*sample_shape, *plan.shape)
+    values: list[Any] = [None] * len(plan.slots)
+    for step in plan.steps(batch, plan.is_on_host):
+        if step.is_leaf:
+            support = step.spec._support(step.spec.device)
+            x = support.draw((*batch, *step.row), options.generator, options.fallback)
+        else:
+            x = step.spec._draw(sample_shape, options)
+        step.scatter(x, values)
+    return plan.assemble(tree, values, batch)
+
+
+def is_in(plan: Plan, value: Any) -> bool | None:
+    """`is_in` without a mask. On an accelerator it waits once."""
+    reading = plan.read(value)
+    if reading is None:
+        return None
+    values, batch, device = reading.values, reading.batch, reading.device
+    if device != HOST:
+        return device.type == "meta" or bool(_valid_rows(plan, reading, 0))
+    for step in plan.steps(batch, True):
+        if step.is_leaf:
+            support = step.spec._support(HOST)
+            if support.allows_all:
+                continue
+            x, test = step.gather(values), support.quick_test
+            if not (bool(support.holds(x, 0)) if test is None else test(x)):
+                return False
+        elif not step.spec.is_in(step.gather(values)):
+            return False
+    return True
+
+
+def valid(plan: Plan, value: Any, batch_dims: int | None) -> Tensor | None:
+    """`valid` without a mask."""
+    reading = plan.read(value)
+    if reading is None:
+        return None
+    if batch_dims is None:
+        batch_dims = len(reading.batch) - len(plan.shape)
+    return _valid_rows(plan, reading, batch_dims) if 0 <= batch_dims <= len(reading.batch) else None
+
+
+def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
+    values, batch, device = reading.values, reading.batch, reading.device
+    result = None
+    for step in plan.steps(batch, device == HOST):
+        if step.is_leaf:
+            support = step.spec._support(device)
+            if support.allows_all:
+                continue
+            rows = support.holds(step.gather(values), batch_dims)
+        else:
+            rows = step.spec.valid(step.gather(values), batch_dims=batch_dims).to(device)
+        result = rows if result is None else result & rows
+    if result is None:
+        return torch.ones(batch[:batch_dims], dtype=torch.bool, device=device)
+    return result
+
+
+def project(plan: Plan, value: Any, fallback: Any) -> bool:
+    """`project` without a mask, which rebinds the value's entries. Tells whether it could."""
+    reading = plan.read(value) if plan.has_only_leaves else None
+    if reading is None or any(tree.is_locked for tree in reading.tensordicts):
+        return False
+    values, device = reading.values, reading.device
+    projected = list(values)
+    for step in plan.steps(reading.batch, device == HOST):
+        support = step.spec._support(device)
+        if not support.allows_all:
+            x = step.gather(values)
+            if step.is_joined and x.requires_grad:  # which would spread to all of the bundle
+                return False
+            step.scatter(support.nearest(x, fallback), projected)
+    plan.rebind(reading.dicts, projected)
+    return True
+
+
+def encode(plan: Plan, tree: Any, data: Any, ignore_device: bool, batch_dims: int) -> Any:
+    """`encode` of dicts that have the tree's keys in its order, and mostly arrays that fit."""
+    found = plan.entries(data)
+    if found is None or not (plan.has_only_leaves and (ignore_device or plan.is_on_host)):
+        return None
+    arrays, dicts, _ = found
+    if list(map(list, dicts)) != plan.derive(_names, None):
+        return None
+    batch = (*getattr(arrays[0], "shape", ())[:batch_dims], *plan.shape)
+    wanted = plan.derive(_array_forms, batch)
+    try:
+        fit = list(map(_ARRAY_FORM, arrays)) == wanted
+    except AttributeError:  # such as a Python number
+        fit = False
+    if fit and len(batch) == batch_dims + len(plan.shape):
+        return plan.assemble(tree, list(map(torch.from_numpy, arrays)), batch, not ignore_device)
+    values = []
+    for slot, array, (_, _, shape, _) in zip(plan.slots, arrays, wanted, strict=True):
+        values.append(slot.spec.encode(array, ignore_device=ignore_device, batch_dims=batch_dims))
+        if values[-1].shape != shape:
+            return None
+    return plan.assemble(tree, values, batch, not ignore_device)
+
+
+def _names(plan: Plan, _: None) -> list[list[str]]:
+    return [list(node.blank) for node in plan.nodes]
+
+
+def _array_forms(plan: Plan, batch: Shape) -> list[tuple[Any, ...]]:
+    """For each slot, the `_ARRAY_FORM` of an array that can serve as its tensor."""
+    return [(np.ndarray, _array_dtype(s.spec), (*batch, *s.row), True) for s in plan.slots]
+
+
+def _array_dtype(spec: Any) -> Any:
+    """The dtype of a leaf's outside data if that has the elements of its samples, else `False`."""
+    is_coded = isinstance(spec, OneHot) or not isinstance(spec, Leaf)
+    return not is_coded and AS_NUMPY.get(spec.dtype, False)
+
+
+def to_numpy(plan: Plan, value: Any) -> Any:
+    """`to_numpy` of a value on the host that lacks no entry."""
+    found = plan.entries(value)
+    if found is None:
+        return None
+    dicts = plan.dicts(list(map(call, plan.derive(_converters, None), found[0])))
+    for node in reversed(plan.nodes):
+        arrays: Any = tuple(dicts.pop().values()) if node.is_tuple else dicts.pop()
+        if dicts:
+            dicts[node.parent][node.name] = arrays
+    return arrays
+
+
+def _converters(plan: Plan, _: None) -> list[Callable[[Any], Any]]:
+    converters: list[Callable[[Any], Any]] = []
+    for slot in plan.slots:
+        if _array_dtype(slot.spec) is False:
+            converters.append(slot.spec.to_numpy)
+        elif isinstance(slot.spec, Categorical) and not slot.spec.shape:
+            converters.append(partial(_category_to_numpy, slot.spec))
+        else:
+            converters.append(Tensor.numpy)
+    return converters
+
+
+def _category_to_numpy(spec: Any, x: Tensor) -> Any:
+    return x.numpy() if x.ndim else spec.to_numpy(x)

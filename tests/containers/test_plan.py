@@ -1,0 +1,181 @@
+"""A tree's plan gives the same results as its plain code."""
+
+import contextlib
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import tensorspecs as ts
+from tensorspecs.containers.tree import Tree
+from tensorspecs.core.nested import is_tree, plain
+from tensorspecs.testing import KINDS, TENSOR_KINDS, shapes, specs
+from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
+
+
+@st.composite
+def trees(draw, kinds=TENSOR_KINDS):
+    """Trees in which most leaves have a like one, with other parameters or another shape."""
+    batch = draw(shapes(1))
+    parts = [draw(specs(kinds, (), depth=1)) for _ in range(draw(st.integers(1, 4)))]
+    parts += [part.expand(2, *part.shape) for part in parts[:2]] + parts[1:]
+    parts = [part.expand(*batch, *part.shape) for part in draw(st.permutations(parts))]
+    parts.append(draw(specs(TENSOR_KINDS, batch)))  # which may differ from row to row
+    inner = ts.Tuple(parts[1:3], batch)
+    entries = {"a": parts[0], "b": inner, **{("c", str(i)): p for i, p in enumerate(parts[3:])}}
+    return ts.Composite(entries, shape=batch, data_cls=draw(st.sampled_from([None, dict])))
+
+
+def outcome(call, value):
+    try:
+        return call(map_tensors(value, torch.clone))
+    except (RuntimeError, KeyError, TypeError) as error:
+        return f"{type(error)}: {error}"
+
+
+def outline(value):
+    """The classes, keys and batch sizes of a value."""
+    if isinstance(value, tuple):
+        return tuple(map(outline, value))
+    if not is_tree(value):
+        return type(value)
+    entries = [(key, outline(value[key])) for key in value.keys()]  # noqa: SIM118
+    return type(value), getattr(value, "shape", None), entries
+
+
+def assert_as_plain(call, value):
+    quick = outcome(call, value)
+    with mock.patch.object(Tree, "_plan", return_value=None):
+        slow = outcome(call, value)
+    assert identical(quick, slow), (quick, slow)
+    assert outline(quick) == outline(slow)
+
+
+def operations(spec, batch_dims):
+    return [
+        spec.is_in,
+        spec.valid,
+        lambda x: spec.valid(x, batch_dims=batch_dims + spec.ndim),
+        lambda x: spec.project(x, fallback=0),
+        spec.to_numpy,
+        lambda x: spec.encode(spec.to_numpy(x), batch_dims=batch_dims),
+        lambda x: ts.to_features(spec, x),
+        lambda x: ts.to_unit(spec, x),
+    ]
+
+
+@given(trees() | trees(KINDS[:10]), st.sampled_from([(), (1,), (3, 2), (700,)]))
+def test_every_shortcut_agrees_with_the_plain_code(spec, shape):
+    shape = shape if "Text" not in repr(spec) or math.prod(shape) < 10 else ()
+    sample = spec.rand(shape)
+    with mock.patch.object(Tree, "_plan", return_value=None):
+        assert spec.is_in(sample)
+        assert outline(spec.rand(shape)) == outline(sample)
+    for value in (sample, disturbed(sample)):
+        for call in operations(spec, len(shape)):
+            assert_as_plain(call, value)
+
+
+def arm():
+    boxes = {name: ts.Bounded(-1, [1, 2 + i]) for i, name in enumerate("abc")}
+    return ts.Composite(boxes=boxes, d=ts.Categorical(3), e=ts.Categorical(4), f=ts.Unbounded((2,)))
+
+
+ODD_VALUES = {
+    "missing": lambda v: v.pop("d"),
+    "extra": lambda v: v.update(z=torch.ones(1)),
+    "dtype": lambda v: v.update(e=v["e"].int()),
+    "batch": lambda v: v.update(d=v["d"][:2]),
+    "widths that add up": lambda v: v["boxes"].update(a=torch.zeros(4, 1), b=torch.zeros(4, 3)),
+    "array": lambda v: v.update(f=v["f"].numpy()),
+    "sparse": lambda v: v.update(f=v["f"].to_sparse()),
+    "no tree": lambda v: v.update(boxes=torch.zeros(4)),
+    "order": lambda v: v.update(d=v.pop("d")),
+}
+
+
+@pytest.mark.parametrize("change", ODD_VALUES.values(), ids=ODD_VALUES)
+def test_an_odd_value_gets_the_plain_answer(change):
+    spec = arm()
+    value = plain(spec.rand((4,)))
+    change(value)
+    for call in operations(spec, 1):
+        with contextlib.suppress(NotImplementedError):  # comparing sparse tensors
+            assert_as_plain(call, value)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (5,)])
+def test_the_leaves_of_a_result_are_contiguous_and_apart(shape):
+    spec = arm()
+    assert sum(step.is_joined for step in spec._plan().steps(shape, True)) == 2
+    for value in (spec.rand(shape), spec.project(spec.rand(shape))):
+        tensors = leaves(value)
+        assert all(x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes for x in tensors)
+        assert len({x.data_ptr() for x in tensors}) == len(tensors)
+
+
+def test_joined_draws_are_uniform_and_independent():
+    spec = arm()
+    sample = torch.cat([spec.rand((200,)) for _ in range(20)])
+    columns = np.column_stack([sample["boxes", name] for name in "abc"])
+    for column, high in zip(columns.T, [1, 2, 1, 3, 1, 4], strict=True):
+        assert stats.kstest(column, stats.uniform(-1, high + 1).cdf).pvalue > 1e-3
+    assert stats.chisquare((sample["d"] * 4 + sample["e"]).bincount()).pvalue > 1e-3
+    assert np.abs(np.corrcoef(columns.T) - np.eye(6)).max() < 0.06
+
+
+def test_a_gradient_stays_with_its_entry():
+    spec, value = arm(), arm().rand()
+    value["boxes", "a"] = torch.tensor([0.5, 9.0], requires_grad=True)
+    for result in (ts.to_unit(spec, value), spec.project(value.copy())):
+        assert [x.requires_grad for x in leaves(result["boxes"])] == [True, False, False]
+
+
+EDITS = {
+    "bound": lambda spec: setattr(spec["boxes", "b"], "high", -0.5),
+    "item": lambda spec: spec["boxes", "b"].high.fill_(-0.5),
+    "mask": lambda spec: spec["d"].update_mask([0, 1, 0]),
+    "n": lambda spec: setattr(spec["e"], "start", 1),
+    "entry": lambda spec: spec["boxes"].set("z", ts.Bounded(1, 2, (1,))),
+    "entries": lambda spec: spec["boxes"].entries.update(a=ts.Bounded(1, 2, (2,))),
+    "shape": lambda spec: setattr(spec["f"], "shape", (3,)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_of_a_nested_child_is_seen_at_the_next_call(edit):
+    spec, zero = arm(), arm().zero()
+    assert spec.is_in(zero)
+    edit(spec)
+    assert not spec.is_in(zero)
+    assert spec.clone().is_in(spec.rand((50,)))
+
+
+def test_an_equal_entry_in_the_place_of_another_is_watched():
+    spec, twin = arm(), arm()["d"]
+    assert spec.is_in(spec.zero())
+    spec["d"] = twin
+    assert spec.is_in(spec.zero())
+    twin.start = 1
+    assert not spec.is_in(spec.zero())
+
+
+def test_a_new_mask_at_every_step_costs_no_new_plan():
+    spec = arm()
+    spec["d"].update_mask([1, 1, 0])
+    plan = spec._plan()
+    for legal in range(3):
+        spec["d"].update_mask(torch.arange(3) == legal)
+        assert spec.rand()["d"] == legal
+        assert spec._plan() is plan
+
+
+def test_a_locked_tensordict_is_projected_into_a_copy():
+    spec, value = arm(), arm().one().apply(lambda x: 9 * x).lock_()
+    assert spec.is_in(spec.project(value))
+    assert value["d"] == 9
