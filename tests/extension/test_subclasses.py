@@ -237,3 +237,24 @@ def test_a_subclass_may_use_ordinary_private_names():
             self._categories, self._count = names, 0
 
     assert Named(["left", "right"]).enumerate().tolist() == [0, 1]
+
+
+def test_a_new_rule_makes_a_change_of_shape_breaking():
+    class Budget(ts.Bounded):
+        def _faults(self, x):
+            total = x.flatten(x.ndim - self.ndim).sum(-1)
+            return [*super()._faults(x), ts.Fault(total < 1, "sums to less than 1")]
+
+    matrix, vector, x = Budget(0, 1, (2, 2)), Budget(0, 1, (2,)), torch.full((2, 2), 0.25)
+    assert matrix.is_in(x)
+    assert not vector.is_in(x)
+    assert not ts.diff(matrix, vector).compatible
+
+
+@pytest.mark.parametrize("nest", [ts.Stacked, lambda spec: ts.Choice([spec])])
+def test_an_encode_that_was_written_for_torchrl_works_in_a_container(nest):
+    class Percent(ts.Bounded):
+        def encode(self, val, *, ignore_device=False):
+            return super().encode(val) / 100
+
+    assert nest(Percent(0, 1, (1,))).encode([[50]]).item() == 0.5

@@ -20,11 +20,13 @@ from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.fields import Child
 from tensorspecs.core.labels import TEXT_FIELDS, ElementText, Texts, as_text_array, texts_of
-from tensorspecs.core.overrides import VERDICTS, has_overridden
+from tensorspecs.core.overrides import VERDICTS, has_new_rules, has_overridden
 from tensorspecs.core.printing import MOST_VALUES, kind_of, show
 from tensorspecs.core.registry import base_kind
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds.discrete import Discrete
+from tensorspecs.kinds.interval import Interval
 
 
 @dataclass(frozen=True)
@@ -202,6 +204,8 @@ class _Comparison:
             fits = -1 not in a.shape or a.shape == b.shape
         else:
             fits = ends_with(a.shape, b.shape)
+            if isinstance(b, Interval | Discrete) and has_new_rules(b):  # they may span any dims
+                fits = a.shape == b.shape
             if fits:
                 self._dropped_dims.append(tuple(a.shape[: a.ndim - b.ndim]))
             if fits and a.ndim > b.ndim:

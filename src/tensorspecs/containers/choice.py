@@ -210,7 +210,7 @@ class Choice(Container[Any]):
         return best
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
-        options = {"ignore_device": ignore_device, "batch_dims": batch_dims}
+        options = container.encode_options(ignore_device, batch_dims)
         return self._try_each(lambda choice: choice.encode(val, **options))[0][1]
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:

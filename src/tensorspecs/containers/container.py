@@ -76,6 +76,13 @@ def descendants(spec: Any) -> Iterator[TensorSpec]:
         yield from descendants(child)
 
 
+def encode_options(ignore_device: bool, batch_dims: int) -> dict[str, Any]:
+    """The options for a child's `encode`. One written for TorchRL does not take `batch_dims`."""
+    if batch_dims:
+        return {"ignore_device": ignore_device, "batch_dims": batch_dims}
+    return {"ignore_device": ignore_device}
+
+
 def count_alternatives(specs: Iterable[TensorSpec]) -> int | float:
     """The sum of the specs' cardinalities."""
     counts = [spec.cardinality() for spec in specs]

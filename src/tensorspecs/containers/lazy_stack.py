@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import Container, dims_before_entry, in_stack, look_up
+from tensorspecs.containers.container import (
+    Container,
+    dims_before_entry,
+    encode_options,
+    in_stack,
+    look_up,
+)
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import DimError, Key, SpecError
@@ -325,7 +331,7 @@ class LazyStack(Container[Any]):
             data = self._divide(val, lambda spec, ndim: batch_dims)
         except SpecError as error:
             raise SpecError(f"the data {error}") from None
-        options = {"ignore_device": ignore_device, "batch_dims": batch_dims}
+        options = encode_options(ignore_device, batch_dims)
         parts = self._map_members(lambda member, x: member.encode(x, **options), data)
         if not is_sequence and self._value_dim(parts[0]) != batch_dims + self.dim:
             raise SpecError("the data has more leading dims than batch_dims says")
