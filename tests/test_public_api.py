@@ -4,6 +4,7 @@ A line of the record may be added or gain optional arguments, but never go. To r
 `python tests/test_public_api.py`.
 """
 
+import ast
 import importlib
 import inspect
 from pathlib import Path
@@ -60,6 +61,13 @@ def surface():
 
 def test_the_public_surface_is_on_record():
     assert list(surface()) == RECORD.read_text().splitlines()
+
+
+def test_type_checkers_see_every_public_name():
+    library = importlib.import_module("tensorspecs")
+    nodes = ast.walk(ast.parse(inspect.getsource(library)))
+    exported = [node.asname for node in nodes if isinstance(node, ast.alias) and node.asname]
+    assert sorted(exported) == sorted(library.__all__)
 
 
 def test_classes_and_functions_stay_where_released_pickles_name_them():

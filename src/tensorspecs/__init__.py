@@ -11,148 +11,78 @@ from tensorspecs import _unpickle
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Binary",
-    "BinaryBox",
-    "Bounded",
-    "BoundedContinuous",
-    "BoundedDiscrete",
-    "Box",
-    "BoxList",
-    "Categorical",
-    "CategoricalBox",
-    "Choice",
-    "Composite",
-    "ContinuousBox",
-    "Diff",
-    "Difference",
-    "Fault",
-    "Graph",
-    "Leaf",
-    "LoadError",
-    "MultiCategorical",
-    "MultiOneHot",
-    "NonTensor",
-    "OneHot",
-    "OneOf",
-    "Param",
-    "Report",
-    "Sequence",
-    "Simplex",
-    "SpecError",
-    "Stacked",
-    "StackedComposite",
-    "Static",
-    "TensorSpec",
-    "Text",
-    "Tuple",
-    "Unbounded",
-    "UnboundedContinuous",
-    "UnboundedDiscrete",
-    "Unread",
-    "Violation",
-    "check_dataset",
-    "check_no_exclusive_keys",
-    "consolidate_spec",
-    "contains_lazy_spec",
-    "diff",
-    "distribution",
-    "feature_dim",
-    "from_dict",
-    "from_dm_env",
-    "from_features",
-    "from_gymnasium",
-    "from_json",
-    "from_pettingzoo",
-    "from_torchrl",
-    "from_unit",
-    "infer",
-    "json_schema",
-    "load",
-    "pad",
-    "param_dim",
-    "register_gymnasium",
-    "register_kind",
-    "reorder",
-    "save",
-    "to_dict",
-    "to_dm_env",
-    "to_features",
-    "to_gymnasium",
-    "to_json",
-    "to_torchrl",
-    "to_unit",
-    "unpad",
-]
-
-if TYPE_CHECKING:
-    from tensorspecs.audit import Diff, Difference, check_dataset, diff, infer
-    from tensorspecs.containers import (
-        Choice,
-        Composite,
-        Graph,
-        OneOf,
-        Sequence,
-        Stacked,
-        StackedComposite,
-        Tuple,
-        check_no_exclusive_keys,
-        consolidate_spec,
-        contains_lazy_spec,
-    )
-    from tensorspecs.containers.ragged import pad, unpad
-    from tensorspecs.core.errors import SpecError
-    from tensorspecs.core.fields import Static
-    from tensorspecs.core.leaf import Leaf
-    from tensorspecs.core.params import Param
-    from tensorspecs.core.report import Fault, Report, Unread, Violation
-    from tensorspecs.core.spec import TensorSpec
-    from tensorspecs.files import (
-        LoadError,
-        from_dict,
-        from_json,
-        json_schema,
-        load,
-        register_kind,
-        save,
-        to_dict,
-        to_json,
-    )
-    from tensorspecs.interop.dm_env import from_dm_env, to_dm_env
-    from tensorspecs.interop.gymnasium import from_gymnasium, register_gymnasium, to_gymnasium
-    from tensorspecs.interop.pettingzoo import from_pettingzoo
-    from tensorspecs.interop.torchrl import from_torchrl, to_torchrl
-    from tensorspecs.kinds import (
-        Binary,
-        BinaryBox,
-        Bounded,
-        BoundedContinuous,
-        BoundedDiscrete,
-        Box,
-        BoxList,
-        Categorical,
-        CategoricalBox,
-        ContinuousBox,
-        MultiCategorical,
-        MultiOneHot,
-        NonTensor,
-        OneHot,
-        Simplex,
-        Text,
-        Unbounded,
-        UnboundedContinuous,
-        UnboundedDiscrete,
-    )
-    from tensorspecs.policy import (
-        distribution,
-        feature_dim,
-        from_features,
-        from_unit,
-        param_dim,
-        reorder,
-        to_features,
-        to_unit,
-    )
+if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
+    from tensorspecs.audit import Diff as Diff
+    from tensorspecs.audit import Difference as Difference
+    from tensorspecs.audit import check_dataset as check_dataset
+    from tensorspecs.audit import diff as diff
+    from tensorspecs.audit import infer as infer
+    from tensorspecs.containers import Choice as Choice
+    from tensorspecs.containers import Composite as Composite
+    from tensorspecs.containers import Graph as Graph
+    from tensorspecs.containers import OneOf as OneOf
+    from tensorspecs.containers import Sequence as Sequence
+    from tensorspecs.containers import Stacked as Stacked
+    from tensorspecs.containers import StackedComposite as StackedComposite
+    from tensorspecs.containers import Tuple as Tuple
+    from tensorspecs.containers import check_no_exclusive_keys as check_no_exclusive_keys
+    from tensorspecs.containers import consolidate_spec as consolidate_spec
+    from tensorspecs.containers import contains_lazy_spec as contains_lazy_spec
+    from tensorspecs.containers.ragged import pad as pad
+    from tensorspecs.containers.ragged import unpad as unpad
+    from tensorspecs.core.errors import SpecError as SpecError
+    from tensorspecs.core.fields import Static as Static
+    from tensorspecs.core.leaf import Leaf as Leaf
+    from tensorspecs.core.params import Param as Param
+    from tensorspecs.core.report import Fault as Fault
+    from tensorspecs.core.report import Report as Report
+    from tensorspecs.core.report import Unread as Unread
+    from tensorspecs.core.report import Violation as Violation
+    from tensorspecs.core.spec import TensorSpec as TensorSpec
+    from tensorspecs.files import LoadError as LoadError
+    from tensorspecs.files import from_dict as from_dict
+    from tensorspecs.files import from_json as from_json
+    from tensorspecs.files import json_schema as json_schema
+    from tensorspecs.files import load as load
+    from tensorspecs.files import register_kind as register_kind
+    from tensorspecs.files import save as save
+    from tensorspecs.files import to_dict as to_dict
+    from tensorspecs.files import to_json as to_json
+    from tensorspecs.interop.dm_env import from_dm_env as from_dm_env
+    from tensorspecs.interop.dm_env import to_dm_env as to_dm_env
+    from tensorspecs.interop.gymnasium import from_gymnasium as from_gymnasium
+    from tensorspecs.interop.gymnasium import register_gymnasium as register_gymnasium
+    from tensorspecs.interop.gymnasium import to_gymnasium as to_gymnasium
+    from tensorspecs.interop.pettingzoo import from_pettingzoo as from_pettingzoo
+    from tensorspecs.interop.torchrl import from_torchrl as from_torchrl
+    from tensorspecs.interop.torchrl import to_torchrl as to_torchrl
+    from tensorspecs.kinds import Binary as Binary
+    from tensorspecs.kinds import BinaryBox as BinaryBox
+    from tensorspecs.kinds import Bounded as Bounded
+    from tensorspecs.kinds import BoundedContinuous as BoundedContinuous
+    from tensorspecs.kinds import BoundedDiscrete as BoundedDiscrete
+    from tensorspecs.kinds import Box as Box
+    from tensorspecs.kinds import BoxList as BoxList
+    from tensorspecs.kinds import Categorical as Categorical
+    from tensorspecs.kinds import CategoricalBox as CategoricalBox
+    from tensorspecs.kinds import ContinuousBox as ContinuousBox
+    from tensorspecs.kinds import MultiCategorical as MultiCategorical
+    from tensorspecs.kinds import MultiOneHot as MultiOneHot
+    from tensorspecs.kinds import NonTensor as NonTensor
+    from tensorspecs.kinds import OneHot as OneHot
+    from tensorspecs.kinds import Simplex as Simplex
+    from tensorspecs.kinds import Text as Text
+    from tensorspecs.kinds import Unbounded as Unbounded
+    from tensorspecs.kinds import UnboundedContinuous as UnboundedContinuous
+    from tensorspecs.kinds import UnboundedDiscrete as UnboundedDiscrete
+    from tensorspecs.policy import distribution as distribution
+    from tensorspecs.policy import feature_dim as feature_dim
+    from tensorspecs.policy import from_features as from_features
+    from tensorspecs.policy import from_unit as from_unit
+    from tensorspecs.policy import param_dim as param_dim
+    from tensorspecs.policy import reorder as reorder
+    from tensorspecs.policy import to_features as to_features
+    from tensorspecs.policy import to_unit as to_unit
 else:
     _MODULE_OF = {
         "Binary": "kinds",
@@ -227,6 +157,7 @@ else:
         "to_unit": "policy",
         "unpad": "containers.ragged",
     }
+    __all__ = list(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
