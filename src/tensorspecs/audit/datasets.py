@@ -50,8 +50,9 @@ def check_dataset(
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/x.npy", np.float32([[0, 1], [0, 5]]))
         ...     report = check_dataset(f"{folder}/x.npy", Bounded(0, 1, (2,)))
-        >>> [(found.index, found.reason) for found in report.violations]
-        [((1, 1), 'is above 1.0')]
+        >>> (found,) = report.violations
+        >>> found.index, found.reason
+        ((1, 1), 'is above 1.0')
     """
     if not isinstance(spec, TensorSpec | None):
         raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")

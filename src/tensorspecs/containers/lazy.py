@@ -48,7 +48,8 @@ def consolidate_spec(
         >>> import torch
         >>> from tensorspecs import Composite, Unbounded
         >>> team = torch.stack([Composite(a=Unbounded((2,))), Composite()])
-        >>> consolidate_spec(team)[1]["a"].shape
+        >>> _, second = consolidate_spec(team).unbind(0)
+        >>> second["a"].shape
         torch.Size([0])
     """
     spec = spec.clone()

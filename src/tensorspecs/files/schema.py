@@ -26,8 +26,10 @@ def json_schema() -> Schema:
         The schema, in draft 2020-12.
 
     Example:
-        >>> json_schema()["$defs"]["kind.Bounded"]["required"]
-        ['low', 'high']
+        >>> definitions = json_schema()["$defs"]
+        >>> bounded = definitions["kind.Bounded"]
+        >>> print(*bounded["required"])
+        low high
     """
     return schema_of(KINDS)
 

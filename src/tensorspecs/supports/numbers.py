@@ -171,7 +171,8 @@ class Numbers(Categories):
         if owners is not None and x.dtype is torch.int64 and self._has_few_features(x):
             if len(row) != 1:
                 x = x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
-            return numbers.eq(x if grid.count == 1 else x.index_select(-1, owners)).to(dtype)  # type: ignore[no-any-return]
+            chosen = x if grid.count == 1 else x.index_select(-1, owners)
+            return chosen.eq(numbers).to(dtype)
         indices, is_category = self._read(x, grid)
         columns = indices if grid.count == 1 else indices + offsets
         ones = is_category.to(dtype)
@@ -184,7 +185,7 @@ class Numbers(Categories):
     def _one_hot_tables(self) -> dict[Shape, Any]:
         return {}
 
-    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor | None, Tensor | None]:
+    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Any, Any]:
         """Where each group's features begin, and each feature's group and number if that pays."""
         grid = Grid(self, row)
         self.require_members()
