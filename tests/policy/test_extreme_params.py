@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import tensorspecs as ts
 from tensorspecs.core.errors import SpecError
-from tensorspecs.distributions.categorical import inverse_cdf
+from tensorspecs.distributions.categorical import inverse_cdf, search_on_host
 
 INF, NAN = math.inf, math.nan
 
@@ -246,7 +246,8 @@ def test_a_long_tail_is_drawn_evenly_and_as_often_as_it_is_scored():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_neither_end_of_a_uniform_draw_gives_a_forbidden_category(dtype):
+@pytest.mark.parametrize("search", [inverse_cdf, search_on_host])
+def test_neither_end_of_a_uniform_draw_gives_a_forbidden_category(search, dtype):
     logits = torch.randn(500, 9).index_fill(1, torch.tensor([0, 1, 4, 8]), -INF)
     u = torch.tensor([0, 1], dtype=dtype).expand(500, 2)
-    assert inverse_cdf(logits, u).unique(dim=0).tolist() == [[2, 7]]
+    assert search(logits.log_softmax(-1), u.contiguous()).unique(dim=0).tolist() == [[2, 7]]

@@ -61,8 +61,7 @@ def test_compiled_code_follows_the_spec_that_it_is_given():
         assert torch.equal(compiled(spec, x), ts.to_features(spec, x))
 
 
-# Torch cannot sample a Dirichlet on the meta device.
-@pytest.mark.parametrize("case", [case for case in CASES if case != "Simplex"])
+@pytest.mark.parametrize("case", CASES)
 def test_results_are_on_the_device_of_the_values_and_no_value_is_read(case):
     spec, mask = CASES[case]()
     v, params = (torch.zeros(3, dim(spec), device="meta") for dim in (ts.feature_dim, ts.param_dim))

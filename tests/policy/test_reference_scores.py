@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 from torch.distributions import kl_divergence
 
 import tensorspecs as ts
+from tensorspecs.distributions.gamma import draw_log_gamma
 
 INF = math.inf
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -395,9 +396,20 @@ def test_a_dirichlet_and_its_gradients(dtype, work, rng):
 @pytest.mark.parametrize("logs", [(-5, -5), (-5, 3), (-1, 0.5), (0, 0), (4, 10)])
 def test_dirichlet_samples_follow_their_beta_marginal(logs):
     policy = ts.distribution(ts.Simplex(2, dtype=F64), torch.tensor(logs, dtype=F64))
-    drawn, beta = policy.sample((20_000,))[:, 0].numpy(), stats.beta(*np.exp(logs))
+    drawn, beta = policy.sample((60_000,))[:, 0].numpy(), stats.beta(*np.exp(logs))
     for x in (0, 1e-200, 1e-30, 1e-3, beta.mean(), 0.5):
         assert (drawn <= x).mean() == pytest.approx(beta.cdf(max(x, 5e-324)), abs=0.012)
+
+
+@pytest.mark.parametrize("work", [F32, F64])
+@pytest.mark.parametrize("alpha", [math.exp(-5), 0.3, 1, 20, math.exp(10)])
+def test_gamma_draws_and_their_gradients(alpha, work):
+    alphas = torch.full((100_000,), alpha, dtype=work, requires_grad=True)
+    logs = draw_log_gamma(alphas)
+    assert stats.kstest(logs.detach().numpy(), stats.loggamma(alpha).cdf).pvalue > 1e-4
+    slopes = gradient(logs, alphas).double()
+    error = 5 * slopes.std().item() / len(slopes) ** 0.5
+    assert slopes.mean().item() == pytest.approx(special.polygamma(1, alpha), abs=error)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])

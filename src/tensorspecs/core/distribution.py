@@ -17,6 +17,9 @@ from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_readable
 
+#: `split` into contiguous copies, in one kernel. Torch's annotations say that it returns nothing.
+split_copies: Any = torch.split_with_sizes_copy
+
 
 class SpecDistribution(Distribution, ABC):
     """A distribution over the members of a spec.
@@ -27,11 +30,14 @@ class SpecDistribution(Distribution, ABC):
         row: The dims of a sample behind the batch dims.
     """
 
+    # Torch's checks of the params would wait for the device.
+    _validate_args = False
+
     def __init__(self, kind: str, params: Tensor, row: Shape) -> None:
         self._kind, self._row = kind, row
         self._dtype, self._device = params.dtype, params.device
-        # Torch's checks of the params would wait for the device.
-        super().__init__(params.shape[:-1], torch.Size(row), validate_args=False)
+        # This is all that is left for torch's constructor to do.
+        self._batch_shape, self._event_shape = params.shape[:-1], torch.Size(row)
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
@@ -50,6 +56,8 @@ class SpecDistribution(Distribution, ABC):
         """The divergence from a distribution over the same values."""
 
     def sample(self, sample_shape: ShapeLike = ()) -> Any:
+        if not torch.is_grad_enabled():
+            return self.draw(as_sample_shape(sample_shape))
         with torch.no_grad():
             return self.draw(as_sample_shape(sample_shape))
 
@@ -72,13 +80,18 @@ class SpecDistribution(Distribution, ABC):
 
     def _total(self, x: Tensor, dims: int) -> Tensor:
         """The sum over the last dims, in the dtype of results."""
-        if dims:
+        if dims == 1:
+            x = x.sum(-1)
+        elif dims:
             x = x.sum(tuple(range(-dims, 0)))
-        return x.to(self._dtype)
+        return x if x.dtype is self._dtype else x.to(self._dtype)
 
     def _add(self, terms: Iterable[Tensor]) -> Tensor:
         """The sum of the terms of independent parts, of which there may be none."""
-        return sum(terms, torch.zeros(self.batch_shape, dtype=self._dtype, device=self._device))
+        listed = list(terms)
+        if not listed:
+            return torch.zeros(self.batch_shape, dtype=self._dtype, device=self._device)
+        return sum(listed[1:], listed[0])
 
     def _rule_out(self, log_prob: Tensor, outside: Tensor, dims: int) -> Tensor:
         """`-inf` for each value that has an element `outside` in its last dims. A NaN stays."""
@@ -106,6 +119,9 @@ class LeafDistribution(SpecDistribution):
 
     def read(self, value: Any) -> Tensor:
         """A value as a tensor, whose leading dims must broadcast with the batch."""
+        is_usual = type(value) is Tensor and value.dtype is self._members.dtype
+        if is_usual and value.shape == (*self._batch_shape, *self._row):
+            return value  # type: ignore[no-any-return]
         x = tensor_of(value, self._members.shape)
         broadcast(x.shape[: x.ndim - len(self._row)], self.batch_shape)
         return x

@@ -1,15 +1,25 @@
 """The ranges of a Bounded or an Unbounded, in the forms that scaling and distributions need."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorspecs.core.devices import widest_float
+from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, Number, saturate
 from tensorspecs.core.tracing import is_tracing
-from tensorspecs.distributions.squash import Regions, Squash, occurs
+from tensorspecs.distributions.gaussian import LOG_ROOT_2PI
+from tensorspecs.distributions.squash import (
+    OrdinaryTanh,
+    Regions,
+    Squash,
+    Tanh,
+    is_ordinary,
+    occurs,
+)
 
 
 class Tail(NamedTuple):
@@ -30,14 +40,25 @@ class FloatBox:
         low: The lower bounds, in the dtype to compute in.
         high: The upper bounds, likewise.
         dtype: The dtype of the box's values.
-        known: The regions of `open_ends(low, high, dtype)`, on the host.
+        host_bounds: The same bounds as numbers or host tensors.
     """
 
-    def __init__(self, low: Tensor, high: Tensor, dtype: torch.dtype, known: Regions) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, low: Tensor, high: Tensor, dtype: torch.dtype, host_bounds: tuple[Any, Any]
+    ) -> None:
+        self.low, self.high, self.dtype = low, high, dtype
+        smallest, largest = RANGES[dtype]
         #: The least and the greatest finite members.
-        self.least, self.most = low.clamp(min=RANGES[dtype][0]), high.clamp(max=RANGES[dtype][1])
-        self.squash = Squash(*open_ends(low, high, dtype), known)
+        self.least, self.most = low.clamp(min=smallest), high.clamp(max=largest)
+        known = Regions.of(*open_ends(*host_bounds, dtype))
+        make_tanh = _choose_tanh(host_bounds, known.closed, low)
+        self.squash = Squash(*open_ends(low, high, dtype), known, make_tanh)
+        #: Whether every finite float of the dtype to compute in is a member.
+        self.is_unbounded = low.dtype is dtype and not occurs(
+            (host_bounds[0] > smallest) | (host_bounds[1] < largest) | known.point
+        )
+        #: The log-density of the standard Normal at 0. Torch takes a tensor sooner than a number.
+        self.log_peak = low.new_full((), -LOG_ROOT_2PI)
         #: The lower and the upper tail; `None` if no element has a bound.
         self.tails: tuple[Tail, Tail] | None = None
         if self.squash.has_bounds:
@@ -55,6 +76,22 @@ class FloatBox:
         log_width = torch.where(exists, log_width, 0)
         start = self.squash.inverse_near_bound(log_width, side)
         return Tail(torch.where(exists, bound, math.nan), start, log_width)
+
+
+def _choose_tanh(
+    host_bounds: tuple[Any, Any], closed: Any, like: Tensor
+) -> Callable[[Tensor, Tensor], Tanh]:
+    """The map with the shortest formulas that suit all `closed` ranges of a box."""
+    if is_tracing():
+        return Tanh
+    low, high = (torch.as_tensor(x, dtype=torch.float64, device=HOST) for x in host_bounds)
+    low, high, closed = torch.broadcast_tensors(low, high, torch.as_tensor(closed, device=HOST))
+    low, high = low[closed], high[closed]
+    if not is_ordinary(low, high):
+        return Tanh
+    avoids_zero = bool((torch.minimum(low.abs(), high.abs()) > 1e-4 * (high - low)).all())
+    in_double = avoids_zero and like.is_cpu and like.dtype is torch.float32
+    return partial(OrdinaryTanh, in_double=in_double)
 
 
 def log_least_positive(dtype: torch.dtype) -> float:

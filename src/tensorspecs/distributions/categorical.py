@@ -1,22 +1,27 @@
 """Independent choices of one category in each group, under a mask."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution, refuse_nan
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.tracing import is_readable
 
 if TYPE_CHECKING:
     from tensorspecs.supports.grid import Grid
 
 #: In a larger group, the rounding errors of torch's softmax show in the log-probabilities.
 _LARGE_GROUP = 1024
+#: A log-probability whose mass is zero even in float64.
+_NO_MASS = -1000.0
 
 
 class MaskedCategorical(LeafDistribution):
@@ -30,92 +35,140 @@ class MaskedCategorical(LeafDistribution):
             such a group is an error without one.
     """
 
+    #: The groups that allow nothing, if they are looked for. Otherwise such a group scores NaN.
+    _empty: Tensor | None = None
+    _fallback_index: Tensor | None = None
+    #: Whether the host has seen that every group allows something, and that no logit is NaN.
+    _is_regular = False
+
     def __init__(self, grid: "Grid", logits: Tensor, mask: Tensor | None, call: Call) -> None:
         super().__init__(grid.categories, logits, grid.row)
-        fallback, reachable = call.fallback, call.reachable
-        self._grid, self._fallback = grid, fallback
-        #: The groups that allow nothing, if they are looked for. Otherwise such a group scores NaN.
-        self._empty: Tensor | None = None
-        self._fallback_index: Tensor | None = None
-        allowed = grid.allowed(mask, logits)
-        logits = grid.spread(logits, -math.inf)
-        if allowed is not None:
-            logits = torch.where(allowed, logits, -math.inf)
-            self._find_empty_groups(logits, reachable)
-        elif fallback is not None:
-            # One fallback may serve all entries of a container, and need only suit the masked ones.
-            try:
-                self._find_empty_groups(logits, reachable)
-            except SpecError:
-                self._empty = None
-        if self._empty is not None:
-            logits = logits.masked_fill(self._empty[..., None], 0)
-        self._logits = logits
-        #: The log-probability of every category, of shape `(*batch, groups, categories)`.
-        self.log_masses = log_softmax(logits)
-        if self._empty is not None and self._fallback_index is not None:
-            columns = torch.arange(grid.most, device=logits.device)
-            certain = torch.where(columns == self._fallback_index[..., None], 0, -math.inf)
-            certain = certain.to(logits.dtype)
-            self.log_masses = torch.where(self._empty[..., None], certain, self.log_masses)
-
-    def _find_empty_groups(self, logits: Tensor, reachable: Tensor | None) -> None:
-        """Note the groups that allow nothing and their fallback; without one, refuse them."""
-        self._empty = empty = (logits == -math.inf).all(-1)
-        if self._fallback is not None:
-            self._fallback_index = self._grid.indices(self._values(torch.zeros_like(empty).long()))
+        self._grid, self._tables, self._fallback = grid, grid.tables, call.fallback
+        if mask is not None:
+            logits = torch.where(grid.flags(mask, logits), logits, grid.minus_infinity)
+        self._logits = self._tables.spread(logits)
+        looks_for_empty = mask is not None or call.fallback is not None
+        if looks_for_empty and not is_readable(logits):
+            self._allow_empty_groups(mask is not None, call.reachable)
             return
-        if reachable is not None:
-            empty = empty & reachable[..., None]
-        refuse_any(self._grid.unflatten(empty), EMPTY_ROW)
-
-    def _values(self, index: Tensor) -> Tensor:
-        grid, empty = self._grid, self._empty
-        if empty is None:
-            return grid.values(index)
-        index = index.masked_fill(empty, 0)
-        if self._fallback is None:
-            return grid.values(index)
-        x = grid.values(index)
-        return grid.categories.with_fallback(x, grid.unflatten(empty), self._fallback)
-
-    def _logits_to_act_on(self) -> Tensor:
-        """The logits, which give an allowed action even where a NaN cannot be refused."""
+        self._normalise([log_softmax(table) for table in self._logits])
         # One NaN or +inf, or nothing but -inf, makes every log-probability of its group NaN.
-        fault = "hold NaN or +inf, or forbid every category"
-        refuse_nan(self._grid.unflatten(self.log_masses[..., 0]), fault)
-        return self._logits.detach().nan_to_num(0.0, neginf=-math.inf)
+        if is_readable(logits) and not math.isnan(self._packed.detach().sum()):
+            self._is_regular = True
+            if mask is not None and call.fallback is not None:
+                grid.fallback_indices(call.fallback, self._batch_shape)  # refuses a bad one
+        elif looks_for_empty:
+            self._allow_empty_groups(mask is not None, call.reachable)
+
+    def _normalise(self, log_masses: list[Tensor]) -> None:
+        self._log_masses, self._packed = log_masses, self._tables.pack(log_masses)
+
+    def _allow_empty_groups(self, has_mask: bool, reachable: Tensor | None) -> None:
+        """Note the groups that allow nothing and their fallback; without one, refuse them."""
+        if self._fallback is not None:
+            try:
+                self._fallback_index = self._grid.fallback_indices(self._fallback, self.batch_shape)
+            except SpecError:
+                if has_mask:
+                    raise
+                # One fallback may serve all entries of a tree, and need only suit the masked ones.
+                self._normalise([log_softmax(table) for table in self._logits])
+                return
+        empties = [(table == -math.inf).all(-1, keepdim=True) for table in self._logits]
+        self._empty = empty = self._tables.by_group(empties).squeeze(-1)
+        if self._fallback is None:
+            if reachable is not None:
+                empty = empty & reachable[..., None]
+            refuse_any(self._grid.unflatten(empty), EMPTY_ROW)
+        self._logits = [x.masked_fill(at, 0) for x, at in zip(self._logits, empties, strict=True)]
+        pairs = zip(self._logits, empties, strict=True)
+        self._normalise([log_softmax(table).masked_fill(at, -math.inf) for table, at in pairs])
+
+    @property
+    def log_masses(self) -> Tensor:
+        """The log-probability of every category, with the groups side by side."""
+        packed = self._packed
+        if self._empty is not None and self._fallback_index is not None:
+            index = self._fallback_index.expand(self._empty.shape)
+            places = self._tables.places(index.clamp(min=0))
+            certain = packed.gather(-1, places).masked_fill(self._empty & (index >= 0), 0)
+            packed = packed.scatter(-1, places, certain)
+        return self._tables.unpack(packed, self._grid.width)
+
+    def _values(self, index: Tensor, sample_shape: Shape) -> Tensor:
+        """The value for indices in the order of `(*sample_shape, *batch, groups)`."""
+        grid = self._grid
+        index = index.reshape((*sample_shape, *self._batch_shape, *grid.shape))
+        if self._empty is None:
+            return grid.categories.values(index)
+        empty = grid.unflatten(self._empty)
+        x = grid.categories.values(index.masked_fill(empty, 0))
+        if self._fallback is None:
+            return x
+        return grid.categories.with_fallback(x, empty, self._fallback)
+
+    def _logits_to_act_on(self) -> list[Tensor]:
+        """The logits, which give an allowed action even where a NaN cannot be refused."""
+        if self._is_regular:
+            return self._logits
+        if is_readable(self._packed):
+            firsts = self._tables.by_group([table[..., :1] for table in self._log_masses])
+            fault = "hold NaN or +inf, or forbid every category"
+            refuse_nan(self._grid.unflatten(firsts.squeeze(-1)), fault)
+        return [table.detach().nan_to_num(0.0, neginf=-math.inf) for table in self._logits]
 
     def draw(self, sample_shape: Shape) -> Tensor:
-        logits = self._logits_to_act_on()
-        groups = logits.shape[:-1]
-        size = (*groups, math.prod(sample_shape))
-        u = torch.rand(size, dtype=widest_float(self._device), device=self._device)
-        index = inverse_cdf(logits, u).movedim(-1, 0).contiguous()
-        return self._values(index.view(*sample_shape, *groups))
+        search: Callable[[Tensor, Tensor], Tensor] = search_on_host
+        tables = self._log_masses
+        if not (self._is_regular and is_readable(self._packed)):
+            search, tables = inverse_cdf, self._logits_to_act_on()
+        draws, device = math.prod(sample_shape), self._device
+        found = []
+        for table in tables:
+            u = torch.rand((*table.shape[:-1], draws), dtype=widest_float(device), device=device)
+            found.append(search(table, u))
+        if sample_shape:
+            index = self._tables.by_group(found).movedim(-1, 0).contiguous()
+        elif len(found) == 1:
+            index = found[0]
+        else:
+            index = self._tables.by_group(found)
+        return self._values(index, sample_shape)
 
     @property
     def mode(self) -> Tensor:
         # Log-probabilities would not do: normalising rounds close logits to a tie.
-        return self._values(self._logits_to_act_on().argmax(-1))
+        best = [table.argmax(-1, keepdim=True) for table in self._logits_to_act_on()]
+        return self._values(self._tables.by_group(best), ())
 
     def log_prob(self, value: Any) -> Tensor:
-        index = self._grid.indices(self.read(value))
-        index, _ = torch.broadcast_tensors(index, self.log_masses[..., 0])
-        masses = self.log_masses.expand(*index.shape, self._grid.most)
-        found = masses.gather(-1, index.clamp(min=0)[..., None])[..., 0]
+        x = self.read(value)
+        index = self._grid.member_indices(x) if self._is_regular else None
+        if index is not None:
+            return self._look_up(index).sum(-1)
+        index = self._grid.indices(x)
+        found = self._look_up(index.clamp(min=0))
         found = torch.where(index < 0, found.detach() - math.inf, found)  # a NaN stays
         if self._empty is not None and self._fallback_index is not None:
             found = found.masked_fill(self._empty & (index == self._fallback_index), 0)
-        return self._total(found, 1)
+        return found.sum(-1)
+
+    def _look_up(self, index: Tensor) -> Tensor:
+        """The log-probability of one category of each group."""
+        packed, places = self._packed, self._tables.places(index)
+        if places.shape[:-1] != self._batch_shape:
+            batch = torch.broadcast_shapes(places.shape[:-1], self._batch_shape)
+            packed, places = packed.expand(*batch, -1), places.expand(*batch, -1)
+        return packed.gather(-1, places)
 
     def entropy(self) -> Tensor:
-        return -self._total(self.log_masses.exp() * _finite(self.log_masses), 2)
+        # The floor keeps `-inf` from a mass of zero. This clamp has the quickest gradient.
+        return -(self._packed.exp() * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)
 
     def _kl(self, other: Self) -> Tensor:
         p, q = self.log_masses, other.log_masses
         terms = p.exp() * (_finite(p) - _finite(q))
-        return self._total(terms.masked_fill((q == -math.inf) & (p > -math.inf), math.inf), 2)
+        return self._total(terms.masked_fill((q == -math.inf) & (p > -math.inf), math.inf), 1)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -141,6 +194,14 @@ def inverse_cdf(logits: Tensor, u: Tensor) -> Tensor:
     total = cdf[..., -1:]
     rank = (u * total).long().clamp(max=total - 1)
     return torch.searchsorted(cdf.contiguous(), rank, right=True)
+
+
+def search_on_host(log_masses: Tensor, u: Tensor) -> Tensor:
+    """`inverse_cdf` for normalised logits on the host, which adds in order and has float64."""
+    cdf = log_masses.exp().cumsum(-1, dtype=torch.float64)
+    # The first category to reach a positive height has some mass.
+    height = (u * cdf[..., -1:]).clamp_min_(1e-300)
+    return torch.searchsorted(cdf.contiguous(), height)
 
 
 def _finite(log_masses: Tensor) -> Tensor:

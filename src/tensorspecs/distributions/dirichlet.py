@@ -11,6 +11,7 @@ from tensorspecs.core.distribution import spread_nan
 from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import ShapeLike, as_sample_shape
 from tensorspecs.distributions.boxes import log_least_positive
+from tensorspecs.distributions.gamma import draw_log_gamma
 
 #: Log-concentrations are clamped to this range; below it nearly every weight underflows.
 _LOG_RANGE = (-5, 10)
@@ -37,12 +38,9 @@ class LogDirichlet(Distribution):
         self._rsamples: Rsamples[Tensor] = Rsamples()
 
     def rsample(self, sample_shape: ShapeLike = ()) -> Tensor:
-        # The weights are Gamma(alpha) draws over their sum. Those underflow for a small alpha, so
-        # their logarithms are drawn, by Gamma(alpha) = Gamma(alpha + 1) * uniform ** (1 / alpha).
+        # The weights are Gamma(alpha) draws over their sum.
         alpha = self._alpha.expand((*as_sample_shape(sample_shape), *self._alpha.shape))
-        gamma = torch._standard_gamma(alpha.nan_to_num(1.0) + 1)  # it rejects, so give it no NaN
-        uniform = torch.rand_like(gamma).clamp(min=torch.finfo(gamma.dtype).tiny)
-        log_weights = (gamma.log() + uniform.log() / alpha).log_softmax(-1)
+        log_weights = draw_log_gamma(alpha).log_softmax(-1)
         sample = log_weights.exp().to(self._dtype)
         self._rsamples.remember(sample, log_weights)
         return sample

@@ -1,17 +1,21 @@
 """Functions of a Normal that torch lacks, or has only on some back ends."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+from tensorspecs.distributions.recompute import gradients, needs_only_backward
+
+LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+_ROOT_PI = math.sqrt(math.pi)
 _ROOT_HALF = math.sqrt(0.5)
 
 
 def log_pdf(t: Tensor) -> Tensor:
     """The log-density of the standard Normal."""
-    return -0.5 * t * t - _LOG_ROOT_2PI
+    return -0.5 * t * t - LOG_ROOT_2PI
 
 
 def log_cdf(t: Tensor) -> Tensor:
@@ -42,7 +46,7 @@ def log_mass(low: Tensor, high: Tensor) -> Tensor:
 
 
 class MeanSoftplus:
-    """The mean of `softplus(z)` for a Normal `z`, within 1e-5 for any mean and scale.
+    """The mean of `softplus(gain * z) / gain` for a Normal `z`, always within 1e-5.
 
     `softplus(z)` is the mean of `relu(z + noise)` for logistic noise, which is very nearly a
     mixture of four centred Normals. The mean of `relu` under a Normal has a closed form, so unlike
@@ -50,21 +54,55 @@ class MeanSoftplus:
 
     Args:
         like: A tensor with the dtype and the device to compute in.
+        gain: How sharp the bend is.
     """
 
     # A least-squares fit to softplus and its derivative, from -25 to 0.
     _SCALES = (0.99965137, 1.47688202, 2.18364662, 3.22555055)
     _WEIGHTS = (0.12738073, 0.48486607, 0.34233111, 0.04542209)
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, gain: float = 1) -> None:
         # Filled on the device, because a copy from the host would wait for it.
-        self._variances = torch.stack([like.new_full((), scale**2) for scale in self._SCALES])
-        self._weights = torch.stack([like.new_full((), weight) for weight in self._WEIGHTS])
+        variances = [like.new_full((), 2 * (scale / gain) ** 2) for scale in self._SCALES]
+        weights = [like.new_full((), weight / 2) for weight in self._WEIGHTS]
+        self._twice_variances, self._half_weights = torch.stack(variances), torch.stack(weights)
 
     def __call__(self, loc: Tensor, scale: Tensor) -> Tensor:
+        if needs_only_backward(loc, scale):
+            return _ClosedForm.apply(self, loc, scale)  # type: ignore[no-any-return, no-untyped-call]
+        return self.plain(loc, scale)
+
+    def plain(self, loc: Tensor, scale: Tensor) -> Tensor:
+        """The mean, with the gradient left to autograd."""
+        return self.terms(loc, scale)[0]
+
+    def terms(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mean, its derivative by `loc`, and the `bells` and `spread` of each component."""
         # The components lie along a new first dim, which keeps the inner loops long.
         column = (-1, *[1] * loc.ndim)
-        spread = (2 * (scale.square() + self._variances.view(column))).sqrt()
+        weights = self._half_weights.view(column)
+        spread = torch.add(self._twice_variances.view(column), scale * scale, alpha=2).sqrt()
         ratio = loc / spread
-        twice_relu = loc * (-ratio).erfc() + spread * (-ratio * ratio).exp() / math.sqrt(math.pi)
-        return (twice_relu * self._weights.view(column)).sum(0) / 2
+        negative = -ratio
+        slope = (negative.erfc() * weights).sum(0)
+        bells = (negative * ratio).exp() * weights
+        mean = torch.add(loc * slope, (bells * spread).sum(0), alpha=1 / _ROOT_PI)
+        return mean, slope, bells, spread
+
+
+class _ClosedForm(torch.autograd.Function):
+    """A `MeanSoftplus` with its derivatives in closed form, in which most terms cancel."""
+
+    @staticmethod
+    def forward(ctx: Any, f: MeanSoftplus, loc: Tensor, scale: Tensor) -> Tensor:
+        mean, slope, bells, spread = f.terms(loc, scale)
+        ctx.f = f
+        ctx.save_for_backward(loc, scale, slope, bells.div_(spread).sum(0))
+        return mean
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        loc, scale, slope, bend = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative is wanted
+            return None, *gradients(ctx.f.plain, (loc, scale), grad)
+        return None, grad * slope, grad * scale * bend * (2 / _ROOT_PI)

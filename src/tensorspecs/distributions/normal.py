@@ -6,14 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensorspecs.core.distribution import LeafDistribution, spread_nan
+from tensorspecs.core.distribution import LeafDistribution, split_copies, spread_nan
 from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.distributions.boxes import FloatBox
-from tensorspecs.distributions.gaussian import log_cdf, log_pdf
+from tensorspecs.distributions.gaussian import log_cdf
+from tensorspecs.distributions.squash import Identity, OrdinaryTanh
 
 #: Log-scales are clamped to this size, which keeps densities and their gradients finite.
 _LOG_SCALE_LIMIT = 10
@@ -28,6 +29,12 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         row: The shape of the elements.
         point: The elements whose params are ignored, if any.
     """
+    if point is None and _are_moderate(params):
+        loc, log_scale = split_copies(params, [params.shape[-1] // 2] * 2, -1)
+        if len(row) == 1:
+            return loc, log_scale
+        shape = (*params.shape[:-1], *row)
+        return loc.view(shape), log_scale.view(shape)
     dim = params.ndim - 1
     pairs = params.reshape(*params.shape[:-1], 2, *row)
     if point is not None:
@@ -35,6 +42,14 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         pairs, dim = pairs.movedim(dim, 0).masked_fill(point, 0), 0
     loc, log_scale = spread_nan(pairs, dim).unbind(dim)
     return loc, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+
+
+def _are_moderate(params: Tensor) -> bool:
+    """Whether the host can see that all params are finite, and that none needs clamping."""
+    if not (is_readable(params) and params.numel()):
+        return False
+    least, most = params.detach().aminmax()
+    return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
 
 
 class SquashedNormal(LeafDistribution):
@@ -52,27 +67,32 @@ class SquashedNormal(LeafDistribution):
     def __init__(self, support: Support, params: Tensor, row: Shape, box: FloatBox) -> None:
         super().__init__(support, params, row)
         self._box, self._squash = box, box.squash
-        params = params.to(box.least.dtype)
+        if params.dtype is not box.low.dtype:
+            params = params.to(box.low.dtype)
         self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
         self._scale = self._log_scale.exp()
         #: The standard noise of each sample, and its value before squashing.
         self._rsamples: Rsamples[tuple[Tensor, Tensor]] = Rsamples()
 
     def _values(self, z: Tensor) -> Tensor:
-        # The projection would turn the NaN of a diverged network into an ordinary action.
-        return self._members.nearest(self._squash.forward(z)).masked_fill(z.isnan(), math.nan)
+        box = self._box
+        if box.is_unbounded:
+            return z
+        # Unlike a projection, this leaves the NaN of a diverged network as it is.
+        return saturate(self._squash.forward(z).clamp(box.low, box.high), box.dtype)
 
     def draw(self, sample_shape: Shape) -> Tensor:
         loc = self._loc
         noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
-        z = loc + noise * self._scale
+        z = torch.addcmul(loc, noise, self._scale)
         sample = self._values(z)
-        self._rsamples.remember(sample, (noise, z))
+        # A record that held the sample would keep it alive. Without a squash it needs no `z`.
+        self._rsamples.remember(sample, (noise, noise if sample is z else z))
         return sample
 
     @property
     def mode(self) -> Tensor:
-        return self._values(self._loc)
+        return self._values(self._loc.clone())
 
     def _sum(self, terms: Tensor) -> Tensor:
         """The sum over the elements of a row, to which a point adds nothing."""
@@ -85,16 +105,38 @@ class SquashedNormal(LeafDistribution):
         source = self._rsamples.source_of(x)
         if source is not None:
             noise, z = source
-            return self._sum(log_pdf(noise) - self._log_scale - self._squash.log_slope(z))
+            return self._sum(self._log_density(noise, self._squash.log_slope(z)))
         x = saturate(x, self._loc.dtype)
+        total = self._score_inside(x)
+        if total is not None:
+            return total
         outside = x.clamp(box.least, box.most) != x  # true of NaN and infinity too
         x = x.masked_fill(outside, 0)
         z, log_slope = self._squash.inverse(x)
         if self._squash.point is not None:  # a point may be too far out to square
             z = z.masked_fill(self._squash.point, 0)
-        density = log_pdf((z - self._loc) / self._scale) - self._log_scale - log_slope
+        density = self._log_density((z - self._loc) / self._scale, log_slope)
         total = self._sum(self._score_bounds(x, density))
         return self._rule_out(total, outside, len(self._row))
+
+    def _log_density(self, noise: Tensor, log_slope: Tensor | None) -> Tensor:
+        log_peak = self._box.log_peak
+        if log_slope is not None:
+            log_peak = log_peak - log_slope
+        return torch.addcmul(log_peak - self._log_scale, noise, noise, value=-0.5)
+
+    def _score_inside(self, x: Tensor) -> Tensor | None:
+        """The same scores sooner, if the host can see that no value is on or beyond a bound."""
+        if not is_readable(x):
+            return None
+        if self._box.is_unbounded:
+            z, log_slope = x, None
+        elif type(self._squash.only) is OrdinaryTanh:
+            z, log_slope = self._squash.only.inverse_inside(x)
+        else:
+            return None
+        total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
+        return total if math.isfinite(total.detach().sum()) else None
 
     def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
         """The log-densities, with that of a value on a bound replaced.
@@ -115,8 +157,10 @@ class SquashedNormal(LeafDistribution):
         return torch.where(on_bound, log_mass - log_width, density)
 
     def entropy(self) -> Tensor:
-        mean_log_slope = self._squash.mean_log_slope(self._loc, self._scale)
-        return self._sum(self._log_scale + _STANDARD_ENTROPY + mean_log_slope)
+        terms = self._log_scale + _STANDARD_ENTROPY
+        if type(self._squash.only) is not Identity:
+            terms = terms + self._squash.mean_log_slope(self._loc, self._scale)
+        return self._sum(terms)
 
     def _kl(self, other: Self) -> Tensor:
         # Both go through the same invertible map, which leaves the divergence as it is.

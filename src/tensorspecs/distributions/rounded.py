@@ -1,5 +1,8 @@
 """A squashed Normal for each element, rounded to integers."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -7,16 +10,20 @@ from torch import Tensor
 
 from tensorspecs.core.distribution import LeafDistribution, refuse_nan
 from tensorspecs.core.dtypes import saturate, widen
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import is_tracing
 from tensorspecs.distributions.boxes import IntegerBox
 from tensorspecs.distributions.gaussian import log_mass, log_pdf
 from tensorspecs.distributions.normal import loc_and_log_scale
+from tensorspecs.distributions.recompute import Recomputed, needs_only_backward
 
 #: Entropy and KL sum over each value of an element that has at most this many, and else over runs.
 _TERMS = 256
 #: The runs are short within this many standard deviations of the mean.
 _REACH = 6
+#: How many masses those sums work out at a time. Each takes about 500 bytes for its gradient.
+_MOST_MASSES_ON_HOST, _MOST_MASSES = 2**16, 2**21
 
 
 class Runs(NamedTuple):
@@ -64,30 +71,61 @@ class RoundedNormal(LeafDistribution):
         given, box = widen(self.read(value)), self._box
         x = saturate(given, torch.int64).clamp(box.least, box.most)
         offset, mirrored = box.locate(x)
-        masses = self._log_mass(Runs(offset, offset, torch.ones_like(offset), mirrored))
+        runs = Runs(offset, offset, torch.ones_like(offset), mirrored)
+        masses = self._log_mass(runs, self._loc, self._scale)
         return self._rule_out(self._total(masses, len(self._row)), x != given, len(self._row))
 
     def entropy(self) -> Tensor:
-        runs, is_empty = self._runs(self._loc.ndim)
-        masses = self._log_mass(runs)
-        return self._expectation(runs.size.log() - masses, masses, is_empty)
+        return self._expectation(self._surprise, self._loc, self._scale)
 
     def _kl(self, other: Self) -> Tensor:
-        runs, is_empty = self._runs(max(self._loc.ndim, other._loc.ndim))
-        p, q = self._log_mass(runs), other._log_mass(runs)
-        return self._expectation(p - q, p, is_empty)
+        return self._expectation(self._log_ratio, self._loc, self._scale, other._loc, other._scale)
 
-    def _expectation(self, terms: Tensor, log_masses: Tensor, is_empty: Tensor) -> Tensor:
-        weighted = log_masses.exp() * terms.masked_fill(is_empty, 0)
-        return self._total(weighted.sum(0), len(self._row))
+    def _surprise(self, runs: Runs, log_masses: Tensor) -> Tensor:
+        return runs.size.log() - log_masses
 
-    def _runs(self, ndim: int) -> tuple[Runs, Tensor]:
-        """Runs that cover each range, along a new dim before `ndim` others, and the empty ones."""
+    def _log_ratio(self, runs: Runs, log_masses: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+        return log_masses - self._log_mass(runs, loc, scale)
+
+    def _expectation(self, term: Callable[..., Tensor], *params: Tensor) -> Tensor:
+        """The mean of `term(runs, log_masses, *params[2:])` under the first two params.
+
+        A large batch takes a few runs at a time, and works them out again for its gradient.
+        """
+        count, dims = int(min(self._box.count, _TERMS)) + 1, len(self._row)
+        step = count
+        if not is_tracing():
+            most = _MOST_MASSES_ON_HOST if self._loc.is_cpu else _MOST_MASSES
+            elements = broadcast(params[0].shape, params[-1].shape)
+            step = max(most // max(math.prod(elements), 1), 1)
+        if step >= count:
+            return self._total(self._partial_sum(term, 0, count, *params), dims)
+        total = params[0].new_zeros(())
+        for start in range(0, count, step):
+            part = partial(self._partial_sum, term, start, min(start + step, count))
+            if needs_only_backward(*params):
+                part = partial(Recomputed.apply, part)
+            total = total + part(*params)
+        return self._total(total, dims)
+
+    def _partial_sum(
+        self, term: Callable[..., Tensor], start: int, stop: int, *params: Tensor
+    ) -> Tensor:
+        runs, is_empty = self._runs(start, stop, max(params[0].ndim, params[-1].ndim))
+        log_masses = self._log_mass(runs, *params[:2])
+        terms = term(runs, log_masses, *params[2:])
+        return (log_masses.exp() * terms.masked_fill(is_empty, 0)).sum(0)
+
+    def _runs(self, start: int, stop: int, ndim: int) -> tuple[Runs, Tensor]:
+        """Some of the runs that cover each range, and which of them are empty.
+
+        They lie along a new dim before `ndim` others. Run `i` lies between cuts `i - 1` and `i`.
+        """
         box, column = self._box, (-1, *[1] * ndim)
         bottom, top, tail = box.bottom, box.top, _tail_offset(box)
         mirrored = box.squash.closed & (self._loc > 0)
-        steps = torch.arange(min(box.count, _TERMS), dtype=top.dtype, device=top.device)
-        steps = steps.view(column)
+        first_cut, end = max(start - 1, 0), min(stop, box.count, _TERMS)
+        steps = torch.arange(first_cut, end, dtype=top.dtype, device=top.device).view(column)
         cuts = bottom + 1 + steps
         if box.count > _TERMS:
             loc = torch.where(mirrored, -self._loc, self._loc).detach()
@@ -97,6 +135,7 @@ class RoundedNormal(LeafDistribution):
         last = torch.cat([cuts - 1, top.expand_as(cuts[:1])])
         # A final run that is just the tail has nearly all of its mass on one integer.
         size = torch.cat([cuts - first[:-1], (cuts[-1:] < tail) * (top - cuts[-1:]) + 1])
+        first, last, size = (x[start - first_cut : stop - first_cut] for x in (first, last, size))
         return Runs(first, last.clamp(min=first), size.clamp(min=1), mirrored), size == 0
 
     def _cuts_around(self, loc: Tensor, steps: Tensor) -> Tensor:
@@ -111,11 +150,11 @@ class RoundedNormal(LeafDistribution):
         z = torch.lerp(start, end, (steps - is_upper) / (_TERMS - 2))
         return torch.where(z >= z_max, box.top, box.squash.forward(z).round() + is_upper)
 
-    def _log_mass(self, runs: Runs) -> Tensor:
+    def _log_mass(self, runs: Runs, loc: Tensor, scale: Tensor) -> Tensor:
         """The log-probability of each run."""
         first, last, size, mirrored = runs
-        box, scale, info = self._box, self._scale, torch.finfo(first.dtype)
-        loc = torch.where(mirrored, -self._loc, self._loc)
+        box, info = self._box, torch.finfo(first.dtype)
+        loc = torch.where(mirrored, -loc, loc)
         start, _ = box.squash.inverse(first - 0.5)
         end, _ = box.squash.inverse(last + 0.5)
         at_bottom = first <= box.bottom

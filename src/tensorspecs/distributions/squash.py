@@ -1,6 +1,7 @@
 """Rising maps `x = f(z)` from the real line onto the range of each element of a box.
 
-Everything here takes plain tensors of bounds, and reads none of their values on the host.
+Everything here takes plain tensors of bounds, and reads none of their values on the host,
+except for `occurs` and `is_ordinary`, which are given host tensors.
 """
 
 import math
@@ -103,7 +104,8 @@ class Tanh:
         # Exactly what rounding took from the centre (Knuth's two-sum). A narrow range needs it.
         added = self._centre - half_low
         self._centre_error = (half_low - (self._centre - added)) + (half_high - added)
-        self._mean_softplus = MeanSoftplus(low)
+        self._mean_softplus = MeanSoftplus(low, gain=2)
+        self._log_four_radii = self._log_radius + 2 * _LOG_2
 
     def to_unit(self, x: Tensor) -> Tensor:
         """The linear map that takes the bounds to exactly -1 and 1."""
@@ -152,7 +154,49 @@ class Tanh:
         return side * ((2 - log_near.exp()).log() - log_near) / 2
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
-        return self._log_radius + 2 * (_LOG_2 + loc - self._mean_softplus(2 * loc, 2 * scale))
+        minus_size = torch.add(loc, self._mean_softplus(loc, scale), alpha=-2)
+        return torch.add(self._log_four_radii, minus_size, alpha=2)
+
+
+class OrdinaryTanh(Tanh):
+    """Shorter formulas, as precise, for the ranges that `is_ordinary` accepts.
+
+    The bounds alone choose them, so the score of a value does not depend on the rest of its batch.
+
+    Args:
+        low: The lower bounds.
+        high: The upper bounds.
+        in_double: Whether to squash float32 in float64, which has digits to spare unless a bound
+            is near zero.
+    """
+
+    def __init__(self, low: Tensor, high: Tensor, in_double: bool) -> None:
+        super().__init__(low, high)
+        self._doubles: tuple[Tensor, Tensor] | None = None
+        if in_double:
+            self._doubles = (high.double() + low.double()) / 2, (high.double() - low.double()) / 2
+        self._minus_log_radius = -self._log_radius
+
+    def forward(self, z: Tensor) -> Tensor:
+        if self._doubles is None:
+            return super().forward(z)
+        return torch.addcmul(*self._doubles, z.double().tanh()).float()
+
+    def inverse_inside(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`inverse`, except that the log-slope is not finite on or beyond a bound."""
+        # This is radius / cosh(z). The product under one root could underflow.
+        mean_distance = (x - self.low).sqrt() * (self.high - x).sqrt()
+        z = ((x - self._centre - self._centre_error) / mean_distance).asinh()
+        return z, torch.add(self._minus_log_radius, mean_distance.log(), alpha=2)
+
+    def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inverse_inside(torch.where((x > self.low) & (x < self.high), x, self._centre))
+
+
+def is_ordinary(low: Tensor, high: Tensor) -> bool:
+    """Whether closed ranges on the host are neither huge, nor tiny, nor narrow for their place."""
+    radius = high / 2 - low / 2
+    return bool(((radius < 1e4) & (radius > 1e-4 * low.abs().clamp(min=1))).all())
 
 
 #: Above this `softplus(z)` is `z`, and below its negative `exp(z)`, even in float64.
@@ -198,9 +242,16 @@ class Squash:
         low: The lower bounds, infinite where there is none.
         high: The upper bounds, likewise.
         known: The regions of the same bounds, on the host. `True` stands for any that may occur.
+        make_tanh: Makes the map onto the closed ranges.
     """
 
-    def __init__(self, low: Tensor, high: Tensor, known: Regions) -> None:
+    def __init__(
+        self,
+        low: Tensor,
+        high: Tensor,
+        known: Regions,
+        make_tanh: Callable[[Tensor, Tensor], Tanh] = Tanh,
+    ) -> None:
         free, half_open, closed, point = Regions.of(low, high)
         self.low, self.high, self.closed = low, high, closed
         #: The elements that have just one value, which has no density; `None` if there are none.
@@ -210,7 +261,7 @@ class Squash:
         self._maps: list[tuple[Tensor, Map]] = []
         self._tanh: Tanh | None = None
         if occurs(known.closed):
-            self._tanh = Tanh(torch.where(closed, low, -1), torch.where(closed, high, 1))
+            self._tanh = make_tanh(torch.where(closed, low, -1), torch.where(closed, high, 1))
             self._maps.append((closed, self._tanh))
         if occurs(known.half_open):
             rises = high == math.inf
@@ -220,6 +271,10 @@ class Squash:
         self.has_bounds = bool(self._maps)
         if occurs(known.free) or not self._maps:
             self._maps.append((free, Identity()))
+        #: The map of all elements, if they have just one.
+        self.only: Map | None = None
+        if len(self._maps) == 1 and self.point is None:
+            self.only = self._maps[0][1]
 
     def _merge(self, results: list[Tensor]) -> Tensor:
         """For each element, the result of its map."""
@@ -229,6 +284,8 @@ class Squash:
         return merged
 
     def _each(self, compute: Callable[[Map], Tensor]) -> Tensor:
+        if self.only is not None:
+            return compute(self.only)
         return self._merge([compute(f) for _, f in self._maps])
 
     def _pin_points(self, x: Tensor) -> Tensor:

@@ -170,7 +170,7 @@ class Tagged(Product):
         """A branch's term times its probability; the term of the index as it is."""
         if name == "index":
             return term
-        log_mass = self._parts["index"].log_masses[..., 0, int(name)]
+        log_mass = self._parts["index"].log_masses[..., int(name)]
         infinite = term == math.inf
         product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
         return product.masked_fill(infinite & (log_mass > -math.inf), math.inf)

@@ -9,7 +9,6 @@ from torch.distributions import Distribution
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, dotted
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
@@ -127,21 +126,32 @@ def distribution(
         tensor([0.5000, 0.0000, 0.5000])
     """
     layout = layout_of(spec, batch_dims)
-    params = _flat(params, "params", layout.param_sizes())
-    if not params.is_floating_point():
-        raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
-    mask_batch = () if mask is None else spec._mask_batch(mask)
-    wanted = (*mask_batch, *concrete(layout.batch_shape))
+    if not (type(params) is Tensor and params.shape[-1:] == (layout.param_dim(),)):
+        params = _flat(params, "params", layout.param_sizes())
+    if params.dtype not in (torch.float32, torch.float64):
+        if not as_tensor(params).is_floating_point():
+            raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
+        params = params.float()
+    if mask is not None or layout.batch_shape:
+        params = _with_full_batch(params, layout, mask)
+    return layout.distribution(params, Call(mask, fallback))
+
+
+def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:
+    """The params, expanded to the batch dims of the mask and of the spec."""
+    mask_batch = () if mask is None else layout.spec._mask_batch(mask)
+    given, wanted = params.shape[:-1], (*mask_batch, *concrete(layout.batch_shape))
+    if given == wanted:
+        return params
     try:
-        batch = broadcast(params.shape[:-1], wanted)
+        batch = broadcast(given, wanted)
     except SpecError:
         source = "the mask and the spec have" if mask_batch else "the spec has"
         raise SpecError(
-            f"the params have the batch dims {tuple(params.shape[:-1])}, but {source} {wanted}"
+            f"the params have the batch dims {tuple(given)}, but {source} {wanted}"
         ) from None
     _require_batch(layout, batch, "params", params)
-    params = params.to(at_least_single(params.dtype)).expand(*batch, params.shape[-1])
-    return layout.distribution(params, Call(mask, fallback))
+    return params.expand(*batch, params.shape[-1])
 
 
 def _flat(given: Any, what: str, sizes: Sizes) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import flat
 from tensorspecs.core.call import Call
@@ -20,7 +21,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import call_mask
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import derived
+from tensorspecs.core.tracing import derived, is_tracing
 from tensorspecs.distributions.categorical import MaskedCategorical
 from tensorspecs.supports.counting import check_countable
 from tensorspecs.supports.grid import Grid
@@ -76,6 +77,7 @@ class Categories(Support, ABC):
         super().__init__(leaf, device)
         self.sizes, self.starts, self.side_by_side = sizes, starts, side_by_side
         self.summary = summary or SizeSummary.of(sizes)
+        self._grids: dict[Shape, Grid] = {}
 
     @property
     def categories(self) -> "Categories":
@@ -85,6 +87,11 @@ class Categories(Support, ABC):
         return *super().signature(), self.sizes, self.starts
 
     # How indices are written as a value
+
+    @derived
+    def holds_indices(self) -> bool:
+        """Whether a value is its own indices, in int64."""
+        return False
 
     @abstractmethod
     def index_shape(self, shape: Shape) -> Shape:
@@ -215,14 +222,22 @@ class Categories(Support, ABC):
 
     # Policies. A distribution has a logit for each category.
 
+    def grid(self, row: Shape) -> Grid:
+        """The groups in the last dims `row`."""
+        if is_compiling() or (row not in self._grids and is_tracing()):
+            return Grid(self, row)
+        if row not in self._grids:
+            self._grids[row] = Grid(self, row)
+        return self._grids[row]
+
     def param_dim(self, row: Shape) -> int:
-        return Grid(self, row).width
+        return self.grid(row).width
 
     def distribution(
         self, params: Tensor, row: Shape, call: Call, mask: Tensor | None = None
     ) -> MaskedCategorical:
         self.require_members()
-        return MaskedCategorical(Grid(self, row), params, mask, call)
+        return MaskedCategorical(self.grid(row), params, mask, call)
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
         return super().from_features(features, row)

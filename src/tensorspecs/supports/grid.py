@@ -1,17 +1,16 @@
-"""The categories in one row of features or params, as a table with a line for each group.
-
-Features, logits and masks hold the groups side by side in one dim. Groups that are smaller than the
-largest are padded in the table, so that one operation serves all of them.
-"""
+"""The categories in one row of features or params, which hold the groups side by side."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape, expands_to
+from tensorspecs.core.tracing import derived, is_readable, is_symbolic, is_tracing
+from tensorspecs.distributions.tables import Tables
 from tensorspecs.supports.masking import Groups
 
 if TYPE_CHECKING:
@@ -37,6 +36,24 @@ class Grid:
         #: The size of the largest group, and of all of them together.
         self.most = summary.most
         self.width = summary.total * (self.count // max(summary.numel, 1))
+        #: The last int that was given as a fallback, and its indices.
+        self._fallback: tuple[int, Tensor] | None = None
+
+    @derived
+    def tables(self) -> Tables:
+        """Where a distribution has the groups."""
+        categories = self.categories
+        if categories.summary.fewest == self.most or not self.count:
+            return Tables.even(self.count, self.most, categories.device)
+        if is_symbolic():
+            return Tables.padded(self.groups().sizes, self.most, self.width)
+        sizes = torch.as_tensor(categories.sizes, device=HOST).expand(self.shape)
+        return Tables.by_size(sizes.flatten(), categories.device)
+
+    @derived
+    def minus_infinity(self) -> Tensor:
+        """The logit of a forbidden category. Torch takes a tensor sooner than a number."""
+        return torch.full((), -math.inf, dtype=torch.float32, device=self.categories.device)
 
     def groups(self) -> Groups:
         """Where the groups lie when they are side by side."""
@@ -44,7 +61,7 @@ class Grid:
         return Groups.of(sizes.reshape(self.count))
 
     def spread(self, flat: Tensor, fill: float) -> Tensor:
-        """The table of groups that lie side by side."""
+        """Groups that lie side by side as one table, with each line padded to the largest."""
         if self.categories.summary.fewest == self.most:
             return flat.reshape(*flat.shape[:-1], self.count, self.most)
         sizes, offsets = self.groups()
@@ -56,11 +73,17 @@ class Grid:
         """The table of what a mask allows in the rows of `flat`."""
         if mask is None:
             return None
+        return self.spread(self.flags(mask, flat), 0)
+
+    def flags(self, mask: Tensor, flat: Tensor) -> Tensor:
+        """What a mask allows in the rows of `flat`, in the shape of `flat`."""
+        if mask.shape == flat.shape and len(self.shape) == self.categories.side_by_side:
+            return mask
         batch, categories = flat.shape[:-1], self.categories
         full = (*batch, *categories.mask_shape[len(categories.shape) - len(self.row) :])
         if not expands_to(mask.shape, full):
             raise SpecError(f"the mask has shape {tuple(mask.shape)}, but this call needs {full}")
-        return self.spread(mask.expand(full).reshape(*batch, self.width), 0)
+        return mask.expand(full).reshape(*batch, self.width)
 
     def unflatten(self, per_group: Tensor) -> Tensor:
         """Something of each group, arranged as the groups are in a row."""
@@ -69,6 +92,36 @@ class Grid:
     def indices(self, x: Tensor) -> Tensor:
         """For each group of a value, the index of its category, or -1 if it has none."""
         return self.categories.indices(x, self)
+
+    def member_indices(self, x: Tensor) -> Tensor | None:
+        """`indices` sooner, if the host can see that `x` is a member and holds its own indices."""
+        categories = self.categories
+        if not (categories.holds_indices and x.dtype is torch.int64 and is_readable(x)):
+            return None
+        test = categories.quick_test
+        if test is None or not test(x):
+            return None
+        if len(self.row) == 1:
+            return x
+        return x.reshape(*x.shape[: x.ndim - len(self.row)], self.count)
+
+    def fallback_indices(self, fallback: Any, batch: Shape) -> Tensor:
+        """The `indices` of a fallback, which broadcast over the batch. A bad one is refused."""
+        if type(fallback) is not int or is_tracing():
+            return self._fallback_indices(fallback, (*batch, *self.shape))
+        known = self._fallback
+        if known is None or known[0] != fallback:
+            shape = self.categories.index_shape(self.categories.sample_shape)
+            with torch.inference_mode(False):
+                known = self._fallback = fallback, self._fallback_indices(fallback, shape)
+        return known[1]
+
+    def _fallback_indices(self, fallback: Any, shape: Shape) -> Tensor:
+        categories = self.categories
+        zeros = torch.zeros(shape, dtype=torch.int64, device=categories.device)
+        return self.indices(
+            categories.with_fallback(categories.values(zeros), zeros == 0, fallback)
+        )
 
     def values(self, indices: Tensor) -> Tensor:
         """The inverse of `indices`."""

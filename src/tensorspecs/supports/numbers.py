@@ -51,6 +51,10 @@ class Numbers(Categories):
         """Whether numbers are indices."""
         return isinstance(self.starts, int) and self.starts == 0
 
+    @derived
+    def holds_indices(self) -> bool:
+        return self.starts_at_zero and self.dtype is torch.int64
+
     def nearest_indices(self, x: Tensor) -> Tensor:
         """The index of the category nearest to each element."""
         first, last = self.ends

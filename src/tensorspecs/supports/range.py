@@ -17,10 +17,9 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_tracing
-from tensorspecs.distributions.boxes import FloatBox, IntegerBox, open_ends
+from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
-from tensorspecs.distributions.squash import Regions
 from tensorspecs.supports import uniform
 from tensorspecs.supports.comparisons import RowTest, bounds_test, range_faults, range_test
 
@@ -143,8 +142,7 @@ class Range(Support):
     def _make_float_box(self, work: torch.dtype) -> FloatBox:
         low, high = self.bounds
         on_host = (self.low, self.high) if self.is_uniform else self.bounds_on(HOST)
-        regions = Regions.of(*open_ends(*on_host, self.dtype))
-        return FloatBox(low.to(work), high.to(work), self.dtype, regions)
+        return FloatBox(low.to(work), high.to(work), self.dtype, on_host)
 
     @derived
     def _single_box(self) -> FloatBox:

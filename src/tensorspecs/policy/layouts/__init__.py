@@ -31,6 +31,8 @@ _LAYOUTS: list[tuple[type, type[Layout[Any]]]] = [
 
 def layout_of(spec: TensorSpec, batch_dims: int | None) -> Layout[Any]:
     """The layout of a spec whose first `batch_dims` dims are batch dims."""
+    if batch_dims is None and isinstance(spec, Leaf):  # the usual case, decided quickly
+        return LeafLayout(spec, 0, layout_of)
     layouts = [layout for kind, layout in _LAYOUTS if isinstance(spec, kind)]
     if not layouts:
         raise TypeError(f"expected a spec, got a {type(spec).__name__}")

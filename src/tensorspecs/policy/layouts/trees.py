@@ -180,7 +180,7 @@ class OneOfLayout(PaddedLayout):
         def build(name: str, child: Child) -> None:
             share, entry_call = shares[name], calls[name]
             if name != "index":  # which comes first
-                log_mass = parts["index"].log_masses[..., 0, int(name)]
+                log_mass = parts["index"].log_masses[..., int(name)]
                 # The params of a forbidden branch are ignored, so a NaN there must reach no result.
                 share = share.masked_fill((log_mass == -math.inf)[..., None], 0)
                 reachable = log_mass > -math.inf

@@ -1,0 +1,150 @@
+"""Each shortcut of a distribution against the plain code, which is what a tracer gets."""
+
+import contextlib
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradgradcheck
+from torch.distributions import kl_divergence
+from torch.testing import assert_close
+
+import tensorspecs as ts
+from tensorspecs.distributions import rounded
+
+INF = math.inf
+RANGES = [(-1, 1), (-0.4, 0.4), (0, 1), (290, 300), (-3, 0.001), (0, INF), (-INF, INF), (2, 2)]
+
+
+@contextlib.contextmanager
+def plain_code():
+    with (
+        mock.patch("tensorspecs.core.tracing.is_symbolic", return_value=True),
+        mock.patch("tensorspecs.supports.grid.is_symbolic", return_value=True),
+    ):
+        yield
+
+
+def random_leaf(rng, batch=()):
+    """A leaf, and the dims of its mask behind `batch`, if it takes one."""
+    row = rng.choice([(), (1,), (3,), (2, 2)])
+    shape, n = (*batch, *row), rng.choice([1, 2, 5, 40])
+    nvec = [rng.choice([1, 2, 3, 7, 12, 49]) for _ in range(rng.randint(1, 5))]
+    lows, highs = zip(*rng.choices(RANGES, k=2), strict=True)
+    return rng.choice(
+        [
+            (ts.Categorical(n, shape, start=rng.choice([0, 0, 3])), (*row, n)),
+            (ts.MultiCategorical(nvec, (*shape, len(nvec))), (*row, sum(nvec))),
+            (ts.OneHot(n, (*shape, n)), (*row, n)),
+            (ts.MultiOneHot(nvec, (*shape, sum(nvec))), (*row, sum(nvec))),
+            (ts.Binary(2, (*shape, 2)), (*row, 2, 2)),
+            (ts.Bounded(*rng.choice(RANGES), shape), None),
+            (ts.Bounded(*rng.choice(RANGES[:4]), shape), None),
+            (ts.Bounded(list(lows), list(highs), (*shape, 2)), None),
+            (ts.Bounded(0, n, shape, dtype=torch.int64), None),
+            (ts.Unbounded(shape), None),
+        ]
+    )
+
+
+def random_mask(rng, batch, dims):
+    if dims is None or rng.random() < 0.3:
+        return None
+    return torch.rand(*rng.choice([batch, batch, batch[1:]]), *dims) < rng.choice([0.6, 0.95])
+
+
+def results(spec, params, mask, values):
+    """All that does not depend on chance, with gradients."""
+    policy = ts.distribution(spec, params, mask, fallback=0)
+    other = ts.distribution(spec, params.detach() / 2, fallback=0)
+    scores = [*map(policy.log_prob, values), policy.entropy(), kl_divergence(policy, other)]
+    finite = [x.nan_to_num(0, 0, 0).sum() for x in scores]
+    return policy.mode, scores, [torch.autograd.grad(x, params, retain_graph=True) for x in finite]
+
+
+def assert_same_as_plain(spec, params, mask):
+    drawn = ts.distribution(spec, params, mask, fallback=0).sample((3,))
+    values = [drawn, drawn[0], spec.rand((len(params),)), spec.zero(), spec.one()]
+    got = results(spec, params, mask, values)
+    with plain_code():
+        want = results(spec.clone(), params, mask, values)
+    assert_close(got, want, rtol=2e-4, atol=2e-4)
+    assert got[1][0].isfinite().all()
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_a_leaf_scores_as_the_plain_code_does(seed):
+    rng = random.Random(seed)
+    spec, dims = random_leaf(rng)
+    params = torch.randn(4, ts.param_dim(spec)) / 2
+    assert_same_as_plain(spec, params.requires_grad_(), random_mask(rng, (4,), dims))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [ts.Categorical(9), ts.Unbounded(3), *[ts.Bounded(*ends, (3,)) for ends in RANGES]],
+    ids=str,
+)
+def test_a_leaf_draws_what_the_plain_code_does(spec):
+    def draw(spec):
+        torch.manual_seed(1)
+        return ts.distribution(spec, params).sample((20,))
+
+    params = torch.randn(50, ts.param_dim(spec)) * 2
+    got = draw(spec)
+    with plain_code():
+        assert_close(got, draw(spec.clone()), rtol=1e-5, atol=1e-6)
+
+
+def test_groups_in_several_tables_are_drawn_as_they_are_scored():
+    spec = ts.MultiCategorical([3, 40, 2, 12, 5])
+    policy = ts.distribution(spec, torch.randn(62), torch.arange(62) % 3 != 1)
+    seen = ts.to_features(spec, policy.sample((20_000,))).mean(0)
+    assert_close(seen, policy.log_masses.exp(), rtol=0, atol=0.015)
+    assert not seen[1::3].any()
+
+
+@pytest.mark.parametrize(("low", "high"), RANGES[:-1])
+def test_a_score_does_not_depend_on_the_rest_of_its_batch(low, high):
+    spec, params = ts.Bounded(low, high, (1,)), torch.randn(65, 2)
+    params[:, 1] = -9  # which magnifies any difference in rounding
+    values = ts.distribution(spec, params).sample()
+    before = ts.distribution(spec, params).log_prob(values)
+    values[-1], params[-1] = high, 30
+    assert torch.equal(ts.distribution(spec, params).log_prob(values)[:-1], before[:-1])
+
+
+def test_a_policy_is_not_moved_by_later_writes_to_its_params():
+    params = torch.zeros(2)
+    policy = ts.distribution(ts.Unbounded(1), params)
+    params += 1
+    policy.mode.add_(1)
+    assert policy.mode == 0
+
+
+@pytest.mark.parametrize("high", [3, 255, 256, 5000, INF])
+@pytest.mark.parametrize("most", [6, 50, 6 * 128])
+def test_integers_sum_their_runs_in_pieces_as_at_once(high, most, monkeypatch):
+    spec = ts.Bounded([0, 1], high, dtype=torch.int64)
+    params = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    want = results(spec, params, None, [])
+    monkeypatch.setattr(rounded, "_MOST_MASSES_ON_HOST", most if high == 3 else max(most, 300))
+    assert_close(results(spec, params, None, []), want)
+
+
+@pytest.mark.parametrize(
+    "spec", [ts.Bounded([-1, 0], [2, INF]), ts.Bounded(0, 5, (2,), dtype=torch.int64)], ids=str
+)
+def test_an_entropy_has_second_and_forward_derivatives(spec, monkeypatch):
+    def entropy(params):
+        return ts.distribution(spec, params).entropy()
+
+    monkeypatch.setattr(rounded, "_MOST_MASSES_ON_HOST", 6)
+    params = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert gradgradcheck(entropy, params)
+    with forward_ad.dual_level():
+        dual = entropy(forward_ad.make_dual(params, torch.ones_like(params)))
+        tangent = forward_ad.unpack_dual(dual).tangent
+    assert_close(tangent, torch.autograd.grad(entropy(params), params)[0].sum())
