@@ -19,7 +19,7 @@ from benchmarks.distributions import SquashedNormal
 from benchmarks.timing import table
 
 PPO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py"))
-ROUNDS = 7
+ROUNDS = 12
 
 
 class Twin(nn.Module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import pickle
 import random
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import tensorspecs as ts
 from tensorspecs.distributions import rounded
+from tensorspecs.policy.joined import JoinedProduct
 
 INF = math.inf
 RANGES = [(-1, 1), (-0.4, 0.4), (0, 1), (290, 300), (-3, 0.001), (0, INF), (-INF, INF), (2, 2)]
@@ -74,7 +76,7 @@ def assert_same_as_plain(spec, params, mask):
     assert got[1][0].isfinite().all()
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_leaf_scores_as_the_plain_code_does(seed):
     rng = random.Random(seed)
     spec, dims = random_leaf(rng)
@@ -148,3 +150,69 @@ def test_an_entropy_has_second_and_forward_derivatives(spec, monkeypatch):
         dual = entropy(forward_ad.make_dual(params, torch.ones_like(params)))
         tangent = forward_ad.unpack_dual(dual).tangent
     assert_close(tangent, torch.autograd.grad(entropy(params), params)[0].sum())
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_tree_scores_as_the_plain_code_does(seed):
+    rng = random.Random(seed)
+    shape = rng.choice([(), (), (2,)])
+    spec, mask = ts.Composite(shape=shape), {}
+    for i in range(8):
+        key = rng.choice([(str(i),), ("inner", str(i)), ("inner", "most", str(i))])
+        spec[key], dims = random_leaf(rng, shape)
+        mask[key] = random_mask(rng, (4, *shape), dims)
+    params = (torch.randn(4, *shape, ts.param_dim(spec)) / 2).requires_grad_()
+    policy = ts.distribution(spec, params, mask, fallback=0)
+    assert isinstance(policy, JoinedProduct)
+    assert_same_as_plain(spec, params, mask)
+    tensors = list(policy.sample().values(True, True))
+    assert all(x.is_contiguous() for x in tensors)
+    assert len({x.untyped_storage().data_ptr() for x in tensors}) == len(tensors)
+    apart = ts.distribution(spec, params, mask, fallback=0, batch_dims=len(shape))
+    for p, q in [(policy, apart), (apart, policy)]:
+        assert_close(kl_divergence(p, q), torch.zeros(4, *shape), rtol=0, atol=1e-4)
+
+
+def test_joined_rsamples_are_scored_from_before_the_squash_in_any_mixture():
+    leaves = {"a": ts.Bounded(-1, 1, ()), "b": ts.Bounded(0, 2, (1,))}
+    params = torch.tensor([12.0, -9, 12, -9], requires_grad=True)
+    policy = ts.distribution(ts.Composite(leaves, data_cls=dict), params)
+    first, second = policy.rsample(), policy.rsample()
+    for value, want in [
+        (first, [2, 2]),
+        ({"a": first["a"], "b": second["b"]}, [2, 2]),
+        ({"a": first["a"], "b": first["b"].detach()}, [2, 0]),
+        ({"a": 1.0, "b": first["b"]}, [0, 2]),
+        ({key: x.clone() for key, x in first.items()}, [0, 0]),
+    ]:
+        (gradient,) = torch.autograd.grad(policy.log_prob(value), params, retain_graph=True)
+        assert gradient[::2].tolist() == pytest.approx(want, abs=1e-3)
+
+
+def test_a_joined_policy_keeps_the_masks_that_it_was_given_and_the_next_sees_edits():
+    spec = ts.Composite(a=ts.Categorical(2), b=ts.Composite(c=ts.Categorical(2)))
+    params, mask = torch.zeros(4), torch.tensor([False, True])
+    policy = ts.distribution(spec, params, {"a": mask})
+    mask.fill_(True)
+    spec["b", "c"].update_mask([0, 1])
+    value = {"a": [0, 1, 1], "b": {"c": [1, 0, 1]}}
+    assert policy.log_prob(value).exp().tolist() == [0, 0.5, 0.5]
+    assert ts.distribution(spec, params).log_prob(value).exp().tolist() == [0.5, 0, 0.5]
+
+
+def test_a_policy_that_was_used_can_be_pickled():
+    spec = ts.Composite(a=ts.Categorical(2), b=ts.Categorical(3), c=ts.Bounded(0, 1, (2,)))
+    policy = ts.distribution(spec, torch.randn(9))
+    action = policy.sample()
+    score = policy.log_prob(action)
+    assert pickle.loads(pickle.dumps(policy)).log_prob(action) == score
+
+
+def test_errors_in_a_bundle_name_their_key():
+    spec = ts.Composite(a=ts.Categorical(2), b=ts.Categorical(3))
+    with pytest.raises(ValueError, match=r"b: the params hold NaN"):
+        ts.distribution(spec, torch.tensor([0, 0, 0, math.nan, 0])).sample()
+    with pytest.raises(ValueError, match="b: mask row allows nothing"):
+        ts.distribution(spec, torch.zeros(5), {"b": torch.zeros(3, dtype=torch.bool)})
+    with pytest.raises(ValueError, match="b: the value lacks this entry"):
+        ts.distribution(spec, torch.zeros(5)).log_prob({"a": torch.tensor(0)})

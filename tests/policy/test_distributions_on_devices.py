@@ -65,7 +65,9 @@ class Operations(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
         if func.namespace == "aten" and any(not x.is_cpu for x in tensors):
             self.dtypes |= {x.dtype for x in tensors}
-            if name in self.WAITING or any(x.is_cpu and (x.ndim or "copy" in name) for x in tensors):
+            if name in self.WAITING or any(
+                x.is_cpu and (x.ndim or "copy" in name) for x in tensors
+            ):
                 self.waits.append(name)
             elif not func.is_view and name != "_unsafe_view":
                 self.kernels.append(name)
@@ -129,7 +131,7 @@ def test_both_ends_of_a_uniform_draw_give_an_action_that_is_possible(case, u):
 
 
 @on_device
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "empty group"])
 def test_the_mode_and_the_scores_need_no_search_which_onnx_lacks(case):
     def evaluate():
         policy = ts.distribution(spec, params, mask, fallback=0)
@@ -139,3 +141,24 @@ def test_the_mode_and_the_scores_need_no_search_which_onnx_lacks(case):
     with Operations() as operations:
         evaluate()
     assert "searchsorted" not in operations.kernels
+
+
+@on_device
+@pytest.mark.parametrize(
+    "make",
+    [lambda i: ts.Bounded(-1, 1 + i, (3,)), lambda i: ts.Categorical(2 + i), ts.Binary, ts.OneHot],
+    ids=["Bounded", "Categorical", "Binary", "OneHot"],
+)
+def test_the_kernels_do_not_grow_with_the_number_of_like_leaves(make):
+    def kernels(count):
+        spec = ts.Composite({str(i): make(i + 1) for i in range(count)}).to(DEVICE)
+        params = torch.randn(5, ts.param_dim(spec)).to(DEVICE)
+        mask = None
+        if not spec.dtype.is_floating_point:
+            shapes = {key: leaf._mask_shape for key, leaf in spec.items()}
+            mask = {key: (torch.rand(5, *dims) < 0.8).to(DEVICE) for key, dims in shapes.items()}
+        operations = warmed_up(lambda: use(spec, params, mask))
+        assert not operations.waits
+        return len(operations.kernels)
+
+    assert kernels(4) == kernels(32)

@@ -48,7 +48,7 @@ class SpecDistribution(Distribution, ABC):
         """A sample, reparameterised if it can be."""
 
     @abstractmethod
-    def _matches(self, other: Self) -> bool:
+    def _matches(self, other: Any) -> bool:
         """Whether both are over the same values."""
 
     @abstractmethod
@@ -71,7 +71,7 @@ class SpecDistribution(Distribution, ABC):
 
     def kl(self, other: "SpecDistribution") -> Tensor:
         """`kl_divergence(self, other)`."""
-        if not (isinstance(other, type(self)) and self._matches(other)):
+        if not self._matches(other):
             raise SpecError(
                 "a KL divergence needs two distributions of one spec and batch_dims, "
                 f"got {self!r} and {other!r}"
@@ -110,10 +110,10 @@ class LeafDistribution(SpecDistribution):
         super().__init__(support.kind, params, row)
         self._members = support
 
-    def _matches(self, other: Self) -> bool:
-        ours, theirs = self._members, other._members
-        if self._row != other._row:
+    def _matches(self, other: Any) -> bool:
+        if not isinstance(other, type(self)) or self._row != other._row:
             return False
+        ours, theirs = self._members, other._members
         # Compiled code cannot compare bounds.
         return ours is theirs or is_compiling() or same_value(ours.signature(), theirs.signature())
 

@@ -34,6 +34,15 @@ class Rsamples(Generic[T]):
                 return source
         return None
 
+    def items(self) -> list[tuple[Tensor, T]]:
+        """The samples that `source_of` knows, each with its source."""
+        known = []
+        for reference, version, source in self._records:
+            sample = reference()
+            if sample is not None and _version(sample) == version:
+                known.append((sample, source))
+        return known
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy remembers nothing, since weak references cannot be pickled."""
         return Rsamples, ()

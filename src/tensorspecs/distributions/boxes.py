@@ -91,7 +91,7 @@ def _choose_tanh(
         return Tanh
     avoids_zero = bool((torch.minimum(low.abs(), high.abs()) > 1e-4 * (high - low)).all())
     in_double = avoids_zero and like.is_cpu and like.dtype is torch.float32
-    return partial(OrdinaryTanh, in_double=in_double)
+    return partial(OrdinaryTanh, in_double=in_double, is_centred=torch.equal(low, -high))
 
 
 def log_least_positive(dtype: torch.dtype) -> float:
@@ -154,6 +154,7 @@ class IntegerBox:
             torch.where(no_low, -math.inf, self.bottom - 0.5),
             torch.where(no_high, math.inf, self.top + 0.5),
             known,
+            Tanh,
         )
         #: The elements that have just one value; `None` if there are none.
         self.point: Tensor | None = None

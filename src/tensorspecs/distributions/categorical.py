@@ -48,12 +48,13 @@ class MaskedCategorical(LeafDistribution):
             logits = torch.where(grid.flags(mask, logits), logits, grid.minus_infinity)
         self._logits = self._tables.spread(logits)
         looks_for_empty = mask is not None or call.fallback is not None
-        if looks_for_empty and not is_readable(logits):
+        can_look = is_readable(logits)
+        if looks_for_empty and not can_look:
             self._allow_empty_groups(mask is not None, call.reachable)
             return
         self._normalise([log_softmax(table) for table in self._logits])
         # One NaN or +inf, or nothing but -inf, makes every log-probability of its group NaN.
-        if is_readable(logits) and not math.isnan(self._packed.detach().sum()):
+        if can_look and not math.isnan(self._packed.detach().sum().item()):
             self._is_regular = True
             if mask is not None and call.fallback is not None:
                 grid.fallback_indices(call.fallback, self._batch_shape)  # refuses a bad one
@@ -145,7 +146,8 @@ class MaskedCategorical(LeafDistribution):
         x = self.read(value)
         index = self._grid.member_indices(x) if self._is_regular else None
         if index is not None:
-            return self._look_up(index).sum(-1)
+            found = self._look_up(index)
+            return found.squeeze(-1) if self._tables.is_single else found.sum(-1)
         index = self._grid.indices(x)
         found = self._look_up(index.clamp(min=0))
         found = torch.where(index < 0, found.detach() - math.inf, found)  # a NaN stays

@@ -90,6 +90,14 @@ class SquashedNormal(LeafDistribution):
         self._rsamples.remember(sample, (noise, noise if sample is z else z))
         return sample
 
+    def adopt(self, sample: Tensor, joined: Self, joined_sample: Tensor, elements: slice) -> None:
+        """Take as an `rsample` a tensor that was cut from that of a distribution of more leaves."""
+        source = joined._rsamples.source_of(joined_sample)
+        if source is not None and self._rsamples.source_of(sample) is None:
+            with torch.enable_grad():
+                noise, z = (x[..., elements].reshape(sample.shape) for x in source)
+            self._rsamples.remember(sample, (noise, z))
+
     @property
     def mode(self) -> Tensor:
         return self._values(self._loc.clone())
@@ -136,7 +144,7 @@ class SquashedNormal(LeafDistribution):
         else:
             return None
         total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-        return total if math.isfinite(total.detach().sum()) else None
+        return total if math.isfinite(total.detach().sum().item()) else None
 
     def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
         """The log-densities, with that of a value on a bound replaced.

@@ -168,10 +168,12 @@ class OrdinaryTanh(Tanh):
         high: The upper bounds.
         in_double: Whether to squash float32 in float64, which has digits to spare unless a bound
             is near zero.
+        is_centred: Whether every range is symmetric about zero.
     """
 
-    def __init__(self, low: Tensor, high: Tensor, in_double: bool) -> None:
+    def __init__(self, low: Tensor, high: Tensor, in_double: bool, is_centred: bool) -> None:
         super().__init__(low, high)
+        self.is_centred = is_centred
         self._doubles: tuple[Tensor, Tensor] | None = None
         if in_double:
             self._doubles = (high.double() + low.double()) / 2, (high.double() - low.double()) / 2
@@ -186,7 +188,8 @@ class OrdinaryTanh(Tanh):
         """`inverse`, except that the log-slope is not finite on or beyond a bound."""
         # This is radius / cosh(z). The product under one root could underflow.
         mean_distance = (x - self.low).sqrt() * (self.high - x).sqrt()
-        z = ((x - self._centre - self._centre_error) / mean_distance).asinh()
+        offset = x if self.is_centred else x - self._centre - self._centre_error
+        z = (offset / mean_distance).asinh()
         return z, torch.add(self._minus_log_radius, mean_distance.log(), alpha=2)
 
     def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -246,11 +249,7 @@ class Squash:
     """
 
     def __init__(
-        self,
-        low: Tensor,
-        high: Tensor,
-        known: Regions,
-        make_tanh: Callable[[Tensor, Tensor], Tanh] = Tanh,
+        self, low: Tensor, high: Tensor, known: Regions, make_tanh: Callable[..., Tanh]
     ) -> None:
         free, half_open, closed, point = Regions.of(low, high)
         self.low, self.high, self.closed = low, high, closed
@@ -311,7 +310,9 @@ class Squash:
 
     def to_unit(self, x: Tensor) -> Tensor:
         """Closed ranges scaled to -1 and 1, points as 0, and other elements as they are."""
-        if self._tanh is not None:
+        if type(self._tanh) is OrdinaryTanh and self._tanh.is_centred:
+            x = x / self._tanh.high  # which is 1 for the other elements
+        elif self._tanh is not None:
             x = torch.where(self.closed, self._tanh.to_unit(x), x)
         if self.point is not None:
             x = x.masked_fill(self.point, 0)

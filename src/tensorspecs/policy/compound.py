@@ -41,16 +41,16 @@ class Product(SpecDistribution):
 
     def __init__(self, spec: Tree, params: Tensor, row: Shape, parts: dict[str, Any]) -> None:
         super().__init__(kind_of(spec), params, row)
-        self._spec, self._parts = spec, parts
+        self._spec, self.parts = spec, parts
         self.has_rsample = all(part.has_rsample for part in parts.values())
 
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
-        entries = map_entries(self._parts, lambda _, part: make(part))
+        entries = map_entries(self.parts, lambda _, part: make(part))
         batch = (*sample_shape, *self.batch_shape, *self._row)
         return self._spec._assemble(entries, batch, self._device)
 
     def _sum(self, term: Callable[[str, SpecDistribution], Tensor]) -> Tensor:
-        return self._add(map_entries(self._parts, term).values())
+        return self._add(map_entries(self.parts, term).values())
 
     def _entry(self, value: Any, name: str) -> Any:
         return entry_of(value, name, self._spec[name])
@@ -69,11 +69,15 @@ class Product(SpecDistribution):
     def entropy(self) -> Tensor:
         return self._sum(lambda _, part: part.entropy())
 
-    def _matches(self, other: Self) -> bool:
-        return type(other) is type(self) and self._parts.keys() == other._parts.keys()
+    def _matches(self, other: Any) -> bool:
+        is_same_sort = isinstance(other, Tagged) == isinstance(self, Tagged)
+        return isinstance(other, Product) and is_same_sort and self._has_same_keys(other)
+
+    def _has_same_keys(self, other: "Product") -> bool:
+        return self.parts.keys() == other.parts.keys()
 
     def _kl(self, other: Self) -> Tensor:
-        return self._sum(lambda name, part: part.kl(other._parts[name]))
+        return self._sum(lambda name, part: part.kl(other.parts[name]))
 
 
 class Members(SpecDistribution):
@@ -96,6 +100,11 @@ class Members(SpecDistribution):
         self.has_rsample = all(part.has_rsample for part in parts)
         #: The members' samples that were stacked into each tensor. Members know only those.
         self._rsamples: Rsamples[list[Any]] = Rsamples()
+
+    @property
+    def arrangement(self) -> tuple[int, int]:
+        """Where the stack dim lies, and how long it is."""
+        return self._dim, len(self._parts)
 
     def _combine(self, terms: list[Tensor]) -> Tensor:
         if self._dim < 0:
@@ -143,8 +152,8 @@ class Members(SpecDistribution):
     def entropy(self) -> Tensor:
         return self._combine([part.entropy() for part in self._parts])
 
-    def _matches(self, other: Self) -> bool:
-        return (self._dim, len(self._parts)) == (other._dim, len(other._parts))
+    def _matches(self, other: Any) -> bool:
+        return isinstance(other, Members) and self.arrangement == other.arrangement
 
     def _kl(self, other: Self) -> Tensor:
         return self._combine([p.kl(q) for p, q in zip(self._parts, other._parts, strict=True)])
@@ -157,20 +166,20 @@ class Tagged(Product):
     """
 
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
-        values = map_entries(self._parts, lambda _, part: make(part))
+        values = map_entries(self.parts, lambda _, part: make(part))
         index = values.pop("index")
         entries = {name: blend(index == int(name), x) for name, x in values.items()}
         return self._spec._assemble({"index": index, **entries}, index.shape, self._device)
 
     def _sum(self, term: Callable[[str, SpecDistribution], Tensor]) -> Tensor:
-        first, *others = map_entries(self._parts, term).values()
+        first, *others = map_entries(self.parts, term).values()
         return self._total(sum(others, first), len(self._row))
 
     def _weighted(self, name: str, term: Tensor) -> Tensor:
         """A branch's term times its probability; the term of the index as it is."""
         if name == "index":
             return term
-        log_mass = self._parts["index"].log_masses[..., int(name)]
+        log_mass = self.parts["index"].log_masses[..., int(name)]
         infinite = term == math.inf
         product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
         return product.masked_fill(infinite & (log_mass > -math.inf), math.inf)
@@ -183,7 +192,7 @@ class Tagged(Product):
             if name == "index":
                 return part.log_prob(x)
             # Padding may hold anything, which must reach neither the result nor its gradient.
-            live = self._parts["index"].read(self._entry(value, "index")) == int(name)
+            live = self.parts["index"].read(self._entry(value, "index")) == int(name)
             return torch.where(live, part.log_prob(blend(live, x)), 0)
 
         return self._sum(term)
@@ -191,8 +200,8 @@ class Tagged(Product):
     def entropy(self) -> Tensor:
         return self._sum(lambda name, part: self._weighted(name, part.entropy()))
 
-    def _matches(self, other: Self) -> bool:
-        return super()._matches(other) and self._row == other._row
+    def _matches(self, other: Any) -> bool:
+        return super()._matches(other) and self.event_shape == other.event_shape
 
     def _kl(self, other: Self) -> Tensor:
-        return self._sum(lambda name, part: self._weighted(name, part.kl(other._parts[name])))
+        return self._sum(lambda name, part: self._weighted(name, part.kl(other.parts[name])))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -9,11 +10,13 @@ from torch.distributions import Distribution
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, dotted
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy import joined_features
+from tensorspecs.policy.joined import joined_distribution
 from tensorspecs.policy.layouts import layout_of
 from tensorspecs.policy.layouts.layout import Layout, Sizes
 
@@ -125,13 +128,21 @@ def distribution(
         >>> policy.log_prob(torch.arange(3)).exp()
         tensor([0.5000, 0.0000, 0.5000])
     """
+    is_usual = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
+    if is_usual and params.element_size() < 4:
+        params = as_tensor(params).float()
+    if is_usual and batch_dims is None and isinstance(spec, TensorSpec):
+        joined = spec._shortcut(joined_distribution, spec, params, mask, fallback)
+        if joined is not None:
+            return joined  # type: ignore[no-any-return]
     layout = layout_of(spec, batch_dims)
-    if not (type(params) is Tensor and params.shape[-1:] == (layout.param_dim(),)):
+    if not (is_usual and params.shape[-1] == layout.param_dim()):
         params = _flat(params, "params", layout.param_sizes())
-    if params.dtype not in (torch.float32, torch.float64):
-        if not as_tensor(params).is_floating_point():
+        if not params.is_floating_point():
             raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
-        params = params.float()
+        params = params.to(at_least_single(params.dtype))
+    if isinstance(mask, np.ndarray):  # read once, as environments give one at every step
+        mask = as_tensor(mask)
     if mask is not None or layout.batch_shape:
         params = _with_full_batch(params, layout, mask)
     return layout.distribution(params, Call(mask, fallback))

@@ -98,8 +98,7 @@ class Grid:
         categories = self.categories
         if not (categories.holds_indices and x.dtype is torch.int64 and is_readable(x)):
             return None
-        test = categories.quick_test
-        if test is None or not test(x):
+        if not torch.equal(x.clamp(*categories.ends), x):
             return None
         if len(self.row) == 1:
             return x

@@ -31,7 +31,8 @@ _LAYOUTS: list[tuple[type, type[Layout[Any]]]] = [
 
 def layout_of(spec: TensorSpec, batch_dims: int | None) -> Layout[Any]:
     """The layout of a spec whose first `batch_dims` dims are batch dims."""
-    if batch_dims is None and isinstance(spec, Leaf):  # the usual case, decided quickly
+    is_default = batch_dims is None or (type(batch_dims) is int and batch_dims == 0)
+    if is_default and isinstance(spec, Leaf):  # the usual case, decided quickly
         return LeafLayout(spec, 0, layout_of)
     layouts = [layout for kind, layout in _LAYOUTS if isinstance(spec, kind)]
     if not layouts:

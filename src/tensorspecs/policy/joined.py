@@ -1,0 +1,321 @@
+"""The distribution of a tree, in which like leaves have one distribution between them.
+
+This shortcuts the usual case. Whatever is unusual goes to `Product`, which also words the errors.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.containers.bundles import Bundle, Step
+from tensorspecs.containers.plan import Plan
+from tensorspecs.core.call import Call
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.distribution import SpecDistribution, split_copies
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.nested import is_tree, nest
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.shapes import Shape, ends_with, expands_to
+from tensorspecs.core.support import Support
+from tensorspecs.core.tracing import derived, is_tracing
+from tensorspecs.policy.compound import Product
+
+
+class Member(NamedTuple):
+    """A leaf of a bundle."""
+
+    slot: int
+    row: Shape
+    support: Support
+    #: Where it lies among the bundle's elements, and which of the bundle's params it has.
+    elements: slice
+    params: list[slice]
+    #: The dims of its mask behind the tree's, and a flat mask that allows all. Only for categories.
+    mask_row: Shape
+    all_allowed: Tensor | None
+
+
+class ParamPlan:
+    """Where the params and the masks of a plan's leaves go, on one device."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        # Leaves are joined at any batch size, so that acting and learning use the same formulas.
+        self.steps: list[Step] = plan.steps((), on_host=False)
+        sizes = [slot.spec._support(HOST).param_dim(slot.row) for slot in plan.slots]
+        self.total = sum(sizes)
+        columns = torch.arange(self.total, device=HOST).split(sizes)
+        self.widths = [sum(sizes[slot] for slot in step.slots) for step in self.steps]
+        #: For each step, the members if it is a bundle.
+        self.members: list[list[Member]] = []
+        order = torch.empty(self.total, dtype=torch.int64, device=HOST)
+        for step, share in zip(self.steps, order.split(self.widths), strict=True):
+            if not isinstance(step, Bundle):
+                self.members.append([])
+                share.copy_(columns[step.slots[0]])
+                continue
+            self.members.append(_members(step, sizes, len(plan.shape), device))
+            for member in self.members[-1]:
+                pieces = columns[member.slot].chunk(len(member.params))
+                for place, piece in zip(member.params, pieces, strict=True):
+                    share[place] = piece
+        #: The columns of the params in the order of the steps; `None` if they lie so already.
+        self.order = None if order.diff().eq(1).all() else order.to(device)
+        #: The slot, and the inner node, under each name of each node.
+        self.slot_at = {address: slot for slot, address in enumerate(plan.addresses)}
+        self.node_at = {(node.parent, node.name): i for i, node in enumerate(plan.nodes) if i}
+
+    def read_masks(self, mask: Any, node: int, masks: dict[int, Any]) -> None:
+        """Put the masks of a node's leaves into `masks`, by slot."""
+        if not is_tree(mask):
+            raise SpecError("a mask is a mapping")
+        for name, entry in nest(mask).items():
+            if (node, name) in self.slot_at:
+                if entry is not None:
+                    masks[self.slot_at[node, name]] = entry
+            elif (node, name) in self.node_at:
+                if entry is not None:
+                    self.read_masks(entry, self.node_at[node, name], masks)
+            else:
+                raise SpecError("a mask has an unknown key")
+
+
+def _param_plan(plan: Plan, device: torch.device) -> ParamPlan:
+    with torch.inference_mode(False):  # whose tensors could not serve in training later
+        return ParamPlan(plan, device)
+
+
+def _members(bundle: Bundle, sizes: list[int], ndim: int, device: torch.device) -> list[Member]:
+    members, element, param = [], 0, 0
+    for single, width in zip(bundle.members, bundle.widths, strict=True):
+        slot, support = single.slots[0], single.spec._support(device)
+        elements, mask_row, all_allowed = slice(element, element + width), (), None
+        if support.categories is None:  # all means come before all log-scales
+            params = [elements, slice(bundle.row[0] + element, bundle.row[0] + elements.stop)]
+        else:
+            params, mask_row = [slice(param, param + sizes[slot])], support.mask_shape[ndim:]
+            all_allowed = torch.ones(math.prod(mask_row), dtype=torch.bool, device=device)
+        members.append(Member(slot, single.row, support, elements, params, mask_row, all_allowed))
+        element, param = elements.stop, param + sizes[slot]
+    return members
+
+
+def joined_distribution(
+    plan: Plan, spec: Any, params: Tensor, mask: Any, fallback: Any
+) -> "JoinedProduct | None":
+    """The distribution of a tree of leaves, if the arguments are as usual."""
+    if isinstance(fallback, np.integer):
+        fallback = int(fallback)
+    if not plan.has_only_leaves or not (fallback is None or type(fallback) is int):
+        return None
+    layout = plan.derive(_param_plan, params.device)
+    if params.shape[-1] != layout.total or not ends_with(params.shape[:-1], plan.shape):
+        return None
+    masks: dict[int, Any] = {}
+    if mask is not None:
+        layout.read_masks(mask, 0, masks)
+    return JoinedProduct(plan, layout, spec, params, masks, fallback)
+
+
+def _joined_mask(members: list[Member], masks: dict[int, Any], params: Tensor) -> Tensor | None:
+    """The flags of all members side by side, for every row of the params."""
+    if not any(member.slot in masks for member in members):
+        return None
+    batch, parts = params.shape[:-1], []
+    for member in members:
+        if member.all_allowed is None:
+            raise SpecError("only categories take a mask")
+        flags, full = masks.get(member.slot), (*batch, *member.mask_row)
+        if flags is None:
+            parts.append(member.all_allowed.expand(*batch, -1))
+            continue
+        if flags.dtype is not torch.bool or flags.shape != full:
+            flags = member.support.categories.restrict(flags).mask
+            if not expands_to(flags.shape, full):
+                raise SpecError("the mask has further batch dims")
+            flags = flags.expand(full)
+        parts.append(flags.flatten(len(batch)))
+    return torch.cat(parts, -1)
+
+
+def _leaf_distribution(
+    support: Support, params: Tensor, row: Shape, flags: Tensor | None, fallback: Any
+) -> SpecDistribution:
+    if flags is not None:
+        support = support.restrict(flags)
+    return support.distribution(params, row, Call(flags, fallback))
+
+
+class JoinedProduct(Product):
+    """Independent leaves, with a distribution for each step of the plan.
+
+    Args:
+        plan: The plan of the tree.
+        layout: Where its params go.
+        spec: The tree.
+        params: As for any distribution.
+        masks: The masks by slot. They may not add to the batch dims.
+        fallback: One for all leaves.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        layout: ParamPlan,
+        spec: Any,
+        params: Tensor,
+        masks: dict[int, Any],
+        fallback: int | None,
+    ) -> None:
+        SpecDistribution.__init__(self, kind_of(spec), params, ())
+        self._plan, self.layout, self._spec, self._fallback = plan, layout, spec, fallback
+        if layout.order is not None:
+            params = params.index_select(-1, layout.order)
+        # These are copies, so the leaves' own distributions can be made from them at any time.
+        self._shares = split_copies(params, layout.widths, -1)
+        self._masks: list[Tensor | None] = []
+        self._steps: list[Any] = []
+        for i, step in enumerate(layout.steps):
+            self._steps.append(self._step_distribution(i, step, masks))
+        self.has_rsample = all(part.has_rsample for part in self._steps)
+        #: For each slot of a bundle, the joined sample from which each of its samples was cut.
+        self._rsamples: dict[int, Rsamples[Tensor]] = {}
+
+    def _step_distribution(self, i: int, step: Step, masks: dict[int, Any]) -> SpecDistribution:
+        support: Any = step.spec._support(self._device)
+        params = self._shares[i]
+        if isinstance(step, Bundle):
+            flags = _joined_mask(self.layout.members[i], masks, params)
+            self._masks.append(flags)
+            if flags is not None and len(support.mask_shape) > 1:
+                flags = flags.unflatten(-1, support.mask_shape)
+            return _leaf_distribution(support, params, step.row, flags, self._fallback)
+        flags = masks.get(step.slots[0])
+        self._masks.append(None)
+        # A leaf that runs alone may have been edited without outdating the plan.
+        if support.param_dim(step.row) != params.shape[-1]:
+            raise SpecError("the leaf has changed its size")
+        if flags is not None:
+            leading = self._batch_shape[: len(self._batch_shape) - len(self._plan.shape)]
+            if not expands_to(step.spec._mask_batch(flags), leading):
+                raise SpecError("the mask has further batch dims")
+        return _leaf_distribution(support, params, step.row, flags, self._fallback)
+
+    @derived
+    def _leaves(self) -> list[Any]:
+        """The distribution of each slot on its own."""
+        leaves: list[Any] = [None] * len(self._plan.slots)
+        with torch.enable_grad():
+            for i, step in enumerate(self.layout.steps):
+                leaves[step.slots[0]] = self._steps[i]
+                for member, part in zip(self.layout.members[i], self._divide(i), strict=True):
+                    leaves[member.slot] = part
+        return leaves
+
+    @derived
+    def parts(self) -> dict[str, Any]:
+        """The distribution of each entry, made when it is first needed."""
+        dicts = self._plan.dicts(self._leaves)
+        for node in reversed(self._plan.nodes[1:]):
+            spec: Any = node.spec
+            inner = Product(spec, self._shares[0], node.row, dicts.pop())
+            dicts[node.parent][node.name] = inner
+        return dicts[0]
+
+    def _divide(self, i: int) -> list[SpecDistribution]:
+        """The distribution of each member of a step."""
+        parts, joined_flags, column = [], self._masks[i], 0
+        for member in self.layout.members[i]:
+            params = torch.cat([self._shares[i][..., place] for place in member.params], -1)
+            flags, width = None, math.prod(member.mask_row)
+            if joined_flags is not None:
+                flags = joined_flags[..., column : column + width].unflatten(-1, member.mask_row)
+            parts.append(
+                _leaf_distribution(member.support, params, member.row, flags, self._fallback)
+            )
+            column += width
+        return parts
+
+    def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
+        if is_tracing():
+            return super()._values(make, sample_shape)
+        plan = self._plan
+        values: list[Any] = [None] * len(plan.slots)
+        for step, part in zip(self.layout.steps, self._steps, strict=True):
+            try:
+                x = make(part)
+            except SpecError:
+                return super()._values(make, sample_shape)
+            if isinstance(step, Bundle) and x.requires_grad:
+                self._scatter_rsample(step, x, values)
+            else:
+                step.scatter(x, values)
+        dicts, batch = plan.dicts(values), (*sample_shape, *self._batch_shape)
+        for node in reversed(plan.nodes[1:]):
+            spec: Any = node.spec
+            inner = spec._assemble(dicts.pop(), (*batch, *node.row), self._device)
+            dicts[node.parent][node.name] = inner
+        return self._spec._assemble(dicts[0], batch, self._device)
+
+    def _scatter_rsample(self, bundle: Bundle, x: Tensor, values: list[Any]) -> None:
+        for member, part in zip(bundle.members, split_copies(x, bundle.widths, -1), strict=True):
+            slot = member.slots[0]
+            values[slot] = part.view((*x.shape[:-1], *member.row))
+            self._rsamples.setdefault(slot, Rsamples()).remember(values[slot], x)
+
+    def log_prob(self, value: Any) -> Tensor:
+        found = None if is_tracing() else self._plan.entries(value)
+        if found is not None:
+            steps = zip(self.layout.steps, self._steps, strict=True)
+            with contextlib.suppress(SpecError):
+                return self._add([part.log_prob(self._gather(s, found[0])) for s, part in steps])
+        self._pass_on_rsamples()
+        return super().log_prob(value)
+
+    def _gather(self, step: Step, values: list[Any]) -> Any:
+        """The value of a step: the very sample that it drew, if all its parts come from that."""
+        if not isinstance(step, Bundle):
+            return step.gather(values)
+        first, batch = values[step.slots[0]], None
+        if isinstance(first, Tensor):
+            batch = first.shape[: first.ndim - len(step.members[0].row)]
+        for member in step.members:
+            x = values[member.slots[0]]
+            is_alike = batch is not None and isinstance(x, Tensor) and x.dtype is first.dtype
+            if not (is_alike and x.shape == batch + member.row):  # type: ignore[operator]
+                raise SpecError("the parts cannot be joined")
+        if step.slots[0] in self._rsamples:
+            sources = [self._rsamples[slot].source_of(values[slot]) for slot in step.slots]
+            if any(source is not sources[0] for source in sources):
+                raise SpecError("the parts come from several samples")
+            if sources[0] is not None:
+                return sources[0]
+        return step.gather(values)
+
+    def _pass_on_rsamples(self) -> None:
+        """Tell the members' own distributions what their samples were made from."""
+        for members, joined in zip(self.layout.members, self._steps, strict=True):
+            for member in members:
+                if member.slot in self._rsamples:
+                    for sample, source in self._rsamples[member.slot].items():
+                        self._leaves[member.slot].adopt(sample, joined, source, member.elements)
+
+    def entropy(self) -> Tensor:
+        return self._add([part.entropy() for part in self._steps])
+
+    def _has_same_plan(self, other: Product) -> bool:
+        return isinstance(other, JoinedProduct) and other.layout is self.layout
+
+    def _has_same_keys(self, other: Product) -> bool:
+        return self._has_same_plan(other) or super()._has_same_keys(other)
+
+    def _kl(self, other: Self) -> Tensor:
+        if self._has_same_plan(other):
+            with contextlib.suppress(SpecError):
+                return self._add([p.kl(q) for p, q in zip(self._steps, other._steps, strict=True)])
+        return super()._kl(other)
