@@ -1,5 +1,6 @@
 """Converting to and from TorchRL's specs, and running TorchRL itself on ours."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -98,13 +99,37 @@ def test_a_late_install_says_so_and_changes_nothing():
     assert rl.Bounded is not ts.Bounded
 
 
-def test_an_untested_release_is_refused(tmp_path):
-    (tmp_path / "torchrl-0.99.0.dist-info").mkdir()
-    (tmp_path / "torchrl-0.99.0.dist-info/METADATA").write_text("Name: torchrl\nVersion: 0.99.0\n")
+@pytest.mark.parametrize("version", ["0.10.1", "0.99.0"])
+def test_an_untested_release_is_refused(tmp_path, version):
+    (tmp_path / f"torchrl-{version}.dist-info").mkdir()
+    metadata = tmp_path / f"torchrl-{version}.dist-info/METADATA"
+    metadata.write_text(f"Name: torchrl\nVersion: {version}\n")
     command = [sys.executable, "-m", "tensorspecs.interop.torchrl", "-m", "this"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "")
-    assert "but 0.99.0 is installed" in run.stderr
+    assert f"but {version} is installed" in run.stderr
+
+
+def test_a_direct_subclass_of_the_base_class_is_pointed_to_leaf():
+    class Custom(ts.TensorSpec):
+        def _project(self, val):
+            return val
+
+    class Mixed(Custom, ts.Bounded):
+        pass
+
+    with pytest.raises(TypeError, match=r"Custom derives directly.*tensorspecs\.Leaf"):
+        Custom(shape=(2,), space=None)
+    assert Mixed(0, 1, (2,)).rand().shape == (2,)
+
+
+def test_a_sitecustomize_reaches_any_process(tmp_path):
+    line = "from tensorspecs.interop.torchrl import install; install()"
+    (tmp_path / "sitecustomize.py").write_text(line)
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-c", "from torchrl.data import Binary; print(Binary.__module__)"]
+    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert run.stdout.split()[-1:] == [b"tensorspecs.kinds.binary"], run.stderr
 
 
 @pytest.fixture(scope="module")
@@ -122,5 +147,6 @@ def test_an_unchanged_torchrl_program_runs_on_our_specs(output):
         f"transformed: {ours} (12,) 20",
         "masked: [0, 1, 2, 3]",
         f"workers: ['{ours}', '{ours}'] (2, 3)",
+        f"joblib: ['{ours}']",
         "ppo: 2 updates, weights changed True",
     ]

@@ -1,5 +1,6 @@
 """A program written for TorchRL, which knows nothing of tensorspecs."""
 
+import joblib
 import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
@@ -79,6 +80,13 @@ def workers():
         env.close()
 
 
+def joblib_worker():
+    def home_of_specs():
+        return __import__("torchrl.data").data.Bounded.__module__
+
+    print("joblib:", joblib.Parallel(2)([joblib.delayed(home_of_specs)()]))
+
+
 def ppo():
     env = GymEnv("Pendulum-v1")
     net = torch.nn.Sequential(torch.nn.Linear(3, 2), NormalParamExtractor())
@@ -113,4 +121,5 @@ if __name__ == "__main__":
     transformed()
     masked()
     workers()
+    joblib_worker()
     ppo()

@@ -10,6 +10,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.fields import Field
 from tensorspecs.core.labels import ElementText
 from tensorspecs.core.nested import take
+from tensorspecs.core.registry import BUILT_IN, base_kind
 from tensorspecs.core.report import Fault, Finding
 
 if TYPE_CHECKING:
@@ -27,8 +28,8 @@ _OTHERS = ("_rand", "_project", "rand", "zero", "one", "project", "encode", "to_
 
 
 def is_ours(cls: type) -> bool:
-    """Whether the class is one of the library's."""
-    return cls.__module__.startswith("tensorspecs.")
+    """Whether the class is one of the library's, even if the TorchRL switch has renamed it."""
+    return cls.__module__.startswith("tensorspecs.") or base_kind(cls) in BUILT_IN
 
 
 def members_of(cls: type) -> dict[str, Any]:

@@ -79,10 +79,15 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "T
     try:
         values = {name: _stored_value(cls, name, value) for name, value in fields.items()}
         if isinstance(values.get("device"), str):
-            values["device"] = _relocated(values["device"])
-        spec = cls._from_state(values)
+            values["device"] = relocated(values["device"])
+        return fill(object.__new__(cls), values, extras)
     except Exception as error:  # a user's kind may refuse its state in any way
         raise SpecError(f"cannot restore a pickled {cls.__name__}: {error}") from error
+
+
+def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> "TensorSpec":
+    """Give a blank instance its fields and a user's attributes, trusting none of them."""
+    spec._declare(fields)
     for name, value in extras.items():
         if not isinstance(name, str) or _is_reserved(spec, name):
             raise SpecError(f"a pickled spec may not replace its attribute {name!r:.60}")
@@ -139,7 +144,7 @@ def _little_endian(x: Tensor) -> Tensor:
     return x.view(torch.uint8).reshape(-1, x.dtype.itemsize).flip(1).reshape(-1).view(x.dtype)
 
 
-def _relocated(device: str) -> Any:
+def relocated(device: str) -> Any:
     """Where the `torch.load` in progress, if there is one, sends a tensor from `device`.
 
     Torch has no public way to ask. Its private record misses the legacy format and outlives a

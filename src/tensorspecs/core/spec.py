@@ -70,6 +70,8 @@ class TensorSpec(ABC):
         cls._fields = {name: fields[name] for name in order}
         cls._child_fields = tuple(v for v in fields.values() if isinstance(v, Child))
         cls._overrides = overrides.find_overrides(cls)
+        if cls._inspect is TensorSpec._inspect and not overrides.is_ours(cls):
+            cls.__new__ = staticmethod(_new_direct_subclass)  # type: ignore[assignment]
 
     @property
     def domain(self) -> str | None:
@@ -651,6 +653,16 @@ class TensorSpec(ABC):
         """The leading dims that a mask gives to samples."""
         shape = tuple(as_tensor(mask).shape)
         return shape[: max(len(shape) - self._mask_ndim, 0)]
+
+
+def _new_direct_subclass(cls: type[TensorSpec], *arguments: Any, **options: Any) -> TensorSpec:
+    """Say what to do, where Python would list private abstract methods. A mixin passes."""
+    if cls._inspect is TensorSpec._inspect:
+        raise TypeError(
+            f"{cls.__name__} derives directly from TensorSpec; derive it from tensorspecs.Leaf and "
+            "write _rand, _faults and _project, or from a built-in kind such as Bounded"
+        )
+    return object.__new__(cls)
 
 
 def _clone(spec: TensorSpec) -> TensorSpec:

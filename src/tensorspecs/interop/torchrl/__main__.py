@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tensorspecs.interop.torchrl import install
 
-USAGE = "usage: python -m tensorspecs.interop.torchrl (SCRIPT | -m MODULE) [ARGUMENT ...]"
+USAGE = (
+    "usage: python -m tensorspecs.interop.torchrl [--portable] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+)
 
 
 def main(arguments: list[str]) -> None:
@@ -14,12 +16,15 @@ def main(arguments: list[str]) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return
+    portable = arguments[:1] == ["--portable"]
+    if portable:
+        arguments = arguments[1:]
     if arguments in ([], ["-m"]):
         sys.exit(USAGE)
     if arguments[0] != "-m" and not Path(arguments[0]).exists():
         sys.exit(f"there is no script {arguments[0]!r}")
     try:
-        install()
+        install(portable)
     except (ImportError, RuntimeError) as error:
         sys.exit(str(error))
     if arguments[0] == "-m":

@@ -1,6 +1,7 @@
 """Specs to and from TorchRL's own classes."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from tensorspecs import kinds
@@ -14,10 +15,12 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
 
+MODULE = "torchrl.data.tensor_specs"
+
 # The kinds that both libraries have, each before any that it counts as an instance of.
 _CONTAINERS = (StackedComposite, Composite, Stacked, Choice)
 _DISCRETE = (MultiOneHot, OneHot, MultiCategorical, Binary, Categorical)
-_KINDS: Any = (*_CONTAINERS, *_DISCRETE, kinds.NonTensor, kinds.Bounded, kinds.Unbounded)
+KINDS: Any = (*_CONTAINERS, *_DISCRETE, kinds.NonTensor, kinds.Bounded, kinds.Unbounded)
 
 
 def from_torchrl(spec: Any) -> TensorSpec:
@@ -34,8 +37,8 @@ def from_torchrl(spec: Any) -> TensorSpec:
     """
     if isinstance(spec, TensorSpec):  # as it is when the switch is on
         return spec
-    theirs = require("torchrl.data.tensor_specs", "torchrl")
-    kind = next((k for k in _KINDS if isinstance(spec, getattr(theirs, k.__name__))), None)
+    theirs = require(MODULE, "torchrl")
+    kind = next((k for k in KINDS if isinstance(spec, getattr(theirs, k.__name__))), None)
     if kind is None:
         raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
     if kind is Choice:  # TorchRL offers no public way to read the choices
@@ -56,18 +59,29 @@ def to_torchrl(spec: TensorSpec) -> Any:
     Raises:
         SpecError: If TorchRL cannot express it. The message names the key.
     """
-    theirs = require("torchrl.data.tensor_specs", "torchrl")
+    theirs = require(MODULE, "torchrl")
     if theirs.TensorSpec is TensorSpec:  # the switch is on
         return spec
-    kind = next((k for k in _KINDS if isinstance(spec, k)), None)
-    lacking = f"a kind like {kind_of(spec)}" if kind is None else _inexpressible(spec)
-    if kind is None or lacking:
-        raise SpecError(f"TorchRL has no way to express {lacking}")
+    kind = shared_kind(spec)
     if isinstance(spec, Choice):
-        return theirs.Choice([_as_choice(choice) for choice in spec.choices])
+        return theirs.Choice([as_choice(choice, to_torchrl) for choice in spec.choices])
     # A leaf keeps the full-size tensors that reading its bounds makes, so read those of a clone.
     source = spec.clone() if isinstance(spec, Leaf) else spec
     return _locked_like(spec, _rebuild(source, kind, getattr(theirs, kind.__name__), to_torchrl))
+
+
+def kind_in_torchrl(cls: type) -> Any:
+    """The kind that both libraries have and that one of our classes is, or else `None`."""
+    return next((kind for kind in KINDS if issubclass(cls, kind)), None)
+
+
+def shared_kind(spec: TensorSpec) -> Any:
+    """As `kind_in_torchrl`, but what TorchRL cannot express of the spec itself is an error."""
+    kind = kind_in_torchrl(type(spec))
+    lacking = f"a kind like {kind_of(spec)}" if kind is None else _inexpressible(spec)
+    if lacking:
+        raise SpecError(f"TorchRL has no way to express {lacking}")
+    return kind
 
 
 def _locked_like(spec: Any, built: Any) -> Any:
@@ -92,15 +106,15 @@ def _inexpressible(spec: TensorSpec) -> str | None:
     return "fixed data outside a Choice" if isinstance(spec, Constant) else None
 
 
-def _as_choice(spec: TensorSpec) -> Any:
-    """One choice as TorchRL holds it: a spec, or for constants the data itself."""
+def as_choice(spec: TensorSpec, convert: Callable[[TensorSpec], Any]) -> Any:
+    """One choice as TorchRL holds it: a converted spec, or for constants the data itself."""
     first: Any = spec
     while isinstance(first, Stacked):
         first = first.members[0]
     if not isinstance(first, Constant):
-        return to_torchrl(spec)
+        return convert(spec)
     if isinstance(spec, Stacked):
-        return join([_as_choice(member) for member in spec.members], spec.dim)
+        return join([as_choice(member, convert) for member in spec.members], spec.dim)
     return spec.zero()
 
 

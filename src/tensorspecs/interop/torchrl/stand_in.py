@@ -1,4 +1,4 @@
-"""What TorchRL 0.15 expects of its spec module beyond the public interface."""
+"""What TorchRL expects of its spec module beyond the public interface."""
 
 import enum
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorspecs import containers, kinds
+from tensorspecs import containers, kinds, legacy
 from tensorspecs.containers.container import require_key
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.mapping import CUSTOM_WALKS, SpecMapping, Walk
@@ -21,10 +21,10 @@ class _NoDefault(enum.Enum):
 
 
 def names() -> dict[str, Any]:
-    """The contents of the module."""
-    public = {name: getattr(part, name) for part in (kinds, containers) for name in part.__all__}
+    """The contents of the module, with the names that only old pickles use."""
+    parts = (kinds, containers, legacy)
+    public = {name: getattr(part, name) for part in parts for name in part.__all__}
     return public | {
-        "TensorSpec": TensorSpec,
         "DEVICE_TYPING": DeviceLike,
         "NO_DEFAULT_RL": _NoDefault.NO_DEFAULT,
         "_minmax_dtype": RANGES.__getitem__,
