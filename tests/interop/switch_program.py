@@ -154,11 +154,12 @@ def checkpoint():
 def use(loaded):
     for name, expected in checkpoint()["specs"].items():
         spec = loaded["specs"][name]
-        assert (type(spec), repr(spec)) == (type(expected), repr(expected)), name
-        assert spec == expected, name
+        assert (type(spec), spec) == (type(expected), expected), name
         assert spec.clone().shape == expected.shape, name
         if name != "stack":  # which TorchRL cannot sample
             assert type(spec.rand()) is type(expected.rand()), name
+    assert loaded["specs"]["named"].names == ["env", None]
+    assert loaded["specs"]["static"].step_mdp_static
     assert loaded["specs"]["locked"]["arm"].is_locked
     assert loaded["specs"]["half_open"].encode([1.0, 2.0]).tolist() == [1, 2]
     assert loaded["specs"]["one_hot"].mask.tolist() == [False, True, True, False, True]

@@ -30,7 +30,8 @@ from torchrl.modules import SafeModule
 
 with pytest.raises(ts.SpecError, match="uint8 cannot hold 0.5"):
     rl.Bounded(0, 9, (1,), dtype=torch.uint8).encode(np.array([0.5]))
-assert rl.Bounded(-1, 1, (1,)).project(torch.tensor([torch.nan]).double()) in rl.Bounded(-1, 1, (1,))
+box = rl.Bounded(-1, 1, (1,))
+assert box.project(torch.tensor([torch.nan]).double()) in box
 scores = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=rl.OneHot(2), safe=True)
 with pytest.raises(ts.SpecError, match="is NaN"):
     scores(TensorDict(x=torch.tensor([0, torch.nan])))

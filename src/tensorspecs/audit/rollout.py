@@ -1,5 +1,6 @@
 """Checking a live Gymnasium environment against its own spaces."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.report import Report, Violation
 from tensorspecs.core.shapes import ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.interop.gymnasium import from_gymnasium
+from tensorspecs.interop.gymnasium import from_gymnasium, is_space_of_strings
 from tensorspecs.kinds import Unbounded
 
 STEP_KEYS = ("observations", "actions", *OUTCOMES, "infos")
@@ -42,7 +43,7 @@ def check_rollout(
     strict: bool,
     progress: Callable[[int, int], object],
 ) -> Report:
-    """Take random actions, and check each entry of the steps that the spec names.
+    """Take random legal actions, and check each entry of the steps that the spec names.
 
     Steps are named and numbered as in a Minari episode: the observation from `reset` is step 0.
     """
@@ -56,6 +57,8 @@ def check_rollout(
             tally.note(Violation((key,), (), None, "is missing", 1), start)
     specs.setdefault("rewards", Unbounded((), HOST, torch.float64))
 
+    # The spec of a space of strings lets any data pass, so the space itself is asked.
+    checks_strings = _is_spec_of(specs.get("observations"), env.observation_space)
     values = _play(env, steps, seed)
     while True:
         try:
@@ -69,6 +72,10 @@ def check_rollout(
         for key, entry_spec in specs.items():
             if ALIASES.get(key, key) == step_key:
                 _check((key,), entry_spec, value, Place(0, name, episode, step), strict, tally)
+        if step_key == "observations" and checks_strings:
+            for path in _refused_strings(env.observation_space, value, ("observations",)):
+                violation = Violation(path, (), None, "is not in its space", 1, row=step)
+                tally.note(violation, Place(0, name, episode, step))
         if step_key == "rewards":
             tally.rows += 1
             progress(tally.rows, steps)
@@ -77,13 +84,14 @@ def check_rollout(
 def _play(env: Any, steps: int, seed: int) -> Iterator[tuple[int, int, str, Any]]:
     """The episode, the step, the name and the value of all that passes in and out."""
     env.action_space.seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     episode, step = 0, 0
     for _ in range(steps):
         if step == 0:
             observation, info = env.reset(seed=seed if episode == 0 else None)
             yield episode, 0, "observations", observation
             yield episode, 0, "infos", info
-        action = env.action_space.sample()
+        action = _random_action(env, _action_mask(env, observation, info), generator)
         yield episode, step, "actions", action
         observation, reward, terminated, truncated, info = env.step(action)
         yield episode, step + 1, "observations", observation
@@ -94,6 +102,47 @@ def _play(env: Any, steps: int, seed: int) -> Iterator[tuple[int, int, str, Any]
         step += 1
         if terminated or truncated:
             episode, step = episode + 1, 0
+
+
+def _action_mask(env: Any, observation: Any, info: Any) -> Any:
+    """The mask from wherever Gymnasium, PettingZoo or MaskablePPO would look for it, if any."""
+    for source in (info, observation):
+        if isinstance(source, Mapping) and "action_mask" in source:
+            return source["action_mask"]
+    try:
+        method = env.get_wrapper_attr("action_masks")
+    except AttributeError:
+        return None
+    return method() if callable(method) else None
+
+
+def _random_action(env: Any, mask: Any, generator: torch.Generator) -> Any:
+    """An action under a mask in Gymnasium's layout or in ours; under any other, any action."""
+    space = env.action_space
+    if mask is not None:
+        with contextlib.suppress(Exception):  # Gymnasium refuses a mask in many ways
+            return space.sample(mask)
+        with contextlib.suppress(SpecError, TypeError):
+            spec = from_gymnasium(space, HOST)
+            return spec.to_numpy(spec.rand(mask=mask, generator=generator))
+    return space.sample()
+
+
+def _is_spec_of(spec: TensorSpec | None, space: Any) -> bool:
+    try:
+        return spec == from_gymnasium(space, HOST)
+    except SpecError:
+        return False
+
+
+def _refused_strings(space: Any, value: Any, key: Key) -> Iterator[Key]:
+    """The keys at which a space of strings does not contain the value."""
+    parts = getattr(space, "spaces", ())
+    if isinstance(parts, Mapping) and isinstance(value, Mapping):
+        for name in parts.keys() & value.keys():
+            yield from _refused_strings(parts[name], value[name], (*key, name))
+    elif is_space_of_strings(space) and not (isinstance(value, str) and value in space):
+        yield key
 
 
 def _check(

@@ -97,6 +97,9 @@ class Choice(Container[Any]):
     def _mask_ndim(self) -> int:
         return int(self.choices[0]._mask_ndim)
 
+    def _read_mask(self, mask: Any) -> Any:
+        return self.choices[0]._read_mask(mask)
+
     def _mask_batch(self, mask: Any) -> Shape:
         return tuple(self.choices[0]._mask_batch(mask))
 
@@ -210,8 +213,8 @@ class Choice(Container[Any]):
         return best
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
-        options = container.encode_options(ignore_device, batch_dims)
-        return self._try_each(lambda choice: choice.encode(val, **options))[0][1]
+        options = (ignore_device, batch_dims, "error")
+        return self._try_each(lambda choice: container.encode_child(choice, val, *options))[0][1]
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:

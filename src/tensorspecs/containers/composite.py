@@ -13,7 +13,7 @@ from tensorspecs.containers.tree import Tree, count_combinations, list_combinati
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import DeviceLike, as_device
-from tensorspecs.core.errors import SpecError, at_key, printable
+from tensorspecs.core.errors import Key, SpecError, at_key, printable
 from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.registry import built_in
@@ -185,6 +185,14 @@ class Composite(SpecMapping, Tree[S]):
             self.get(name)  # if the entry is missing, this error lists the keys
             self._require_unlocked()
             del self.entries[name]
+
+    def _keep_only(self, paths: list[Key]) -> None:
+        for name, spec in list(self.entries.items()):
+            inner_paths = [path[1:] for path in paths if path[0] == name]
+            if not inner_paths:
+                del self.entries[name]
+            elif () not in inner_paths:
+                spec._keep_only(inner_paths)
 
     def update(self, dict_or_spec: Any) -> Self:
         """Add or replace entries, merging nested Composites. On an error nothing changes.

@@ -3,13 +3,14 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from torch import Generator
 from typing_extensions import TypeVar
 
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.masks import refuse_size
 from tensorspecs.core.nested import length, rebind
 from tensorspecs.core.report import Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
@@ -30,6 +31,9 @@ class Container(TensorSpec, Generic[S]):
     `_projected`, which respect a subclass that overrides the public methods.
     """
 
+    #: Whether `encode` takes `extra`.
+    _drops_extras: ClassVar[bool] = False
+
     def rand(
         self,
         shape: ShapeLike | None = None,
@@ -39,6 +43,7 @@ class Container(TensorSpec, Generic[S]):
     ) -> S:
         sample_shape = as_sample_shape(shape)
         if mask is not None:
+            refuse_size(mask)
             sample_shape = broadcast(sample_shape, self._mask_batch(mask))
         return self._sample(sample_shape, Call(mask, fallback, generator))
 
@@ -69,18 +74,19 @@ class Container(TensorSpec, Generic[S]):
         return lists
 
 
+def encode_child(spec: Any, data: Any, ignore_device: bool, batch_dims: int, extra: str) -> Any:
+    """`encode` with only the options that are needed, as a subclass may know no others."""
+    options: dict[str, Any] = {"batch_dims": batch_dims} if batch_dims else {}
+    if extra != "error" and isinstance(spec, Container) and spec._drops_extras:
+        options["extra"] = extra
+    return spec.encode(data, ignore_device=ignore_device, **options)
+
+
 def descendants(spec: Any) -> Iterator[TensorSpec]:
     """The children of a spec, their children, and so on."""
     for child in spec._children():
         yield child
         yield from descendants(child)
-
-
-def encode_options(ignore_device: bool, batch_dims: int) -> dict[str, Any]:
-    """The options for a child's `encode`. One written for TorchRL does not take `batch_dims`."""
-    if batch_dims:
-        return {"ignore_device": ignore_device, "batch_dims": batch_dims}
-    return {"ignore_device": ignore_device}
 
 
 def count_alternatives(specs: Iterable[TensorSpec]) -> int | float:

@@ -12,10 +12,11 @@ from torch import Tensor
 from tensorspecs.containers.container import (
     Container,
     dims_before_entry,
-    encode_options,
+    encode_child,
     in_stack,
     look_up,
 )
+from tensorspecs.containers.tree import Tree
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import DimError, Key, SpecError
@@ -34,6 +35,7 @@ class LazyStack(Container[Any]):
 
     members = Child[list[Any]](list)
     dim = Static(int, default=0)
+    _drops_extras = True
 
     def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
         ndim = specs[0].ndim if specs and isinstance(specs[0], TensorSpec) else 0
@@ -181,12 +183,16 @@ class LazyStack(Container[Any]):
         """
         if call.mask is None and call.fallback is None:
             return [call] * len(self.members)
-        masks = self._divide(call.mask, lambda spec, ndim: ndim - spec._mask_ndim - 1, True)
+        masks = self._divide(call.mask, lambda spec, ndim: ndim - spec._mask_ndim - 1, True, True)
         fallbacks = self._divide(call.fallback, lambda spec, ndim: ndim - spec.ndim - 1, True)
         return [call._replace(mask=m, fallback=f) for m, f in zip(masks, fallbacks, strict=True)]
 
     def _divide(
-        self, data: Any, leading_dims: Callable[[Any, int], int], may_broadcast: bool = False
+        self,
+        data: Any,
+        leading_dims: Callable[[Any, int], int],
+        may_broadcast: bool = False,
+        is_mask: bool = False,
     ) -> list[Any]:
         """Each member's part of an array, a tree, or a tuple or ragged list with an item for each.
 
@@ -195,6 +201,7 @@ class LazyStack(Container[Any]):
             leading_dims: Given a spec within a member and the ndim of an array for it, says how
                 many of the array's dims come before those of the stack.
             may_broadcast: Whether one array, or `None`, may serve all members.
+            is_mask: Whether the data is a mask, whose arrays may have another library's layout.
         """
 
         def select(spec: Any, x: Any, position: int, extra_dims: int, path: Key) -> Any:
@@ -202,6 +209,8 @@ class LazyStack(Container[Any]):
                 return None
             if is_tree(x) and spec.domain == "composite":
                 specs, selected = spec._entries(), {}
+                if is_mask and isinstance(spec, Tree):
+                    x = spec._read_mask(x)
                 for name, value in nest(x).items():
                     child = specs.get(name)
                     if child is not None:
@@ -215,6 +224,8 @@ class LazyStack(Container[Any]):
                 rows = x.unbind(0) if isinstance(x, Tensor) else x
                 self._check_length(len(rows))
                 return rows[position]
+            if is_mask:
+                x = spec._read_mask(x)
             ndim = getattr(x, "ndim", 0)
             dim = leading_dims(spec, ndim - extra_dims) + self.dim
             if may_broadcast and dim < 0:
@@ -322,7 +333,9 @@ class LazyStack(Container[Any]):
         parts, calls = self._member_values(val), self._split(Call(mask, fallback))
         return self._join(self._map_members(project_row, parts, calls))
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+    ) -> Any:
         """Outside data in the form of a sample: one array, or a tuple with an item per member."""
         is_sequence = isinstance(val, list | tuple)
         if not batch_dims and not is_sequence and device_of(val) is not None:
@@ -331,8 +344,8 @@ class LazyStack(Container[Any]):
             data = self._divide(val, lambda spec, ndim: batch_dims)
         except SpecError as error:
             raise SpecError(f"the data {error}") from None
-        options = encode_options(ignore_device, batch_dims)
-        parts = self._map_members(lambda member, x: member.encode(x, **options), data)
+        options = (ignore_device, batch_dims, extra)
+        parts = self._map_members(lambda member, x: encode_child(member, x, *options), data)
         if not is_sequence and self._value_dim(parts[0]) != batch_dims + self.dim:
             raise SpecError("the data has more leading dims than batch_dims says")
         return self._join(parts)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 
 from tensorspecs.containers.container import NestedKey, as_key, look_up, require_key
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.spec import TensorSpec
@@ -228,6 +228,44 @@ class SpecMapping(TensorSpec):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
+
+    def select(self, *keys: NestedKey) -> Self:
+        """A copy with only some entries, which stay in the spec's order.
+
+        Args:
+            *keys: Strings, or tuples of strings for nested entries. A missing one is a `KeyError`.
+
+        Example:
+            >>> from tensorspecs import Binary, Composite
+            >>> spec = Composite(arm={"grip": Binary(1), "lift": Binary(1)}, done=Binary(1))
+            >>> spec.select(("arm", "grip")).keys(True, True)
+            [('arm', 'grip')]
+        """
+        for key in keys:
+            if key not in self:
+                self[require_key(key)]  # if the entry is missing, this error lists the keys
+                raise KeyError(f"{key!r} lies in a spec whose entries cannot be left out")
+        result = self.clone()
+        result._keep_only([require_key(key) for key in keys])
+        return result
+
+    def exclude(self, *keys: NestedKey) -> Self:
+        """A copy without some entries. The arguments are those of `select`.
+
+        Example:
+            >>> from tensorspecs import Binary, Composite, Text
+            >>> Composite(image=Binary(8), mission=Text(20)).exclude("mission").keys()
+            ['image']
+        """
+        result = self.clone()
+        paths = dict.fromkeys(map(require_key, keys))
+        for path in sorted(paths, key=len, reverse=True):  # an entry before the one that holds it
+            del result[path]
+        return result
+
+    @abstractmethod
+    def _keep_only(self, paths: list[Key]) -> None:
+        """Remove every entry that neither has one of the paths nor lies on the way to one."""
 
     def is_empty(self, recurse: bool = False) -> bool:
         """Whether there are no entries; with `recurse`, none but `None` and empty Composites."""

@@ -75,6 +75,9 @@ class OneOf(PaddedTree):
         self._link()  # the list of branches may have been edited in place
         return {"index": self._index_spec, **{str(i): spec for i, spec in enumerate(self.specs)}}
 
+    def _positions(self) -> list[str]:
+        return [str(position) for position in range(len(self.specs))]
+
     def _draw_controls(self, batch: Shape, calls: dict[str, Call]) -> dict[str, Tensor]:
         return map_entries({"index": self._index_spec}, lambda n, spec: spec._draw(batch, calls[n]))
 

@@ -11,6 +11,7 @@ from tensorspecs.containers.container import descendants
 from tensorspecs.containers.slots import align, blend, collate, dim_size, move, pad_to, unwrap
 from tensorspecs.containers.tree import Tree, common_device
 from tensorspecs.core import nested
+from tensorspecs.core.arrays import is_object_array, present_rows
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.errors import SpecError, map_entries
@@ -41,6 +42,7 @@ class PaddedTree(Tree):
     device = Static[torch.device](as_device)
     #: The entries that have a dim of slots, with the width of a sample if there is no limit.
     _default_widths: ClassVar[Widths] = {}
+    _drops_extras = False
     _control_names: ClassVar[tuple[str, ...]]
 
     def _declare_on(self, device: DeviceLike | None, items: list[Any], **fields: Any) -> None:
@@ -228,7 +230,9 @@ class PaddedTree(Tree):
                 entries[name] = blend(live[name], entries[name], entry(val, name))
         return {name: entries[name] for name in specs}
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(  # type: ignore[override]
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0
+    ) -> Any:
         """Data as Gymnasium writes it in the form of a sample. A batch is a tuple of values."""
         if ignore_device:
             return self.to(nested.device_of(val) or HOST).encode(val, batch_dims=batch_dims)
@@ -248,6 +252,8 @@ class PaddedTree(Tree):
     def _encode_rows(self, data: Any, ndim: int) -> Any:
         if not ndim:
             return self._assemble(move(self._encode_one(data), self.device), ())
+        if is_object_array(data):
+            data = present_rows(data)
         if not isinstance(data, list | tuple) or hasattr(data, "edge_links"):
             raise SpecError(f"a batch of a {kind_of(self)} is a tuple of values, got {data!r:.40}")
         rows = [self._encode_rows(row, ndim - 1) for row in data]
@@ -282,6 +288,7 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     def relax(spec: TensorSpec | None, mask: Any) -> Any:
         if mask is None or spec is None:
             return mask
+        mask = spec._read_mask(mask)
         if not is_tree(mask):
             return as_mask(mask).to(live.device) | ~align(live, live.ndim + spec._mask_ndim)
         if isinstance(spec, PaddedTree):

@@ -157,7 +157,7 @@ def _converters(plan: Plan, _: None) -> list[Callable[[Any], Any]]:
     for slot in plan.slots:
         if _array_dtype(slot.spec) is False:
             converters.append(slot.spec.to_numpy)
-        elif isinstance(slot.spec, Categorical) and not slot.spec.shape:
+        elif isinstance(slot.spec, Categorical):
             converters.append(partial(_category_to_numpy, slot.spec))
         else:
             converters.append(Tensor.numpy)
@@ -165,4 +165,4 @@ def _converters(plan: Plan, _: None) -> list[Callable[[Any], Any]]:
 
 
 def _category_to_numpy(spec: Any, x: Tensor) -> Any:
-    return x.numpy() if x.ndim else spec.to_numpy(x)
+    return x.numpy() if x.ndim and x.dtype is spec.dtype else spec.to_numpy(x)

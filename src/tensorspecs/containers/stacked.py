@@ -14,7 +14,7 @@ from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.mapping import SpecMapping
 from tensorspecs.containers.tree import map_values
 from tensorspecs.core.dtypes import dtype_name
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.nested import entry
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.registry import base_kind, built_in
@@ -177,6 +177,10 @@ class StackedComposite(LazyStack, SpecMapping):
                 del member[key]
 
         self._edit_members(delete, [key] * len(self.members))
+
+    def _keep_only(self, paths: list[Key]) -> None:
+        for member in self.members:
+            member._keep_only(paths)
 
     def _edit_members(self, change: Any, arguments: Sequence[Any]) -> Self:
         """Call `change(member, argument)` for each member, after a trial on copies."""

@@ -1,7 +1,7 @@
 """The base class of the kinds whose values have named entries, each with a spec of its own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -12,10 +12,12 @@ from tensorspecs.containers import container, shortcuts
 from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
 from tensorspecs.containers.plan import Plan, can_open
 from tensorspecs.core import nested
+from tensorspecs.core.arrays import column_of, is_object_array, present_rows
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, as_device
 from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.fields import Static
+from tensorspecs.core.masks import allow_absent, collate
 from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast, concrete
@@ -36,6 +38,7 @@ class Tree(Container[S]):
     device = Static[torch.device | None](as_device, default=None)
     #: Whether each entry is judged by its spec alone, which is what a plan needs.
     _has_independent_entries: ClassVar[bool] = False
+    _drops_extras = True
     _transient: ClassVar[tuple[str, ...]] = ("_cached_plan",)
     _cached_plan: Plan | None = None
 
@@ -121,7 +124,7 @@ class Tree(Container[S]):
         """
         if call.mask is None and call.fallback is None:
             return dict.fromkeys(self._entries(), call)
-        masks = self._by_name(call.mask, "mask")
+        masks = self._by_name(self._read_mask(call.mask), "mask")
         fallbacks = dict.fromkeys(self._entries(), call.fallback)
         if call.fallback is not None and is_tree(call.fallback):
             fallbacks = self._by_name(call.fallback, "fallback")
@@ -129,6 +132,26 @@ class Tree(Container[S]):
             name: Call(masks.get(name), fallbacks.get(name), call.generator, call.reachable)
             for name in self._entries()
         }
+
+    def _read_mask(self, mask: Any) -> Any:
+        """Also takes a vector environment's dict, where `"_a"` flags the rows that have `"a"`."""
+        mask = collate(mask)
+        if self._positions() and isinstance(mask, tuple):
+            names = self._positions()
+            if len(mask) != len(names):
+                raise SpecError(f"expected a tuple of {len(names)} masks, got {len(mask)}")
+            return dict(zip(names, mask, strict=True))
+        if type(mask) is not dict:
+            return mask
+        specs, masks = self._entries(), dict(mask)
+        for name in specs:
+            if f"_{name}" in mask and name in mask and f"_{name}" not in specs:
+                masks[name] = allow_absent(mask[name], masks.pop(f"_{name}"))
+        return masks
+
+    def _positions(self) -> list[str]:
+        """The names of the entries that Gymnasium knows by their position."""
+        return []
 
     def _by_name(self, option: Any, what: str) -> dict[str, Any]:
         """A mask or fallback as a dict, which may name only entries that have a spec."""
@@ -267,7 +290,21 @@ class Tree(Container[S]):
         specs = _required_entries(self)
         return map_entries(specs, lambda n, spec: spec._projected(require_entry(val, n), calls[n]))
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> S:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+    ) -> S:
+        """Outside data in the form of a sample. Data that would change is refused.
+
+        Args:
+            val: A mapping, or a vector environment's array of them.
+            ignore_device: Leave the result where the data is.
+            batch_dims: How many leading dims the data has in front of the spec's own.
+            extra: Whether an entry without a spec is an `"error"`, or is to `"drop"` out.
+        """
+        if extra not in ("error", "drop"):
+            raise ValueError(f"extra is 'error' or 'drop', got {extra!r:.40}")
+        if is_object_array(val) and (batch_dims or self.shape):
+            val = self._columns(present_rows(val))
         encoded: S | None = self._shortcut(shortcuts.encode, self, val, ignore_device, batch_dims)
         if encoded is not None:
             return encoded
@@ -276,14 +313,13 @@ class Tree(Container[S]):
         unbatched = not batch_dims and -1 not in self.shape
         for name, data in nested.nest(val).items():
             spec = specs.get(name)
+            if spec is None and extra == "drop":
+                continue
             if spec is None:
                 known = list(self._known_entries())
                 raise KeyError(f"there is no spec for {name!r}, only for {known}")
             try:
-                if batch_dims:
-                    x = spec.encode(data, ignore_device=ignore_device, batch_dims=batch_dims)
-                else:  # a subclass written for TorchRL does not take `batch_dims`
-                    x = spec.encode(data, ignore_device=ignore_device)
+                x = container.encode_child(spec, data, ignore_device, batch_dims, extra)
             except SpecError as error:
                 raise at_key(name, error) from None
             unbatched = unbatched and type(x) is Tensor and x.ndim == len(spec.shape)
@@ -293,6 +329,19 @@ class Tree(Container[S]):
             entries, batch = self._infer_batch(entries)
         device = None if ignore_device else self.device
         return self._new_value(entries, batch, device)  # type: ignore[no-any-return]
+
+    def _columns(self, rows: list[Any]) -> dict[str, Any]:
+        """The data of each entry, from the data of each row."""
+        positions = self._positions()
+        if positions and all(nested.is_ordered(row) and len(row) == len(positions) for row in rows):
+            return {name: column_of(rows, int(name)) for name in positions}
+        if not rows:
+            return {name: column_of(rows, name) for name in self._known_entries()}
+        if not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+            raise SpecError(
+                f"each row must hold the same entries, but the first is {rows[0]!r:.60}"
+            )
+        return {name: column_of(rows, name) for name in rows[0]}
 
     def _infer_batch(self, entries: dict[str, Any]) -> tuple[dict[str, Any], Shape]:
         """The entries and their batch shape. Empty trees show none, and are rebuilt to fit."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorspecs.containers.tree import Tree, common_device, count_combinations, list_combinations
+from tensorspecs.core.arrays import is_object_array
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child
@@ -54,13 +55,19 @@ class Tuple(Tree):
                 shapes = f"{tuple(spec.shape)}, which does not start with {tuple(self.shape)}"
                 raise SpecError(f"member {position} has shape {shapes}")
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def _positions(self) -> list[str]:
+        return list(self._entries())
+
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+    ) -> Any:
         """A sample from a tuple with the data of each member. In a batch, each holds all rows."""
-        if not is_tree(val):
+        is_rows = is_object_array(val) and (batch_dims or self.shape)
+        if not (is_tree(val) or is_rows):
             if not is_ordered(val) or len(val) != len(self.specs):
                 raise SpecError(f"expected a tuple of {len(self.specs)} items, got {val!r:.60}")
             val = dict(zip(self._entries(), val, strict=True))
-        return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims)
+        return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims, extra=extra)
 
     def _arrange(self, arrays: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(require_entry(arrays, name) for name in self._entries())

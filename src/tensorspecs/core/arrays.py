@@ -26,6 +26,8 @@ def as_tensor(data: Any) -> Tensor:
         return data
     if is_compiling():
         return torch.as_tensor(data, device=HOST)
+    if is_object_array(data):
+        data = present_rows(data)
     if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
         if len({(x.dtype, x.shape) for x in data}) == 1:
             return torch.stack(list(data))
@@ -50,6 +52,28 @@ def as_tensor(data: Any) -> Tensor:
     if not (regular and array.dtype.isnative and array.flags.writeable):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def is_object_array(data: Any) -> bool:
+    """Whether the data is an array of objects, in which a vector environment keeps its rows."""
+    return isinstance(data, np.ndarray) and data.ndim > 0 and data.dtype == object
+
+
+def present_rows(objects: np.ndarray[Any, Any]) -> list[Any]:
+    """The rows of an array of objects, none of which may be `None`."""
+    rows: list[Any] = objects.tolist()
+    for position, row in enumerate(rows):
+        if row is None:
+            raise SpecError(
+                f"row {position} is None; select the rows that have a value, "
+                'as in info["final_obs"][info["_final_obs"]]'
+            )
+    return rows
+
+
+def column_of(rows: list[Any], key: Any) -> np.ndarray[Any, Any]:
+    """One item of each row, as an array of objects. A row that is `None` gives `None`."""
+    return np.fromiter((None if row is None else row[key] for row in rows), object, len(rows))
 
 
 def as_array(x: Tensor) -> np.ndarray[Any, Any]:

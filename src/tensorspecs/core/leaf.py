@@ -20,6 +20,7 @@ from tensorspecs.core.edits import Edits
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.hooks import Hooks
+from tensorspecs.core.masks import refuse_size
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
@@ -354,6 +355,7 @@ class Leaf(TensorSpec):
         if shape is not None:
             size = (*as_sample_shape(shape), *size)
         if mask is not None:
+            refuse_size(mask)
             support = support.restrict(mask)
         return support.draw(size, generator, fallback)
 

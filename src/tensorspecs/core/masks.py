@@ -1,24 +1,107 @@
 """Reading the masks that callers give."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.arrays import as_tensor, column_of, is_object_array
 from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, broadcast
+
+_GYMNASIUMS_BITS = "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value"
 
 
 def as_mask(mask: Any) -> Tensor:
     """A bool tensor from bools or from zeros and ones."""
-    given = mask if isinstance(mask, Tensor) else as_tensor(mask)
+    given = mask if isinstance(mask, Tensor) else as_tensor(collate(mask))
     if given.dtype is torch.bool:
         return given
     flags = given.bool()
     if given.is_cpu:  # elsewhere the check would wait for the device
         refuse_any(flags.to(given.dtype) != given, "a mask holds 0 or 1, but not its element{}")
     return flags
+
+
+def collate(mask: Any) -> Any:
+    """A vector environment's array of masks as one mask, in which `None` allows everything."""
+    if not is_object_array(mask):
+        return mask
+    rows = mask.tolist()
+    first = next((row for row in rows if row is not None), None)
+    if isinstance(first, tuple):
+        return tuple(collate(column_of(rows, position)) for position in range(len(first)))
+    if isinstance(first, Mapping):
+        return {name: collate(column_of(rows, name)) for name in first}
+    if first is None:
+        return None
+    return [np.ones_like(first) if row is None else row for row in rows]
+
+
+def allow_absent(mask: Any, present: Any) -> Any:
+    """Allow everything in the rows for which a vector environment got no mask, and wrote zeros."""
+    if not isinstance(mask, np.ndarray) or is_object_array(mask):
+        return mask  # the entries of a mapping have flags of their own
+    present = np.asarray(present, bool)
+    return np.where(present.reshape(-1, *[1] * (mask.ndim - 1)), mask, np.ones_like(mask))
+
+
+def is_grouped(mask: Any) -> bool:
+    """Whether the mask is a sequence of masks, which may be those of groups or of rows."""
+    if isinstance(mask, (tuple, list)):
+        return len(mask) > 0 and all(isinstance(x, (tuple, list)) or _is_array(x) for x in mask)
+    return is_object_array(mask)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, (Tensor, np.ndarray)) and x.ndim > 0
+
+
+def join_groups(mask: Any, sizes: list[int]) -> Any:
+    """Gymnasium's tuple with a mask for each group as one mask; any other mask as it is."""
+    mask = collate(mask)
+    if not is_grouped(mask):
+        return mask
+    if isinstance(mask[0], tuple) and is_grouped(mask[0]):  # the groups of each row
+        rows = [as_mask(join_groups(row, sizes)) for row in mask]
+        return torch.stack(rows, -2) if isinstance(mask, tuple) else torch.stack(rows)
+    if len(mask) != len(sizes) or (len(sizes) == 1 and isinstance(mask, list)):
+        return mask
+    parts = [as_mask(part) for part in mask]
+    if [part.shape[-1] for part in parts] != sizes:
+        if all(part.shape[-1] == sum(sizes) for part in parts):  # a batch of joined masks
+            return mask
+        widths = [part.shape[-1] for part in parts]
+        raise SpecError(f"the masks have {widths} flags, but the groups have {sizes} categories")
+    batch: Shape = ()
+    for part in parts:
+        batch = broadcast(batch, part.shape[:-1])
+    return torch.cat([part.expand(*batch, -1) for part in parts], -1)
+
+
+def pair_flags(mask: Any, full: Shape) -> Tensor:
+    """A mask of bits with a last dim of two flags, also from MaskablePPO's flat one."""
+    if isinstance(mask, np.ndarray) and mask.dtype == np.int8 and mask.shape == full[:-1]:
+        if not _fits(mask.shape, full):
+            raise SpecError(f"{_GYMNASIUMS_BITS}, but a Binary needs two flags for each bit")
+        warnings.warn(
+            f"{_GYMNASIUMS_BITS}, but here its last dim says whether 0 and 1 are allowed; "
+            "pass bools if you mean that",
+            stacklevel=1,
+        )
+    flags = as_mask(mask)
+    if len(full) > 1 and flags.shape[-1:] == (2 * full[-2],) and not _fits(flags.shape, full):
+        return flags.reshape(*flags.shape[:-1], full[-2], 2)
+    return flags
+
+
+def refuse_size(mask: Any) -> None:
+    """Catch `rand(2, 3)`, written as for `torch.rand`, in which the 3 would be the mask."""
+    if type(mask) is int:
+        raise SpecError("rand takes its shape as one argument, as in rand((2, 3)), and then a mask")
 
 
 def call_mask(mask: Any, full: Shape, kind: str, device: torch.device) -> Tensor:

@@ -22,6 +22,7 @@ from tensorspecs.core.dtypes import Number, as_dtype
 from tensorspecs.core.errors import DimError, SpecError
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.indexing import ALL, Index
+from tensorspecs.core.masks import collate
 from tensorspecs.core.nested import device_of, shallow_copy
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Finding, Report
@@ -649,9 +650,13 @@ class TensorSpec(ABC):
         """How many dims a mask has without leading dims."""
         raise SpecError(f"this {kind_of(self)} takes no mask tensor")
 
+    def _read_mask(self, mask: Any) -> Any:
+        """The mask in our layout, if it comes in that of another library."""
+        return mask
+
     def _mask_batch(self, mask: Any) -> Shape:
         """The leading dims that a mask gives to samples."""
-        shape = tuple(as_tensor(mask).shape)
+        shape = tuple(as_tensor(collate(self._read_mask(mask))).shape)
         return shape[: max(len(shape) - self._mask_ndim, 0)]
 
 

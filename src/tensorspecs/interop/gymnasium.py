@@ -25,7 +25,15 @@ from tensorspecs.interop.forms import (
     naming,
     torch_dtype,
 )
-from tensorspecs.kinds import Binary, Bounded, Categorical, MultiCategorical, Text, Unbounded
+from tensorspecs.kinds import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    NonTensor,
+    Text,
+    Unbounded,
+)
 
 F = TypeVar("F", bound=Callable[[Any], Any])
 
@@ -121,6 +129,12 @@ def register_gymnasium(cls: type) -> Callable[[F], F]:
     return register
 
 
+def is_space_of_strings(space: Any) -> bool:
+    """Whether a space holds single strings by rules of its own, as MiniGrid's missions do."""
+    is_text = isinstance(space, _spaces().Text)
+    return not is_text and not space.shape and space.dtype is not None and space.dtype.kind == "U"
+
+
 def _spaces() -> Any:
     return require("gymnasium.spaces", "gymnasium")
 
@@ -176,6 +190,8 @@ def _spec(space: Any) -> TensorSpec:
             parts = {"nodes": space.node_space, "edges": space.edge_space}
             specs = convert_each(_spec, [part for part in parts.items() if part[1] is not None])
             return Graph(specs["nodes"], specs.get("edges"))
+        case spaces.Space() if is_space_of_strings(space):
+            return NonTensor((), example_data="")
         case spaces.Space():
             raise NoFormError(f"a {type(space).__name__} has no spec; {_how_to_register(space)}")
     raise NoFormError(f"expected a Gymnasium space, got {space!r:.60}")

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import pair_flags
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import Shape, ShapeLike, as_shape
 from tensorspecs.kinds.categorical import Categorical
@@ -59,6 +61,9 @@ class Binary(Categorical):
 
     def _mask_tail(self) -> Shape:
         return (self.shape[-1], 2) if self._event_dims else (2,)
+
+    def _read_mask(self, mask: Any) -> Tensor:
+        return pair_flags(mask, self._mask_shape)
 
     def _make_support(self, device: torch.device) -> Bits:
         return Bits(self, device, 2, 0)

@@ -8,10 +8,11 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
+from tensorspecs.core.arrays import exactly
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.masks import as_mask
+from tensorspecs.core.masks import as_mask, is_grouped
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.report import Fault
@@ -39,6 +40,9 @@ class Discrete(Leaf):
         support = self._up_to_date()._built_in_support(device)
         return support.categories if isinstance(support, Masked) else support
 
+    def _read_mask(self, mask: Any) -> Any:
+        return self._unmasked_support(self.device).read_mask(mask) if is_grouped(mask) else mask
+
     # These run only for a subclass, whose real fallback is put in afterwards.
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
@@ -64,10 +68,16 @@ class Discrete(Leaf):
         if edits is not None and not is_compiling() and edits.are_pending():
             spec = edits.checked_copy(self, without="mask")
         if mask is not None:
-            mask = Discrete.mask.fit(spec, as_mask(mask))
+            mask = Discrete.mask.fit(spec, as_mask(spec._read_mask(mask)))
             if spec._mask_tail()[-1] < 0:
                 spec._make_support(HOST).check_width(mask.shape[-1])
         self._replace_mask(mask)
+
+    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+        """The categories in the spec's dtype, even if a buffer has held them in another."""
+        if not safe and isinstance(val, Tensor) and val.dtype is not self.dtype:
+            val = exactly(val, self.dtype)
+        return super().to_numpy(val, safe)
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         """The value as the numbers of its categories. With `safe`, a non-member raises."""

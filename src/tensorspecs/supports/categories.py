@@ -18,7 +18,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.masks import call_mask
+from tensorspecs.core.masks import call_mask, is_grouped, join_groups
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, is_tracing
@@ -207,8 +207,16 @@ class Categories(Support, ABC):
 
     # Masks
 
+    def read_mask(self, mask: Any) -> Any:
+        """The mask in our layout, if it comes in that of another library."""
+        if not (self.side_by_side and is_grouped(mask)):
+            return mask
+        self.require_common_groups()
+        count = self.index_shape(self.shape)[-1]
+        return join_groups(mask, _tensor(self.sizes, HOST).expand(count).tolist())
+
     def restrict(self, mask: Any) -> Masked:
-        flags = call_mask(mask, self.mask_shape, self.kind, self.device)
+        flags = call_mask(self.read_mask(mask), self.mask_shape, self.kind, self.device)
         self.check_width(flags.shape[-1])
         return Masked(self, flags)
 

@@ -14,6 +14,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.masks import pair_flags
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
@@ -218,6 +219,9 @@ class Bits(Numbers):
     feature_dim = Support.feature_dim
     to_features = Support.to_features
     from_features = Categories.from_features
+
+    def read_mask(self, mask: Any) -> Tensor:
+        return pair_flags(mask, self.mask_shape)
 
     def param_dim(self, row: Shape) -> int:
         return math.prod(row)

@@ -106,7 +106,7 @@ class PaddedLayout(_EntriesLayout):
     entries_are_batched = False
 
     def feature_dim(self) -> int:
-        raise self._lacks("fixed size")
+        raise self._lacks("layout of features")
 
     def _rescale(self, value: Any, scale: Callable[[Child, Any], Any]) -> Any:
         live = self.spec._live_slots(self._map(value, lambda _, child, x: x))
