@@ -21,6 +21,7 @@ from torch_formats import ZIPPED
 from torchrl import data as rl
 
 import tensorspecs as ts
+from tensorspecs.core import versions
 
 RELEASES = sorted(path.name for path in FOLDER.iterdir())
 Agent = namedtuple("Agent", ["actor", "reward"])
@@ -42,6 +43,7 @@ def reload(tmp_path):
     return reload
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_kind_of_every_release(release):
     wanted = every_kind(ts, tuple(map(int, release.split(".")[:2])))
@@ -53,11 +55,21 @@ def test_every_kind_of_every_release(release):
         loaded["locked"]["arm"].unlock_()
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 @pytest.mark.parametrize("zipped", ZIPPED)
 def test_every_kind_of_the_installed_release(reload, zipped):
     content = every_kind(rl, (0, 15))
     loaded = reload(content, "cuda:3", _use_new_zipfile_serialization=zipped)
     assert loaded == {name: spec.to("cuda:3") for name, spec in every_kind(ts, (0, 15)).items()}
+
+
+def test_a_tensordict_loads_or_the_error_names_the_release_that_it_needs(reload):
+    content = {"spec": ts.Binary(1), "batch": TensorDict(x=torch.ones(()))}
+    if versions.has("TensorDict in checkpoint"):
+        assert reload(content)["batch"]["x"] == 1
+    else:
+        with pytest.raises(ts.LoadError, match="batch: .*needs tensordict 0.15"):
+            reload(content)
 
 
 def test_the_specs_of_a_real_environment(reload):
@@ -67,6 +79,7 @@ def test_the_specs_of_a_real_environment(reload):
     assert reload(env.specs) == ts.from_torchrl(env.specs)
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 def test_loading_needs_no_torchrl_gymnasium_or_gpu():
     script = """
 import sys
@@ -89,6 +102,7 @@ assert ts.from_json('{"type": "Discrete", "n": 3}') == ts.Categorical(3)
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 @pytest.mark.parametrize("library", [rl, ts])
 def test_a_checkpoint_comes_back_whole(reload, library):
     spec, model = library.Categorical(3), torch.nn.Linear(2, 2)

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorspecs as ts
+from tensorspecs.core import versions
 from tensorspecs.testing.strategies import TENSOR_KINDS, shapes, specs
 
 # Gymnasium warns about its own way of walking a batch of 0-d Boxes.
@@ -47,7 +48,8 @@ def discretes(draw):
     nvec, start = (draw(arrays(values, shape, dtype)) for values in (st.integers(1, 9), starts))
     if shape:
         return spaces.MultiDiscrete(nvec, dtype, start=start)
-    return spaces.Discrete(int(nvec), start=int(start), dtype=dtype)
+    options = {"dtype": dtype} if versions.has("Discrete dtype") else {}
+    return spaces.Discrete(int(nvec), start=int(start), **options)
 
 
 @st.composite
@@ -153,6 +155,15 @@ def test_each_space_has_its_kind(space, spec):
     assert ts.to_gymnasium(spec) == space
 
 
+def test_a_discrete_keeps_its_dtype_or_the_error_names_the_release_that_it_needs():
+    spec = ts.Categorical(3, dtype=torch.int8)
+    if versions.has("Discrete dtype"):
+        assert ts.to_gymnasium(spec).dtype == np.int8
+    else:
+        with pytest.raises(TypeError, match="int8 needs gymnasium 1.2.2"):
+            ts.to_gymnasium(spec)
+
+
 @pytest.mark.parametrize(
     ("spec", "space"),
     [
@@ -238,7 +249,7 @@ def test_conversion_never_touches_the_device(space):
     [
         (spaces.Space(), "a Space has no spec; .*register_gymnasium"),
         (spaces.Box(0, 9, (1,), np.uint64), "no dtype uint64; declare the values as int64"),
-        (spaces.Discrete(2, dtype=np.uint64), "no dtype uint64"),
+        (spaces.MultiDiscrete([2], dtype=np.uint64), "no dtype uint64"),
         (spaces.Dict({1: spaces.Discrete(2)}), "the key 1 is not a string"),
         (spaces.Dict({("a", "b"): spaces.Discrete(2)}), "is not a string"),
     ],

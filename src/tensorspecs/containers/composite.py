@@ -27,7 +27,9 @@ Names = tuple[str | None, ...]
 
 
 def _as_names(names: Any) -> Names | None:
-    if not isinstance(names, list | tuple) or not all(isinstance(n, str | None) for n in names):
+    if not isinstance(names, (list, tuple)) or not all(
+        isinstance(n, (str, type(None))) for n in names
+    ):
         raise TypeError(f"names is a list with a string or None for each dim, got {names!r:.60}")
     given = [name for name in names if name is not None]
     if len(set(given)) < len(given):
@@ -101,7 +103,7 @@ class Composite(SpecMapping, Tree[S]):
         batch_size = named.pop("batch_size", None)
         if batch_size is not None and shape is not None:
             raise TypeError("shape and batch_size are the same thing; give only one")
-        if len(entries) > 1 or (entries and not isinstance(entries[0], Mapping | SpecMapping)):
+        if len(entries) > 1 or (entries and not isinstance(entries[0], (Mapping, SpecMapping))):
             raise SpecError("a Composite takes one mapping of specs, or specs as keywords")
         if shape is None:
             shape = () if batch_size is None else batch_size
@@ -157,7 +159,7 @@ class Composite(SpecMapping, Tree[S]):
         """The spec as an entry: itself, or a copy that has taken on the shape and the device."""
         if spec is None:
             return None
-        if not isinstance(spec, TensorSpec | Mapping):
+        if not isinstance(spec, (TensorSpec, Mapping)):
             raise TypeError(f"the entry {name!r} must be a spec, a dict or None, got {spec!r:.60}")
         if not isinstance(spec, TensorSpec):
             data_cls = dict if self.data_cls is dict else None
@@ -168,7 +170,7 @@ class Composite(SpecMapping, Tree[S]):
         if spec.device is None and self.device is not None:
             spec = spec.to(self.device)
         shorter = spec.ndim < self.ndim and self.shape[: spec.ndim] == spec.shape
-        if shorter and isinstance(spec, Composite | NonTensor):
+        if shorter and isinstance(spec, (Composite, NonTensor)):
             spec = spec.clone()
             spec.shape = self.shape
         self._check_entry(name, spec)
@@ -215,7 +217,7 @@ class Composite(SpecMapping, Tree[S]):
             if rest:
                 spec = {tuple(rest): spec}
             inner = added.get(name, self.entries.get(name))
-            if isinstance(inner, SpecMapping) and isinstance(spec, SpecMapping | Mapping):
+            if isinstance(inner, SpecMapping) and isinstance(spec, (SpecMapping, Mapping)):
                 writes += inner._plan_update(spec)
                 continue
             self._require_unlocked()

@@ -108,7 +108,7 @@ def dims_before_entry(parent: TensorSpec, name: str, child: TensorSpec) -> int:
 
 def fails_every_row(finding: Finding) -> bool:
     """Whether the structure of the entire value is wrong, not only that of one stack member."""
-    return finding.fault.is_structural and not finding.stacks
+    return finding.is_structural() and not finding.stacks
 
 
 def in_stack(findings_by_member: list[list[Finding]], dims: Iterable[int]) -> list[Finding]:

@@ -220,7 +220,7 @@ class LazyStack(Container[Any]):
                         selected[name] = value  # so that the member reports the unknown key
                 return selected
             x = _as_array(x)
-            if isinstance(x, list | tuple) or getattr(x, "is_nested", False):
+            if isinstance(x, (list, tuple)) or getattr(x, "is_nested", False):
                 rows = x.unbind(0) if isinstance(x, Tensor) else x
                 self._check_length(len(rows))
                 return rows[position]
@@ -337,7 +337,7 @@ class LazyStack(Container[Any]):
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
     ) -> Any:
         """Outside data in the form of a sample: one array, or a tuple with an item per member."""
-        is_sequence = isinstance(val, list | tuple)
+        is_sequence = isinstance(val, (list, tuple))
         if not batch_dims and not is_sequence and device_of(val) is not None:
             batch_dims = max(len(self._value_shape(val) or ()) - self.ndim, 0)  # a batch of samples
         try:
@@ -394,7 +394,7 @@ def _as_array(x: Any) -> Any:
     first = x
     while isinstance(first, list) and first:
         first = first[0]
-    if isinstance(x, list) and isinstance(first, int | float | np.generic):
+    if isinstance(x, list) and isinstance(first, (int, float, np.generic)):
         with contextlib.suppress(SpecError):
             return as_tensor(x)
     return x

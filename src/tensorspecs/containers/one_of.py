@@ -86,7 +86,7 @@ class OneOf(PaddedTree):
         return {str(i): index == i for i in range(len(self.specs))}
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
-        if not (isinstance(data, list | tuple) and len(data) == 2):
+        if not (isinstance(data, (list, tuple)) and len(data) == 2):
             raise SpecError(f"expected a pair of an index and a value, got {data!r:.60}")
         given = {"index": data[0], self._branch_name(_HOST_INDEX.encode(data[0])): data[1]}
         return map_entries(

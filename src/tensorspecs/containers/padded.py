@@ -22,6 +22,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.versions import default_device
 from tensorspecs.kinds import Unbounded
 from tensorspecs.supports.comparisons import range_faults
 
@@ -48,7 +49,7 @@ class PaddedTree(Tree):
     def _declare_on(self, device: DeviceLike | None, items: list[Any], **fields: Any) -> None:
         """Declare a spec of shape `()` on `device`, by default the device of its items."""
         shared = common_device(item for item in items if isinstance(item, TensorSpec))
-        self._declare({"shape": (), "device": shared or torch.get_default_device(), **fields})
+        self._declare({"shape": (), "device": shared or default_device(), **fields})
         if device is not None:
             self._become(self.to(device, copy=True))
 
@@ -190,7 +191,7 @@ class PaddedTree(Tree):
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         findings = super()._inspect(val, mask, strict)
-        structural = [found for found in findings if found.fault.is_structural]
+        structural = [found for found in findings if found.is_structural()]
         if any(not found.key or found.key[0] in self._control_names for found in structural):
             return structural  # nothing says which slots are live
         try:
@@ -247,14 +248,14 @@ class PaddedTree(Tree):
         """Whether a value has the keys, dtypes and shapes of a sample, be it a member or not."""
         if not is_tree(val) or set(nested.names_of(val)) != set(self._entries()):
             return False
-        return not any(found.fault.is_structural for found in self._inspect(val, None, False))
+        return not any(found.is_structural() for found in self._inspect(val, None, False))
 
     def _encode_rows(self, data: Any, ndim: int) -> Any:
         if not ndim:
             return self._assemble(move(self._encode_one(data), self.device), ())
         if is_object_array(data):
             data = present_rows(data)
-        if not isinstance(data, list | tuple) or hasattr(data, "edge_links"):
+        if not isinstance(data, (list, tuple)) or hasattr(data, "edge_links"):
             raise SpecError(f"a batch of a {kind_of(self)} is a tuple of values, got {data!r:.40}")
         rows = [self._encode_rows(row, ndim - 1) for row in data]
         if len({row.shape for row in rows}) > 1:
@@ -285,7 +286,7 @@ class PaddedTree(Tree):
 def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     """The call with a mask that allows everything in padding, so that no row there is empty."""
 
-    def relax(spec: TensorSpec | None, mask: Any) -> Any:
+    def relax(spec: Any, mask: Any) -> Any:
         if mask is None or spec is None:
             return mask
         mask = spec._read_mask(mask)

@@ -67,7 +67,7 @@ class Stacked(LazyStack):
             self.assert_is_in(val)
         parts = self._member_values(val)
         arrays = self._map_members(lambda member, part: member.to_numpy(part), parts)
-        is_numeric = all(isinstance(array, np.ndarray | np.generic) for array in arrays)
+        is_numeric = all(isinstance(array, (np.ndarray, np.generic)) for array in arrays)
         if is_numeric and len({array.shape for array in arrays}) == 1:
             return np.stack(arrays, self._value_dim(parts[0]))
         return tuple(arrays)

@@ -28,7 +28,7 @@ def as_tensor(data: Any) -> Tensor:
         return torch.as_tensor(data, device=HOST)
     if is_object_array(data):
         data = present_rows(data)
-    if isinstance(data, list | tuple) and data and all(isinstance(x, Tensor) for x in data):
+    if isinstance(data, (list, tuple)) and data and all(isinstance(x, Tensor) for x in data):
         if len({(x.dtype, x.shape) for x in data}) == 1:
             return torch.stack(list(data))
         data = [x.tolist() for x in data]
@@ -38,9 +38,13 @@ def as_tensor(data: Any) -> Tensor:
         array = np.asarray(data)
     except ValueError as error:
         raise SpecError(f"the data is not a regular array: {error}") from None
-    if isinstance(data, list | tuple) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
+    if (
+        isinstance(data, (list, tuple))
+        and array.dtype.kind == "f"
+        and (abs(array) >= 2.0**53).any()
+    ):
         for given, read in zip(np.asarray(data, object).flat, array.flat, strict=True):
-            if isinstance(given, int | np.integer) and int(given) != float(read):
+            if isinstance(given, (int, np.integer)) and int(given) != float(read):
                 raise SpecError(f"{given} would be rounded among floats; give only whole numbers")
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         if array.size and array.max() >= 2**63:

@@ -109,7 +109,7 @@ class Child(_Attribute[T]):
             value = dict(value)
             if not all(isinstance(key, str) for key in value):
                 raise TypeError(f"the keys of {self.name} must be strings, got {list(value)!r:.60}")
-        elif self.form is list and isinstance(value, list | tuple):
+        elif self.form is list and isinstance(value, (list, tuple)):
             value = list(value)
         elif self.form is not None:
             raise TypeError(f"{self.name} must be a {self.form.__name__}, got {value!r:.60}")
@@ -141,7 +141,7 @@ def same_value(a: Any, b: Any) -> bool:
     """Equality of arbitrary values, arrays included, as a bool."""
     if a is b:
         return True
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(same_value, a, b))
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(same_value(a[key], b[key]) for key in a)

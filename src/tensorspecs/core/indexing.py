@@ -39,7 +39,7 @@ class Index(ShapeOp):
             elif isinstance(item, slice):
                 new.append(_slice_length(item, shape[dim]))
                 sources.append(dim)
-            elif isinstance(item, bool | Tensor):
+            elif isinstance(item, (bool, Tensor)):
                 sizes = (int(item),) if isinstance(item, bool) else item.shape
                 self.block = _broadcast_indices(self.block, sizes)
                 positions.append(len(new))
@@ -76,7 +76,7 @@ class Index(ShapeOp):
         if isinstance(item, int):
             return Split(0, (), [Cell(item, tuple(items))])
         # A slice between two tensor indices sends their dims to the front, unlike in a member.
-        is_tensor = [isinstance(other, Tensor | bool) for other in items]
+        is_tensor = [isinstance(other, (Tensor, bool)) for other in items]
         separates_tensors = any(is_tensor[:position]) and any(is_tensor[position:])
         if isinstance(item, slice) and not separates_tensors:
             new_dim = len(self.new) + missing - 1 if missing else self.sources.index(dim)
@@ -143,16 +143,16 @@ def _normalize(shape: Shape, index: Any, event_dims: int) -> list[Item]:
 
 def _read_item(item: Any) -> Any:
     """An item as a Python value, or as a bool or int64 tensor on the host."""
-    if item is None or item is ... or isinstance(item, int | slice):
+    if item is None or item is ... or isinstance(item, (int, slice)):
         return item
-    if isinstance(item, list | tuple | range | np.ndarray | np.bool_):
+    if isinstance(item, (list, tuple, range, np.ndarray, np.bool_)):
         array = np.array(item)
         if array.dtype.kind in "biu" or not array.size:
             item = torch.from_numpy(array if array.dtype == bool else array.astype(np.int64))
     if isinstance(item, Tensor) and not item.is_floating_point():
         item = item.to(HOST, torch.bool if item.dtype in (torch.bool, torch.uint8) else torch.int64)
         return item if item.ndim else item.item()
-    if hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray):
+    if hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):
         return item.__index__()
     raise DimError(f"cannot index with {item!r}; use ints, slices, None, '...' or arrays of ints")
 
@@ -170,7 +170,7 @@ def _check_item(item: Item, sizes: Shape) -> list[Item]:
         if any(size not in (-1, given) for size, given in zip(sizes, item.shape, strict=True)):
             raise DimError(f"a bool index of shape {tuple(item.shape)} does not fit {tuple(sizes)}")
         return list(item.nonzero(as_tuple=True))
-    if sizes and sizes[0] >= 0 and isinstance(item, int | Tensor):
+    if sizes and sizes[0] >= 0 and isinstance(item, (int, Tensor)):
         ends: Any = [item]
         if isinstance(item, Tensor):
             ends = item.aminmax() if item.numel() else []

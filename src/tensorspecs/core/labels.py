@@ -165,7 +165,7 @@ def shape_of(texts: Any) -> Shape:
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
 
 def _compact(texts: TextArray, shape: Shape) -> Texts | None:

@@ -30,6 +30,7 @@ from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete,
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import count_dispatch_modes, is_tracing
+from tensorspecs.core.versions import default_device
 
 
 class Leaf(TensorSpec):
@@ -73,7 +74,7 @@ class Leaf(TensorSpec):
         dtype: torch.dtype | None = None,
         **fields: Any,
     ) -> None:
-        device = torch.get_default_device() if device is None else device
+        device = default_device() if device is None else device
         dtype = torch.get_default_dtype() if dtype is None else dtype
         self._declare({"shape": shape, "device": device, "dtype": dtype, **fields})
 

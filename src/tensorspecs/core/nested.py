@@ -17,12 +17,12 @@ def is_non_tensor(x: object) -> bool:
         return False
     from tensordict import NonTensorData, NonTensorStack
 
-    return isinstance(x, NonTensorData | NonTensorStack)
+    return isinstance(x, (NonTensorData, NonTensorStack))
 
 
 def is_batched_tree(x: object) -> bool:
     """Whether `x` is a TensorDict or a tensorclass."""
-    if isinstance(x, Tensor | dict) or "tensordict" not in sys.modules:
+    if isinstance(x, (Tensor, dict)) or "tensordict" not in sys.modules:
         return False
     from tensordict import is_tensor_collection
 
@@ -45,7 +45,7 @@ def is_lazy(x: object) -> bool:
 
 def is_ordered(data: Any) -> bool:
     """Whether outside data holds items by position, as a tuple, a list or an array does."""
-    return isinstance(data, list | tuple) or (not is_tree(data) and getattr(data, "ndim", 0) > 0)
+    return isinstance(data, (list, tuple)) or (not is_tree(data) and getattr(data, "ndim", 0) > 0)
 
 
 #: What `entry` gives for a name that the tree lacks.
@@ -109,7 +109,7 @@ def device_of(x: Any) -> torch.device | None:
         return x.device
     if is_tree(x):
         x = list(entries_of(x).values())
-    if not isinstance(x, list | tuple):
+    if not isinstance(x, (list, tuple)):
         return None
     devices = (device_of(part) for part in x)
     return next((device for device in devices if device is not None), None)

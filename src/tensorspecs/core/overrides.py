@@ -107,7 +107,7 @@ def apply_verdicts(
     try:
         if _accepts(spec, names, val):
             return [] if final else findings
-        if any(finding.fault.is_structural for finding in findings):
+        if any(finding.is_structural() for finding in findings):
             return findings
         refused = torch.ones(batch, dtype=torch.bool, device=HOST)
         if batch:

@@ -106,7 +106,7 @@ class Param(Field, Generic[T]):
             raise TypeError(f"{self.name} must be a number or an array, got None")
         if value is None:
             return None
-        if isinstance(value, int | float) and self.role != "mask":
+        if isinstance(value, (int, float)) and self.role != "mask":
             return _plain(value)
         if isinstance(value, Tensor) and value.requires_grad:
             return value.detach()

@@ -97,7 +97,7 @@ def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> 
 
 def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
     if isinstance(cls._fields.get(name), Param):
-        return value if isinstance(value, int | float) else _unpack(value)
+        return value if isinstance(value, (int, float)) else _unpack(value)
     # A view of one byte can claim any length, and a reader of sizes would go through all of it.
     if isinstance(value, Tensor) and value.numel() > value.untyped_storage().nbytes():
         raise SpecError(f"its {name} claims more data than it has")

@@ -38,7 +38,7 @@ def show(value: Any, dtype: torch.dtype | None = None) -> str:
         return repr(next(named, value))
     if isinstance(value, torch.Size):
         return repr(tuple(value))
-    if isinstance(value, torch.dtype | torch.device):
+    if isinstance(value, (torch.dtype, torch.device)):
         return str(value).removeprefix("torch.")
     return printable(value.__name__ if isinstance(value, type) else repr(value))
 

@@ -45,6 +45,10 @@ class Finding(NamedTuple):
     labels: Texts | None = None
     units: Texts | None = None
 
+    def is_structural(self) -> bool:
+        """That of the fault, as a method: torch 2.7 cannot trace a named tuple's property."""
+        return self.fault.bad is None
+
     def under(self, key: str) -> "Finding":
         """The finding as the container of the entry `key` reports it."""
         return Finding(

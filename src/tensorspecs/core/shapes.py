@@ -38,7 +38,7 @@ def as_sample_shape(shape: ShapeLike | None) -> Shape:
     """The leading dims that a caller asks samples to have."""
     if shape is None:
         return ()
-    if isinstance(shape, tuple | list):
+    if isinstance(shape, (tuple, list)):
         return tuple(shape)
     return (shape,) if isinstance(shape, int) else as_sizes(shape)
 

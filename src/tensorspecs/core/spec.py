@@ -243,7 +243,7 @@ class TensorSpec(ABC):
         args += tuple(other.pop(name) for name in ("dest", "other", "tensor") if name in other)
         targets = [_PYTHON_TYPES.get(id(arg), arg) for arg in args if not isinstance(arg, bool)]
         flags = args[len(targets) :]  # non_blocking and copy
-        if targets and isinstance(targets[0], Tensor | TensorSpec):
+        if targets and isinstance(targets[0], (Tensor, TensorSpec)):
             targets[:1] = [targets[0].device, targets[0].dtype]
         elif targets and isinstance(targets[0], torch.dtype):
             targets.insert(0, None)
@@ -493,7 +493,7 @@ class TensorSpec(ABC):
                 of the spec's own shape.
         """
         findings = self._findings(val, mask, False, "valid")
-        malformed = any(found.fault.is_structural and not found.stacks for found in findings)
+        malformed = any(found.is_structural() and not found.stacks for found in findings)
         shape = self._value_shape(val) or ()
         if batch_dims is None:
             batch_dims = max(len(shape) - self.ndim, 0)

@@ -1,23 +1,56 @@
 """All tests of other libraries' versions. The README has the table of what old releases lack."""
 
 import re
+from functools import cache
 from importlib import metadata
+
+import torch
 
 from tensorspecs.core.optional import missing
 
-Release = tuple[int, int]
+Release = tuple[int, ...]
 
 #: The first and the last release of TorchRL whose private needs the switch was checked against.
 SWITCH_RELEASES = ((0, 11), (0, 15))
 
+_TORCH_OVERLOOKS_CONTEXT = torch.__version__.startswith("2.7.")
+
+#: What old releases lack, each with the package and the first release that is known to have it.
+FEATURES: dict[str, tuple[str, Release]] = {
+    "Discrete dtype": ("gymnasium", (1, 2, 2)),
+    "Dict sort_keys": ("gymnasium", (1, 4)),
+    "TensorDict in checkpoint": ("tensordict", (0, 15)),
+}
+
+
+@cache
+def has(feature: str) -> bool:
+    """Whether the installed package has one of the `FEATURES`."""
+    package, first = FEATURES[feature]
+    return _release(metadata.version(package)) >= first
+
+
+def needs(feature: str) -> str:
+    """The end of an error about a feature that the installed package lacks."""
+    package, first = FEATURES[feature]
+    return f"needs {package} {_named(first)} or later, not {metadata.version(package)}"
+
+
+def default_device() -> torch.device:
+    """Torch's default device. Torch 2.7 does not count `with torch.device(...)` as setting it."""
+    if _TORCH_OVERLOOKS_CONTEXT:
+        for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+            if type(mode).__name__ == "DeviceContext":
+                return torch.device(mode.device)
+    return torch.get_default_device()
+
 
 def _release(version: str) -> Release:
-    major, minor = re.findall(r"\d+", version)[:2]
-    return int(major), int(minor)
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _named(release: Release) -> str:
-    return f"{release[0]}.{release[1]}"
+    return ".".join(map(str, release))
 
 
 def require_torchrl_for_switch() -> None:
@@ -27,7 +60,7 @@ def require_torchrl_for_switch() -> None:
     except metadata.PackageNotFoundError:
         raise missing("torchrl", "torchrl") from None
     first, last = SWITCH_RELEASES
-    if not first <= _release(version) <= last:
+    if not first <= _release(version)[:2] <= last:
         raise RuntimeError(
             f"the switch is tested with TorchRL {_named(first)} to {_named(last)}, but {version} "
             "is installed; install a tested release, or convert with from_torchrl and to_torchrl"

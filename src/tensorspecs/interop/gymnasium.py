@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorspecs.containers import Composite, Graph, OneOf, Sequence, Stacked, Tuple
+from tensorspecs.core import versions
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.optional import require
@@ -85,9 +86,10 @@ def to_gymnasium(spec: TensorSpec, *, widen: bool = False) -> Any:
         return _checked(convert, spec, spaces.Space)
     inner = partial(to_gymnasium, widen=widen)
     if form := form_of(spec, widen):
-        return _array_space(spec, form)
+        return _array_space(spec, form, widen)
     if isinstance(spec, Composite):
-        return spaces.Dict(convert_each(inner, named_entries(spec)), sort_keys=False)
+        options = {"sort_keys": False} if versions.has("Dict sort_keys") else {}
+        return spaces.Dict(list(convert_each(inner, named_entries(spec)).items()), **options)
     if isinstance(spec, Tuple):
         return spaces.Tuple(convert_all(inner, spec.specs))
     if isinstance(spec, Stacked):
@@ -176,7 +178,10 @@ def _spec(space: Any) -> TensorSpec:
             bits.n_is_shape = isinstance(space.n, tuple) and len(space.n) == 1
             return bits.clone()  # which applies the edit
         case spaces.Text():
-            return Text(space.max_length, space.min_length, space.character_list)
+            characters = space.character_list
+            if space.character_set is spaces.text.alphanumeric:
+                characters = sorted(characters)  # old releases order them anew in each process
+            return Text(space.max_length, space.min_length, characters)
         case spaces.Dict():
             return Composite(convert_each(_spec, space.spaces.items()))
         case spaces.Tuple():
@@ -197,7 +202,7 @@ def _spec(space: Any) -> TensorSpec:
     raise NoFormError(f"expected a Gymnasium space, got {space!r:.60}")
 
 
-def _array_space(spec: TensorSpec, form: Form) -> Any:
+def _array_space(spec: TensorSpec, form: Form, widen: bool) -> Any:
     spaces, (low, high) = _spaces(), form.bounds()
     if isinstance(spec, Binary):
         if spec.dtype is torch.int8 and low.size:
@@ -208,7 +213,12 @@ def _array_space(spec: TensorSpec, form: Form) -> Any:
         if (counts <= np.iinfo(form.dtype).max).all():  # Gymnasium keeps counts in the dtype too
             if form.shape or isinstance(spec, MultiCategorical):
                 return spaces.MultiDiscrete(counts, dtype=form.dtype, start=low)
-            return spaces.Discrete(int(counts), start=int(low), dtype=form.dtype)
+            if versions.has("Discrete dtype"):
+                return spaces.Discrete(int(counts), start=int(low), dtype=form.dtype)
+            if form.dtype != np.int64:
+                loss = f"a Discrete of {form.dtype} {versions.needs('Discrete dtype')}"
+                give_up(widen, loss, "use .to(torch.long)")
+            return spaces.Discrete(int(counts), start=int(low))
     box = spaces.Box(low, high, form.shape, form.dtype)
     if form.dtype.kind == "i" and (form.meaning == "unbounded" or form.dtype.itemsize >= 4):
         # An integer Box stores an infinite bound as the end of its dtype, and a flag. Without the

@@ -65,7 +65,7 @@ def as_tuples(flat: Iterator[Any], batch: Shape) -> Any:
 
 def _copy_payload(data: Any, copies: dict[int, Any] | None = None) -> Any:
     """A deep copy. An object that cannot be copied, or would not equal its copy, is shared."""
-    if data is None or isinstance(data, str | int | float):
+    if data is None or isinstance(data, (str, int, float)):
         return data
     copies = {} if copies is None else copies
     if id(data) in copies:  # it occurs twice, or holds itself

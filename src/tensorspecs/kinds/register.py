@@ -16,8 +16,8 @@ Register = tuple[tuple[int | float | str, ...], ...]
 
 def read(groups: Any) -> Register:
     """A register from nested lists."""
-    if isinstance(groups, list | tuple) and all(
-        isinstance(raw, list | tuple) and all(isinstance(v, int | float | str) for v in raw)
+    if isinstance(groups, (list, tuple)) and all(
+        isinstance(raw, (list, tuple)) and all(isinstance(v, (int, float, str)) for v in raw)
         for raw in groups
     ):
         return tuple(map(tuple, groups))

@@ -23,10 +23,10 @@ ALPHANUMERIC = string.digits + string.ascii_uppercase + string.ascii_lowercase
 
 
 def _as_charset(characters: Any) -> str:
-    listed = isinstance(characters, str | list | tuple | set | frozenset)
+    listed = isinstance(characters, (str, list, tuple, set, frozenset))
     if not (listed and all(isinstance(c, str) and len(c) == 1 for c in characters)):
         raise TypeError(f"charset must be a string or a set of characters, got {characters!r:.60}")
-    if isinstance(characters, set | frozenset):
+    if isinstance(characters, (set, frozenset)):
         characters = sorted(characters)
     return "".join(dict.fromkeys(characters))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs._unpickle import restore
+from tensorspecs.core import versions
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints import torchrl
@@ -90,6 +91,9 @@ def _explain(error: Exception, survey: Survey) -> LoadError:
         name = refused[1]
         if f"builtins.{name}" in survey.names:  # torch's message leaves this module out
             name = f"builtins.{name}"
+        if name.startswith("tensordict.") and not versions.has("TensorDict in checkpoint"):
+            needs = versions.needs("TensorDict in checkpoint")
+            return LoadError(f"it holds data of tensordict's, which {needs}", survey.key_of(name))
         return LoadError(
             f"it asks for {name}, which is no spec, tensor or plain value, and could run code; "
             "if you trust it, allow it with torch.serialization.add_safe_globals",
