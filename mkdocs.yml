@@ -8,6 +8,7 @@ nav:
   - Files: files.md
   - Checking data: checking.md
   - Policies: policies.md
+  - Modules and export: modules.md
   - Gymnasium, dm_env, PettingZoo: gymnasium.md
   - Migrating from TorchRL: torchrl.md
   - A kind of your own: custom_kinds.md

@@ -10,7 +10,7 @@ import inspect
 from pathlib import Path
 
 RECORD = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".legacy", ".testing", ".interop.torchrl"]
+MODULES = ["", ".legacy", ".nn", ".testing", ".interop.torchrl"]
 DECLARATIONS = ("Param", "Static")  # only building these is public
 HOOKS = (
     *("_rand", "_faults", "_project", "_validate", "_param", "_enclosing_box"),
@@ -67,7 +67,8 @@ def test_type_checkers_see_every_public_name():
     library = importlib.import_module("tensorspecs")
     nodes = ast.walk(ast.parse(inspect.getsource(library)))
     exported = [node.asname for node in nodes if isinstance(node, ast.alias) and node.asname]
-    assert sorted(exported) == sorted(library.__all__)
+    # `nn` is not in `__all__`, since a star import would hide torch's.
+    assert sorted(exported) == sorted([*library.__all__, "nn"])
 
 
 def test_classes_and_functions_stay_where_released_pickles_name_them():

@@ -12,6 +12,7 @@ from tensorspecs import _unpickle
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
+    from tensorspecs import nn as nn
     from tensorspecs.audit import Diff as Diff
     from tensorspecs.audit import Difference as Difference
     from tensorspecs.audit import check_dataset as check_dataset
@@ -160,6 +161,8 @@ else:
     __all__ = list(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
+        if name == "nn":
+            return import_module("tensorspecs.nn")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'tensorspecs' has no attribute {name!r}")
         import_module("tensorspecs.containers")  # registers every kind, and torch.stack
@@ -168,7 +171,7 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "nn", "__version__"]
 
 
 _unpickle.allow_in_torch_load()

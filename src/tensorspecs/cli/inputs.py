@@ -21,6 +21,7 @@ from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import load
+from tensorspecs.files.module_state import STATE_KEY, is_module_state, read_module_state
 
 CONNECT_SECONDS = 10
 
@@ -42,7 +43,7 @@ def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
             return spec_of(env).to(device)
     if Path(name).is_dir():
         return _spec_of_dataset(name).to(device)
-    specs = dict(_find_specs(load(name, device), ()))
+    specs = dict(_find_specs(load(name, device), (), device))
     if not specs:
         raise SpecError(f"{name}: it holds no spec")
     if len(specs) == 1:
@@ -60,15 +61,20 @@ def _spec_of_dataset(name: str) -> TensorSpec:
     return spec
 
 
-def _find_specs(data: Any, key: Key) -> Iterator[tuple[Key, TensorSpec]]:
+def _find_specs(
+    data: Any, key: Key, device: torch.device | None
+) -> Iterator[tuple[Key, TensorSpec]]:
     """Each spec in nested dicts and lists, with its key."""
     if isinstance(data, TensorSpec):
         yield key, data
+    elif is_module_state(data):
+        module = key[-1].removesuffix(f".{STATE_KEY}") if key else ""
+        yield (*key[:-1], module), read_module_state(data, device)[0]
     elif isinstance(data, Mapping):
         for name, value in data.items():
-            yield from _find_specs(value, (*key, str(name)))
+            yield from _find_specs(value, (*key, str(name)), device)
     elif isinstance(data, list | tuple):
-        yield from _find_specs(dict(enumerate(data)), key)
+        yield from _find_specs(dict(enumerate(data)), key, device)
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from tensorspecs.files.configs import parse_text
 from tensorspecs.files.destination import write_bytes
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_BYTES, VERSION
+from tensorspecs.files.model_metadata import read_onnx, read_safetensors
 from tensorspecs.files.plain import as_plain
 from tensorspecs.files.reader import read_spec
-from tensorspecs.files.safetensors_metadata import read_safetensors
 from tensorspecs.files.spaces import translate_spaces
 from tensorspecs.files.text import check_size, dumps, loads
 from tensorspecs.files.writer import write_spec
@@ -144,17 +144,18 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
 
     Args:
         path: A JSON file of `save`, Minari or Isaac Lab; a `.yaml`, `.yml` or `.toml` file; a
-            safetensors file with specs in its metadata; or a `torch.save` file with specs of this
-            library or of TorchRL. `~` is the home folder.
+            safetensors or `.onnx` file with specs in its metadata; a safetensors file with the
+            weights of `tensorspecs.nn` modules; or a `torch.save` file with specs of this library
+            or of TorchRL. `~` is the home folder.
         device: Replaces the stored devices, which are then never looked at.
 
     Returns:
         The spec. A `torch.save` file gives all that it holds, with its specs converted, and a
-        safetensors file with several specs gives a dict of them.
+        model with several specs gives a dict of them.
 
     Raises:
         LoadError: If the file cannot be read, or describes no spec.
-        ImportError: If the package for YAML or safetensors is needed and not installed.
+        ImportError: If the package for YAML, safetensors or ONNX is needed and not installed.
 
     Example:
         >>> import pathlib, tempfile
@@ -199,6 +200,9 @@ def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
     if is_checkpoint(start):
         return read_checkpoint(file, device)
     signatures.refuse_other_formats(start)
+    if path.lower().endswith(".onnx"):  # the format has no signature
+        file.seek(0)
+        return read_onnx(file, device)
     return _read_data(_parse_text_file(file, path), device)
 
 

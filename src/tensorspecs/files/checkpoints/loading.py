@@ -20,6 +20,7 @@ from tensorspecs.files.checkpoints.archive import PICKLE_STARTS, ZIP_START, surv
 from tensorspecs.files.checkpoints.stand_ins import NUMPY, StandIn, allowing, as_ndarray
 from tensorspecs.files.checkpoints.survey import Survey
 from tensorspecs.files.errors import LoadError, located
+from tensorspecs.files.module_state import has_module_keys
 
 _RESTORE = f"{restore.__module__}.{restore.__name__}"
 _ALLOWED = [(restore, _RESTORE), *torchrl.STAND_INS, *NUMPY]
@@ -39,8 +40,9 @@ def read_checkpoint(file: IO[bytes], device: torch.device | None) -> Any:
     if survey.names & torchrl.KINDS.keys():
         return _read_with_torchrl_specs(file, survey, device, size)
     if _RESTORE not in survey.names:
-        _load(file, survey, "meta")  # if torch refuses the file, that is the more useful error
-        raise LoadError("this torch.save file holds no spec; open it with torch.load")
+        outline = _load(file, survey, "meta")  # if torch refuses it, that is the more useful error
+        if not has_module_keys(outline):
+            raise LoadError("this torch.save file holds no spec; open it with torch.load")
     return _Resolver(device).resolve(_load(file, survey, device))
 
 

@@ -1,0 +1,150 @@
+"""A spec as a part of a model."""
+
+from collections.abc import Callable
+from textwrap import indent
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tensorspecs.audit.differences import diff
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files.errors import LoadError
+from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
+
+Convert = Callable[[Tensor], Tensor]
+
+#: The method of a spec that casts its floating leaves to each dtype.
+_FLOAT_CASTS = {
+    torch.float16: "half",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
+
+class SpecModule(torch.nn.Module):
+    """Holds a spec that follows the model's moves and casts, and is saved with its weights.
+
+    `load_state_dict` raises a `SpecError`, and leaves this module and its children as they were,
+    if the weights were made for a spec that gives them another meaning.
+
+    Args:
+        spec: Any spec that can be stored as JSON. The module keeps a copy.
+
+    Attributes:
+        spec: That copy, on the model's device and in its float dtype once it is moved or cast.
+
+    Example:
+        >>> from tensorspecs import Bounded
+        >>> model = torch.nn.ModuleDict({"arm": SpecModule(Bounded(-1, 1, (2,)))})
+        >>> model.half().arm.spec
+        Bounded(low=-1, high=1, shape=(2,), dtype=float16, device=cpu)
+    """
+
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__()
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"expected a spec, got a {type(spec).__name__}")
+        write_module_state(spec, {})  # to fail now, rather than at the first checkpoint
+        self.spec: Any = spec.clone()
+        # A cast rounds the bounds, so each cast starts again from the spec as it was given.
+        self._unrounded = spec.clone()
+        #: The dtype of the module's last cast, if there was one.
+        self._float_dtype: torch.dtype | None = None
+
+    def _settings(self) -> dict[str, str]:
+        """The arguments beside the spec that give the weights their meaning."""
+        return {}
+
+    def _exact_spec(self) -> TensorSpec:
+        """The spec before any cast, unless `.spec` has been edited or replaced since."""
+        if diff(_cast(self._unrounded, self._float_dtype), self.spec):
+            return self.spec  # type: ignore[no-any-return]
+        return self._unrounded
+
+    def _apply(self, fn: Convert, recurse: bool = True) -> Self:
+        device, dtype = _target_device(fn), _target_dtype(fn)
+        unrounded = self._exact_spec().to(device, copy=True)
+        spec = _cast(unrounded, dtype) if dtype else self.spec.to(device)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.spec, self._unrounded = spec, unrounded
+        self._float_dtype = dtype or self._float_dtype
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        """The spec as a tensor of bytes, which torch puts in the `state_dict`."""
+        return write_module_state(self._exact_spec(), self._settings())
+
+    def set_extra_state(self, state: Any) -> None:
+        """Does nothing: the module keeps its spec, with which the stored one has been compared."""
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Torch loads a module before its children, so nothing below here has been written yet.
+        for name, module in self.named_modules(remove_duplicate=False):
+            module_prefix = f"{prefix}{name}." if name else prefix
+            if isinstance(module, SpecModule) and module_prefix + STATE_KEY in state_dict:
+                state = state_dict[module_prefix + STATE_KEY]
+                module._require_same_meaning(state, module_prefix)  # noqa: SLF001
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _require_same_meaning(self, state: Any, prefix: str) -> None:
+        name = printable(prefix.removesuffix(".")) or f"this {type(self).__name__}"
+        try:
+            stored, settings = read_module_state(state, None)
+        except LoadError as error:
+            raise SpecError(f"cannot read the spec in the weights for {name}: {error}") from None
+        differences = diff(stored, self._exact_spec(), for_policy=True)
+        lines = [str(difference) for difference in differences if not difference.compatible]
+        for setting, value in self._settings().items():
+            if settings.get(setting) != value:
+                lines.append(printable(f"{setting} {settings.get(setting)!r} -> {value!r}"))
+        if lines:
+            listed = indent("\n".join(lines), "  ")
+            raise SpecError(
+                f"the weights for {name} were made with another meaning (stored -> present):\n"
+                f"{listed}\nbuild the module as it was, or to load them anyway, remove "
+                f"{prefix + STATE_KEY!r} from them and pass strict=False"
+            )
+
+    def extra_repr(self) -> str:
+        settings = [f"{name}={value!r}" for name, value in self._settings().items()]
+        return ", ".join([repr(self.spec), *settings])
+
+
+def _cast(spec: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
+    """A copy with the floating leaves in `dtype`."""
+    if dtype is None:
+        return spec.clone()
+    return getattr(spec.clone(), _FLOAT_CASTS[dtype])()  # type: ignore[no-any-return]
+
+
+# Torch tells a module of `.to()`, `.half()` and the like only by a function on tensors. What that
+# does is found from empty tensors, none of which is on the spec's device: the machine may lack it.
+
+
+def _target_device(convert: Convert) -> torch.device | None:
+    """Where the function moves tensors, if it does."""
+    device = convert(torch.empty(0, dtype=torch.float32, device=HOST)).device
+    if device != HOST:
+        return device
+    try:
+        stays = convert(torch.empty(0, dtype=torch.float32, device="meta")).is_meta
+    except NotImplementedError:  # it tried to copy the data to the host
+        return HOST
+    except RuntimeError:  # `share_memory`, which moves nothing
+        return None
+    return None if stays else HOST
+
+
+def _target_dtype(convert: Convert) -> torch.dtype | None:
+    """The dtype to which the function casts floats, if it does."""
+    for dtype in (torch.float32, torch.float16):
+        cast = convert(torch.empty(0, dtype=dtype, device=HOST)).dtype
+        if cast is not dtype and cast in _FLOAT_CASTS:
+            return cast
+    return None

@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import tensorspecs as ts
+
+BOX, MOVE = ts.Bounded(-1, 1, (2,)), ts.Categorical(3)
+L = "log-scale"
+
+# Each spec with its flat params: a number is that output of the linear layer.
+LAYOUTS = [
+    (BOX, [0, 1, L, L]),
+    (ts.Composite(a=MOVE, b={"c": ts.Unbounded(1)}, d=ts.Simplex(2)), [0, 1, 2, 3, L, 4, 5]),
+    (ts.Composite(a=ts.Bounded(0, 9, (1,), dtype=torch.int64), b=None).expand(5), [0, L]),
+    (ts.Tuple([ts.OneOf([BOX[0], ts.Binary(1)]).expand(2)]), [0, 1, 2, L, 3, 4, 5, 6, L, 7]),
+    (ts.Stacked(BOX[0], ts.Unbounded(())), [0, L, 1, L]),
+    (torch.stack([ts.Composite(a=BOX), ts.Composite(b=ts.Unbounded(2))]), [0, 1, L, L]),
+    (MOVE, [0, 1, 2]),
+]
+
+
+@pytest.mark.parametrize(("spec", "layout"), LAYOUTS)
+def test_learned_log_scales_take_the_places_of_the_flat_ones(spec, layout):
+    head = ts.nn.Head(spec, 4, std="param")
+    for parameter in head.parameters():
+        torch.nn.init.normal_(parameter)
+    hidden = torch.randn(6, *(spec.shape if spec.domain == "composite" else ()), 4)
+    outputs = head.linear(hidden)
+    scales = iter([] if head.log_scale is None else head.log_scale)
+    columns = [
+        next(scales).expand(hidden.shape[:-1]) if i == L else outputs[..., i] for i in layout
+    ]
+    policy, expected = head(hidden), ts.distribution(spec, torch.stack(columns, -1))
+    action = policy.sample()
+    assert_close(policy.log_prob(action), expected.log_prob(action))
+    policy.log_prob(action).sum().backward()
+    assert all(parameter.grad.any() for parameter in head.parameters())
+
+
+@pytest.mark.parametrize("std", ["state", "param"])
+def test_a_new_head_is_nearly_uniform_and_standard_normal(std):
+    head = ts.nn.Head(ts.Composite(move=MOVE, push=ts.Unbounded(1)), 64, std)
+    entropy = head(torch.randn(9, 64)).entropy()
+    expected = math.log(3) + math.log(2 * math.pi * math.e) / 2
+    assert_close(entropy, torch.full((9,), expected), atol=0.05, rtol=0)
+
+
+def test_masks_fallbacks_casts_and_compilation():
+    head = ts.nn.Head(ts.Composite(move=MOVE, push=BOX), 4, std="param").half()
+    mask = {"move": torch.tensor([[False, False, True], [False, False, False]])}
+
+    def act(hidden):
+        return head(hidden, mask, fallback=1).mode
+
+    for run in (act, torch.compile(act, fullgraph=True, backend="eager")):
+        action = run(torch.randn(2, 4).half())
+        assert action["move"].tolist() == [2, 1]
+        assert action["push"].dtype is torch.float16
+
+
+def test_what_has_no_head_is_refused():
+    with pytest.raises(ValueError, match="'state' or 'param'"):
+        ts.nn.Head(BOX, 4, std="fixed")
+    with pytest.raises(ts.SpecError, match="note: a Text has no distribution"):
+        ts.nn.Head(ts.Composite(note=ts.Text(3)), 4)
+    unlike = torch.stack([ts.Composite(a=BOX), ts.Composite(a=ts.Categorical(4))])
+    with pytest.raises(ts.SpecError, match="different places"):
+        ts.nn.Head(unlike, 4, std="param")
