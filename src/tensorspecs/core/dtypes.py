@@ -51,7 +51,11 @@ def as_dtype(dtype: object) -> torch.dtype:
 
 def widen(x: Tensor) -> Tensor:
     """The same values in a dtype that torch can compare and clamp."""
-    return x.long() if x.dtype in _STORAGE_ONLY else x
+    dtype = x.dtype
+    # ONNX Runtime has no Where, Min or Max for int16.
+    if dtype in _STORAGE_ONLY or (dtype is torch.int16 and torch.compiler.is_exporting()):
+        return x.long()
+    return x
 
 
 def at_least_single(dtype: torch.dtype) -> torch.dtype:

@@ -32,7 +32,12 @@ class Groups(NamedTuple):
     def owners(self, width: int) -> Tensor:
         """The group of each of the `width` columns."""
         columns = torch.arange(width, device=self.sizes.device)
-        return torch.searchsorted(self.offsets + self.sizes, columns, right=True)
+        ends = self.offsets + self.sizes
+        if torch.compiler.is_exporting():  # ONNX has no search, so count the groups that have ended
+            return (
+                ends.new_zeros(width + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+            )
+        return torch.searchsorted(ends, columns, right=True)
 
 
 class Picks(NamedTuple):
