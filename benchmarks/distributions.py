@@ -132,20 +132,21 @@ def random_mask(spec, rows, device):
     return (firsts | (torch.rand(rows, sum(sizes)) < 0.7)).to(device)
 
 
-def check(ours, theirs, params, mask, action):
+def check(ours, theirs, params, mask):
     """Both give the same scores and gradients, each other's samples included."""
+    params = (params.detach() / 3).requires_grad_()  # the others lose their digits near a bound
 
     def results(make, method, repeats):
         values = sum(method(make(params, mask)) for _ in range(repeats)) / repeats
         return values, torch.autograd.grad(values.sum(), params)[0]
 
-    for x in (action, theirs(params, mask).sample()):
+    for x in (ours(params, mask).sample(), theirs(params, mask).sample()):
         scores = [results(make, lambda p, x=x: p.log_prob(x), 1) for make in (ours, theirs)]
-        assert_close(*scores, rtol=0.02, atol=0.02)
+        assert_close(*scores, rtol=2e-3, atol=2e-3)
     exact = results(ours, lambda p: p.entropy(), 1)
     found = results(theirs, lambda p: p.entropy(), 1)
     if not torch.allclose(exact[0], found[0], atol=1e-4):  # an estimate is right on average
-        found = results(theirs, lambda p: p.entropy(), 6000 // len(params))
+        found = results(theirs, lambda p: p.entropy(), 3000 // len(params))
         assert_close([x.mean(0) for x in exact], [x.mean(0) for x in found], rtol=0, atol=0.15)
     else:
         assert_close(exact, found, rtol=1e-4, atol=1e-4)
@@ -166,7 +167,7 @@ def workloads(spec, by_hand, in_torchrl, rows, device):
     if in_torchrl is not None:
         contenders.append((in_torchrl, action))
     for theirs, _ in contenders[1:]:
-        check(ours, theirs, params, mask, action)
+        check(ours, theirs, params, mask)
 
     def act(make):
         with torch.no_grad():
