@@ -5,22 +5,24 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import tensorspecs as ts
-from tensorspecs.testing import TENSOR_KINDS, specs
-from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
+from tensorspecs.testing import TENSOR_KINDS, laws, specs
+from tensorspecs.testing.__main__ import main
+from tensorspecs.testing.examples import examples, tensor_examples
+from tensorspecs.testing.traffic import Traffic, warm_traffic
+from tensorspecs.testing.values import disturbed, leaves, map_tensors
 
 # The simulated device takes over torch's one slot for good, so it gets a process of its own.
 SIMULATED = "TENSORSPECS_SIMULATE" in os.environ
 if SIMULATED:
     import simdevice  # noqa: F401
 
-DEVICE = torch.device("sim:3" if SIMULATED else "cuda:0")
+DEVICE = torch.device("sim:0" if SIMULATED else "cuda:0")
 on_device = pytest.mark.skipif(not (SIMULATED or torch.cuda.is_available()), reason="needs CUDA")
 KINDS = (*TENSOR_KINDS, "Composite", "Tuple", "Sequence", "OneOf", "Graph", "Choice", "Stacked")
 
@@ -35,39 +37,29 @@ def test_this_file_passes_on_the_simulated_device():
     assert " passed, 1 skipped" in run.stdout
 
 
-class Traffic(TorchDispatchMode):
-    """Records the operations that touch the device, and those that wait for it or copy to it."""
-
-    WAITING = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select", "unique")
-
-    def __init__(self):
-        super().__init__()
-        self.touches, self.stalls = [], []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
-        if any(x.device.type == DEVICE.type for x in tensors):
-            self.touches.append(func)
-            crosses = any(x.is_cpu and (x.ndim or "copy" in str(func)) for x in tensors)
-            if crosses or func.overloadpacket.__name__ in self.WAITING:
-                self.stalls.append(func)
-        return result
+WAITS = {
+    "bool": lambda x: bool(x.any()),
+    "to the host": lambda x: x.cpu(),
+    "from the host": lambda x: torch.ones(2).to(DEVICE),
+    "torch.tensor": lambda x: torch.tensor([1, 2], device=DEVICE),
+    "tolist": lambda x: x.tolist(),
+    "boolean index": lambda x: x[x > 0],
+}
 
 
 @on_device
-def test_traffic_is_noticed():
+@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+def test_a_wait_is_noticed(wait):
     x = torch.ones(2, device=DEVICE)
-    for call in (lambda: bool(x.any()), x.cpu, lambda: torch.ones(2).to(DEVICE)):
-        with Traffic() as traffic:
-            call()
-        assert traffic.stalls
+    assert warm_traffic(lambda: wait(x), DEVICE).waits
+    quiet = warm_traffic(lambda: (x + 1).view(1, 2), DEVICE)
+    assert (quiet.kernels, quiet.waits) == (["add"], [])
 
 
 @on_device
 @given(specs(KINDS))
 def test_structure_never_touches_the_device(spec):
-    with Traffic() as traffic:
+    with Traffic(DEVICE) as traffic:
         moved = spec.to(DEVICE).double().expand(2, *spec.shape)[0].clone()
         file = io.BytesIO()
         torch.save(moved, file)
@@ -86,8 +78,15 @@ def test_values_on_the_device_get_the_hosts_answers(spec):
     value = disturbed(spec.rand((3,)))
     there = map_tensors(value, torch.clone).to(DEVICE)
     assert moved.valid(there).tolist() == moved.valid(value).tolist() == spec.valid(value).tolist()
-    assert str(moved.check(there)) == str(spec.check(value)) or not SIMULATED
-    assert identical(moved.project(there), spec.project(value)) or not SIMULATED
+    places = [
+        [(v.key, v.index, v.count) for v in report.violations]
+        for report in (moved.check(there), spec.check(value))
+    ]
+    assert places[0] == places[1]
+    projections = moved.project(there), spec.project(value)
+    for got, expected in zip(*map(leaves, projections), strict=True):
+        if isinstance(got, torch.Tensor):  # a GPU sums in its own order
+            torch.testing.assert_close(got.cpu(), expected, equal_nan=True)
 
 
 @on_device
@@ -102,9 +101,9 @@ def test_after_a_first_call_nothing_waits_or_copies(spec):
         return spec.zero(), spec.valid(sample), spec.project(sample, fallback=0)
 
     step()
-    with Traffic() as traffic:
+    with Traffic(DEVICE) as traffic:
         step()
-    assert not traffic.stalls
+    assert not traffic.waits
 
 
 @on_device
@@ -116,11 +115,11 @@ def test_a_new_mask_on_the_device_stays_there(spec, dtype):
     spec = spec.expand(4, *spec.shape).to(DEVICE)
     mask = torch.tensor([0, 1, 0, 0, 1], dtype=dtype).repeat(4, 1).to(DEVICE)
     spec.project(spec.rand(mask=mask), mask)
-    with Traffic() as traffic:
+    with Traffic(DEVICE) as traffic:
         spec.update_mask(mask)
         sample = spec.rand(mask=mask, fallback=0)
         ok = spec.valid(spec.project(sample, fallback=0), mask)
-    assert not traffic.stalls
+    assert not traffic.waits
     assert ok.all()
     assert spec.to("cpu").is_in(sample.cpu())
 
@@ -131,3 +130,90 @@ def test_a_write_to_bounds_on_the_device_is_seen():
     assert spec.project(spec.zero()).tolist() == [0, 0]
     spec.low[1] = 0.5
     assert spec.project(spec.zero()).tolist() == [0, 0.5]
+
+
+@on_device
+@pytest.mark.parametrize("spec", examples().values(), ids=examples())
+def test_is_in_waits_at_most_once(spec):
+    spec = spec.to(DEVICE)
+    x = spec.rand((3,))
+    assert len(warm_traffic(lambda: spec.is_in(x), DEVICE).waits) <= 1
+
+
+@on_device
+def test_a_choice_of_composites_does_not_wait():
+    spec = examples()["Choice"].to(DEVICE)
+    assert not warm_traffic(lambda: spec.rand((64,)), DEVICE).waits
+    x = spec.rand((200,))["x"].cpu()
+    assert (x.floor()[:, 0] == x.floor()[:, 1]).all()
+    assert set(x.floor()[:, 0].tolist()) == {0, 2}
+
+
+@on_device
+@pytest.mark.parametrize("spec", [ts.Categorical(5), ts.OneHot(5)])
+@pytest.mark.parametrize("fallback", [np.int64(1), torch.tensor(1), torch.tensor([1, 1]), [1, 1]])
+def test_a_fallback_from_the_host_is_copied_only_once(spec, fallback):
+    spec, mask = spec.to(DEVICE), torch.zeros(2, 5, dtype=torch.bool).to(DEVICE)
+    assert not warm_traffic(lambda: spec.rand(mask=mask, fallback=fallback), DEVICE).waits
+    for option, expected in ((fallback, [1, 1]), ([2, 3], [2, 3])):
+        assert spec.to_categorical(spec.rand(mask=mask, fallback=option)).tolist() == expected
+
+
+@on_device
+def test_a_masked_draw_needs_few_kernels():
+    spec, mask = ts.Categorical(18, device=DEVICE), (torch.rand(64, 18) < 0.5).to(DEVICE)
+    assert len(warm_traffic(lambda: spec.rand(mask=mask, fallback=0), DEVICE).kernels) <= 10
+
+
+@on_device
+@pytest.mark.parametrize(
+    "leaf",
+    [spec for name, spec in tensor_examples().items() if name != "Simplex"],
+    ids=lambda spec: type(spec).__name__,
+)
+def test_the_kernels_of_like_leaves_do_not_grow_with_their_number(leaf):
+    leaf = leaf.to(DEVICE, copy=True)
+    if hasattr(leaf, "update_mask"):
+        leaf.update_mask(None)
+
+    def kernels(count):
+        spec = ts.Composite({str(i): leaf.clone() for i in range(count)})
+        x = spec.rand((4,))
+        calls = [lambda: spec.rand((4,)), lambda: spec.project(x), lambda: ts.to_features(spec, x)]
+        return [len(warm_traffic(call, DEVICE).kernels) for call in (*calls, lambda: spec.valid(x))]
+
+    assert kernels(4) == kernels(16)
+    assert kernels(16)[-1] <= 12
+
+
+@on_device
+def test_a_cuda_graph_refuses_a_stored_mask_and_leaves_no_trace(monkeypatch):
+    spec, box = (
+        ts.Categorical(3, device=DEVICE, mask=[0, 1, 0]),
+        ts.Bounded(0, [1, 2], device=DEVICE),
+    )
+    legal = torch.tensor([True, False, False]).to(DEVICE)
+    assert spec.rand() == 1
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(ts.SpecError, match="stored mask, which a CUDA graph cannot follow"):
+        spec.rand(fallback=0)
+    spec.update_mask(None)
+    assert spec.rand(mask=legal, fallback=0) == 0
+    assert warm_traffic(box.rand, DEVICE).waits  # what a capture makes is not cached
+
+
+@on_device
+def test_an_additive_mask_does_not_pass():
+    if not SIMULATED:
+        pytest.skip("a failed assertion ends the process's use of a GPU")
+    spec, additive = ts.Categorical(2, device=DEVICE), torch.tensor([0, -torch.inf]).to(DEVICE)
+    with pytest.raises(RuntimeError, match="a mask holds 0 or 1"):
+        spec.rand(mask=additive, fallback=0)
+
+
+@on_device
+def test_the_self_test_passes(monkeypatch, capsys):
+    if SIMULATED:  # which has no generators of its own
+        monkeypatch.setattr(laws, "Generator", lambda device: torch.Generator())
+    assert main(["--device", str(DEVICE)]) == 0, capsys.readouterr().out

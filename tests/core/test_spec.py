@@ -136,3 +136,10 @@ def test_strict_reports_infinity_under_an_open_bound():
     assert [v.reason for v in spec.check(x).violations] == ["is below 0.0"]
     strict = spec.check(x, strict=True).violations
     assert [(v.reason, *v.index) for v in strict] == [("is below 0.0", 0), ("is not finite", 1)]
+
+
+def test_the_first_violation_is_found_far_into_a_large_value():
+    value = torch.zeros(1000, 600)
+    value[700, 3] = value[900, 0] = 2
+    (violation,) = ts.Bounded(0, 1, (600,)).check(value).violations
+    assert (violation.index, violation.count) == ((700, 3), 2)

@@ -258,3 +258,17 @@ def test_an_encode_that_was_written_for_torchrl_works_in_a_container(nest):
             return super().encode(val) / 100
 
     assert nest(Percent(0, 1, (1,))).encode([[50]]).item() == 0.5
+
+
+def test_the_rules_of_a_container_count_in_its_list_and_when_it_is_empty():
+    class Unlike(ts.Composite):
+        def is_in(self, val):
+            return super().is_in(val) and bool((val["a"] != val["b"]).all())
+
+    class Never(ts.Composite):
+        def is_in(self, val):
+            return False
+
+    spec = Unlike(a=ts.Categorical(2), b=ts.Categorical(2))
+    assert (spec.cardinality(), spec.enumerate()["a"].tolist()) == (2, [0, 1])
+    assert not ts.Composite(a=Never()).is_in({})

@@ -144,3 +144,34 @@ def test_categories_are_discrete_in_any_dtype():
 def test_a_mask_of_no_categories_allows_nothing(shape):
     with pytest.raises(ts.SpecError, match="allows nothing"):
         ts.OneHot(0, mask=torch.zeros(0, dtype=torch.bool)).rand(shape)
+
+
+def test_the_registers_of_copies_grow_apart():
+    spec = ts.OneHot(3, use_register=True)
+    spec.encode("a")
+    twin = spec.clone()
+    codes = [spec.encode("b"), twin.encode("c"), twin.encode("b"), spec.encode("c")]
+    assert [int(code.nonzero()) for code in codes] == [1, 1, 2, 2]
+    assert (spec.registered, twin.registered) == ((("a", "b", "c"),), (("a", "c", "b"),))
+
+
+def test_a_refused_value_leaves_the_register_as_it_was():
+    spec = ts.OneHot(2, use_register=True)
+    spec.encode("a")
+    with pytest.raises(ts.SpecError, match="no code is left for 'c'"):
+        spec.encode(["b", "c"])
+    assert spec.encode("d").tolist() == [False, True]
+
+
+@pytest.mark.parametrize("spec", [ts.Categorical(5), ts.MultiOneHot([2, 3])])
+@pytest.mark.parametrize("stored", [None, [1, 1, 1, 1, 0]])
+def test_an_expanded_mask_row_gives_independent_rows(spec, stored):
+    spec, mask = spec.clone(), torch.tensor([1, 1, 0, 1, 1]).bool().expand(300, 5)
+    spec.update_mask(stored)
+    sample = spec.rand(mask=mask)
+    assert sample.shape == (300, *spec.shape)
+    assert spec.valid(sample, mask.clone()).all()
+    assert len(sample.unique(dim=0)) == len(spec.rand(mask=mask.clone()).unique(dim=0))
+    assert torch.equal(
+        spec.project(spec.zero((300,)), mask), spec.project(spec.zero((300,)), mask.clone())
+    )

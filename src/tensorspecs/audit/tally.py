@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tensorspecs.audit.row_shapes import remove_misshapen
 from tensorspecs.core.errors import Key
 from tensorspecs.core.nested import entry, is_tree, names_of
-from tensorspecs.core.report import Finding, Report, Unread, Violation
+from tensorspecs.core.report import Finding, Report, Unread, Violation, any_occurs
 from tensorspecs.core.spec import TensorSpec
 
 #: How many places are listed for each rule that a key breaks.
@@ -79,7 +79,7 @@ class Tally:
         findings = []
         if strict or not is_member:
             findings = spec._findings(chunk, None, strict)
-        if not is_member and not any(found.occurs() for found in findings):
+        if not is_member and not any_occurs(findings):
             self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
 
         judged, structural, under = set(), set(), _elements_under(elements)

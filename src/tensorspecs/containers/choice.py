@@ -248,9 +248,10 @@ def _as_spec(choice: Any) -> TensorSpec:
 def _select(samples: list[Any], which: Tensor) -> Any:
     """For each element of `which`, that row of the sample that it names."""
     chosen = samples[0]
-    if isinstance(chosen, Tensor):
+    device = device_of(chosen)
+    if device is not None and all(_have_one_form(sample, chosen) for sample in samples):
         for i, sample in enumerate(samples[1:], 1):
-            chosen = blend(which.to(sample.device) == i, sample, chosen)
+            chosen = nested.rebind(chosen, blend(which.to(device) == i, sample, chosen))
         return chosen
     if not which.numel():
         return chosen
@@ -258,6 +259,15 @@ def _select(samples: list[Any], which: Tensor) -> Any:
         return samples[int(which)]
     rows = [_select([take(sample, i) for sample in samples], row) for i, row in enumerate(which)]
     return join(rows, 0)
+
+
+def _have_one_form(a: Any, b: Any) -> bool:
+    """Whether two values are tensors, or trees of tensors that are alike but for their elements."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.is_nested or (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    if not (is_tree(a) and is_tree(b)) or nested.is_lazy(a) or set(names_of(a)) != set(names_of(b)):
+        return False
+    return all(_have_one_form(entry(a, name), entry(b, name)) for name in names_of(a))
 
 
 def _advantage(a: Any, b: Any, x: Any, batch_dims: int) -> Any:

@@ -12,6 +12,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.masks import refuse_size
 from tensorspecs.core.nested import length, rebind
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
@@ -64,7 +65,7 @@ class Container(TensorSpec, Generic[S]):
             use_mask: As for `enumerate`.
             total: Gives the length of the container's list from those of the children's lists.
         """
-        if not use_mask:
+        if not (use_mask or has_new_rules(self)):  # such rules are counted by listing
             self._check_enumerable(self.cardinality())
         lists, counts = [], []
         for child in children:

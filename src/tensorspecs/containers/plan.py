@@ -202,18 +202,21 @@ class Plan:
             return None
         shape = tuple(forms[0][2])
         batch = shape[: max(len(shape) - len(self._leaves[0].row), 0)]
-        if forms != self.derive(Plan._tensor_forms, batch):
+        device = tensors[0].device
+        cls = Tensor if device == HOST else forms[0][0]  # a back end may have a class of its own
+        if forms != self.derive(Plan._tensor_forms, (cls, batch)):
             return None
         if self._others:
             for slot, part in zip(self.slots, values, strict=True):
                 if not slot.is_leaf and slot.spec._value_shape(part) != (*batch, *slot.row):
                     return None
-        return Reading(values, batch, tensors[0].device, dicts, tensordicts)
+        return Reading(values, batch, device, dicts, tensordicts)
 
-    def _tensor_forms(self, batch: Shape) -> list[tuple[Any, ...]] | None:
+    def _tensor_forms(self, key: tuple[type, Shape]) -> list[tuple[Any, ...]] | None:
+        cls, batch = key
         if not ends_with(batch, self.shape):
             return None
-        return [(Tensor, s.spec.dtype, (*batch, *s.row), torch.strided) for s in self._leaves]
+        return [(cls, s.spec.dtype, (*batch, *s.row), torch.strided) for s in self._leaves]
 
     def rebind(self, dicts: list[dict[str, Any]], values: list[Any]) -> None:
         """Put new values of the slots into the entries of the nodes."""

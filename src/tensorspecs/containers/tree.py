@@ -19,6 +19,7 @@ from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.fields import Static
 from tensorspecs.core.masks import allow_absent, collate
 from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast, concrete
 from tensorspecs.core.spec import TensorSpec
@@ -207,7 +208,8 @@ class Tree(Container[S]):
     # Membership
 
     def _describes_nothing(self) -> bool:
-        return all(spec._describes_nothing() for spec in self._known_entries().values())
+        entries = self._known_entries().values()
+        return all(spec._describes_nothing() for spec in entries) and not has_new_rules(self)
 
     def _entry_batch(self, name: str, spec: TensorSpec, value: Any) -> Shape | None:
         """The batch shape that the value of one entry shows, if it shows any."""
@@ -389,7 +391,9 @@ def count_combinations(tree: Tree[Any]) -> int | float:
     counts = [spec.cardinality() for spec in _required_entries(tree).values()]
     if not counts or 0 in counts:
         return 0
-    return math.inf if math.inf in counts else math.prod(counts)
+    if math.inf in counts:
+        return math.inf
+    return nested.length(tree.enumerate()) if has_new_rules(tree) else math.prod(counts)
 
 
 def list_combinations(tree: Tree[S], use_mask: bool) -> S:
@@ -400,7 +404,8 @@ def list_combinations(tree: Tree[S], use_mask: bool) -> S:
     lists = tree._enumerate_each(specs.values(), use_mask, math.prod)
     rows = combinations([nested.length(values) for values in lists], HOST)
     entries = {name: nested.take(lists[i], rows[:, i]) for i, name in enumerate(specs)}
-    return tree._assemble(entries, tree._batch_shape(len(rows)))
+    values = tree._assemble(entries, tree._batch_shape(len(rows)))
+    return nested.take(values, tree.valid(values)) if has_new_rules(tree) else values
 
 
 def common_device(specs: Iterable[Any]) -> torch.device | None:

@@ -11,6 +11,8 @@ class Cache:
 
     def __init__(self) -> None:
         self.supports: dict[torch.device, Support] = {}
+        #: Those with a stored mask on an accelerator.
+        self.masked: dict[torch.device, Support] = {}
         #: The supports before the stored mask is applied, which outlive a new mask.
         self.unmasked: dict[torch.device, Support] = {}
         self.params: dict[tuple[str, torch.device], Tensor] = {}

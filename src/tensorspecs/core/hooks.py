@@ -17,7 +17,7 @@ from tensorspecs.core.overrides import FEATURE_HOOKS, has_new_rules, has_overrid
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived
+from tensorspecs.core.tracing import derived, is_readable
 
 if TYPE_CHECKING:
     from tensorspecs.core.leaf import Leaf
@@ -149,7 +149,10 @@ class Hooks(Support):
         if fallback is None:
             refuse_any(empty, EMPTY_ROW)
             return x
-        given = widen(exactly(as_tensor(fallback), self.dtype)).to(x.device)
+        given = as_tensor(fallback)
+        given = widen(exactly(given, self.dtype) if is_readable(given) else given.to(self.dtype))
+        if given.ndim:  # torch takes a single number from the host without a copy
+            given = given.to(x.device)
         empty = empty[(..., *[None] * len(self.event_shape))]
         return torch.where(empty, given, widen(x)).to(self.dtype)
 

@@ -29,7 +29,7 @@ from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import count_dispatch_modes, is_tracing
+from tensorspecs.core.tracing import count_dispatch_modes, is_capturing, is_tracing, remembered
 from tensorspecs.core.versions import default_device
 
 
@@ -55,9 +55,12 @@ class Leaf(TensorSpec):
     _takes_masks: ClassVar[bool] = False
     #: Whether the kind's meaning lies in its hooks, rather than in a built-in support alone.
     _uses_hooks: ClassVar[bool] = True
-    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache")
+    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache", "_has_call_mask")
     _edits: Edits | None
     _cache: Cache
+    _stored_mask: Tensor | None
+    #: Whether this is a copy whose mask is that of one call.
+    _has_call_mask = False
 
     @classmethod
     def _read_class_body(cls) -> None:
@@ -142,10 +145,9 @@ class Leaf(TensorSpec):
             return value
         if not is_tracing():
             copies = self._writable_cache().params
-            if (name, device) not in copies:
-                with torch.inference_mode(False):
-                    copies[name, device] = param.tensor(self, value, device)
-            return copies[name, device]
+            if (name, device) in copies:
+                return copies[name, device]
+            return remembered(copies, (name, device), param.tensor, self, value, device)
         if device != HOST and (name, device) in self._cache.params:  # see `_built_in_support`
             return self._cache.params[name, device]
         return param.tensor(self, value, device)
@@ -166,9 +168,13 @@ class Leaf(TensorSpec):
         support = leaf._built_in_support(device)
         if leaf._uses_hooks:
             return Hooks(leaf, support)
-        if not is_tracing():
-            support = leaf._cache.supports.setdefault(device, support)
-        return support
+        if is_tracing():
+            return support
+        # A stored mask on an accelerator is left out of the quick look-up above, so that every
+        # call passes `_built_in_support`, which refuses it in a CUDA graph.
+        cache = leaf._cache
+        supports = cache.supports if support.mask is None or device == HOST else cache.masked
+        return supports.setdefault(device, support)
 
     def _built_in_support(self, device: torch.device) -> Support:
         """What the leaf would allow if no subclass overrode anything."""
@@ -182,8 +188,18 @@ class Leaf(TensorSpec):
             support = self._cache.unmasked[device]
         else:
             support = self._make_support(device)
+        if self._takes_masks and self._stored_mask is not None and not self._has_call_mask:
+            self._refuse_capture(device)
         mask = self._param("mask", device) if self._takes_masks else None
         return support if mask is None else support.with_mask(mask)
+
+    def _refuse_capture(self, device: torch.device) -> None:
+        """A graph would go on reading the stored mask after `update_mask` has replaced it."""
+        if device != HOST and is_capturing():
+            raise SpecError(
+                f"this {printing.kind_of(self)} has a stored mask, which a CUDA graph cannot "
+                "follow; call update_mask(None), and pass mask= a tensor that you fill in place"
+            )
 
     def _writable_cache(self) -> Cache:
         if self._cache is EMPTY:
@@ -328,6 +344,7 @@ class Leaf(TensorSpec):
         """A copy for one call, whose mask may have further leading dims."""
         twin = self._unedited_copy()
         twin.__dict__.update(_stored_mask=mask, _cache=self._cache.without_mask())
+        twin.__dict__["_has_call_mask"] = True
         return twin
 
     def _replace_mask(self, mask: Tensor | None) -> None:
@@ -381,11 +398,18 @@ class Leaf(TensorSpec):
                     return (shape == self.shape or ends_with(shape, self.shape)) and test(val)
                 except (RuntimeError, TypeError, BufferError):
                     pass  # empty, nested and sparse tensors go the plain way
+        elif mask is None and self._is_usual(val) and not (val.is_cpu or val.is_meta):
+            return bool(self.valid(val, batch_dims=0))  # in fewer kernels than the rules take
         return super().is_in(val, mask)
 
+    def _is_usual(self, val: Any) -> bool:
+        """Whether the value is a dense tensor of the right dtype, which the support may judge."""
+        if not isinstance(val, Tensor) or val.dtype is not self.dtype or self._overrides:
+            return False
+        return val.layout is torch.strided and not val.is_nested
+
     def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
-        is_usual = type(val) is Tensor and val.dtype is self.dtype and not self._overrides
-        if is_usual and mask is None and val.layout is torch.strided and not val.is_nested:
+        if mask is None and self._is_usual(val):
             support, extra_dims = self._support(val.device), val.ndim - len(self.shape)
             dims = extra_dims if batch_dims is None else batch_dims
             if ends_with(val.shape, self.shape) and 0 <= dims <= extra_dims + support.batch_ndim:

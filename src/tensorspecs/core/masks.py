@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core.arrays import as_tensor, column_of, is_object_array
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.tracing import is_tracing
 
 _GYMNASIUMS_BITS = "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value"
 
@@ -21,8 +23,13 @@ def as_mask(mask: Any) -> Tensor:
     if given.dtype is torch.bool:
         return given
     flags = given.bool()
-    if given.is_cpu:  # elsewhere the check would wait for the device
-        refuse_any(flags.to(given.dtype) != given, "a mask holds 0 or 1, but not its element{}")
+    message = "a mask holds 0 or 1, but not its element{}"
+    if given.is_cpu:
+        refuse_any(flags.to(given.dtype) != given, message)
+    elif given.is_floating_point():
+        # Raising would wait for the device. But an additive mask must not pass, as its 0 and -inf
+        # would be read as the opposite of what they mean.
+        torch._assert_async((flags == given).all(), message.format(""))
     return flags
 
 
@@ -120,6 +127,23 @@ def _fits(given: Shape, full: Shape) -> bool:
         return False
     pairs = zip(given[-2::-1], full[-2::-1], strict=False)
     return all(size in (1, wanted) or wanted == -1 for size, wanted in pairs)
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """The mask with a single row wherever it is one row expanded, which then costs as one."""
+    return (
+        mask
+        if is_dynamo_compiling() or mask.is_contiguous() or is_tracing()
+        else unbroadcast(mask, keep=1)
+    )
+
+
+def unbroadcast(x: Tensor, keep: int = 0) -> Tensor:
+    """Undo `expand`, except in the last `keep` dims."""
+    for dim in range(x.ndim - keep):
+        if x.stride(dim) == 0 and x.shape[dim] > 1:
+            x = x.narrow(dim, 0, 1)
+    return x
 
 
 def misfit(x: Tensor, mask: Tensor) -> str:

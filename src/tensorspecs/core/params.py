@@ -24,7 +24,7 @@ from tensorspecs.core.dtypes import (
 )
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import REQUIRED, Field
-from tensorspecs.core.masks import as_mask
+from tensorspecs.core.masks import as_mask, unbroadcast
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, concrete, expands_to
 
@@ -125,7 +125,7 @@ class Param(Field, Generic[T]):
             return self._fit_mask(spec, as_mask(value))
         given = value.shape
         with torch.inference_mode(False):
-            value = _unbroadcast(value).to(HOST, copy=True)
+            value = unbroadcast(value).to(HOST, copy=True)
             if self.side is None:
                 value = exactly(value, torch.int64)
             else:
@@ -155,7 +155,7 @@ class Param(Field, Generic[T]):
         if any(new == -1 and size != 1 for new, size in zip(op.new, value.shape, strict=False)):
             raise SpecError(f"a dim cannot become dynamic while {self.name} varies along it")
         if self.role == "mask":
-            return _strip(_unbroadcast(value, keep=1), keep=1)
+            return _strip(unbroadcast(value, keep=1), keep=1)
         return _compact(_squeeze_repeats(value))
 
     def same(self, a: Any, b: Any) -> bool:
@@ -179,7 +179,7 @@ class Param(Field, Generic[T]):
             mask = mask.reshape(width)  # a column, or a board where no dim can be the batch's
         given = mask.shape
         if not mask.is_contiguous():
-            mask = _unbroadcast(mask, keep=1)
+            mask = unbroadcast(mask, keep=1)
         if given[-1:] != (width,):
             raise SpecError(
                 f"{self.name} has shape {tuple(given)}, but its last dim must have one flag "
@@ -204,16 +204,8 @@ class Param(Field, Generic[T]):
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are equal wherever both broadcast to."""
-    a, b = (_strip(_squeeze_repeats(_unbroadcast(x).to(HOST))) for x in (a, b))
+    a, b = (_strip(_squeeze_repeats(unbroadcast(x).to(HOST))) for x in (a, b))
     return a.shape == b.shape and torch.equal(widen(a), widen(b))
-
-
-def _unbroadcast(x: Tensor, keep: int = 0) -> Tensor:
-    """Undo `expand`, except in the last `keep` dims."""
-    for dim in range(x.ndim - keep):
-        if x.stride(dim) == 0 and x.shape[dim] > 1:
-            x = x.narrow(dim, 0, 1)
-    return x
 
 
 def _squeeze_repeats(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,11 +64,6 @@ class Finding(NamedTuple):
         bad = _with_ndim(bad, flags.ndim) & _with_ndim(flags, bad.ndim).to(bad.device)
         return Finding(Fault(bad, self.fault.reason, self.fault.limit), *self[1:])
 
-    def occurs(self) -> bool:
-        """Whether the rule is broken anywhere. A meta tensor has no values to break it."""
-        bad = self.fault.bad
-        return bad is None or (not bad.is_meta and bool(bad.any()))
-
     def rows(self, ndim: int, device: torch.device) -> Tensor:
         """Where the rule is broken, as a tensor that broadcasts over the first `ndim` dims."""
         inserted = []
@@ -93,7 +89,7 @@ class Finding(NamedTuple):
             index = tuple(member for _, member, _ in self.stacks[::-1])
             return [Violation(self.key, index, None, reason, 1)]
         count = 0 if bad.is_meta else int(bad.count_nonzero())
-        places = bad.nonzero()[:most].tolist() if count else []
+        places = _first_places(bad, most) if count else []
         return [self._violation(tuple(place), count, bad.shape) for place in places]
 
     def _violation(self, place: Shape, count: int, shape: torch.Size) -> "Violation":
@@ -113,6 +109,28 @@ class Finding(NamedTuple):
         return Violation(
             self.key, tuple(index), value, reason, count, shape.numel(), label=label, unit=unit
         )
+
+
+def any_occurs(findings: list[Finding]) -> bool:
+    """Whether any rule is broken. This waits once for each accelerator, and meta has no values."""
+    pending: dict[torch.device, list[Tensor]] = {}
+    for finding in findings:
+        bad = finding.fault.bad
+        if bad is None or (bad.is_cpu and bad.any()):
+            return True
+        if not (bad.is_cpu or bad.is_meta):
+            pending.setdefault(bad.device, []).append(bad.any())
+    return any(torch.stack(flags).any() for flags in pending.values())
+
+
+def _first_places(bad: Tensor, most: int) -> list[list[int]]:
+    """The indices of the first true elements. Listing all could take far more memory than `bad`."""
+    flags, found = bad.reshape(-1), list[int]()
+    for start in range(0, len(flags), 2**18):
+        found += (flags[start : start + 2**18].nonzero()[: most - len(found), 0] + start).tolist()
+        if len(found) == most:
+            break
+    return [list(map(int, np.unravel_index(place, bad.shape))) for place in found]
 
 
 def _with_ndim(x: Tensor, ndim: int) -> Tensor:

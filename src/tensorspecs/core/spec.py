@@ -25,7 +25,7 @@ from tensorspecs.core.indexing import ALL, Index
 from tensorspecs.core.masks import collate
 from tensorspecs.core.nested import device_of, shallow_copy
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.report import Finding, Report
+from tensorspecs.core.report import Finding, Report, any_occurs
 from tensorspecs.core.shape_ops import Expand, Regroup, ShapeOp, infer
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_shape, as_sizes
 
@@ -474,7 +474,7 @@ class TensorSpec(ABC):
             val: The value. A bad one never raises.
             mask: As for `rand`.
         """
-        return not any(finding.occurs() for finding in self._findings(val, mask, False, "is_in"))
+        return not any_occurs(self._findings(val, mask, False, "is_in"))
 
     def contains(self, item: Any) -> bool:
         """Another name for `is_in`."""

@@ -33,6 +33,13 @@ def is_tracing() -> bool:
     return is_symbolic() or _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. New tensors then hold nothing until its replay."""
+    if is_compiling() or not torch.cuda.is_initialized():
+        return False
+    return torch.cuda.is_current_stream_capturing()
+
+
 def is_readable(x: Tensor) -> bool:
     """Whether Python may look at the values: they are on the host, and nothing traces them."""
     return not is_tracing() and type(x) is Tensor and x.is_cpu
@@ -53,8 +60,8 @@ class derived(Generic[T]):
 
 
 def remembered(cache: dict[Any, Any], key: Any, make: Callable[..., T], *arguments: Any) -> T:
-    """`make(*arguments)`, which is also put into the cache unless a tracer is active."""
-    if is_tracing():
+    """`make(*arguments)`, which is also put into the cache unless it only stands for a value."""
+    if is_tracing() or is_capturing():
         return make(*arguments)
     if torch.is_inference_mode_enabled():  # whose tensors could not serve in training later
         with torch.inference_mode(False):

@@ -26,7 +26,6 @@ class Discrete(Leaf):
     """A leaf whose support is `Categories`, under a mask if it has one."""
 
     mask = Param[Tensor | None]("mask", tail=lambda spec: spec._mask_tail(), default=None)
-    _stored_mask: Tensor | None
 
     @abstractmethod
     def _make_support(self, device: torch.device) -> Categories: ...

@@ -1,6 +1,7 @@
 """One of n categories, as a one-hot vector."""
 
 import math
+from operator import add
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -46,6 +47,8 @@ class OneHot(Discrete):
     use_register = Static(bool, default=False)
     #: For each group, the raw values that have a code, in the order of their codes.
     registered = Static(register.read, default=())
+    _register_tables: Any = None
+    _transient = (*Discrete._transient, "_register_tables")
 
     def __init__(
         self,
@@ -93,10 +96,11 @@ class OneHot(Discrete):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
         """The one-hots of categories, or of raw values if the spec uses its register."""
-        spec, registered = self._up_to_date(), None
+        spec, added = self._up_to_date(), None
         if spec.use_register:
             sizes, starts = spec._group_sizes(), spec._starts()
-            val, registered = register.encode(val, spec.registered, sizes, starts)
+            tables = register.lookup_tables(spec.registered, len(sizes), spec._register_tables)
+            val, added = register.encode(val, tables, sizes, starts)
         x = as_tensor(val)
         one_hots = spec._unmasked_support(x.device)
         shape = one_hots.index_shape(spec.shape)
@@ -104,8 +108,11 @@ class OneHot(Discrete):
         if is_batch and not (batch_dims or one_hots.side_by_side):
             batch_dims = x.ndim - len(shape)
         codes: Tensor = one_hots.encode(exactly(fitted(x, shape, batch_dims), torch.int64))
-        if registered is not None:
-            self.registered = registered
+        if added is not None:
+            # An assignment would check all the values again, at every call.
+            registered = spec.registered or ((),) * len(added)
+            registered = tuple(map(add, registered, added))
+            self.__dict__.update(registered=registered, _register_tables=(registered, tables))
         return codes if ignore_device else codes.to(spec.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:

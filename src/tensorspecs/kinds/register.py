@@ -37,21 +37,35 @@ def boxes(register: Register, sizes: Sequence[int]) -> list[CategoricalBox]:
     return [CategoricalBox(n, {value: code for code, value in enumerate(raw)}) for n, raw in groups]
 
 
+def lookup_tables(register: Register, count: int, old: Any) -> list[dict[Any, int]]:
+    """For each of `count` groups, the code of each raw value. `old` serves if it is up to date.
+
+    Copies of a spec share their tables, so a table may have grown past this register.
+    """
+    groups = register or [()] * count
+    if old is not None and old[0] is register and list(map(len, old[1])) == list(map(len, groups)):
+        return old[1]  # type: ignore[no-any-return]
+    return [{value: code for code, value in enumerate(raw)} for raw in groups]
+
+
 def encode(
-    raw: Any, register: Register, sizes: Sequence[int], starts: Sequence[int]
+    raw: Any, tables: list[dict[Any, int]], sizes: Sequence[int], starts: Sequence[int]
 ) -> tuple[np.ndarray[Any, Any], Register]:
-    """The categories of raw values, and the register that has grown to hold them."""
+    """The categories of raw values, and each group's new values, which enter its table."""
     values = np.asarray(as_array(raw) if isinstance(raw, Tensor) else raw, dtype=object)
-    codes = [box.register for box in boxes(register, sizes)]
     categories = []
+    added: list[list[Any]] = [[] for _ in sizes]
     for position, value in enumerate(values.flat):
         group = position % len(sizes)
         value = value.item() if isinstance(value, np.generic) else value
-        code = codes[group].setdefault(value, len(codes[group]))
-        if code >= sizes[group]:
-            raise CategoryError(f"no code is left for {value!r}: all {sizes[group]} are taken")
-        categories.append(code + starts[group])
-    return np.array(categories, np.int64).reshape(values.shape), read([list(c) for c in codes])
+        table = tables[group]
+        if value not in table:
+            if len(table) >= sizes[group]:
+                raise CategoryError(f"no code is left for {value!r}: all {sizes[group]} are taken")
+            table[value] = len(table)
+            added[group].append(value)
+        categories.append(table[value] + starts[group])
+    return np.array(categories, np.int64).reshape(values.shape), read(added)
 
 
 def decode(codes: np.ndarray[Any, Any], register: Register) -> np.ndarray[Any, Any]:

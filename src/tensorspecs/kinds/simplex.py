@@ -62,7 +62,8 @@ class Simplex(Leaf):
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         work = at_least_single(self.dtype)
         u = uniform.unit(size, work, self.device, generator)
-        gaps = -u.clamp(min=torch.finfo(work).tiny).log()  # exponential, and never zero
+        info = torch.finfo(work)
+        gaps = -u.clamp(info.tiny, 1 - info.eps / 2).log()  # exponential, finite and never zero
         return (gaps / gaps.sum(-1, keepdim=True)).to(self.dtype)
 
     def _total(self, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import call_mask, is_grouped, join_groups
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import derived, is_tracing
+from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
 from tensorspecs.distributions.categorical import MaskedCategorical
 from tensorspecs.supports.counting import check_countable
 from tensorspecs.supports.grid import Grid
@@ -222,6 +222,19 @@ class Categories(Support, ABC):
 
     def with_mask(self, mask: Tensor) -> Masked:
         return Masked(self, mask)
+
+    def on_device(self, fallback: Tensor) -> Tensor:
+        """A fallback on the device. The first few from the host are copied only once."""
+        if fallback.device == self.device or not is_readable(fallback):
+            return fallback.to(self.device)
+        key = fallback.dtype, fallback.shape, tuple(fallback.flatten().tolist())
+        if key not in self._fallbacks and len(self._fallbacks) < 16:
+            return remembered(self._fallbacks, key, fallback.to, self.device)
+        return self._fallbacks[key] if key in self._fallbacks else fallback.to(self.device)
+
+    @derived
+    def _fallbacks(self) -> dict[Any, Tensor]:
+        return {}
 
     def check_width(self, width: int) -> None:
         """If a mask is what tells the number of categories, refuse more than the dtype holds."""

@@ -1,6 +1,7 @@
 """Counting and listing the combinations of several finite choices."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +21,8 @@ def power_product(counts: Sequence[int], repeats: int = 1) -> int:
     """The product of the counts, each taken `repeats` times."""
     if sum(math.log2(count) for count in counts if count) * repeats > 2**24:
         raise SpecError("the count has more than 2**24 bits; count a part of the spec instead")
-    return int(math.prod(counts) ** repeats)
+    # Multiplying one count after another would take time in the square of their number.
+    return math.prod(count ** (times * repeats) for count, times in Counter(counts).items())
 
 
 def combinations(counts: Sequence[int], device: torch.device) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Generator, Tensor
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.distribution import LeafDistribution
 from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.masks import misfit
+from tensorspecs.core.masks import misfit, unexpanded
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, expands_to
+from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived
 from tensorspecs.supports import masking
@@ -36,7 +36,7 @@ class Masked(Support):
     @derived
     def ranks(self) -> Ranks:
         """The index that finds the n-th allowed category."""
-        return masking.ranks(self.mask, self.categories.groups)
+        return masking.ranks(unexpanded(self.mask), self.categories.groups)
 
     def restrict(self, mask: Any) -> "Masked":
         flags = self.categories.restrict(mask).mask
@@ -45,11 +45,21 @@ class Masked(Support):
                 f"the mask has {flags.shape[-1]} flags, "
                 f"but the stored one has {self.mask.shape[-1]}"
             )
-        return Masked(self.categories, flags & self.mask)
+        both = unexpanded(flags) & self.mask
+        return Masked(self.categories, both.expand(broadcast(flags.shape, self.mask.shape)))
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
-        picks = self.ranks.draw(self.categories.index_shape(size), generator)
-        return self.values(picks, fallback)
+        categories, mask = self.categories, self.mask
+        shape, rows = categories.index_shape(size), mask.shape[:-1]
+        if (
+            not (mask.is_cpu or categories.side_by_side)
+            and mask.shape[-1]
+            and expands_to(shape, rows)
+        ):
+            return self.values(masking.draw_from_rows(mask, generator), fallback)
+        if not mask.is_contiguous():  # the ranks may be those of fewer rows
+            shape = broadcast(shape, (*rows, 1) if categories.side_by_side else rows)
+        return self.values(self.ranks.draw(shape, generator), fallback)
 
     def values(self, picks: Picks, fallback: Any) -> Tensor:
         """The value for indices, with the fallback in the groups that allow nothing."""

@@ -12,6 +12,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
+from tensorspecs.core.devices import widest_float
 from tensorspecs.core.dtypes import RANGES, widen
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.tracing import is_readable
@@ -31,24 +32,20 @@ class Groups(NamedTuple):
 
     def owners(self, width: int) -> Tensor:
         """The group of each of the `width` columns."""
-        columns = torch.arange(width, device=self.sizes.device)
         ends = self.offsets + self.sizes
-        if torch.compiler.is_exporting():  # ONNX has no search, so count the groups that have ended
-            return (
-                ends.new_zeros(width + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
-            )
-        return torch.searchsorted(ends, columns, right=True)
+        ones = torch.ones_like(ends, dtype=torch.float32)
+        return ones.new_zeros(width + 1).scatter_add(0, ends, ones)[:width].cumsum(0).long()
 
 
 class Picks(NamedTuple):
-    """Indices within their groups. Where a group allows nothing, `empty` is true and they are 0."""
+    """Indices within their groups. Any will do for a group that is `empty`, and allows nothing."""
 
     indices: Tensor
     empty: Tensor | None = None
 
 
 class Ranks:
-    """Finds the n-th allowed category of each group, by search in a running count of the mask."""
+    """Finds the n-th allowed category of each group, by way of a running count of the mask."""
 
     #: Where each group begins in the flattened mask, and how many are allowed before and in it.
     begin: Tensor
@@ -69,6 +66,10 @@ class Ranks:
         end = self.begin + (width if groups is None else groups.sizes)
         self.count = self._rank(end) - self.first
         self.empty = self.count == 0
+        # Each allowed position goes to its rank, and all others to a spare place at the end.
+        positions = torch.arange(flags.numel(), device=mask.device)
+        places = torch.where(flags, self._totals[:-1].long(), flags.numel())
+        self._positions = positions.new_zeros(flags.numel() + 1).scatter(0, places, positions)
 
     def _rank(self, position: Tensor) -> Tensor:
         """How many categories are allowed before a position in the flattened mask."""
@@ -76,8 +77,7 @@ class Ranks:
 
     def _position(self, rank: Tensor) -> Tensor:
         """The inverse of `_rank`. A rank out of range gives any position."""
-        rank = rank.to(self._totals.dtype).contiguous()
-        return torch.searchsorted(self._totals, rank, right=True) - 1
+        return _lookup(self._positions, rank.long().clamp(0, self._positions.shape[0] - 1))
 
     def _picks(self, index: Tensor) -> Picks:
         return Picks(index if self.empty is None else index.masked_fill(self.empty, 0), self.empty)
@@ -92,7 +92,7 @@ class Ranks:
         noise = words(broadcast(size, count.shape), count.device, generator)
         return self._picks(self.nth(noise % count))
 
-    def nearest(self, index: Tensor, leans_up: Tensor | bool) -> Picks:
+    def nearest(self, index: Tensor, leans_up: Tensor | int) -> Picks:
         """The allowed indices nearest to ones in range. A tie goes down, unless it leans up."""
         position = (self.begin + index).contiguous()
         rank = self._rank(position)
@@ -123,9 +123,6 @@ class HostRanks(Ranks):
     def _rank(self, position: Tensor) -> Tensor:
         return torch.searchsorted(self._positions, position)
 
-    def _position(self, rank: Tensor) -> Tensor:
-        return _lookup(self._positions, rank.clamp(0, len(self._positions) - 1))
-
     def nth(self, n: Tensor) -> Tensor:
         if self.empty is not None:
             return super().nth(n)
@@ -142,9 +139,29 @@ def ranks(mask: Tensor, groups: Groups | None) -> Ranks:
     return (HostRanks if is_readable(mask) and mask.numel() else Ranks)(mask, groups)
 
 
+def draw_from_rows(mask: Tensor, generator: Generator | None) -> Picks:
+    """One draw of `Ranks` for each row of a mask without groups, in half as many kernels."""
+    totals = mask.cumsum(-1)
+    count = totals[..., -1]
+    rank = words(count.shape, mask.device, generator) % count.clamp(min=1)
+    return Picks((totals[..., :-1] <= rank[..., None]).sum(-1), count == 0)
+
+
+def nearest_in_rows(mask: Tensor, index: Tensor, leans_up: Tensor | int) -> Picks:
+    """`Ranks.nearest` for one index in each row of a mask without groups, in fewer kernels."""
+    width = mask.shape[-1]
+    doubled = torch.arange(0, 2 * width, 2, device=mask.device)
+    distances = (doubled - (2 * index + leans_up)[..., None]).abs()
+    least, nearest = distances.masked_fill(~mask, 2 * width).min(-1)
+    return Picks(nearest, least == 2 * width)
+
+
 def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
     """The first allowed index with the highest score. NaN is the lowest score."""
-    scores = widen(scores.detach())
+    scores = scores.detach()
+    if groups is not None and not scores.is_floating_point():  # MPS cannot scatter their maxima
+        scores = scores.to(widest_float(scores.device) if scores.itemsize > 2 else torch.float32)
+    scores = widen(scores)
     lowest = -math.inf if scores.is_floating_point() else RANGES[scores.dtype][0]
     if scores.is_floating_point():
         scores = scores.nan_to_num(lowest, math.inf, lowest)
@@ -160,9 +177,10 @@ def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
     owners = groups.owners(width).expand(scores.shape)
     top = scores.new_full(rows, lowest).scatter_reduce(-1, owners, scores, "amax")
     winners = scores == top.gather(-1, owners)
-    columns = torch.arange(width, device=scores.device)
+    counter = torch.float32 if width <= 2**24 else widest_float(scores.device)
+    columns = torch.arange(width, dtype=counter, device=scores.device)
     columns = torch.where(winners if mask is None else winners & mask, columns, width)
-    first = columns.new_full(rows, width).scatter_reduce(-1, owners, columns, "amin")
+    first = columns.new_full(rows, width).scatter_reduce(-1, owners, columns, "amin").long()
     empty = first == width
     return Picks((first - groups.offsets).masked_fill(empty, 0), None if mask is None else empty)
 

@@ -144,8 +144,11 @@ class Numbers(Categories):
         return is_category & ~masking.allows(mask, self.groups, indices)
 
     def nearest_allowed(self, x: Tensor, masked: Masked) -> Picks:
-        leans_up = x > x.round() if x.is_floating_point() else False
+        leans_up = x > x.round() if x.is_floating_point() else 0
         indices = self.nearest_indices(x).clamp(max=masked.mask.shape[-1] - 1)
+        mask = masked.mask
+        if not (self.side_by_side or mask.is_cpu) and mask.shape[:-1] == x.shape and mask.numel():
+            return masking.nearest_in_rows(mask, indices, leans_up)
         return masked.ranks.nearest(indices, leans_up)
 
     def with_fallback(self, x: Tensor, empty: Tensor, fallback: Any) -> Tensor:
@@ -154,14 +157,14 @@ class Numbers(Categories):
             low, high = INTEGER_RANGES[self.dtype]
             if not low <= fallback <= high:
                 raise SpecError(f"{dtype_name(self.dtype)} cannot hold the fallback {fallback}")
-            return torch.where(empty, fallback, x).to(self.dtype)
+            return x.masked_fill(empty, fallback).to(self.dtype)
         fallback = as_tensor(fallback)
         if is_readable(fallback):
             fallback = exactly(fallback, self.dtype)
         if not expands_to(fallback.shape, x.shape):
             shapes = f"{tuple(fallback.shape)}, which does not broadcast to {tuple(x.shape)}"
             raise SpecError(f"the fallback has shape {shapes}")
-        return torch.where(empty, fallback.to(x.device, x.dtype), x).to(self.dtype)
+        return torch.where(empty, self.on_device(fallback).to(x.dtype), x).to(self.dtype)
 
     # The features are one-hots. What is no category gets only zeros.
 

@@ -93,10 +93,29 @@ class OneHots(Categories):
         return self._ones_at(columns)
 
     def faults(self, x: Tensor) -> list[Fault]:
-        groups, ones = self.groups, x == 1
-        counts = ones.sum(-1, keepdim=True) if groups is None else masking.ranks(ones, groups).count
-        bad = (counts != 1).any(-1) | ((x != 0) & ~ones).any(-1)
-        return [Fault(bad, "is not one-hot")]
+        return [Fault(~self._is_one_hot(x), "is not one-hot")]
+
+    def holds(self, x: Tensor, batch_dims: int) -> Tensor:
+        rows = self._is_one_hot(x if x.dtype is torch.bool else widen(x))
+        return rows.flatten(batch_dims).all(-1) if rows.ndim > batch_dims else rows
+
+    def _is_one_hot(self, x: Tensor) -> Tensor:
+        groups, is_bool = self.groups, x.dtype is torch.bool
+        ones = x if is_bool else x == 1
+        if is_readable(ones) and ones.numel():  # torch would count in a copy of 64-bit integers
+            counts = masking.HostRanks(ones, groups).count
+        elif groups is None:
+            counts = ones.sum(-1)
+        else:
+            totals = torch.nn.functional.pad(ones, (1, 0)).cumsum(-1)
+            counts = totals.index_select(-1, self._edges).diff()
+        single = counts == 1 if groups is None else (counts == 1).all(-1)
+        return single if is_bool else single & (x == ones).all(-1)
+
+    @derived
+    def _edges(self) -> Tensor:
+        """Where each group begins, and where the last one ends."""
+        return torch.nn.functional.pad(self.sizes_in((self.summary.numel,)).cumsum(0), (1, 0))
 
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         self.require_members()
@@ -115,12 +134,12 @@ class OneHots(Categories):
         index_shape, device = self.index_shape(x.shape), self.device
         given = fallback if isinstance(fallback, int) else as_tensor(fallback)
         if isinstance(given, int) or not self._is_one_hots(given, index_shape):
-            numbers = given if isinstance(given, int) else as_int64(given).to(device)
+            numbers = given if isinstance(given, int) else self.on_device(as_int64(given))
             indices = torch.zeros(index_shape, dtype=torch.int64, device=device) + numbers
             columns = self._at_each_column(self._columns_of(indices - self.first))
             given = columns == torch.arange(self.shape[-1], device=device)
         empty = self._at_each_column(empty if self.side_by_side else empty[..., None])
-        return torch.where(empty, given.to(device, torch.bool), x.bool()).to(self.dtype)
+        return torch.where(empty, self.on_device(given).bool(), x.bool()).to(self.dtype)
 
     def _is_one_hots(self, fallback: Tensor, index_shape: Shape) -> bool:
         """Whether a fallback is one-hots rather than categories. If both fit, its dtype tells."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import flat, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
-from tensorspecs.core.dtypes import RANGES, at_least_single, saturate, widen
+from tensorspecs.core.dtypes import RANGES, at_least_single, cast_number, saturate, widen
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Compact
 from tensorspecs.core.report import Fault
@@ -85,14 +86,27 @@ class Range(Support):
         if not self.is_narrow:
             return uniform.real_between(*self.bounds, size, generator)
         work = at_least_single(dtype)  # a 16-bit draw would skip most values near zero
-        if self.is_uniform:
+        if self._suits_uniform_:
             x = torch.empty(size=size, dtype=work, device=device)
             x.uniform_(low, high, generator=generator)
-        elif work is dtype:
+        else:  # `lerp` gives both bounds exactly
+            low, high = self._work_bounds
             x = torch.lerp(low, high, uniform.unit(size, work, device, generator))
-        else:
-            x = low.to(work).lerp(high.to(work), uniform.unit(size, work, device, generator))
         return x if work is dtype else x.to(dtype)
+
+    @derived
+    def _suits_uniform_(self) -> bool:
+        """Whether `low + u * (high - low)`, as `uniform_` rounds it, stays within `high`."""
+        if not self.is_uniform or is_compiling():
+            return False
+        work = at_least_single(self.dtype)
+        width = cast_number(self.high - self.low, work, 0)
+        return bool(cast_number(self.low + width, work, 0) <= self.high)
+
+    @derived
+    def _work_bounds(self) -> tuple[Tensor, Tensor]:
+        low, high = self.bounds
+        return low.to(at_least_single(self.dtype)), high.to(at_least_single(self.dtype))
 
     def faults(self, x: Tensor) -> list[Fault]:
         return range_faults(x, *self.limits)

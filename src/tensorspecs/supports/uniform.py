@@ -34,7 +34,7 @@ def _randint(count: int, size: Shape, device: torch.device, generator: Generator
 def unit(
     size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
 ) -> Tensor:
-    """Floats from 0 up to 1."""
+    """Floats from 0 to 1. Callers allow for both ends, as back ends differ in which they give."""
     return torch.rand(size=size, dtype=dtype, device=device, **_source(generator))
 
 
@@ -46,8 +46,12 @@ def normal(
 
 
 def words(size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
-    """62 random bits per element, to be reduced modulo a count of at most `MEDIUM`."""
-    return _randint(2**62, size, device, generator)
+    """At least 62 random bits per element, to be reduced modulo a count of at most `MEDIUM`."""
+    if device == HOST and not is_compiling():
+        return _randint(2**62, size, device, generator)
+    # A back end may make an integer by scaling a float32, which leaves the low bits of a word 0.
+    low, middle, high = _randint(2**21, (3, *size), device, generator).unbind()
+    return low.add(middle, alpha=2**21).add(high, alpha=2**42)
 
 
 def integers(
@@ -60,7 +64,7 @@ def integers(
 ) -> Tensor:
     """Integers from `low` to `high`, both included."""
     count = high - low + 1
-    if dtype is not torch.int64 and count == 1 << 8 * dtype.itemsize and not is_compiling():
+    if count == 1 << 8 * dtype.itemsize and device == HOST and not is_compiling():
         return _bits(size, dtype, device, generator)
     if count <= MEDIUM:
         if count <= NARROW:
@@ -70,8 +74,6 @@ def integers(
         if low:
             x = x + low
         return x if dtype is torch.int64 else x.to(dtype)
-    if count == 2**64 and not is_compiling():
-        return _bits(size, dtype, device, generator)
     return _wide(low, high, size, device, generator).to(dtype)
 
 

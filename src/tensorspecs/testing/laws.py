@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
@@ -21,7 +21,8 @@ from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 ROWS = 4
 
 
-def _expect(holds: object, failure: str) -> None:
+def expect(holds: object, failure: str) -> None:
+    """An assertion that `python -O` does not remove."""
     if not holds:
         raise AssertionError(failure)
 
@@ -37,14 +38,14 @@ def samples_are_members(spec: TensorSpec) -> None:
         sample = spec.rand(sample_shape)
         _expect_member(spec, sample, f"rand({sample_shape})")
         tensors = [x for x in leaves(sample) if isinstance(x, Tensor) and x.is_floating_point()]
-        _expect(all(x.isfinite().all() for x in tensors), "a sample is not finite")
+        expect(all(x.isfinite().all() for x in tensors), "a sample is not finite")
         if isinstance(sample, Tensor) and not sample.is_nested:
             shape = (*(sample_shape or ()), *concrete(spec.shape))
             zero = spec.zero(sample_shape)
-            _expect(sample.shape == shape == zero.shape, "a sample has another shape")
-    generators = [torch.Generator(spec.device or HOST).manual_seed(1) for _ in range(2)]
+            expect(sample.shape == shape == zero.shape, "a sample has another shape")
+    generators = [Generator(spec.device or HOST).manual_seed(1) for _ in range(2)]
     first, second = (spec.rand((ROWS,), generator=generator) for generator in generators)
-    _expect(identical(first, second), "equal generators give different samples")
+    expect(identical(first, second), "equal generators give different samples")
 
 
 def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
@@ -54,32 +55,32 @@ def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
     strangers: tuple[Any, ...] = (None, "text", 1.5, {}, [], *tensors)
     for value in (batch, disturbed(spec.rand()), spec.zero(), *strangers):
         answer = spec.is_in(value)
-        _expect(type(answer) is bool, "is_in does not give a bool")
-        _expect(answer == spec.check(value).ok, f"is_in and check disagree on {value}")
+        expect(type(answer) is bool, "is_in does not give a bool")
+        expect(answer == spec.check(value).ok, f"is_in and check disagree on {value}")
         valid = spec.valid(value)
         agree = not valid.numel() or answer == bool(valid.all())
-        _expect(agree, f"is_in and valid disagree on {value}")
+        expect(agree, f"is_in and valid disagree on {value}")
     if not isinstance(batch, tuple):
         rows = [spec.is_in(take(batch, row)) for row in range(ROWS)]
-        _expect(spec.valid(batch).tolist() == rows, "valid differs from is_in row by row")
+        expect(spec.valid(batch).tolist() == rows, "valid differs from is_in row by row")
     sample = spec.rand()
     if isinstance(sample, Tensor) and not sample.is_nested:
         other = torch.float32 if spec.dtype is torch.int32 else torch.int32
-        _expect(not spec.is_in(sample.to(other)), "another dtype is accepted")
+        expect(not spec.is_in(sample.to(other)), "another dtype is accepted")
         if spec.ndim and spec.shape[-1] > 0:
-            _expect(not spec.is_in(torch.cat([sample] * 2, -1)), "another shape is accepted")
+            expect(not spec.is_in(torch.cat([sample] * 2, -1)), "another shape is accepted")
 
 
 def projection_gives_the_nearest_member(spec: TensorSpec) -> None:
     """It is deterministic, keeps members, and writes into no tensor."""
     members = spec.rand((ROWS,))
-    _expect(identical(spec.project(map_tensors(members, torch.clone)), members), "a member moved")
+    expect(identical(spec.project(map_tensors(members, torch.clone)), members), "a member moved")
     value = disturbed(members)
     before = map_tensors(value, torch.clone)
     projected = spec.project(map_tensors(value, lambda x: x))
     _expect_member(spec, projected, "a projection")
-    _expect(identical(value, before), "project wrote into its argument")
-    _expect(identical(spec.project(before), projected), "project is not deterministic")
+    expect(identical(value, before), "project wrote into its argument")
+    expect(identical(spec.project(before), projected), "project is not deterministic")
     if isinstance(members, Tensor) and not members.is_nested:
         target = members.cpu().double().clamp(-1e3, 1e3)
         target = target + torch.randn_like(target)
@@ -91,7 +92,7 @@ def projection_gives_the_nearest_member(spec: TensorSpec) -> None:
         if spec.dtype.is_floating_point:
             slack += torch.finfo(spec.dtype).eps
         is_nearest = distance <= rival * (1 + slack) + 4 * slack
-        _expect(is_nearest.all(), "a sample is nearer than the projection")
+        expect(is_nearest.all(), "a sample is nearer than the projection")
 
 
 def _reloaded(spec: TensorSpec) -> Any:
@@ -110,12 +111,12 @@ def nothing_is_lost(spec: TensorSpec) -> None:
         "torch.save": _reloaded(spec),
     }
     for name, returned in trips.items():
-        _expect(returned == spec and repr(returned) == repr(spec), f"{name} gives {returned}")
+        expect(returned == spec and repr(returned) == repr(spec), f"{name} gives {returned}")
     home = spec.to(spec.device or "cpu")
-    _expect(home.to("meta").to(home.device) == home, "a move loses something")
-    _expect(spec.expand(3, *spec.shape)[1] == spec[None][0], "expand or indexing loses something")
-    _expect(spec.unsqueeze(0).squeeze(0) == spec[None][0], "squeezing loses something")
-    _expect(spec == before, "the original has changed")
+    expect(home.to("meta").to(home.device) == home, "a move loses something")
+    expect(spec.expand(3, *spec.shape)[1] == spec[None][0], "expand or indexing loses something")
+    expect(spec.unsqueeze(0).squeeze(0) == spec[None][0], "squeezing loses something")
+    expect(spec == before, "the original has changed")
 
 
 def _operations(spec: TensorSpec) -> Iterator[tuple[str, Callable[[Any], Any]]]:
@@ -149,7 +150,7 @@ def shaped_like_its_samples(spec: TensorSpec) -> None:
         except (RuntimeError, NotImplementedError):
             continue
         changed = operation(spec)
-        _expect(changed.shape == value.shape, f"{name} gives the shape {tuple(changed.shape)}")
+        expect(changed.shape == value.shape, f"{name} gives the shape {tuple(changed.shape)}")
         _expect_member(changed, value, f"{name} of a sample")
 
 
@@ -160,8 +161,8 @@ def a_cast_never_corrupts(spec: TensorSpec) -> None:
             cast = spec.to(dtype)
         except ValueError:
             continue
-        _expect(type(cast)._fields.keys() == type(spec)._fields.keys(), "a cast changes the kind")
-        _expect(cast.shape == spec.shape, f"the cast to {dtype} changes the shape")
+        expect(type(cast)._fields.keys() == type(spec)._fields.keys(), "a cast changes the kind")
+        expect(cast.shape == spec.shape, f"the cast to {dtype} changes the shape")
         _expect_member(cast, cast.rand((2,)), f"a sample of the cast to {dtype}")
 
 
@@ -169,10 +170,10 @@ def a_device_is_a_label(spec: TensorSpec) -> None:
     """Nothing structural touches the device."""
     absent = torch.device("cuda", 99)
     away, home = spec.to(absent), spec.to("cpu")
-    _expect(away.device == absent and "cuda:99" in repr(away), "the device is not shown")
-    _expect(away == away.clone() and away != home, "equality ignores the device")
-    _expect(away.double().expand(2, *spec.shape)[0].device == absent, "the device is lost")
-    _expect(_reloaded(away).to("cpu") == home, "saving for an absent device loses something")
+    expect(away.device == absent and "cuda:99" in repr(away), "the device is not shown")
+    expect(away == away.clone() and away != home, "equality ignores the device")
+    expect(away.double().expand(2, *spec.shape)[0].device == absent, "the device is lost")
+    expect(_reloaded(away).to("cpu") == home, "saving for an absent device loses something")
 
 
 def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
@@ -180,25 +181,25 @@ def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
     sample = spec.rand()
     encoded = spec.encode(spec.to_numpy(sample))
     if isinstance(sample, Tensor):
-        _expect(identical(encoded, sample), "a sample changes on its way through NumPy")
+        expect(identical(encoded, sample), "a sample changes on its way through NumPy")
         if not (spec.dtype.is_floating_point or sample.is_nested) and sample.numel():
             try:
                 spec.encode(spec.to_numpy(sample) * 0 + 0.5)
             except SpecError:
                 return
             raise AssertionError("encode truncates a fraction")
-    _expect(identical(spec.to_numpy(encoded), spec.to_numpy(sample)), "encode changes a sample")
+    expect(identical(spec.to_numpy(encoded), spec.to_numpy(sample)), "encode changes a sample")
 
 
 def equality_and_counts_are_exact(spec: TensorSpec) -> None:
     """Equality gives bools both ways, and `enumerate` lists `cardinality` members."""
     for other in (None, 0, "text", torch.zeros(2, device=HOST), spec.unsqueeze(0)):
-        _expect((spec == other) is False and (other != spec) is True, f"it equals {other!r}")
+        expect((spec == other) is False and (other != spec) is True, f"it equals {other!r}")
     try:
         count = spec.cardinality()
-        _expect(type(count) is int or count == math.inf, f"the cardinality is {count!r}")
+        expect(type(count) is int or count == math.inf, f"the cardinality is {count!r}")
         if 0 < count <= 200:
-            _expect(length(spec.enumerate()) == count, "enumerate and cardinality disagree")
+            expect(length(spec.enumerate()) == count, "enumerate and cardinality disagree")
             _expect_member(spec, spec.enumerate(use_mask=True), "an enumerated value")
     except (NotImplementedError, SpecError):  # not every spec can list its values
         pass
@@ -208,10 +209,10 @@ def size_is_free(spec: TensorSpec) -> None:
     """A vast batch costs nothing."""
     vast = spec.expand(10**12, *spec.shape)
     derived = vast.unflatten(0, (10**6, 10**6))[5:, None].double().clone()
-    _expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a vast spec has the wrong shape")
-    _expect(vast == vast.clone() and repr(vast), "a vast spec cannot be compared")
+    expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a vast spec has the wrong shape")
+    expect(vast == vast.clone() and repr(vast), "a vast spec cannot be compared")
     sizes = len(pickle.dumps(vast)), len(pickle.dumps(spec))
-    _expect(sizes[0] < 2 * sizes[1], "the pickle grows with the batch")
+    expect(sizes[0] < 2 * sizes[1], "the pickle grows with the batch")
 
 
 LAWS = (
