@@ -128,6 +128,11 @@ def test_an_image_is_normalised_by_channel(shape, pixels):
         assert_close(norm(x), (x - mean) / std)
         assert torch.equal(norm.inverse(norm(x)).round(), x.float())
     assert running.half()(x).dtype is torch.float16
+    with pytest.raises(ts.SpecError, match="cannot be pooled"):
+        ts.nn.Normalize(spec, by_element, "quantile")
+    by_element.quantile = by_channel.quantile
+    mixed, expected = (ts.nn.Normalize(spec, s, "quantile") for s in (by_element, by_channel))
+    assert_close(mixed(x), expected(x))
 
 
 def test_categories_integers_padding_and_extra_keys_stay():

@@ -181,11 +181,6 @@ class RunningStats(torch.nn.Module):
         if self.mode != "quantile":
             self._set_scaling(None)
             return
-        if len(count) > 1:
-            raise SpecError(
-                f"quantiles by element cannot be pooled to the shape {self.shape}; give "
-                "statistics of that shape, or use another mode"
-            )
         self._set_scaling(self._given_quantiles(stats, list(LEVELS)))
         if self.has_histograms:
             self._seed_histograms(stats)
@@ -201,6 +196,11 @@ class RunningStats(torch.nn.Module):
 
     def _given_quantiles(self, stats: Any, levels: list[float]) -> Tensor:
         rows = [self._pooled_rows(self._read(stats.quantile(level))) for level in levels]
+        if len(rows[0]) > 1:
+            raise SpecError(
+                f"quantiles by element cannot be pooled to the shape {self.shape}; give "
+                "statistics of that shape, or use another mode"
+            )
         return torch.cat(rows).where(self.count > 0, 0)
 
     def _read(self, statistic: Any) -> Tensor:
