@@ -68,3 +68,11 @@ def test_what_has_no_head_is_refused():
     unlike = torch.stack([ts.Composite(a=BOX), ts.Composite(a=ts.Categorical(4))])
     with pytest.raises(ts.SpecError, match="different places"):
         ts.nn.Head(unlike, 4, std="param")
+
+
+def test_a_cast_that_would_open_a_bound_is_refused():
+    head = ts.nn.Head(ts.Composite(bid=ts.Bounded(0, 1e6, (1,))), 4)
+    with pytest.raises(ts.SpecError, match="bid: high"):
+        head.half()
+    assert head.linear.weight.dtype is head.spec["bid"].dtype is torch.float32
+    assert head.bfloat16().spec["bid"].dtype is torch.bfloat16

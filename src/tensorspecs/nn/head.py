@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from tensorspecs.audit.differences import diff
 from tensorspecs.containers import OneOf
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.errors import SpecError, map_entries
@@ -89,6 +90,14 @@ class Head(SpecModule):
             parts.append(sources[is_learned].narrow(-1, used[is_learned], length))
             used[is_learned] += length
         return torch.cat(parts, -1)
+
+    def _check_cast(self, before: TensorSpec, after: TensorSpec) -> None:
+        for difference in diff(before, after, for_policy=True):
+            if not difference.compatible:
+                raise SpecError(
+                    f"this cast would change the head's actions, as the dtype cannot hold a bound: "
+                    f"{difference}; use a dtype of wider range, such as bfloat16"
+                )
 
     def _settings(self) -> dict[str, str]:
         return {"std": self.std}

@@ -59,6 +59,9 @@ class SpecModule(torch.nn.Module):
         """The arguments beside the spec that give the weights their meaning."""
         return {}
 
+    def _check_cast(self, before: TensorSpec, after: TensorSpec) -> None:
+        """Raise if the module's results would change with this cast of its spec."""
+
     def _exact_spec(self) -> TensorSpec:
         """The spec before any cast, unless `.spec` has been edited or replaced since."""
         if diff(_cast(self._unrounded, self._float_dtype), self.spec):
@@ -69,6 +72,8 @@ class SpecModule(torch.nn.Module):
         device, dtype = _target_device(fn), _target_dtype(fn)
         unrounded = self._exact_spec().to(device, copy=True)
         spec = _cast(unrounded, dtype) if dtype else self.spec.to(device)
+        if dtype is not None:
+            self._check_cast(unrounded, spec)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.spec, self._unrounded = spec, unrounded
         self._float_dtype = dtype or self._float_dtype
