@@ -7,6 +7,7 @@ nav:
   - Devices and dtypes: devices.md
   - Files: files.md
   - Checking data: checking.md
+  - Robot data: robots.md
   - Policies: policies.md
   - Modules and export: modules.md
   - Gymnasium, dm_env, PettingZoo: gymnasium.md

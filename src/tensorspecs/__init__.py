@@ -15,9 +15,11 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs import nn as nn
     from tensorspecs.audit import Diff as Diff
     from tensorspecs.audit import Difference as Difference
+    from tensorspecs.audit import Stats as Stats
     from tensorspecs.audit import check_dataset as check_dataset
     from tensorspecs.audit import diff as diff
     from tensorspecs.audit import infer as infer
+    from tensorspecs.audit import stats as stats
     from tensorspecs.containers import Choice as Choice
     from tensorspecs.containers import Composite as Composite
     from tensorspecs.containers import Graph as Graph
@@ -117,6 +119,7 @@ else:
         "Stacked": "containers",
         "StackedComposite": "containers",
         "Static": "core.fields",
+        "Stats": "audit",
         "TensorSpec": "core.spec",
         "Text": "kinds",
         "Tuple": "containers",
@@ -149,6 +152,7 @@ else:
         "register_kind": "files",
         "reorder": "policy",
         "save": "files",
+        "stats": "audit",
         "to_dict": "files",
         "to_dm_env": "interop.dm_env",
         "to_features": "policy",

@@ -11,7 +11,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -260,7 +259,8 @@ def test_hdf5_behind_a_block_of_the_users():
 
 
 def test_a_refusal_says_what_the_path_is():
-    pq.write_table(pa.table({"x": [1]}), "table.npz")
+    with pa.ipc.new_file("table.npz", pa.schema([])):
+        pass
     Path("pointer.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("list.pt").write_bytes(pickle.dumps([1]))
     for file in ("robot/meta/info.json", "store/.zgroup", "notes/metadata.json", "notes/meta.json"):
@@ -269,7 +269,7 @@ def test_a_refusal_says_what_the_path_is():
     shutil.make_archive("packed", "zip", "notes")
     os.mkfifo("pipe.npy")
     for path, name in {
-        "table.npz": "Parquet",
+        "table.npz": "Arrow",
         "pointer.h5": "Git LFS pointer",
         "list.pt": "pickle",
         "robot": "LeRobot",
@@ -324,7 +324,7 @@ def test_only_the_filled_rows_of_a_replay_buffer_are_data(ndim, capacity, batch,
         report = ts.check_dataset(path, part, batch_dims=ndim)
         assert (str(report), report.rows, len(buffer)) == ("ok", rows, rows)
     assert ts.infer("buffer/storage", ndim)["next", "height"] == spec["next", "height"]
-    assert "give the folder named storage" in reason("buffer")
+    assert ts.infer("buffer") == ts.infer("buffer/storage")
 
 
 def test_a_path_may_start_with_the_home_folder(monkeypatch, tmp_path):

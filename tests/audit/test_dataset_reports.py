@@ -19,11 +19,12 @@ from hypothesis import strategies as st
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks
+from tensorspecs.audit.places import Place
 from tensorspecs.audit.scan import Job
 from tensorspecs.audit.sources import find_source
 from tensorspecs.audit.sources import source as sources
 from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.tally import Place, Tally
+from tensorspecs.audit.tally import Tally
 from tensorspecs.core.nested import plain
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
 

@@ -1,10 +1,12 @@
 """From the arrays of a file to the values that a spec checks, a few rows at a time."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from tensorspecs.audit.names import flat_name
 from tensorspecs.audit.sources.columns import Column, DataError, columns
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.shapes import Shape
@@ -14,6 +16,8 @@ from tensorspecs.kinds.non_tensor import wrap, wrap_each
 CHUNK_BYTES = 2**22
 #: The most of all arrays together.
 MOST_CHUNK_BYTES = 2**24
+#: How the names of entries begin that may have one more row, for the state after the last action.
+OBSERVED = ("obs", "state", "info")
 
 
 def verify(tree: Any) -> None:
@@ -21,22 +25,43 @@ def verify(tree: Any) -> None:
     _map(tree, lambda column: column.verify(), ())
 
 
+def is_named(key: Key, beginnings: tuple[str, ...]) -> bool:
+    """Whether a part of the key begins in one of these ways."""
+    return any(part.startswith(beginnings) for part in flat_name(key).lower().split("."))
+
+
 def batch_shape(tree: Any, batch_dims: int) -> Shape:
-    """The leading dims that all arrays of the tree have. Without arrays, they are 0."""
-    keys_by_batch: dict[Shape, Key] = {}
+    """The leading dims that all arrays of the tree have. Without arrays, they are 0.
+
+    Observations may have one row more than this.
+    """
+    keys_by_batch: dict[Shape, list[Key]] = {}
     for key, column in columns(tree):
         if not column.shape:
-            raise _error_at(key, "is a single value, not an array of rows")
+            raise error_at(key, "is a single value, not an array of rows")
         if len(column.shape) < batch_dims:
-            raise _error_at(key, f"has the shape {column.shape}, too few dims for {batch_dims=}")
-        keys_by_batch.setdefault(column.shape[:batch_dims], key)
+            raise error_at(key, f"has the shape {column.shape}, too few dims for {batch_dims=}")
+        keys_by_batch.setdefault(column.shape[:batch_dims], []).append(key)
+    if len(keys_by_batch) == 2:
+        shorter, longer = sorted(keys_by_batch)
+        if longer == (shorter[0] + 1, *shorter[1:]) and _are_final(
+            keys_by_batch[longer], keys_by_batch[shorter]
+        ):
+            return shorter
     if len(keys_by_batch) > 1:
         counts = [
-            f"{dotted(key)} has {' x '.join(map(str, batch))} rows"
-            for batch, key in keys_by_batch.items()
+            f"{dotted(keys[0])} has {' x '.join(map(str, batch))} rows"
+            for batch, keys in keys_by_batch.items()
         ]
         raise DataError(f"has arrays of unequal length: {', '.join(counts[:3])}")
     return next(iter(keys_by_batch), (0,) * batch_dims)
+
+
+def _are_final(longer: list[Key], shorter: list[Key]) -> bool:
+    """Whether the longer arrays are all the observations, rather than some having lost a row."""
+    if any(is_named(key[:1], ("obs",)) for key in shorter):
+        return False
+    return all(is_named(key, OBSERVED) for key in longer)
 
 
 def measure(tree: Any, batch_dims: int) -> tuple[int, int]:
@@ -56,13 +81,15 @@ def split(tree: Any, rows: range) -> Iterator[range]:
     """The rows of each chunk."""
     widest = max((column.row_bytes for _, column in columns(tree)), default=0)
     step = max(min(MOST_CHUNK_BYTES // _row_bytes(tree), CHUNK_BYTES // max(widest, 1)), 1)
-    for start in range(0, len(rows), step):
-        yield rows[start : start + step]
+    gaps = {row for _, column in columns(tree) for row in column.gaps(rows) if row in rows}
+    cuts = sorted({*rows[::step], *gaps, rows.stop})
+    for start, stop in pairwise(cuts):
+        yield range(start, stop)
 
 
-def read(tree: Any, rows: range) -> Any:
-    """Some rows of all arrays as a value."""
-    return _map(tree, lambda column: _wrapped(column.read(rows.start, rows.stop)), ())
+def read(tree: Any, rows: range, failures: dict[Key, str] | None = None) -> Any:
+    """Some rows of all arrays as a value. Given `failures`, a bad one is noted there and `None`."""
+    return _map(tree, lambda column: _wrapped(column.read(rows.start, rows.stop)), (), failures)
 
 
 def read_all(tree: Any) -> Any:
@@ -75,15 +102,20 @@ def read_all(tree: Any) -> Any:
     return _map(tree, read_column, ())
 
 
-def _map(tree: Any, use: Callable[[Column], Any], key: Key) -> Any:
+def _map(
+    tree: Any, use: Callable[[Column], Any], key: Key, failures: dict[Key, str] | None = None
+) -> Any:
     if tree is None:
         return None
     if not isinstance(tree, Column):
-        return {name: _map(branch, use, (*key, name)) for name, branch in tree.items()}
+        return {name: _map(branch, use, (*key, name), failures) for name, branch in tree.items()}
     try:
         return use(tree)
     except DataError as error:
-        raise _error_at(key, str(error)) from None
+        if failures is None:
+            raise error_at(key, str(error)) from None
+        failures[key] = str(error_at(key, str(error)))
+        return None
 
 
 def _wrapped(data: Any) -> Any:
@@ -94,7 +126,8 @@ def _wrapped(data: Any) -> Any:
     return wrap_each(items.__next__, data.shape, None)
 
 
-def _error_at(key: Key, reason: str) -> DataError:
+def error_at(key: Key, reason: str) -> DataError:
+    """The error for an entry that cannot be read."""
     if not key:
         return DataError(reason)
     return DataError(f"{dotted(key)} {reason}")

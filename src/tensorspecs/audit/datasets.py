@@ -2,21 +2,26 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 
+from tensorspecs.audit.entries import leaves_of, without
+from tensorspecs.audit.names import Ignore
+from tensorspecs.audit.places import Place
 from tensorspecs.audit.scan import Job
-from tensorspecs.audit.sources import as_paths, find_source
+from tensorspecs.audit.sources import as_paths, find_source, list_files
 from tensorspecs.audit.sources.columns import DataError, why
 from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.sources.source import Span
-from tensorspecs.audit.tally import Place, Tally
-from tensorspecs.core.errors import SpecError
+from tensorspecs.audit.sources.source import Source, Span
+from tensorspecs.audit.tally import Tally
+from tensorspecs.audit.work import give_notices, run
+from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
 
 PathLike = str | os.PathLike[str]
-Part = tuple[Job, Span]
+
+NO_SPEC = "brings no spec of its own; give one, or pass finite=True (--finite) to find NaN"
 
 
 def check_dataset(
@@ -27,17 +32,25 @@ def check_dataset(
     strict: bool = False,
     progress: Callable[[int, int], object] | None = None,
     batch_dims: int = 1,
+    episodes: str | None = None,
+    finite: bool = False,
+    ignore: str | Iterable[str | Key] = (),
 ) -> Report:
     """What is wrong with a dataset, which is read a few rows at a time and never changed.
 
     Args:
-        source: A path or several: .npy, .npz, .safetensors, .pt and HDF5 files, TensorDict memmap
-            folders, the storage folders of TorchRL's replay buffers, and Minari datasets.
-        spec: The spec of one row, which must have exactly its shape. A Minari dataset brings one.
+        source: A path or several: .npy, .npz, .safetensors, .pt, HDF5 and Parquet files, zarr
+            stores, TensorDict memmap folders, TorchRL's replay buffers, Minari and LeRobot
+            datasets, and folders of any of these.
+        spec: The spec of one row, which must have exactly its shape. Minari and LeRobot datasets
+            bring one. Without any, the rows must only be readable and finite.
         executor: Spreads the work, with the same result. Its workers must see the same paths.
         strict: As for `TensorSpec.check`.
         progress: Is called now and then with the bytes done and the bytes in all.
         batch_dims: How many leading dims of every array count rows. With 0, a file is one row.
+        episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
+        finite: Also report NaN and infinity where the spec allows them.
+        ignore: Keys to leave out of the spec and the data. They may have wildcards.
 
     Returns:
         A report with exact counts, and the first three places at which each key breaks each rule.
@@ -61,90 +74,52 @@ def check_dataset(
     if spec is not None:
         spec = spec.to("cpu")  # data is read on the host, and a worker may have no other device
 
-    total = Tally()
-    parts: list[Part] = []
+    total, ignored = Tally(), Ignore(ignore)
+    parts: list[tuple[Job, Span]] = []
     watched: list[tuple[Job, OpenFiles]] = []
-    for shard, file in enumerate(as_paths(source)):
-        place = Place(shard, file)
+    paths = as_paths(source)
+    for place in list_files(paths, total.notices):
         try:
             with OpenFiles() as files:
-                job = _job(place, spec, strict, batch_dims)
+                found = find_source(place.file, episodes, spec)
+                its_spec = _spec_for(found, spec, ignored)
+                if its_spec is None:
+                    if found.needs_spec and not finite and place.file in paths:
+                        raise DataError(NO_SPEC)
+                    total.notices.add("without a spec, values are only checked to be finite")
+                its_finite = finite or found.always_finite or its_spec is None
+                job = Job(place, found, its_spec, strict, batch_dims, its_finite, ignored)
                 parts += [(job, span) for span in job.divide(files)]
             watched.append((job, files))
         except Exception as error:  # each format's library has its errors for damaged files
             total.skip(place, why(error))
 
-    tallies = _run(parts, executor, progress)
+    tallies: dict[Place, Tally] = defaultdict(Tally)
+    for job, result in run(parts, executor, progress):
+        if isinstance(result, DataError):
+            tallies[job.place].skip(job.place, str(result))
+        else:
+            tallies[job.place].merge(result)
     for job, files in watched:
         tally = tallies[job.place]
         try:
             files.require_unchanged()
-            job.source.verify_counts(None if tally.unread else tally.rows)
+            job.source.conclude(job.place, tally)
         except Exception as error:
             tally.skip(job.place, why(error))
         total.merge(tally)
+    give_notices(total.notices)
     return total.report()
 
 
-def _job(place: Place, spec: TensorSpec | None, strict: bool, batch_dims: int) -> Job:
-    source = find_source(place.file)
-    if spec is None:
-        spec = source.spec
-    if spec is None:
-        raise DataError("brings no spec of its own, as only Minari datasets do; give one")
-    return Job(place, source, spec, strict, batch_dims)
-
-
-def _run(
-    parts: list[Part], executor: Executor | None, progress: Callable[[int, int], object] | None
-) -> dict[Place, Tally]:
-    """The tally of each source."""
-    done, total = 0, sum(span.size for _, span in parts)
-
-    def advance(more: float) -> None:
-        if progress is not None:
-            progress(done + int(more), total)
-
-    advance(0)
-    results: Iterator[tuple[Job, Span, Tally]]
-    if executor is None:
-        results = ((job, span, job.scan(span, advance)) for job, span in parts)
-    else:
-        results = _run_on(executor, parts)
-    tallies: dict[Place, Tally] = defaultdict(Tally)
-    for job, span, tally in results:
-        tallies[job.place].merge(tally)
-        done += span.size
-        advance(0)
-    return tallies
-
-
-def _run_on(executor: Executor, parts: list[Part]) -> Iterator[tuple[Job, Span, Tally]]:
-    pending: dict[Future[Tally], Part] = {}
-    try:
-        for job, span in parts:
-            try:
-                pending[executor.submit(Job.scan, job, span)] = job, span
-            except BrokenExecutor as error:
-                yield job, span, _lost(job, error)
-        for future in as_completed(pending):
-            job, span = pending.pop(future)
-            try:
-                tally = future.result()
-            except Exception as error:  # `scan` raises nothing, so the fault is the worker's
-                tally = _lost(job, error)
-            yield job, span, tally
-    finally:
-        for future in pending:
-            future.cancel()
-
-
-def _lost(job: Job, error: Exception) -> Tally:
-    # Dask's error for this is known by name, so that Dask need not be imported.
-    if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
-        cause = "died"
-    else:
-        cause = " ".join(f"failed with {type(error).__name__}: {error!s:.200}".split())
-    tally = Tally()
-    tally.skip(job.place, f"was not fully checked, because a worker {cause}")
-    return tally
+def _spec_for(source: Source, given: TensorSpec | None, ignore: Ignore) -> TensorSpec | None:
+    spec = source.spec if given is None else given
+    if spec is None or not ignore:
+        return spec
+    ignored = [key for key, _ in leaves_of(spec) if key and key in ignore]
+    rest: TensorSpec | None = without(spec, {}, ignored)[0]
+    kept = dict(leaves_of(rest))
+    for key, _ in leaves_of(spec):
+        if key not in kept and key not in ignore:
+            raise DataError("cannot be checked: only a Composite can have an entry ignored")
+    return rest

@@ -1,6 +1,10 @@
 """The entries that a spec's values have."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 from tensorspecs.containers import Composite, Graph, OneOf, Sequence, StackedComposite, Tuple
+from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
 
 
@@ -16,3 +20,37 @@ def entries_of(spec: TensorSpec | None) -> dict[str, TensorSpec | None]:
     if spec is None:
         return {}
     return spec._entries()
+
+
+def leaves_of(spec: TensorSpec | None, key: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
+    """The specs at the ends of nested Composites and Tuples, with their keys."""
+    if isinstance(spec, Composite | Tuple) and has_fixed_entries(spec):
+        for name, entry_spec in entries_of(spec).items():
+            yield from leaves_of(entry_spec, (*key, name))
+    elif spec is not None:
+        yield key, spec
+
+
+def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[Any, Any]:
+    """Copies of a spec, if there is one, and of nested dicts, that lack some entries.
+
+    Only a Composite can lose an entry, so any other container goes entirely with one of its own.
+    If that is the spec itself, no tree is left, and `None` stands for it.
+    """
+    inner_keys: dict[str, list[Key]] = {}
+    for key in keys:
+        if not key or not (
+            spec is None or (isinstance(spec, Composite) and has_fixed_entries(spec))
+        ):
+            return None, None
+        inner_keys.setdefault(key[0], []).append(key[1:])
+    if not inner_keys:
+        return spec, tree
+    entries, tree = dict(entries_of(spec)), dict(tree)
+    for name, inner in inner_keys.items():
+        entries[name], tree[name] = without(entries.get(name), tree.get(name, {}), inner)
+        if tree[name] is None:
+            del entries[name], tree[name]
+    if spec is None:
+        return None, tree
+    return Composite(entries, shape=spec.shape), tree

@@ -1,32 +1,46 @@
 """A spec from data."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from tensorspecs.audit import chunks
-from tensorspecs.audit.selection import Unseen
-from tensorspecs.audit.sources import as_paths, find_source
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Objects, columns, why
+import torch
+
+from tensorspecs.audit.names import Ignore
+from tensorspecs.audit.sources import as_paths, find_source, list_files
+from tensorspecs.audit.sources.columns import Undecoded
 from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.sources.source import Block, Source
-from tensorspecs.audit.summaries import Entries, Summary, merged, summarise
-from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.audit.stream import Rows, Stream, naming
+from tensorspecs.audit.summaries import Entries, Numbers, Summariser, Summary, merged
+from tensorspecs.audit.work import give_notices
+from tensorspecs.core.errors import Key, SpecError, at_key
 from tensorspecs.core.spec import TensorSpec
 
 
-def infer(data: Any, batch_dims: int = 1) -> TensorSpec:
+def infer(
+    data: Any,
+    batch_dims: int = 1,
+    *,
+    episodes: str | None = None,
+    ignore: str | Iterable[str | Key] = (),
+    per_element: bool = False,
+) -> TensorSpec:
     """A spec that contains the data: a first draft, as data shows only some of what is allowed.
 
     Args:
         data: A tensor, an array, or a nested mapping or TensorDict of them. Or a path or a list of
             paths that `check_dataset` reads, whose data is streamed.
         batch_dims: How many leading dims count samples, and so are no part of the spec's shape.
+        episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
+        ignore: Keys to leave out. They may have wildcards.
+        per_element: Give each element of a Bounded its own bounds.
 
     Returns:
         For bools a Binary, for one-hot rows a OneHot, for small integers a Categorical, and for
-        other numbers a Bounded around their range, or an Unbounded if there is a NaN.
+        other numbers a Bounded around their range, or an Unbounded if there is a NaN. A file's
+        arrays that hold no rows are left out, with a warning.
 
     Raises:
         SpecError: If no spec describes the data, or some of a file cannot be read.
@@ -42,66 +56,63 @@ def infer(data: Any, batch_dims: int = 1) -> TensorSpec:
         data = list(data)
     items = data if isinstance(data, list | tuple | set | frozenset) else [data]
     if not all(isinstance(item, str | os.PathLike) for item in items):
-        return summarise(data, batch_dims, []).spec()
+        if episodes is not None:
+            raise SpecError("episodes is a pattern for the groups of a file, not of data in memory")
+        return Summariser(batch_dims, per_element, Ignore(ignore)).of(data).spec()
     if batch_dims == 0:
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
 
-    total = None
-    for file in as_paths(items):
-        try:
-            summary = reduce(merged, _summarise_source(find_source(file), batch_dims))
-            total = summary if total is None else merged(total, summary)
-        except Exception as error:  # each format's library has its errors for damaged files
-            raise SpecError(printable(f"{file}: {why(error)}")) from error
+    total, ignored = None, Ignore(ignore)
+    notices: set[str] = set()
+    for place in list_files(as_paths(items), notices):
+        with naming(place.file):
+            stream = Stream(place, find_source(place.file, episodes), None, batch_dims, ignored)
+            for summary in _summarise_source(stream, per_element, notices):
+                total = summary if total is None else merged(total, summary)
     assert total is not None
+    give_notices(notices)
     return total.spec()
 
 
-def _summarise_source(source: Source, batch_dims: int) -> Iterator[Summary]:
-    """A summary for each chunk of a file, or for each episode."""
+def _summarise_source(stream: Stream, per_element: bool, notices: set[str]) -> Iterator[Summary]:
+    """A summary for each block."""
     with OpenFiles() as watched:
-        spans = source.spans(watched, lambda tree: chunks.measure(_with_rows(tree), batch_dims))
-    rows = 0
+        spans = stream.divide(watched)
+    total = 0
     for span in spans:
-        with OpenFiles() as files:
-            for block in source.read(files, span):
-                rows += len(block.rows)
-                if block.episode is None:
-                    yield from _summarise_rows(_with_rows(block.arrays), block.rows, batch_dims)
-                else:
-                    yield _summarise_episode(source, block, batch_dims)
+        for _, rows, arrays in stream.blocks(span, notices):
+            total += rows
+            yield _nested(
+                {
+                    array.key: _summarise_array(array, stream.batch_dims, per_element)
+                    for array in arrays
+                }
+            )
     watched.require_unchanged()
-    source.verify_counts(rows)
+    stream.source.verify_counts(total)
 
 
-def _summarise_episode(source: Source, block: Block, batch_dims: int) -> Summary:
-    if isinstance(block.arrays, Broken):
-        raise DataError(f"episode {block.episode}: {block.arrays.reason}")
-    assert isinstance(block.arrays, Mapping)
-    arrays = {name: tree for name, tree in block.arrays.items() if name not in source.optional}
-    entries = {}
-    for name, tree in _with_rows(arrays).items():
-        chunks.verify({name: tree})
-        rows = range(chunks.batch_shape({name: tree}, batch_dims)[0])
-        if rows:
-            entries[name] = reduce(merged, _summarise_rows(tree, rows, batch_dims))
-    return Entries(entries)
+def _summarise_array(array: Rows, batch_dims: int, per_element: bool) -> Summary:
+    column = array.column
+    if isinstance(column, Undecoded):
+        return Numbers(
+            column.shape[batch_dims:], torch.uint8, torch.device("cpu"), 1, 0, 255, one_hot=False
+        )
+    try:
+        summary = reduce(
+            merged, (Summariser(batch_dims, per_element).of(x) for _, x in array.chunks())
+        )
+    except SpecError as error:
+        raise reduce(lambda inner, name: at_key(name, inner), array.key[::-1], error) from None
+    if isinstance(summary, Numbers):
+        return replace(summary, labels=column.labels)
+    return summary
 
 
-def _summarise_rows(tree: Any, rows: range, batch_dims: int) -> Iterator[Summary]:
-    for chunk_rows in chunks.split(tree, rows):
-        yield summarise(chunks.read(tree, chunk_rows), batch_dims, [])
-
-
-def _with_rows(tree: Any) -> Any:
-    """The tree without single values, such as a version, and with all objects left unread."""
-    if isinstance(tree, Objects):
-        return Unseen(tree.shape)
-    if isinstance(tree, Column):
-        return tree
-    branches = {name: _with_rows(branch) for name, branch in tree.items()}
-    return {
-        name: branch
-        for name, branch in branches.items()
-        if any(column.shape or isinstance(column, Broken) for _, column in columns(branch))
-    }
+def _nested(by_key: dict[Key, Summary]) -> Summary:
+    if () in by_key:
+        return by_key[()]
+    groups: dict[str, dict[Key, Summary]] = {}
+    for key, summary in by_key.items():
+        groups.setdefault(key[0], {})[key[1:]] = summary
+    return Entries({name: _nested(group) for name, group in groups.items()})

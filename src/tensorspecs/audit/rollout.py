@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from tensorspecs.audit.entries import entries_of
+from tensorspecs.audit.places import Place
 from tensorspecs.audit.sources.columns import decoded, is_supported
 from tensorspecs.audit.sources.minari import ALIASES, OUTCOMES
-from tensorspecs.audit.tally import Place, Tally
+from tensorspecs.audit.tally import Tally
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST

@@ -1,20 +1,30 @@
-"""Finding, among the arrays of a file, the ones that a spec names."""
+"""Finding, among the arrays of a file, the ones that a spec names or that hold rows."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tensorspecs.audit.entries import entries_of, has_fixed_entries
-from tensorspecs.audit.sources.columns import Column, DataError, Group, Objects, Tree
+from tensorspecs.audit import chunks
+from tensorspecs.audit.entries import entries_of, has_fixed_entries, without
+from tensorspecs.audit.names import SEPARATOR, Ignore
+from tensorspecs.audit.sources.columns import (
+    Broken,
+    Column,
+    DataError,
+    Group,
+    Objects,
+    Tree,
+    columns,
+)
+from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds.non_tensor import NonTensor, wrap
 from tensorspecs.kinds.text import Text
 
-#: What joins the parts of a nested key in a flat name, as in `agent/pos` and `agent.pos`.
-SEPARATOR = re.compile("[/.]")
+#: Groups that by custom hold no rows, such as the weights of D4RL's policies.
+NOTES = ("meta", "metadata")
 
 
 class Unseen(Column):
@@ -47,11 +57,11 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
     if isinstance(tree, Objects) and type(spec) is NonTensor:
         return Unseen(tree.shape)
     if isinstance(tree, Column):
-        return tree
+        return tree.fitted(tuple(spec.shape))
     if isinstance(spec, Leaf | NonTensor | Text):
         return {}
     if not has_fixed_entries(spec):
-        return _opened(tree)
+        return opened(tree)
 
     entries = entries_of(spec)
     members = Group(_members(tree, entries, _by_prefix(entries), ""))
@@ -97,11 +107,11 @@ def _members(
             yield full, partial(tree.__getitem__, name)
 
 
-def _opened(tree: Tree) -> Tree:
+def opened(tree: Tree) -> Tree:
     """The tree with each member opened once, rather than for each chunk."""
     if isinstance(tree, Column):
         return tree
-    return {name: _opened(branch) for name, branch in tree.items()}
+    return {name: opened(branch) for name, branch in tree.items()}
 
 
 def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
@@ -115,3 +125,50 @@ def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
         if entry_spec is None or not is_one_sample(entry_spec, branch):
             return False
     return bool(named)
+
+
+def not_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
+    """The tree without the ignored entries, which are never opened."""
+    if not ignore or isinstance(tree, Column):
+        return tree
+
+    def member(name: str) -> Tree:
+        return not_ignored(tree[name], ignore, (*key, name))
+
+    return Group((name, partial(member, name)) for name in tree if (*key, name) not in ignore)
+
+
+def select_rows(tree: Tree, notices: set[str]) -> Any:
+    """For want of a spec, the arrays that hold rows. A notice names each other array."""
+    tree = with_dims(tree)
+    lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
+    of_steps = {key for key in lengths if chunks.is_named(key, ("obs", "action"))}
+    of_notes = {key for key in lengths if key and SEPARATOR.split(key[0])[0] in NOTES}
+    candidates = (of_steps - of_notes) or (lengths.keys() - of_notes) or lengths.keys()
+    rows = max((lengths[key] for key in candidates), default=0)
+
+    # A length near that of the others is more likely damage, which reading the rows reports.
+    others = []
+    for key, length in lengths.items():
+        if key in of_notes:
+            is_other = length != rows
+        else:
+            is_other = key not in of_steps and not rows / 2 <= length <= rows * 2
+        if is_other:
+            others.append(key)
+            notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
+    return with_dims(without(None, tree, others)[1])
+
+
+def with_dims(tree: Any) -> Any:
+    """The tree without single values, such as a version, and with all objects left unread."""
+    if isinstance(tree, Objects):
+        return Unseen(tree.shape)
+    if isinstance(tree, Column):
+        return tree
+    branches = {name: with_dims(branch) for name, branch in tree.items()}
+    return {
+        name: branch
+        for name, branch in branches.items()
+        if any(column.shape or isinstance(column, Broken) for _, column in columns(branch))
+    }

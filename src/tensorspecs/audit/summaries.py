@@ -1,20 +1,21 @@
 """All that the choice of a spec for some data rests on, in a form that adds up over chunks."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.audit.names import Ignore
 from tensorspecs.containers import Composite
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.dtypes import Number, as_dtype, dtype_name, widen
-from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.errors import Key, SpecError, at_key
 from tensorspecs.core.nested import entry, is_batched_tree, is_non_tensor, is_tree, names_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
@@ -36,11 +37,21 @@ class Numbers:
     high: Number = -math.inf
     nan: bool = False
     one_hot: bool = True
+    #: The least and the greatest value of each element, stacked, if they are asked for.
+    ends: Tensor | None = None
+    labels: tuple[str, ...] | None = None
 
     def merged(self, other: "Numbers") -> "Numbers":
         if self.dtype != other.dtype:
             both = f"{dtype_name(self.dtype)} and {dtype_name(other.dtype)}"
             raise SpecError(f"the data is stored as both {both}, but a spec has one dtype")
+        if self.labels and other.labels and self.labels != other.labels:
+            both = f"{list(self.labels)} and {list(other.labels)}"
+            raise SpecError(f"the data is labelled both {both}")
+        ends = None
+        if self.ends is not None and other.ends is not None and self.shape == other.shape:
+            lows, highs = torch.stack([self.ends, other.ends], 1)
+            ends = torch.stack([lows.amin(0), highs.amax(0)])
         return Numbers(
             _common(self.shape, other.shape),
             self.dtype,
@@ -50,15 +61,18 @@ class Numbers:
             max(self.high, other.high),
             self.nan or other.nan,
             self.one_hot and other.one_hot,
+            ends,
+            (self.labels or other.labels) if self.shape == other.shape else None,
         )
 
     def spec(self) -> TensorSpec:
         shape, device, dtype = self.shape, self.device, self.dtype
         if self.nan or self.low == math.inf or self.high == -math.inf:
-            return Unbounded(shape, device, dtype)
+            return Unbounded(shape, device, dtype, labels=self.labels)
         if dtype.is_floating_point:
-            low, high = _rounded(self.low, ROUND_FLOOR), _rounded(self.high, ROUND_CEILING)
-            return Bounded(low, high, shape, device, dtype)
+            return self._bounded(
+                partial(_rounded, rounding=ROUND_FLOOR), partial(_rounded, rounding=ROUND_CEILING)
+            )
         width = shape[-1] if shape else 0
         if self.one_hot and width > 1 and self.count > width * width:  # fewer rows may be chance
             return OneHot(width, shape, device, dtype)
@@ -68,7 +82,21 @@ class Numbers:
             return Bounded(0, 255, shape, device, dtype)
         if shape in ((), (1,)) and self.low >= 0 and self.high < MOST_CATEGORIES:
             return Categorical(int(self.high) + 1, shape, device, dtype)
-        return Bounded(self.low, self.high, shape, device, dtype)
+        return self._bounded(int, int)
+
+    def _bounded(self, lower: Callable[[Any], Number], upper: Callable[[Any], Number]) -> Bounded:
+        low: Any = lower(self.low)
+        high: Any = upper(self.high)
+        if self.ends is not None and self.shape:
+            lows, highs = self.ends.flatten(1).tolist()
+            # An element that is always infinite has no bound on the finite side.
+            lows = [-math.inf if x == math.inf else lower(x) for x in lows]
+            highs = [math.inf if x == -math.inf else upper(x) for x in highs]
+            dtype = torch.float64 if self.dtype.is_floating_point else self.dtype
+            low, high = torch.tensor([lows, highs], dtype=dtype, device="cpu").reshape(
+                2, *self.shape
+            )
+        return Bounded(low, high, self.shape, self.device, self.dtype, labels=self.labels)
 
 
 @dataclass(frozen=True)
@@ -95,8 +123,8 @@ class Entries:
         unshared = self.entries.keys() ^ other.entries.keys()
         if unshared:
             raise at_key(min(unshared), SpecError("only some of the data has this entry"))
-        pairs = {name: (ours, other.entries[name]) for name, ours in self.entries.items()}
-        return Entries(_each(pairs, lambda pair: merged(*pair)), self.shape)
+        both = _each(self.entries, lambda name: merged(self.entries[name], other.entries[name]))
+        return Entries(both, self.shape)
 
     def spec(self) -> TensorSpec:
         specs = {name: summary.spec() for name, summary in self.entries.items()}
@@ -131,41 +159,64 @@ def _rounded(bound: Number, rounding: str) -> float:
     return rounded + 0.0  # which turns -0.0 into 0.0
 
 
-def _each(values: dict[str, Any], change: Callable[[Any], Summary]) -> dict[str, Summary]:
-    """`change` for each entry, with the entry's key added to any error."""
-    changed = {}
-    for name, value in values.items():
+def _each(names: Iterable[str], make: Callable[[str], Summary]) -> dict[str, Summary]:
+    """`make` for each name of an entry, with that name added to any error."""
+    made = {}
+    for name in names:
         try:
-            changed[name] = change(value)
+            made[name] = make(name)
         except SpecError as error:
             raise at_key(name, error) from None
-    return changed
+    return made
 
 
-def summarise(data: Any, batch_dims: int, batches: list[Shape]) -> Summary:
-    """The summary of a value. `batches` gathers the batch dims that its entries must share."""
-    if is_tree(data):
-        values = {name: entry(data, name) for name in names_of(data)}
-        for name in values:
-            if not isinstance(name, str):
-                raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
-        shape = tuple(data.shape[batch_dims:]) if is_batched_tree(data) else ()
-        return Entries(_each(values, lambda x: summarise(x, batch_dims, batches)), shape)
-    if is_non_tensor(data):
-        return Objects(tuple(data.shape[batch_dims:]))
-    if not _is_numeric(data):
-        return Objects()
-    if isinstance(data, list | tuple) and len({getattr(x, "shape", ()) for x in data}) > 1:
-        raise SpecError("the tensors differ in shape; pad them, or make them a nested tensor")
-    x = data if isinstance(data, Tensor) else as_tensor(data)
-    if x.ndim < batch_dims:
-        raise SpecError(f"data of {x.ndim} dims has no {batch_dims} batch dims; lower batch_dims")
-    if x.is_nested:
-        return _ragged(x, batch_dims)
-    batches.append(tuple(x.shape[:batch_dims]))
-    if batches[-1] != batches[0]:
-        raise SpecError(f"its batch dims are {batches[-1]}, but others have {batches[0]}")
-    return _numbers(x, tuple(x.shape[batch_dims:]))
+@dataclass
+class Summariser:
+    """Summarises one value, all of whose tensors must have the same batch dims."""
+
+    batch_dims: int
+    per_element: bool = False
+    ignore: Ignore = field(default_factory=Ignore)
+    batch: Shape | None = None
+
+    def of(self, data: Any, key: Key = ()) -> Summary:
+        """The summary of the value, or of its entry at a key."""
+        if is_tree(data):
+            for name in names_of(data):
+                if not isinstance(name, str):
+                    raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
+            names = [name for name in names_of(data) if (*key, name) not in self.ignore]
+            shape = tuple(data.shape[self.batch_dims :]) if is_batched_tree(data) else ()
+            return Entries(
+                _each(names, lambda name: self.of(entry(data, name), (*key, name))), shape
+            )
+        if is_non_tensor(data):
+            return Objects(tuple(data.shape[self.batch_dims :]))
+        if not _is_numeric(data):
+            return Objects()
+        if isinstance(data, list | tuple) and len({getattr(x, "shape", ()) for x in data}) > 1:
+            raise SpecError("the tensors differ in shape; pad them, or make them a nested tensor")
+        return self._of_tensor(data if isinstance(data, Tensor) else as_tensor(data))
+
+    def _of_tensor(self, x: Tensor) -> Numbers:
+        batch_dims = self.batch_dims
+        if x.ndim < batch_dims:
+            raise SpecError(
+                f"data of {x.ndim} dims has no {batch_dims} batch dims; lower batch_dims"
+            )
+        if x.is_nested:
+            return _ragged(x, batch_dims)
+        batch, shape = tuple(x.shape[:batch_dims]), tuple(x.shape[batch_dims:])
+        if self.batch is None:
+            self.batch = batch
+        if batch != self.batch:
+            raise SpecError(f"its batch dims are {batch}, but others have {self.batch}")
+        summary = _numbers(x, shape)
+        if not self.per_element or not summary.count:
+            return summary
+        return replace(
+            summary, ends=torch.stack(widen(x.detach()).reshape(-1, *shape).aminmax(dim=0))
+        )
 
 
 def _is_numeric(data: Any) -> bool:

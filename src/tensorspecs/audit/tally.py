@@ -3,30 +3,40 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from tensorspecs.audit.moments import Moments
+from tensorspecs.audit.places import Place
 from tensorspecs.audit.row_shapes import remove_misshapen
+from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import Key
+from tensorspecs.core.labels import Texts
 from tensorspecs.core.nested import entry, is_tree, names_of
 from tensorspecs.core.report import Finding, Report, Unread, Violation, any_occurs
 from tensorspecs.core.spec import TensorSpec
 
 #: How many places are listed for each rule that a key breaks.
 FIRST_FEW = 3
+#: The one rule of `strict` that is not about finite values.
+NOT_IN_SPEC = "is not in the spec"
 
 
-class Place(NamedTuple):
-    """Where a chunk begins."""
+class _Kind(IntEnum):
+    """What breaks a rule."""
 
-    #: The position of the file among the sources.
-    shard: int
-    file: str
-    episode: int | None = None
-    #: `None` if the chunk is a single sample rather than rows.
-    row: int | None = None
+    #: An entry, by its dtype, its shape or its absence.
+    ENTRY = 0
+    #: Values, against the spec.
+    VALUES = 1
+    #: Values, against what the dataset says of itself.
+    INSPECTED = 2
+    EPISODES = 3
 
 
 class _Example(NamedTuple):
@@ -58,26 +68,48 @@ class Tally:
     """Exact counts, and the first few places, of all that is wrong."""
 
     rows: int = 0
-    #: By key, whether the rule is about values, and its wording before a limit is filled in.
-    breaches: dict[tuple[Key, bool, str], _Breach] = field(default_factory=dict)
+    episodes: int = 0
+    #: By key, kind, and the rule's wording before a limit is filled in.
+    breaches: dict[tuple[Key, _Kind, str], _Breach] = field(default_factory=dict)
+    #: How many elements of each key were checked against the spec, and against the metadata.
     elements: Counter[Key] = field(default_factory=Counter)
+    inspected: Counter[Key] = field(default_factory=Counter)
     #: The episodes, by the position and name of the file and the reason.
     unread: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
+    #: Of entries whose statistics are stored, by the position of the file and the entry's name.
+    moments: dict[tuple[int, str], Moments] = field(default_factory=dict)
+    #: Whatever else an inspector counts.
+    counts: Counter[str] = field(default_factory=Counter)
+    notices: set[str] = field(default_factory=set)
 
     def check(
-        self, spec: TensorSpec, chunk: Any, place: Place, strict: bool, batch_dims: int
+        self,
+        spec: TensorSpec,
+        chunk: Any,
+        place: Place,
+        strict: bool,
+        batch_dims: int,
+        finite: bool = False,
+        labels: Mapping[Key, Texts] | None = None,
     ) -> None:
-        """Check a chunk whose first `batch_dims` dims count rows, and record the result."""
+        """Check a chunk whose first `batch_dims` dims count rows, and record the result.
+
+        `labels` are those that the dataset has, which serve where the spec has none.
+        """
         misshapen: dict[Key, list[Violation]] = {}
         chunk = remove_misshapen(spec, chunk, batch_dims, misshapen)
         for violations in misshapen.values():
             for violation in violations:
                 self.note(violation, place)
 
-        elements = dict(_sizes(chunk))
+        arrays = dict(_arrays(chunk))
+        elements = {key: math.prod(getattr(x, "shape", ())) for key, x in arrays.items()}
         is_member = spec.is_in(chunk)
         findings = []
-        if strict or not is_member:
+        if finite and not strict and not all(map(_is_surely_finite, arrays.values())):
+            findings = spec._findings(chunk, None, True)
+            findings = [found for found in findings if found.fault.reason != NOT_IN_SPEC]
+        elif strict or not is_member:
             findings = spec._findings(chunk, None, strict)
         if not is_member and not any_occurs(findings):
             self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
@@ -85,7 +117,9 @@ class Tally:
         judged, structural, under = set(), set(), _elements_under(elements)
         for found in findings:
             if found.fault.bad is not None:
-                self._count(found, place, under[found.key])
+                if labels and found.labels is None:
+                    found = found._replace(labels=labels.get(found.key))
+                self._count(found, _Kind.VALUES, place, under[found.key])
                 judged.add(found.key)
             elif found.key not in misshapen:
                 self.note(found.violations()[0], place)
@@ -96,24 +130,38 @@ class Tally:
 
     def note(self, violation: Violation, place: Place) -> None:
         """Record an entry whose structure is wrong: its dtype, its shape or its absence."""
+        self._add((violation.key, _Kind.ENTRY, violation.reason), 0, violation, place)
+
+    def note_episode(self, rule: str, violation: Violation, place: Place) -> None:
+        """Record an episode that breaks a rule. The reason may differ from episode to episode."""
+        self._add((violation.key, _Kind.EPISODES, rule), 1, violation, place)
+
+    def note_values(self, found: Finding, place: Place) -> None:
+        """Record values that disagree with the metadata. The caller counts them in `inspected`."""
+        self._count(found, _Kind.INSPECTED, place, 0)
+
+    def _add(
+        self, rule: tuple[Key, _Kind, str], count: int, violation: Violation, place: Place
+    ) -> None:
         located = dataclasses.replace(violation, file=place.file, episode=place.episode)
         order = (place.shard, place.episode or 0, violation.index)
-        breach = self.breaches.setdefault((violation.key, False, violation.reason), _Breach())
-        breach.add(0, {place.shard}, [_Example(order, located, Fraction())])
+        breach = self.breaches.setdefault(rule, _Breach())
+        breach.add(count, {place.shard}, [_Example(order, located, Fraction())])
 
-    def _count(self, found: Finding, place: Place, elements: int) -> None:
+    def _count(self, found: Finding, kind: _Kind, place: Place, elements: int) -> None:
         bad = found.fault.bad
         assert bad is not None
         count = int(bad.count_nonzero())
         if not count:
             return
-        breach = self.breaches.setdefault((found.key, True, found.fault.reason), _Breach())
+        breach = self.breaches.setdefault((found.key, kind, found.fault.reason), _Breach())
         judged = bad.numel() * math.prod(members for _, _, members in found.stacks)
-        episode, examples = place.episode or 0, []
-        if breach.could_list((place.shard, episode, (place.row or 0,))):
+        episode, row = place.locate(place.row or 0)
+        examples = []
+        if breach.could_list((place.shard, episode or 0, (row,))):
             for violation in found.violations(FIRST_FEW):
                 located = _located(violation, place)
-                order = (place.shard, episode, located.index)
+                order = (place.shard, located.episode or 0, located.index)
                 examples.append(_Example(order, located, Fraction(judged, elements or judged)))
         breach.add(count, set(), examples)
 
@@ -123,10 +171,22 @@ class Tally:
         if place.episode is not None:
             episodes.add(place.episode)
 
+    def add_moments(self, entry: tuple[int, str], moments: Moments) -> None:
+        """Add some rows of an entry. Unlike all else, their order shows in the last digits."""
+        if entry in self.moments:
+            moments = self.moments[entry].merged(moments)
+        self.moments[entry] = moments
+
     def merge(self, other: "Tally") -> None:
         """Add the tally of another part."""
         self.rows += other.rows
+        self.episodes += other.episodes
         self.elements.update(other.elements)
+        self.inspected.update(other.inspected)
+        self.counts.update(other.counts)
+        self.notices |= other.notices
+        for name, moments in other.moments.items():
+            self.add_moments(name, moments)
         for rule, theirs in other.breaches.items():
             ours = self.breaches.setdefault(rule, _Breach())
             ours.add(theirs.count, theirs.shards, theirs.examples)
@@ -136,16 +196,20 @@ class Tally:
     def report(self) -> Report:
         """The violations in the order of their keys, and the unread files in the order given."""
         violations, under = [], _elements_under(self.elements)
-        for (key, of_values, _), breach in sorted(self.breaches.items()):
+        for (key, kind, _), breach in sorted(self.breaches.items()):
             first = breach.examples[0]
-            if of_values:
-                total = round(first.density * under[key])
-                violations += [
-                    dataclasses.replace(example.violation, count=breach.count, total=total)
-                    for example in breach.examples
-                ]
-            else:
+            if kind is _Kind.ENTRY:
                 violations.append(dataclasses.replace(first.violation, count=len(breach.shards)))
+                continue
+            total = {
+                _Kind.VALUES: round(first.density * under[key]),
+                _Kind.INSPECTED: self.inspected[key],
+                _Kind.EPISODES: max(self.episodes, breach.count),
+            }[kind]
+            violations += [
+                dataclasses.replace(example.violation, count=breach.count, total=total)
+                for example in breach.examples
+            ]
         unread = [
             Unread(file, reason, tuple(sorted(episodes)))
             for (_, file, reason), episodes in sorted(self.unread.items())
@@ -154,22 +218,27 @@ class Tally:
 
 
 def _located(violation: Violation, place: Place) -> Violation:
-    index, row = violation.index, None
+    index, episode, row = violation.index, place.episode, None
     if place.row is not None and index:
-        row = place.row + index[0]
+        episode, row = place.locate(place.row + index[0])
         index = (row, *index[1:])
-    return dataclasses.replace(
-        violation, index=index, file=place.file, episode=place.episode, row=row
-    )
+    return dataclasses.replace(violation, index=index, file=place.file, episode=episode, row=row)
 
 
-def _sizes(value: Any, key: Key = ()) -> Iterator[tuple[Key, int]]:
-    """The number of elements in each array of a value."""
+def _arrays(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each array of a value."""
     if is_tree(value):
         for name in names_of(value):
-            yield from _sizes(entry(value, name), (*key, name))
+            yield from _arrays(entry(value, name), (*key, name))
     elif value is not None:
-        yield key, math.prod(getattr(value, "shape", ()))
+        yield key, value
+
+
+def _is_surely_finite(x: Any) -> bool:
+    """A quick test, which finite values fail too if their sum overflows."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype not in RANGES:
+        return True
+    return math.isfinite(x.sum())
 
 
 def _elements_under(elements: dict[Key, int]) -> Counter[Key]:

@@ -14,8 +14,11 @@ UNUSABLE = 2
 GYM_PREFIX = "gym:"
 DEFAULT_STEPS = 1000
 
-_SPEC_HELP = "a spec file, a Minari dataset, or an environment such as gym:CartPole-v1"
-_DATA_HELP = ".npy, .npz, .safetensors, .pt or HDF5 files, memmap folders or Minari datasets"
+_SPEC_HELP = "a spec file, a Minari or LeRobot dataset, or an environment such as gym:CartPole-v1"
+_DATA_HELP = (
+    ".npy, .npz, .safetensors, .pt, HDF5 or Parquet files, zarr stores, memmap folders, "
+    "replay buffers, Minari or LeRobot datasets, or folders of these"
+)
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -60,8 +63,23 @@ def parse(argv: Sequence[str] | None) -> Namespace:
 
     infer = add_command("infer", "write a spec that contains the data")
     infer.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=_DATA_HELP)
-    _add_batch_dims(infer, 1)
+    _add_reading_arguments(infer, 1)
+    infer.add_argument(
+        "--per-element", action="store_true", help="give each element its own bounds"
+    )
     _add_output_arguments(infer)
+
+    stats = add_command("stats", "print the statistics of a dataset, and its unusual episodes")
+    stats.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=_DATA_HELP)
+    stats.add_argument(
+        "--spec",
+        type=expanduser,
+        metavar="SPEC",
+        help=f"chooses and labels the arrays: {_SPEC_HELP}",
+    )
+    _add_reading_arguments(stats, 1)
+    stats.add_argument("--json", action="store_true", help="print the statistics as JSON")
+    _add_executor_arguments(stats)
 
     convert = add_command(
         "convert", "write any spec as JSON, on another device or in another dtype"
@@ -73,7 +91,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     )
     _add_output_arguments(convert)
 
-    for command in (show, check, diff, convert):
+    for command in (show, check, diff, stats, convert):
         command.add_argument(
             "--import",
             dest="modules",
@@ -89,14 +107,32 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _add_batch_dims(command: ArgumentParser, minimum: int) -> None:
+def _add_reading_arguments(command: ArgumentParser, fewest_batch_dims: int) -> None:
     command.add_argument(
         "--batch-dims",
-        type=_at_least(minimum),
+        type=_at_least(fewest_batch_dims),
         default=1,
         metavar="N",
         help="how many leading dims of every array count rows (default 1)",
     )
+    command.add_argument(
+        "--episodes",
+        metavar="PATTERN",
+        help="the groups of a file that are episodes, such as 'data/demo_*'",
+    )
+    command.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="leave out a key, which may have wildcards; can be repeated",
+    )
+
+
+def _add_executor_arguments(command: ArgumentParser) -> None:
+    parallel = command.add_mutually_exclusive_group()
+    parallel.add_argument("--workers", type=_at_least(1), metavar="N", help="read in N processes")
+    parallel.add_argument("--scheduler", metavar="ADDRESS", help="read on a Dask cluster")
 
 
 def _add_output_arguments(command: ArgumentParser) -> None:
@@ -123,16 +159,15 @@ def _add_check_arguments(check: ArgumentParser) -> None:
         "--spec",
         type=expanduser,
         metavar="SPEC",
-        help=f"{_SPEC_HELP}; Minari datasets and environments have their own",
+        help=f"{_SPEC_HELP}; Minari, LeRobot and environments have their own",
     )
     check.add_argument(
         "--strict", action="store_true", help="also report extra keys, and NaN or inf anywhere"
     )
-    _add_batch_dims(check, 0)
+    check.add_argument("--finite", action="store_true", help="also report NaN or inf anywhere")
+    _add_reading_arguments(check, 0)
     check.add_argument("--json", action="store_true", help="print the report as JSON")
-    parallel = check.add_mutually_exclusive_group()
-    parallel.add_argument("--workers", type=_at_least(1), metavar="N", help="check in N processes")
-    parallel.add_argument("--scheduler", metavar="ADDRESS", help="check on a Dask cluster")
+    _add_executor_arguments(check)
     check.add_argument(
         "--steps",
         type=_at_least(1),
@@ -150,6 +185,8 @@ def _refuse_conflicting_options(check: ArgumentParser, arguments: Namespace) -> 
             check.error("--workers and --scheduler are for files, not for gym:ENV")
         if arguments.batch_dims != 1:
             check.error("--batch-dims is for files, not for gym:ENV")
+        if arguments.episodes or arguments.ignore or arguments.finite:
+            check.error("--episodes, --ignore and --finite are for files, not for gym:ENV")
     elif arguments.steps is not None or arguments.seed is not None:
         check.error("--steps and --seed are for gym:ENV, not for files")
 

@@ -1,13 +1,13 @@
-"""The five commands."""
+"""The commands."""
 
 from argparse import Namespace
 from collections.abc import Callable
 
 import torch
 
-from tensorspecs.audit import check_dataset, diff, infer
+from tensorspecs.audit import check_dataset, diff, infer, stats
 from tensorspecs.audit.rollout import check_rollout, spec_of
-from tensorspecs.cli import inputs, output, saving
+from tensorspecs.cli import inputs, output, saving, stats_table
 from tensorspecs.cli.arguments import CLEAN, DEFAULT_STEPS, FINDINGS, GYM_PREFIX, UNUSABLE
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
@@ -20,7 +20,8 @@ def run(arguments: Namespace) -> int:
     """Run a command and return its exit code. An error becomes one line on standard error."""
     try:
         inputs.import_modules(arguments.modules)
-        return _COMMANDS[arguments.command](arguments)
+        with output.notices():
+            return _COMMANDS[arguments.command](arguments)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -71,6 +72,9 @@ def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
             strict=arguments.strict,
             progress=bar,
             batch_dims=arguments.batch_dims,
+            episodes=arguments.episodes,
+            finite=arguments.finite,
+            ignore=arguments.ignore,
         )
 
 
@@ -106,7 +110,38 @@ def _diff(arguments: Namespace) -> int:
 
 def _infer(arguments: Namespace) -> int:
     saving.check_output(arguments.output, arguments.data, arguments.force)
-    saving.write_output(infer(arguments.data, arguments.batch_dims), arguments.output)
+    spec = infer(
+        arguments.data,
+        arguments.batch_dims,
+        episodes=arguments.episodes,
+        ignore=arguments.ignore,
+        per_element=arguments.per_element,
+    )
+    saving.write_output(spec, arguments.output)
+    return CLEAN
+
+
+def _stats(arguments: Namespace) -> int:
+    spec = None
+    if arguments.spec is not None:
+        spec = inputs.read_spec(arguments.spec)
+    with (
+        inputs.executor(arguments.workers, arguments.scheduler, arguments.modules) as executor,
+        output.progress_bar() as bar,
+    ):
+        found = stats(
+            arguments.data,
+            spec,
+            executor,
+            progress=bar,
+            batch_dims=arguments.batch_dims,
+            episodes=arguments.episodes,
+            ignore=arguments.ignore,
+        )
+    if arguments.json:
+        output.print_json(stats_table.stats_data(found))
+    else:
+        stats_table.print_stats(found)
     return CLEAN
 
 
@@ -146,5 +181,6 @@ _COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "check": _check,
     "diff": _diff,
     "infer": _infer,
+    "stats": _stats,
     "convert": _convert,
 }

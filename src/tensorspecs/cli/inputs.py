@@ -7,14 +7,11 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import closing, contextmanager, redirect_stdout
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from tensorspecs.audit.rollout import spec_of
-from tensorspecs.audit.sources import find_source
-from tensorspecs.audit.sources.columns import why
 from tensorspecs.cli.arguments import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
@@ -41,24 +38,12 @@ def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
     if name.startswith(GYM_PREFIX):
         with environment(name) as env:
             return spec_of(env).to(device)
-    if Path(name).is_dir():
-        return _spec_of_dataset(name).to(device)
     specs = dict(_find_specs(load(name, device), (), device))
     if not specs:
         raise SpecError(f"{name}: it holds no spec")
     if len(specs) == 1:
         return specs.popitem()[1]
     return Composite(specs)
-
-
-def _spec_of_dataset(name: str) -> TensorSpec:
-    try:
-        spec = find_source(name).spec
-    except Exception as error:
-        raise SpecError(f"{name}: {why(error)}") from error
-    if spec is None:
-        raise SpecError(f"{name}: it holds no spec; to get one for its data, use infer")
-    return spec
 
 
 def _find_specs(

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from tensorspecs.audit import Diff
+from tensorspecs.audit.work import Notice
 from tensorspecs.core.errors import dotted, printable
 from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report, Violation
@@ -47,6 +49,22 @@ def say(line: str, style: str = "") -> None:
 def complain(cause: str) -> None:
     """One line on standard error."""
     _print(_text("error: ", "bold red") + _text(" ".join(cause.splitlines())), stderr=True)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Print each of the library's notices as one line on standard error."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+        if category is Notice:
+            _print(_text("note: ", "yellow") + _text(str(message)), stderr=True)
+        else:
+            show_other(message, category, *rest, **more)
+
+    with warnings.catch_warnings(action="always", category=Notice):
+        warnings.showwarning = show
+        yield
 
 
 @contextmanager
@@ -92,19 +110,20 @@ def print_report(report: Report, unit: str) -> None:
         _print(line)
     for unread in report.unread:
         complain(str(unread))
-    summary = f"{_count(report.rows or 0, unit)} checked"
+    summary = f"{count(report.rows or 0, unit)} checked"
     if report.ok:
         say(f"ok: {summary}", "green")
     elif report.rows or report.violations:
         keys = {violation.key for violation in report.violations}
         if keys:
-            summary += f", violations in {_count(len(keys), 'key')}"
+            summary += f", violations in {count(len(keys), 'key')}"
         if report.unread:
             summary += ", some data is unread"
         say(f"failed: {summary}", "bold red")
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
+    """The number with its noun, as in "2 rows"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"

@@ -165,7 +165,8 @@ class Violation:
         reason: What is wrong with it.
         count: How many values of the entry are wrong in this way. For an entry of a dataset that
             is wrong as a whole, in how many files it is.
-        total: How many values were looked at, or `None` if the entry is wrong as a whole.
+        total: How many values were looked at, or `None` if the entry is wrong as a whole. If
+            an episode is wrong as a whole, `count` and `total` are numbers of episodes.
         file: In a dataset, the file or folder, as it was named.
         episode: In a dataset of episodes, the number of the episode.
         row: In a dataset, the row of the file or the step of the episode. `index` starts with it.
@@ -193,13 +194,15 @@ class Violation:
 
     def __str__(self) -> str:
         place = (dotted(self.key) or "value") + (str(list(self.index)) if self.index else "")
+        if self.label:
+            place += f" ({printable(self.label)})"
         if self.total is None:
             files = f" ({self.count} files)" if self.count > 1 else ""
             return f"{self._origin()}{place} {self.reason}{files}"
+        if self.value is None and self.row is None and self.episode is not None:
+            return f"{self._origin()}{place} {self.reason} ({self.count} of {self.total} episodes)"
         value = show(self.value)
         value = value if len(value) <= 80 else f"{value[:77]}..."
-        if self.label:
-            place += f" ({printable(self.label)})"
         if self.unit:
             value += f" {printable(self.unit)}"
         share = f"({self.count} of {self.total} values)"

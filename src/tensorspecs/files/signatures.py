@@ -16,7 +16,7 @@ _NO_SPEC = "it holds no spec"
 _BY_START = [
     (rb"\x93NUMPY", "a NumPy .npy array", USE_INFER),
     (rb"\x89HDF\r\n", "an HDF5 file", USE_INFER),
-    (rb"PAR1\x15", "a Parquet table", _NO_SPEC),
+    (rb"PAR1\x15", "a Parquet table", USE_INFER),
     (rb"ARROW1\0|\xff\xff\xff\xff..\0\0", "an Arrow table", _NO_SPEC),
     (rb"SQLite format 3\0", "an SQLite database", _NO_SPEC),
     (rb"GGUF.\0", "a GGUF model", _NO_SPEC),

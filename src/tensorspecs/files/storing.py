@@ -145,8 +145,8 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
     Args:
         path: A JSON file of `save`, Minari or Isaac Lab; a `.yaml`, `.yml` or `.toml` file; a
             safetensors or `.onnx` file with specs in its metadata; a safetensors file with the
-            weights of `tensorspecs.nn` modules; or a `torch.save` file with specs of this library
-            or of TorchRL. `~` is the home folder.
+            weights of `tensorspecs.nn` modules; a `torch.save` file with specs of this library or
+            of TorchRL; or the folder of a Minari or LeRobot dataset. `~` is the home folder.
         device: Replaces the stored devices, which are then never looked at.
 
     Returns:
@@ -167,6 +167,10 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
     """
     source = os.path.expanduser(os.fsdecode(path))
     target_device = _optional_device(device)
+    if os.path.isdir(source):
+        from tensorspecs.audit.sources import spec_of_dataset  # a layer above, which reads datasets
+
+        return spec_of_dataset(source).to(target_device)
     try:
         with open(source, "rb") as file:
             return _read_file(file, source, target_device)

@@ -1,37 +1,66 @@
 """The formats in which datasets come. A new one is a file with a `Source`, and a line here."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.names import natural_order
+from tensorspecs.audit.places import Place
+from tensorspecs.audit.sources.aloha import AlohaFile
+from tensorspecs.audit.sources.columns import DataError, why
+from tensorspecs.audit.sources.d4rl import D4rlFile
+from tensorspecs.audit.sources.diffusion_policy import DiffusionPolicyStore
+from tensorspecs.audit.sources.groups import GroupEpisodes
 from tensorspecs.audit.sources.hdf5 import Hdf5File
+from tensorspecs.audit.sources.lerobot import LeRobot
+from tensorspecs.audit.sources.lerobot.normalizer import LeRobotNormalizer
 from tensorspecs.audit.sources.memmap import MemmapFolder
 from tensorspecs.audit.sources.minari import Minari
 from tensorspecs.audit.sources.npy import NpyFile
 from tensorspecs.audit.sources.npz import NpzFile
+from tensorspecs.audit.sources.parquet import ParquetFile
 from tensorspecs.audit.sources.pt import PtFile
 from tensorspecs.audit.sources.refusals import refusal
 from tensorspecs.audit.sources.replay_buffer import ReplayStorage
+from tensorspecs.audit.sources.robomimic import Robomimic
 from tensorspecs.audit.sources.safetensors import SafetensorsFile
 from tensorspecs.audit.sources.source import Source
+from tensorspecs.audit.sources.zarr import ZarrStore
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import LoadError
+from tensorspecs.files.signatures import USE_INFER
 
 #: The first that recognises a path reads it, so a layout comes before the format that it lies in.
 SOURCES: tuple[type[Source], ...] = (
     ReplayStorage,
     MemmapFolder,
+    LeRobot,
+    LeRobotNormalizer,
     Minari,
+    DiffusionPolicyStore,
+    ZarrStore,
     NpyFile,
     NpzFile,
     PtFile,
     SafetensorsFile,
+    ParquetFile,
+    Robomimic,
+    AlohaFile,
+    D4rlFile,
     Hdf5File,
 )
 
+#: In a folder, a file with one of these suffixes is data even if it is too damaged to show it.
+DATA_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".parquet", ".zarr")
 
-def find_source(name: str) -> Source:
-    """The source at a path, or a `DataError` that says what lies there instead."""
+
+def find_source(name: str, episodes: str | None = None, spec: TensorSpec | None = None) -> Source:
+    """The source at a path, or a `DataError` that says what lies there instead.
+
+    `episodes` is a pattern for its groups that are episodes, and `spec` what it will be read by.
+    """
     path = Path(os.path.expanduser(name)).absolute()  # a worker may have another working directory
     size = path.stat().st_size
     if not path.is_dir():
@@ -39,11 +68,84 @@ def find_source(name: str) -> Source:
             raise DataError("is a pipe or a device; save the data to a file")
         if size == 0:
             raise DataError("is empty")
+    source = _detect(path)
+    if source is None:
+        raise DataError(refusal(path))
+    if episodes is not None:
+        return GroupEpisodes.matching(source, episodes)
+    if spec is not None:
+        return source.fitted(spec)
+    return source
+
+
+def spec_of_dataset(name: str) -> TensorSpec:
+    """The spec that the dataset in a folder brings."""
+    try:
+        source = _detect(Path(name).absolute())
+        spec = None if source is None else source.spec
+    except Exception as error:  # each format's library has its errors for damaged files
+        raise LoadError(why(error), source=name) from error
+    if spec is None:
+        raise LoadError(f"it is a directory that holds no spec; {USE_INFER}", source=name)
+    return spec
+
+
+def _detect(path: Path) -> Source | None:
     for kind in SOURCES:
         source = kind.detect(path)
         if source is not None:
             return source
-    raise DataError(refusal(path))
+    return None
+
+
+def list_files(names: list[str], notices: set[str]) -> list[Place]:
+    """The sources that the names stand for: a folder of no known layout, for all the data in it."""
+    places: list[Place] = []
+    for name in names:
+        others: list[str] = []
+        files = []
+        if os.path.isdir(os.path.expanduser(name)) and not _is_data(name):
+            files = list(_data_in(name, others, set()))
+        if not files:
+            places.append(Place(len(places), name))
+        elif others:
+            listed = ", ".join(others[:3]) + (" and more" if len(others) > 3 else "")
+            notices.add(f"left out files of no known format: {listed}")
+        for file in files:
+            numbered = re.fullmatch(r"episode[_-]?(\d+)", Path(file).stem)
+            places.append(Place(len(places), file, int(numbered[1]) if numbered else None))
+    return places
+
+
+def _data_in(folder: str, others: list[str], seen: set[Path]) -> Iterator[str]:
+    path = Path(os.path.expanduser(folder)).resolve()
+    if path in seen:  # a link has led back
+        return
+    seen.add(path)
+    try:
+        names = sorted(os.listdir(path), key=natural_order)
+    except OSError:
+        yield folder  # and so it is reported
+        return
+    for name in names:
+        inner = os.path.join(folder, name)
+        if name.startswith("."):
+            continue
+        has_suffix = (path / name).suffix.lower() in DATA_SUFFIXES and not (path / name).is_dir()
+        if has_suffix or _is_data(inner):
+            yield inner
+        elif (path / name).is_dir():
+            yield from _data_in(inner, others, seen)
+        else:
+            others.append(inner)
+
+
+def _is_data(name: str) -> bool:
+    path = Path(os.path.expanduser(name)).absolute()
+    try:
+        return path.suffix == ".zarr" or _detect(path) is not None
+    except Exception:  # it has the signs of a format, and reading it will say what is wrong
+        return True
 
 
 def as_paths(given: Any) -> list[str]:

@@ -43,6 +43,8 @@ class Column(ABC):
     shape: Shape
     #: About how many bytes an element takes once it is read.
     itemsize: int = 0
+    #: The names that the dataset has for the elements of the last dim.
+    labels: tuple[str, ...] | None = None
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Any:
@@ -50,6 +52,14 @@ class Column(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise unless all values are really stored. This may be slow, and is called only once."""
+
+    def gaps(self, rows: range) -> Iterable[int]:
+        """Where unreadable parts of some rows begin and end, so that they hide no other rows."""
+        return ()
+
+    def fitted(self, row_shape: Shape) -> "Column":
+        """The column as a spec of this shape describes it, if it can be read in several ways."""
+        return self
 
     @property
     def row_bytes(self) -> int:
@@ -110,6 +120,16 @@ class Broken(Column):
 
 class Objects(Broken):
     """Data that is neither numbers nor strings. Only a NonTensor can describe it, unread."""
+
+
+@dataclass
+class Undecoded(Column):
+    """The uint8 frames of a video, whose number and size are known, but not their values."""
+
+    shape: Shape
+
+    def read(self, start: int, stop: int) -> Any:
+        raise DataError("is a video, which is not decoded; its spec must allow every uint8")
 
 
 @dataclass
@@ -203,7 +223,7 @@ def is_supported(dtype: np.dtype[Any]) -> bool:
 
 def itemsize_of(dtype: np.dtype[Any]) -> int:
     """What an element of the dtype counts as in memory."""
-    return STRING_BYTES if dtype.kind in "SUO" else dtype.itemsize
+    return STRING_BYTES if dtype.kind in "SUOT" else dtype.itemsize
 
 
 def decoded(data: Any) -> Any:
@@ -211,7 +231,7 @@ def decoded(data: Any) -> Any:
     if isinstance(data, Tensor):
         return data
     array = np.asarray(data)
-    if array.dtype.kind in "SUO":
+    if array.dtype.kind in "SUOT":
         texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
         return np.array(texts, dtype=object).reshape(array.shape)
     if not (array.flags.carray and array.dtype.isnative):

@@ -1,6 +1,6 @@
 """HDF5 files, whose groups are nested entries."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +39,14 @@ class Hdf5File(ArraySource):
 
     def open(self, files: OpenFiles) -> Tree:
         return tree_of(open_file(self.path, files), files)
+
+
+def has_layout(path: Path, test: Callable[[Any], bool]) -> bool:
+    """Whether a path is an HDF5 file that passes a test, which is given the open file."""
+    if Hdf5File.detect(path) is None:
+        return False
+    with OpenFiles() as files:
+        return test(open_file(path, files))
 
 
 def tree_of(node: Any, files: OpenFiles) -> Tree:

@@ -1,4 +1,4 @@
-"""Images that are stored as one JPEG for each row."""
+"""Images that are stored as one JPEG or PNG for each row."""
 
 import io
 from collections.abc import Callable
@@ -6,23 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from tensorspecs.audit.sources.columns import Column, DataError, Sliced
+from tensorspecs.audit.sources.columns import DataError, Sliced
 from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 
 
-def jpeg_column(fetch: Callable[[slice], Any], shape: Shape) -> Column:
+def image_column(fetch: Callable[[slice], Any], shape: Shape, extra: str) -> Sliced:
     """The decoded images, given a function that fetches the bytes of some rows."""
-    image = require("PIL.Image", "minari")
 
     def decode(rows: slice) -> Any:
-        files = [io.BytesIO(bytes(data)) for data in fetch(rows)]
-        try:
-            frames = [np.asarray(image.open(file, formats=["JPEG"])) for file in files]
-        except OSError:
-            raise DataError("holds an image that is no valid JPEG") from None
+        frames = [_decoded(data, extra) for data in fetch(rows)]
         if len({frame.shape for frame in frames}) > 1:
             raise DataError("holds images of different sizes")
         return np.stack(frames)
 
     return Sliced(decode, shape, 1)
+
+
+def image_shape(data: Any, extra: str) -> Shape:
+    """The shape of the image in some bytes."""
+    return tuple(_decoded(data, extra).shape)
+
+
+def _decoded(data: Any, extra: str) -> Any:
+    if data is None:
+        raise DataError("holds an image without its bytes; a path to another file is not followed")
+    image = require("PIL.Image", extra)
+    try:
+        return np.asarray(image.open(io.BytesIO(bytes(data)), formats=["JPEG", "PNG"]))
+    except (OSError, SyntaxError):  # Pillow's error for some damaged PNGs
+        raise DataError("holds an image that is no valid JPEG or PNG") from None

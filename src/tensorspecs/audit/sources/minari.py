@@ -17,7 +17,7 @@ from tensorspecs.audit.sources.columns import Broken, Column, DataError, Tree, c
 from tensorspecs.audit.sources.disk import OpenFiles, json_keys, read_json
 from tensorspecs.audit.sources.hdf5 import tree_of
 from tensorspecs.audit.sources.hdf5_storage import open_file, require_written
-from tensorspecs.audit.sources.images import jpeg_column
+from tensorspecs.audit.sources.images import image_column
 from tensorspecs.audit.sources.source import EpisodeSource
 from tensorspecs.core.errors import dotted
 from tensorspecs.core.optional import require
@@ -144,7 +144,9 @@ class Minari(EpisodeSource):
                 return arrow_column(array, None)
             return arrow_column(array, tuple(int(n) for n in notes[b"shape"].split(b",") if n))
         if arrow.types.is_binary(array.type):
-            return jpeg_column(lambda rows: array[rows].to_pylist(), (len(array), *space.shape))
+            return image_column(
+                lambda rows: array[rows].to_pylist(), (len(array), *space.shape), "minari"
+            )
         narrowed = self.metadata.get("minari_version") in INT32_VERSIONS
         if narrowed and isinstance(space, Categorical) and arrow.types.is_int32(array.type):
             array = array.cast(str(space.dtype).removeprefix("torch."))
@@ -214,5 +216,5 @@ def _hdf5_tree(node: Any, space: Any, files: OpenFiles) -> Tree:
     # Older datasets have raw images and no flag that says so, but only JPEGs have too few dims.
     if space.ndim in (2, 3) and min(space.shape[:2]) >= 32 and node.ndim in (1, 2):
         require_written(node, files)
-        return jpeg_column(node.__getitem__, (len(node), *space.shape))
+        return image_column(node.__getitem__, (len(node), *space.shape), "minari")
     return tree_of(node, files)

@@ -3,7 +3,7 @@
 import pickle
 from pathlib import Path
 
-from tensorspecs.audit.sources.disk import ZIP_END, ZIP_START, first_bytes, json_keys
+from tensorspecs.audit.sources.disk import ZIP_END, ZIP_START, first_bytes
 from tensorspecs.audit.sources.replay_buffer import STORAGE_META
 from tensorspecs.files.signatures import format_name
 
@@ -14,14 +14,11 @@ _BY_START = {
     pickle.PROTO: "a Python pickle",
     b"{": "a JSON text",
 }
-_KNOWN_FILES = "the known ones are .npy, .npz, .safetensors, .pt and HDF5"
+_KNOWN_FILES = "the known ones are .npy, .npz, .safetensors, .pt, HDF5, Parquet and zarr"
 
 
 def refusal(path: Path) -> str:
     """Why a path is unread."""
-    info = path if path.name == "info.json" else path / "meta" / "info.json"
-    if "codebase_version" in json_keys(info):
-        return "is a LeRobot dataset, a format that cannot be read"
     if path.is_dir():
         return _folder_refusal(path)
     start = first_bytes(path)
@@ -32,13 +29,6 @@ def refusal(path: Path) -> str:
 
 
 def _folder_refusal(path: Path) -> str:
-    if any((path / name).exists() for name in (".zgroup", ".zarray", "zarr.json")):
-        return "is a zarr store, a format that cannot be read"
-    if (path / "storage" / STORAGE_META).exists():
-        return "is a TorchRL replay buffer; give the folder named storage in it"
-    if (path / STORAGE_META).exists():
+    if (path / STORAGE_META).exists() or (path / "storage" / STORAGE_META).exists():
         return "is a TorchRL storage that holds no TensorDict"
-    return (
-        "is neither a Minari dataset nor a TensorDict memmap folder; "
-        "to check the files in it, list them"
-    )
+    return "is neither a Minari dataset nor of another known layout, and holds no files of data"

@@ -21,6 +21,8 @@ class ReplayStorage(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
+        if (path / "storage" / STORAGE_META).is_file():  # the folder that was given to `dumps`
+            path = path / "storage"
         resolved = path.resolve()
         for folder in (resolved, *resolved.parents):
             if not (folder / META).is_file():

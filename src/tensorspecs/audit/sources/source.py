@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from tensorspecs.audit.sources.columns import Broken, Tree, why
+from tensorspecs.audit.names import Ignore
+from tensorspecs.audit.places import Boundaries, Place
+from tensorspecs.audit.sources.columns import Broken, Column, Tree, why
 from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.audit.tally import Tally
 from tensorspecs.core.spec import TensorSpec
 
 #: About how much data a span has. Each span opens its files anew, which also bounds how much of a
@@ -26,18 +29,38 @@ class Span(NamedTuple):
     numbers: Sequence[int]
     #: Its share of the work, in bytes.
     size: int
+    #: What else the source needs to read it, so that no worker is sent the list of all episodes.
+    detail: Any = None
 
 
 class Block(NamedTuple):
     """Arrays that are open for reading, and which of their rows belong to the span.
 
-    In an episode, `rows` are its steps, and each entry is read to its end: there may be more
-    observations than steps. An episode that cannot be opened has a `Broken` for its arrays.
+    An episode or a file that cannot be opened has a `Broken` for its arrays.
     """
 
     arrays: Tree
-    rows: range
+    #: `None` for all of them.
+    rows: range | None
+    #: The episode that the arrays hold, or else the episodes, if there are any.
     episode: int | None = None
+    boundaries: Boundaries | None = None
+    #: In a dataset of several files, the one that holds the arrays.
+    file: str | None = None
+
+
+class Inspector:
+    """Holds the data of a span to what the dataset says of itself. This one finds nothing."""
+
+    def begin(self, block: Block) -> Mapping[str, Column]:
+        """The columns that it needs to see of the next block."""
+        return {}
+
+    def see(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
+        """Inspect the next rows of those columns. One that could not be read is `None`."""
+
+    def finish(self) -> None:
+        """Inspect what is left once all blocks have been seen."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +78,12 @@ class Source(ABC):
     implied: ClassVar[tuple[str, ...]] = ()
     #: Entries that are left out unless a spec names them.
     optional: ClassVar[tuple[str, ...]] = ()
+    #: Whether each entry of an episode has a length of its own, which the source has verified.
+    separate_entries: ClassVar[bool] = False
+    #: Whether a check without a spec is taken for a mistake, unless it asks for finite values.
+    needs_spec: ClassVar[bool] = True
+    #: Whether NaN and infinity are reported even if nobody asks.
+    always_finite: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -66,6 +95,10 @@ class Source(ABC):
         """The spec that the dataset brings, if any."""
         return None
 
+    def fitted(self, spec: TensorSpec) -> "Source":
+        """The source as the spec describes it, which may be by the names of the plain format."""
+        return self
+
     @abstractmethod
     def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
         """All the data, cut into spans. Each file that matters is watched through `files`."""
@@ -76,6 +109,16 @@ class Source(ABC):
 
     def verify_counts(self, rows: int | None) -> None:  # noqa: B027
         """Compare the metadata with the number of rows read, which is `None` if some are unread."""
+
+    def inspector(
+        self, span: Span, place: Place, tally: Tally, spec: TensorSpec | None, ignore: Ignore
+    ) -> Inspector:
+        """What checks a span beyond its spec, and records in `tally` what it finds."""
+        return Inspector()
+
+    def conclude(self, place: Place, tally: Tally) -> None:
+        """Add to the tally of all spans what only the entire dataset shows."""
+        self.verify_counts(None if tally.unread else tally.rows)
 
 
 class ArraySource(Source):
@@ -100,7 +143,9 @@ class ArraySource(Source):
 
 
 class EpisodeSource(Source):
-    """A source that has a tree of arrays for each episode."""
+    """A source that has a tree of arrays for each episode, and counts its steps."""
+
+    separate_entries = True
 
     @abstractmethod
     def episodes(self) -> Sequence[int]:
@@ -115,7 +160,7 @@ class EpisodeSource(Source):
         stored_bytes = sum(path.stat().st_size for path in paths if path.is_file())
         numbers = self.episodes()
         episode_bytes = max(stored_bytes // len(numbers), 1)
-        return _split(numbers, episode_bytes, min(SPAN_BYTES // episode_bytes, MOST_EPISODES))
+        return split_episodes(numbers, episode_bytes)
 
     def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
         open_episode = self.open(files)
@@ -126,6 +171,11 @@ class EpisodeSource(Source):
                 yield Block(Broken(why(error)), range(0), number)
             else:
                 yield Block(arrays, range(steps), number)
+
+
+def split_episodes(numbers: Sequence[int], bytes_each: int) -> list[Span]:
+    """The spans of episodes that are opened one by one."""
+    return _split(numbers, bytes_each, min(SPAN_BYTES // bytes_each, MOST_EPISODES))
 
 
 def _split(numbers: Sequence[int], bytes_each: int, most: int) -> list[Span]:

@@ -1,0 +1,89 @@
+"""The count, mean, spread and range of each element, in a form that adds up over chunks."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+#: How many values are converted to float64 at a time, within the CPU's cache.
+TILE_VALUES = 2**16
+#: From this many elements on, NumPy reduces rows quickly without a transpose.
+WIDE = 64
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Flat float64 arrays that describe the finite values of each element."""
+
+    count: Array
+    mean: Array
+    #: The sum of the squared distances from the mean, which unlike plain squares does not cancel.
+    scatter: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> "Moments":
+        """The moments of at least one row, given as an array of two dims."""
+        step = max(TILE_VALUES // max(rows.shape[1], 1), 16)
+        tiles = (_of_tile(rows[start : start + step]) for start in range(0, len(rows), step))
+        return reduce(cls.merged, tiles)
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation of the values themselves, without Bessel's correction."""
+        std: Array = np.sqrt(self.scatter / np.maximum(self.count, 1))
+        return std
+
+    @property
+    def rms(self) -> Array:
+        """The root of the mean square."""
+        rms: Array = np.hypot(self.mean, self.std)
+        return rms
+
+    @np.errstate(all="ignore")
+    def merged(self, other: "Moments") -> "Moments":
+        """The moments of the values of both, by the formula of Chan, Golub and LeVeque."""
+        count = self.count + other.count
+        share, shift = other.count / np.maximum(count, 1), other.mean - self.mean
+        return Moments(
+            count,
+            self.mean + shift * share,
+            self.scatter + other.scatter + self.count * share * shift * shift,
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+        )
+
+    def pooled(self, shape: tuple[int, ...], dims: tuple[int, ...]) -> "Moments":
+        """For rows of this shape, the moments of all elements along some dims together."""
+        counts, means = self.count.reshape(shape), self.mean.reshape(shape)
+        count = counts.sum(dims, keepdims=True)
+        mean = (means * counts).sum(dims, keepdims=True) / np.maximum(count, 1)
+        scatter = (self.scatter.reshape(shape) + counts * (means - mean) ** 2).sum(dims)
+        low, high = self.low.reshape(shape).min(dims), self.high.reshape(shape).max(dims)
+        return Moments(*(np.ravel(part) for part in (count, mean, scatter, low, high)))
+
+
+@np.errstate(all="ignore")
+def _of_tile(rows: Array) -> Moments:
+    x = rows.astype(np.float64, order="F" if rows.shape[1] < WIDE else "C")
+    low, high = x.min(0), x.max(0)
+    count = np.full(x.shape[1], len(x))
+    skipped = None
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        skipped = ~np.isfinite(x)
+        count -= skipped.sum(0)
+        low, high = (
+            x.min(0, where=~skipped, initial=np.inf),
+            x.max(0, where=~skipped, initial=-np.inf),
+        )
+        x[skipped] = 0
+    mean = x.sum(0) / np.maximum(count, 1)
+    mean = np.where(low == high, low, mean)  # so that a constant has a spread of exactly 0
+    x -= mean
+    if skipped is not None:
+        x[skipped] = 0
+    return Moments(count, mean, np.einsum("ij,ij->j", x, x), low, high)

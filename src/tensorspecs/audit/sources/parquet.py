@@ -1,0 +1,197 @@
+"""Parquet files, of which each column is streamed by itself."""
+
+import bisect
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tensorspecs.audit.sources.columns import (
+    STRING_BYTES,
+    Column,
+    DataError,
+    Group,
+    Objects,
+    Tree,
+    decoded,
+)
+from tensorspecs.audit.sources.disk import OpenFiles, first_bytes
+from tensorspecs.audit.sources.images import image_column, image_shape
+from tensorspecs.audit.sources.source import ArraySource
+from tensorspecs.core.errors import Key
+from tensorspecs.core.optional import require
+from tensorspecs.core.shapes import Shape
+from tensorspecs.files.signatures import format_name
+
+EXTRA = "parquet"
+MAGIC = b"PAR1"
+#: How much of a column's stored bytes is held at a time, however large its row groups are.
+BUFFER_BYTES = 2**20
+#: How many rows are decoded at a time while rows are only being skipped.
+FEWEST_ROWS = 64
+
+
+class ParquetFile(ArraySource):
+    """Columns of numbers, strings or images, lists of one length, and structs of these."""
+
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        return cls(path) if first_bytes(path).startswith(MAGIC) else None
+
+    def open(self, files: OpenFiles) -> Tree:
+        return Table(files.watch(self.path), files).tree()
+
+
+def open_parquet(path: Path, files: OpenFiles) -> Any:
+    """The file as pyarrow reads it."""
+    arrow, parquet = require("pyarrow", EXTRA), require("pyarrow.parquet", EXTRA)
+    if not path.is_file():
+        raise DataError("is missing")
+    try:
+        return files.enter_context(
+            parquet.ParquetFile(
+                path, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+        )
+    except (arrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # a permission rather than the contents
+            raise
+        start = first_bytes(path)
+        if not start.startswith(MAGIC) and (name := format_name(start)):
+            raise DataError(f"is {name}, not a Parquet table") from None
+        raise DataError("is a truncated or damaged Parquet file") from None
+
+
+class Table:
+    """An open Parquet file."""
+
+    def __init__(self, path: Path, files: OpenFiles) -> None:
+        self.file = open_parquet(path, files)
+        metadata = self.file.metadata
+        sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
+        #: The first row of each row group, and then the number of rows.
+        self.starts = list(accumulate(sizes, initial=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def tree(self) -> Group:
+        """The columns."""
+        return self._group(self.file.schema_arrow, ())
+
+    def _group(self, fields: Any, key: Key) -> Group:
+        return Group(
+            (field.name, partial(self._member, field.type, (*key, field.name))) for field in fields
+        )
+
+    def _member(self, kind: Any, key: Key) -> Tree:
+        types = require("pyarrow", EXTRA).types
+        if not types.is_struct(kind):
+            return self._column(kind, key)
+        if {field.name for field in kind} != {"bytes", "path"} or not len(self):
+            return self._group(kind, key)
+        stream = _Stream(self, (*key, "bytes"))  # an image, as Hugging Face's datasets stores it
+        shape = (len(self), *image_shape(stream.first()[0].as_py(), EXTRA))
+        return image_column(
+            lambda rows: stream.take(rows.start, rows.stop).to_pylist(), shape, EXTRA
+        )
+
+    def _column(self, kind: Any, key: Key) -> Column:
+        types, stream = require("pyarrow", EXTRA).types, _Stream(self, key)
+        kind, sizes = getattr(kind, "storage_type", kind), []
+        while types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+            sizes.append(getattr(kind, "list_size", None))
+            kind = kind.value_type
+        if types.is_dictionary(kind):
+            kind = kind.value_type
+        if types.is_string(kind) or types.is_large_string(kind):
+            itemsize = STRING_BYTES
+        elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+            itemsize = max(kind.bit_width // 8, 1)
+        else:
+            return Objects(f"has the type {kind}, which no spec has", (len(self),))
+        if None in sizes and len(self):
+            array = stream.first()
+            for dim in range(len(sizes)):
+                sizes[dim] = len(array[:1].flatten())
+                array = array.flatten()
+        return _Values(stream, (len(self), *(size or 0 for size in sizes)), itemsize)
+
+
+class _Stream:
+    """The rows of one column as Arrow arrays. Reading on from the last row costs no seek."""
+
+    def __init__(self, table: Table, key: Key) -> None:
+        self._table, self._key = table, key
+        self._arrays: Iterator[Any] | None = None
+        self._rest: Any = ()
+        self._row = 0
+
+    def first(self) -> Any:
+        array = self.take(0, 1)
+        self._arrays = None  # it would go on in batches of too few rows
+        return array
+
+    def take(self, start: int, stop: int) -> Any:
+        arrow = require("pyarrow", EXTRA)
+        arrays, self._arrays = self._arrays, None  # after a failure, the next read starts anew
+        if arrays is None or start != self._row:
+            group = bisect.bisect_right(self._table.starts, start) - 1
+            arrays = self._read_from(group, max(stop - start, FEWEST_ROWS))
+            self._row, self._rest = self._table.starts[group], ()
+        parts = []
+        try:
+            while self._row < stop:
+                if not len(self._rest):
+                    self._rest = next(arrays)
+                part, self._rest = self._rest[: stop - self._row], self._rest[stop - self._row :]
+                if self._row + len(part) > start:
+                    parts.append(part[max(start - self._row, 0) :])
+                self._row += len(part)
+        except (arrow.ArrowException, OSError, StopIteration):
+            raise DataError("is damaged, fails its checksum or has an unknown codec") from None
+        self._arrays = arrays
+        return parts[0] if len(parts) == 1 else arrow.concat_arrays(parts)
+
+    def _read_from(self, group: int, rows: int) -> Iterator[Any]:
+        groups = range(group, len(self._table.starts) - 1)
+        name = ".".join(self._key)
+        for batch in self._table.file.iter_batches(rows, groups, [name], use_threads=False):
+            array = batch.column(self._key[0])
+            for inner in self._key[1:]:
+                array = array.flatten()[array.type.get_field_index(inner)]
+            yield getattr(array, "storage", array)
+
+
+class _Values(Column):
+    """Numbers or strings. The last rows are remembered, as two checks may ask for them."""
+
+    def __init__(self, stream: _Stream, shape: Shape, itemsize: int) -> None:
+        self.shape, self.itemsize, self._stream = shape, itemsize, stream
+        self._last: tuple[range, Any] = (range(0), None)
+
+    def read(self, start: int, stop: int) -> Any:
+        if self._last[1] is None or self._last[0] != range(start, stop):
+            values = self._flat(self._stream.take(start, stop))
+            self._last = (
+                range(start, stop),
+                decoded(values.reshape(self.shape_of_rows(start, stop))),
+            )
+        return self._last[1]
+
+    def _flat(self, array: Any) -> Any:
+        for size in self.shape[1:]:
+            if array.null_count:
+                raise DataError("has null values")
+            if hasattr(array, "offsets") and (np.diff(array.offsets.to_numpy()) != size).any():
+                raise DataError("has lists of different lengths, which no tensor has")
+            array = array.flatten()
+        # pandas stores NaN as null, and NumPy is given NaN for it.
+        if array.null_count and not require("pyarrow", EXTRA).types.is_floating(array.type):
+            raise DataError("has null values")
+        return array.to_numpy(zero_copy_only=False)

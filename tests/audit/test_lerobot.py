@@ -1,0 +1,235 @@
+"""Faults planted in datasets that LeRobot wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from audit.samples import LABELS, edit_episode, edit_json, set_value, unpack
+
+import tensorspecs as ts
+from tensorspecs.audit import chunks
+from tensorspecs.audit.sources.lerobot.features import Feature
+
+CAMERA = "observation.images.top"
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["so101_v2", "so101_v3"])
+def folder(request):
+    return unpack(request.param)
+
+
+def last(folder, suffix):
+    return max(folder.glob(f"[dv]*/**/*{suffix}"))
+
+
+def plant_nan(folder):
+    set_value(folder, 0, "observation.state", (4, 2), np.nan)
+
+
+def plant_outlier(folder):
+    set_value(folder, 0, "action", (7, 5), 4095)
+
+
+def drop_frames(folder):
+    edit_episode(folder, 1, lambda rows: rows[:10] + rows[13:])
+
+
+def turn_time_back(folder):
+    set_value(folder, 0, "timestamp", 20, 0.1)
+
+
+def lose_episode(folder):
+    edit_episode(folder, 2, lambda rows: [])
+
+
+def make_mean_stale(folder):
+    def change(stats):
+        stats["observation.state"]["mean"][0] += 3
+
+    if folder.name == "so101_v3":
+        edit_json(folder / "meta/stats.json", change)
+        return
+    file = folder / "meta/episodes_stats.jsonl"
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    change(lines[3]["stats"])
+    file.write_text("\n".join(map(json.dumps, lines)))
+
+
+def shorten_video(folder):
+    file = last(folder, ".mp4")
+    with av.open(str(file)) as old, av.open("short.mp4", "w") as new:
+        stream = new.add_stream("mpeg4", 30, width=64, height=64)
+        for _ in range(old.streams.video[0].frames - 4):
+            new.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")))
+        new.mux(stream.encode())
+    shutil.move("short.mp4", file)
+
+
+FAULTS = {
+    plant_nan: "episode 0, step 4: observation.state[4, 2] (elbow_flex.pos) = nan is not finite",
+    plant_outlier: "episode 0, step 7: action[7, 5] (gripper.pos) = 4095.0 is above the stored max",
+    drop_frames: "episode 1, step 10: frame_index[10] = 13 is not its step 10 (1 of",
+    turn_time_back: "episode 0, step 20: timestamp[20] = 0.1 is not 0.6666667, the time of its",
+    lose_episode: "episode 2: ",
+    make_mean_stale: "observation.state[0] (shoulder_pan.pos) has the mean",
+    shorten_video: f"episode 3: {CAMERA} has 17 frames of video for 21 rows (1 of 4 episodes)",
+}
+
+
+def test_a_recording_is_clean_and_brings_its_spec(folder):
+    spec = ts.load(folder)
+    assert spec["action"] == ts.Unbounded(6, labels=LABELS)
+    assert spec[CAMERA] == ts.Bounded(0, 255, (64, 64, 3), dtype=torch.uint8)
+    for given in (None, spec, ts.infer(folder), ts.infer(folder, per_element=True)):
+        assert ts.check_dataset(folder, given, strict=True) == ts.Report(rows=102)
+    assert ts.infer(folder)["action"].labels == LABELS
+
+
+@pytest.mark.parametrize("plant", FAULTS, ids=lambda plant: plant.__name__)
+def test_each_fault_is_found(folder, plant, monkeypatch):
+    plant(folder)
+    report = ts.check_dataset(folder)
+    assert FAULTS[plant] in str(report)
+    if plant in (plant_nan, turn_time_back, make_mean_stale, shorten_video):
+        assert len(str(report).splitlines()) == 1
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 24 * 10)  # a fault may lie where a chunk begins
+    assert str(ts.check_dataset(folder)) == str(report)
+
+
+def test_no_fault_hides_another(folder):
+    for plant in FAULTS:
+        plant(folder)
+    text = str(ts.check_dataset(folder))
+    for line in FAULTS.values():
+        assert line.removesuffix(" (1 of 4 episodes)") in text
+    assert "episode 1: length is 21 rows, but the metadata says 24" in text
+    lost = {
+        "so101_v2": "data/chunk-000/episode_000002.parquet is missing",
+        "so101_v3": "length is 0",
+    }
+    assert f"episode 2: {lost[folder.name]}" in text
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (Path.unlink, "is missing"),
+        (lambda file: file.write_bytes(file.read_bytes()[:300]), "is truncated"),
+        (lambda file: file.write_text("#EXTM3U\nother.mp4\n"), "no MP4 video"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b"av01", b"zzzz")), "codec"),
+    ],
+)
+def test_a_bad_video_is_unread_and_hides_nothing(folder, damage, reason):
+    damage(last(folder, ".mp4"))
+    make_mean_stale(folder)
+    report = ts.check_dataset(folder)
+    (unread,) = report.unread
+    assert (reason in unread.reason, unread.episodes[-1]) == (True, 3)
+    assert (len(report.violations), report.rows) == (1, 102)
+    assert not ts.check_dataset(folder, ignore="observation.images").unread
+
+
+def test_a_missing_table_is_unread_and_its_statistics_are_not_blamed(folder):
+    last(folder, ".parquet").unlink()
+    report = ts.check_dataset(folder)
+    (unread,) = report.unread
+    assert (report.violations, unread.episodes[-1]) == ((), 3)
+    for function in (ts.infer, ts.stats):
+        with pytest.raises(ts.SpecError, match="parquet is missing"):
+            function(folder)
+
+
+def test_without_the_table_of_episodes_the_frames_are_still_checked(folder):
+    plant_nan(folder)
+    next(folder.glob("meta/episodes/*/*"), folder / "meta/episodes.jsonl").unlink()
+    report = ts.check_dataset(folder)
+    assert ([found.row for found in report.violations], len(report.unread)) == ([4], 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        ({"codebase_version": "v4.0"}, "has the LeRobot version 'v4.0'"),
+        ({"data_path": "../outside.parquet"}, "leads out of its folder"),
+        ({"video_path": "{video_key}/../../outside.mp4"}, "leads out of its folder"),
+        ({"video_path": "/outside.mp4"}, "leads out of its folder"),
+        ({"total_frames": 100}, "total_frames is 100 in info.json, but 102 frames"),
+        ({"total_episodes": 5}, "total_episodes is 5 in info.json, but 4 episodes"),
+        ({"total_tasks": 0}, "task_index[0] = 0 is not among the 0"),
+        ({"fps": 25}, "timestamp[1] = 0.033333335 is not 0.04"),
+    ],
+)
+def test_wrong_metadata_is_named(folder, change, line):
+    edit_json(folder / "meta/info.json", lambda info: info.update(change))
+    assert line in str(ts.check_dataset(folder))
+
+
+def test_a_video_of_another_size(folder):
+    edit_json(
+        folder / "meta/info.json", lambda info: info["features"][CAMERA].update(shape=[3, 48, 64])
+    )
+    assert "has frames of size (64, 64), not (48, 64) (4 of 4 episodes)" in str(
+        ts.check_dataset(folder)
+    )
+
+
+def test_without_its_info_it_is_not_taken_for_shards(folder):
+    (folder / "meta/info.json").unlink()
+    assert str(ts.check_dataset(folder)).endswith("has lost its info.json")
+    with pytest.raises(ts.LoadError, match="has lost its info.json"):
+        ts.load(folder)
+
+
+def test_files_may_be_links_as_in_the_cache_of_the_hub(folder):
+    for i, file in enumerate([file for file in folder.rglob("*") if file.is_file()]):
+        file.symlink_to(file.rename(f"blob{i}").absolute())
+    assert ts.check_dataset(folder).ok
+
+
+def test_a_spec_of_ones_own(folder):
+    plant_nan(folder)
+    spec = ts.Composite(action=ts.Bounded(-100, 82.5, (6,)), timestamp=ts.Unbounded(1))
+    found = ts.check_dataset(folder, spec).violations
+    assert {(v.key, v.label) for v in found} == {
+        (("action",), "wrist_flex.pos"),
+        (("observation.state",), "elbow_flex.pos"),
+    }
+    reversed_arm = ts.Composite(observation={"state": ts.Unbounded(6, labels=LABELS[::-1])})
+    assert "observation.state has the labels ['shoulder_pan" in str(
+        ts.check_dataset(folder, reversed_arm)
+    )
+
+
+def test_a_video_passes_only_a_spec_that_allows_every_frame(folder):
+    def report(high, shape):
+        return ts.check_dataset(
+            folder, ts.Composite({CAMERA: ts.Bounded(0, high, shape, dtype=torch.uint8)})
+        )
+
+    assert report(255, (64, 64, 3)).ok
+    assert "not decoded" in report(200, (64, 64, 3)).unread[0].reason
+    assert "frames of shape (64, 64, 3)" in report(255, (3, 64, 64)).violations[0].reason
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["a", "b"], ("a", "b")),
+        ({"motors": ["a", "a"]}, ("a", "a")),
+        ({"b": 1, "a": 0}, ("a", "b")),
+        (["actions"], None),
+        (None, None),
+    ],
+)
+def test_the_forms_of_names(names, labels):
+    feature = Feature.parse("x", {"dtype": "float32", "shape": [2], "names": names})
+    assert feature.spec().labels == labels
