@@ -42,6 +42,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs.core.report import Unread as Unread
     from tensorspecs.core.report import Violation as Violation
     from tensorspecs.core.spec import TensorSpec as TensorSpec
+    from tensorspecs.core.within import Within as Within
     from tensorspecs.files import LoadError as LoadError
     from tensorspecs.files import from_dict as from_dict
     from tensorspecs.files import from_json as from_json
@@ -128,6 +129,7 @@ else:
         "UnboundedDiscrete": "kinds",
         "Unread": "core.report",
         "Violation": "core.report",
+        "Within": "core.within",
         "check_dataset": "audit",
         "check_no_exclusive_keys": "containers",
         "consolidate_spec": "containers",

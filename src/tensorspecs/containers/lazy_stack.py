@@ -22,12 +22,14 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.errors import DimError, Key, SpecError
 from tensorspecs.core.fields import Child, Static
 from tensorspecs.core.indexing import ALL, selects_all
+from tensorspecs.core.masks import is_function, map_arrays
 from tensorspecs.core.nested import device_of, is_batched_tree, is_tree, join, nest, rebind
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shape_ops import Cell, Expand, ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_sample_shape, as_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.within import Within
 
 
 class LazyStack(Container[Any]):
@@ -207,6 +209,10 @@ class LazyStack(Container[Any]):
         def select(spec: Any, x: Any, position: int, extra_dims: int, path: Key) -> Any:
             if x is None and may_broadcast:
                 return None
+            if is_mask and is_function(x):
+                raise SpecError("a stack takes functions only in a tuple of its members' masks")
+            if is_mask and isinstance(x, Within):
+                return map_arrays(x, lambda part: select(spec, part, position, extra_dims, path))
             if is_tree(x) and spec.domain == "composite":
                 specs, selected = spec._entries(), {}
                 if is_mask and isinstance(spec, Tree):

@@ -16,13 +16,14 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.fields import Static
-from tensorspecs.core.masks import as_mask
+from tensorspecs.core.masks import as_mask, is_function
 from tensorspecs.core.nested import entry, is_tree, require_entry, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.versions import default_device
+from tensorspecs.core.within import PartlyWithin, Within
 from tensorspecs.kinds import Unbounded
 from tensorspecs.supports.comparisons import range_faults
 
@@ -289,6 +290,10 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     def relax(spec: Any, mask: Any) -> Any:
         if mask is None or spec is None:
             return mask
+        if is_function(mask):
+            return lambda earlier: relax(spec, mask(earlier))
+        if isinstance(mask, Within):
+            return PartlyWithin(mask.low, mask.high, align(live, live.ndim + spec._mask_ndim))
         mask = spec._read_mask(mask)
         if not is_tree(mask):
             return as_mask(mask).to(live.device) | ~align(live, live.ndim + spec._mask_ndim)

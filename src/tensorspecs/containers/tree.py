@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensorspecs.containers import container, shortcuts
+from tensorspecs.containers import container, dependent, shortcuts
 from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
 from tensorspecs.containers.plan import Plan, can_open
 from tensorspecs.core import nested
@@ -17,7 +17,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, as_device
 from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.fields import Static
-from tensorspecs.core.masks import allow_absent, collate
+from tensorspecs.core.masks import allow_absent, collate, is_function
 from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Fault, Finding
@@ -170,7 +170,7 @@ class Tree(Container[S]):
         calls = self._split(Call(mask))
 
         def leading_dims(name: str, spec: TensorSpec) -> Shape:
-            if calls[name].mask is None:
+            if calls[name].mask is None or is_function(calls[name].mask):
                 return ()
             dims = spec._mask_batch(calls[name].mask)
             return drop_last(dims, dims_before_entry(self, name, spec))
@@ -184,6 +184,15 @@ class Tree(Container[S]):
             raise SpecError(f"the masks' leading dims do not broadcast: {shapes}") from None
         return batch
 
+    def _is_dependent(self, calls: dict[str, Call]) -> bool:
+        """Whether the masks have functions that this tree is to evaluate."""
+        masks = tuple([call.mask for call in calls.values() if call.mask is not None])
+        return self._has_independent_entries and dependent.has_functions(masks)
+
+    def _leading_dims(self, val: Any) -> Shape:
+        """The dims of a value in front of those of the tree."""
+        return drop_last(self._value_shape(val) or (), self.ndim)
+
     # Sampling
 
     def _sample(self, sample_shape: Shape, call: Call) -> S:
@@ -192,7 +201,15 @@ class Tree(Container[S]):
             if sample is not None:
                 return sample
         calls = self._split(call)
-        entries = map_entries(self._entries(), lambda n, spec: spec._draw(sample_shape, calls[n]))
+        specs = self._known_entries()
+
+        def draw(name: str, spec: TensorSpec, call: Call) -> Any:
+            return spec._draw(sample_shape, call)
+
+        if self._is_dependent(calls):
+            entries = dependent.map_in_order(specs, calls, sample_shape, draw)
+        else:
+            entries = map_entries(specs, lambda name, spec: draw(name, spec, calls[name]))
         if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
             return self._assemble(*self._infer_batch(entries))
         return self._assemble(entries, self._batch_shape(sample_shape))
@@ -241,11 +258,11 @@ class Tree(Container[S]):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a mapping"))]
         batches: list[Shape] = []
 
-        def inspect(name: str, spec: TensorSpec) -> list[Finding]:
+        def inspect(name: str, spec: TensorSpec, call: Call) -> list[Finding]:
             value = entry(val, name)
             if value is MISSING:
                 return [] if spec._describes_nothing() else [Finding(Fault(None, "is missing"))]
-            found = spec._findings(value, calls[name].mask, strict)
+            found = spec._findings(value, call.mask, strict)
             batch = self._entry_batch(name, spec, value)
             if batch is None or any(map(fails_every_row, found)):
                 return found
@@ -255,7 +272,13 @@ class Tree(Container[S]):
             reason = f"has the batch dims {tuple(batch)}, but others have {tuple(batches[0])}"
             return [*found, Finding(Fault(None, reason))]
 
-        by_name = map_entries(self._entries(), inspect)
+        specs = self._known_entries()
+        if not self._is_dependent(calls):
+            by_name = map_entries(specs, lambda name, spec: inspect(name, spec, calls[name]))
+        elif any(map(fails_every_row, self._inspect(val, None, False))):
+            return self._inspect(val, None, strict)  # no function is shown such a value
+        else:
+            by_name = dependent.map_in_order(specs, calls, self._leading_dims(val), inspect, val)
         findings = [finding.under(name) for name in by_name for finding in by_name[name]]
         if strict:
             extra = [str(name) for name in nested.names_of(val) if name not in calls]
@@ -290,7 +313,13 @@ class Tree(Container[S]):
         nested.require_tree(val)
         calls = self._split(Call(mask, fallback))
         specs = _required_entries(self)
-        return map_entries(specs, lambda n, spec: spec._projected(require_entry(val, n), calls[n]))
+
+        def project(name: str, spec: TensorSpec, call: Call) -> Any:
+            return spec._projected(require_entry(val, name), call)
+
+        if self._is_dependent(calls):
+            return dependent.map_in_order(specs, calls, self._leading_dims(val), project)
+        return map_entries(specs, lambda name, spec: project(name, spec, calls[name]))
 
     def encode(
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"

@@ -32,6 +32,9 @@ class Hooks(Support):
             `Support` if there is none.
     """
 
+    #: Whether `inherited` lies within the limits of a call, of which the hooks know nothing.
+    has_limits = False
+
     def __init__(self, leaf: "Leaf", inherited: Support) -> None:
         super().__init__(leaf, inherited.device)
         self.leaf, self.inherited = leaf, inherited
@@ -45,6 +48,10 @@ class Hooks(Support):
         """Whether the built-in support can answer for the hooks, as none is overridden."""
         return self.is_subclass and not has_overridden(self.leaf, *hooks)
 
+    def _refuse_limits(self, hook: str) -> None:
+        if self.has_limits:
+            raise SpecError(f"this {self.kind} overrides {hook}, which cannot heed Within")
+
     def signature(self) -> tuple[Any, ...]:
         return (self.leaf if self.mask is None else self.leaf._with_mask(None),)
 
@@ -53,6 +60,7 @@ class Hooks(Support):
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         if self._inherits("_rand"):
             return self.inherited.draw(size, generator, fallback)
+        self._refuse_limits("_rand")
         size = self._with_mask_rows(size)
         return self.fall_back(self.without_empty_rows()._rand(size, generator), fallback)
 
@@ -67,6 +75,7 @@ class Hooks(Support):
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         if self._inherits("_project"):
             return self.inherited.nearest(x, fallback)
+        self._refuse_limits("_project")
         if self.mask is not None and not expands_to(self._mask_rows, self._rows(x.shape)):
             raise SpecError(f"the value {misfit(x, self.mask)}")
         return self.fall_back(self.leaf._project(x), fallback)
@@ -85,7 +94,9 @@ class Hooks(Support):
 
     def restrict(self, mask: Any) -> Support:
         if not self.leaf._takes_masks:
-            return super().restrict(mask)
+            limited = Hooks(self.leaf, self.inherited.restrict(mask))
+            limited.has_limits = True
+            return limited
         if self.categories:
             flags = self.inherited.restrict(mask).mask
         else:
@@ -209,6 +220,7 @@ class Hooks(Support):
             )
         if self._inherits("_param_dim", "_distribution"):
             return self.inherited.distribution(params, row, call)
+        self._refuse_limits("_distribution")
         shape = (*params.shape[:-1], *self._rows(row), self.leaf._param_dim())
         inner = self.without_empty_rows()._distribution(params.reshape(shape))
         return HookDistribution(self, params, row, call, inner)

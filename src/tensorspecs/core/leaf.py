@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from tensorspecs.core.edits import Edits
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.hooks import Hooks
-from tensorspecs.core.masks import refuse_size
+from tensorspecs.core.masks import map_arrays, refuse_size
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
@@ -447,10 +448,15 @@ class Leaf(TensorSpec):
             if self.shape[0] not in (-1, len(rows)) or self.ndim <= self._event_dims:
                 raise SpecError(f"has {len(rows)} rows, but the shape is {tuple(self.shape)}")
             specs = [self[i] for i in range(len(rows))]
+
+        def row_of(part: Any, position: int) -> Any:
+            x = as_tensor(part)
+            if x.ndim != nested.ndim - self.ndim + self._mask_ndim:
+                return part
+            return x.expand(len(rows), *x.shape[1:])[position]
+
         if mask is not None:
-            flags = as_tensor(mask)
-            if flags.ndim == nested.ndim - self.ndim + self._mask_ndim:
-                masks = list(flags.expand(len(rows), *flags.shape[1:]))
+            masks = [map_arrays(mask, partial(row_of, position=i)) for i in range(len(rows))]
         return list(zip(specs, rows, masks, strict=True))
 
     def _inspect_nested(self, nested: Tensor, mask: Any, strict: bool) -> list[Finding]:

@@ -1,7 +1,7 @@
 """Reading the masks that callers give."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ from tensorspecs.core.arrays import as_tensor, column_of, is_object_array
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.tracing import is_tracing
+from tensorspecs.core.within import Within, is_number
 
 _GYMNASIUMS_BITS = "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value"
 
 
 def as_mask(mask: Any) -> Tensor:
     """A bool tensor from bools or from zeros and ones."""
-    given = mask if isinstance(mask, Tensor) else as_tensor(collate(mask))
+    given = mask if isinstance(mask, Tensor) else _read(mask)
     if given.dtype is torch.bool:
         return given
     flags = given.bool()
@@ -31,6 +32,42 @@ def as_mask(mask: Any) -> Tensor:
         # would be read as the opposite of what they mean.
         torch._assert_async((flags == given).all(), message.format(""))
     return flags
+
+
+def _read(mask: Any) -> Tensor:
+    refuse_function(mask)
+    if isinstance(mask, Within):
+        raise SpecError("Within is for a Bounded or an Unbounded, but this mask needs flags")
+    return as_tensor(collate(mask))
+
+
+def is_function(mask: Any) -> bool:
+    """Whether a mask is a function, rather than data."""
+    return callable(mask) and not hasattr(mask, "keys")  # a TensorDict can be called
+
+
+def refuse_function(mask: Any) -> None:
+    """Catch a function that no tree has evaluated."""
+    if is_function(mask):
+        raise SpecError("only the mask of an entry of a Composite or a Tuple can be a function")
+
+
+def shape_of(mask: Any) -> Shape:
+    """The shape of flags, or that to which limits broadcast."""
+    if not isinstance(mask, Within):
+        return tuple(_read(mask).shape)
+    shape: Shape = ()
+    for part in mask._parts():
+        if not is_number(part):
+            shape = broadcast(shape, as_tensor(part).shape)
+    return shape
+
+
+def map_arrays(mask: Any, change: Callable[[Any], Any]) -> Any:
+    """`change(mask)` for flags; for limits, the same with each array changed."""
+    if not isinstance(mask, Within):
+        return change(mask)
+    return type(mask)(*[part if is_number(part) else change(part) for part in mask._parts()])
 
 
 def collate(mask: Any) -> Any:

@@ -15,14 +15,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core import overrides, pickling, printing
-from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.dtypes import Number, as_dtype
 from tensorspecs.core.errors import DimError, SpecError
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.indexing import ALL, Index
-from tensorspecs.core.masks import collate
+from tensorspecs.core.masks import shape_of
 from tensorspecs.core.nested import device_of, shallow_copy
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Finding, Report, any_occurs
@@ -656,7 +655,7 @@ class TensorSpec(ABC):
 
     def _mask_batch(self, mask: Any) -> Shape:
         """The leading dims that a mask gives to samples."""
-        shape = tuple(as_tensor(collate(self._read_mask(mask))).shape)
+        shape = shape_of(self._read_mask(mask))
         return shape[: max(len(shape) - self._mask_ndim, 0)]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, Number, saturate
-from tensorspecs.core.tracing import is_tracing
+from tensorspecs.core.tracing import is_readable, is_tracing
 from tensorspecs.distributions.gaussian import LOG_ROOT_2PI
 from tensorspecs.distributions.squash import (
     OrdinaryTanh,
@@ -40,23 +40,32 @@ class FloatBox:
         low: The lower bounds, in the dtype to compute in.
         high: The upper bounds, likewise.
         dtype: The dtype of the box's values.
-        host_bounds: The same bounds as numbers or host tensors.
+        host_bounds: The same bounds as numbers or host tensors, unless they are those of one call.
     """
 
     def __init__(
-        self, low: Tensor, high: Tensor, dtype: torch.dtype, host_bounds: tuple[Any, Any]
+        self,
+        low: Tensor,
+        high: Tensor,
+        dtype: torch.dtype,
+        host_bounds: tuple[Any, Any] | None = None,
     ) -> None:
         self.low, self.high, self.dtype = low, high, dtype
         smallest, largest = RANGES[dtype]
         #: The least and the greatest finite members.
         self.least, self.most = low.clamp(min=smallest), high.clamp(max=largest)
-        known = Regions.of(*open_ends(*host_bounds, dtype))
-        make_tanh = _choose_tanh(host_bounds, known.closed, low)
-        self.squash = Squash(*open_ends(low, high, dtype), known, make_tanh)
         #: Whether every finite float of the dtype to compute in is a member.
-        self.is_unbounded = low.dtype is dtype and not occurs(
-            (host_bounds[0] > smallest) | (host_bounds[1] < largest) | known.point
-        )
+        self.is_unbounded = False
+        ends = open_ends(low, high, dtype)
+        if host_bounds is None:
+            known = Regions.of(*ends) if is_readable(low) else Regions(True, True, True, True)
+            self.squash = Squash(*ends, known, Tanh)
+        else:
+            known = Regions.of(*open_ends(*host_bounds, dtype))
+            self.squash = Squash(*ends, known, _choose_tanh(host_bounds, known.closed, low))
+            self.is_unbounded = low.dtype is dtype and not occurs(
+                (host_bounds[0] > smallest) | (host_bounds[1] < largest) | known.point
+            )
         #: The log-density of the standard Normal at 0. Torch takes a tensor sooner than a number.
         self.log_peak = low.new_full((), -LOG_ROOT_2PI)
         #: The lower and the upper tail; `None` if no element has a bound.
@@ -65,6 +74,7 @@ class FloatBox:
             self.tails = self._tail(self.squash.low, -1), self._tail(self.squash.high, 1)
 
     def _tail(self, bound: Tensor, side: int) -> Tail:
+        bound = bound.detach()
         exists = bound.isfinite()
         if self.squash.point is not None:
             exists = exists & ~self.squash.point
@@ -126,7 +136,7 @@ class IntegerBox:
 
     Args:
         bounds: The least and the greatest members, as integer tensors on the device to compute on.
-        host_bounds: The same on the host.
+        host_bounds: The same on the host, unless they are those of one call.
         open_at: A lower bound at or below the first, or an upper one at or above the second,
             counts as no bound.
     """
@@ -134,7 +144,7 @@ class IntegerBox:
     def __init__(
         self,
         bounds: tuple[Tensor, Tensor],
-        host_bounds: tuple[Tensor, Tensor],
+        host_bounds: tuple[Tensor, Tensor] | None,
         open_at: tuple[int, int],
     ) -> None:
         self.least, self.most, no_low, no_high = _integer_ends(bounds, open_at)
@@ -142,13 +152,21 @@ class IntegerBox:
         #: The offsets of the least and of the greatest members.
         self.bottom = _difference(self.least, self._origin)
         self.top = _difference(self.most, self._origin)
-        least, most, host_no_low, host_no_high = _integer_ends(host_bounds, open_at)
-        known = Regions(
-            free=host_no_low & host_no_high,
-            half_open=host_no_low != host_no_high,
-            closed=~(host_no_low | host_no_high),
-            point=False,
-        )
+        #: The elements that have just one value; `None` if there are none.
+        self.point: Tensor | None = self.least == self.most
+        #: The most values that any element has; the worst is assumed where it cannot be seen.
+        self.count: Number = math.inf
+        known = Regions(free=True, half_open=True, closed=True, point=False)
+        if host_bounds is None and is_readable(self.least):
+            host_bounds = bounds
+        if host_bounds is not None:
+            least, most, open_low, open_high = _integer_ends(host_bounds, open_at)
+            closed = ~(open_low | open_high)
+            known = Regions(open_low & open_high, open_low != open_high, closed, point=False)
+            if not occurs(least == most):
+                self.point = None
+            if not is_tracing() and least.numel():
+                self.count = int(_difference(most, least).max()) + 1
         #: The map onto the offsets, each of which stands for the reals that round to it.
         self.squash = Squash(
             torch.where(no_low, -math.inf, self.bottom - 0.5),
@@ -156,14 +174,6 @@ class IntegerBox:
             known,
             Tanh,
         )
-        #: The elements that have just one value; `None` if there are none.
-        self.point: Tensor | None = None
-        if occurs(least == most):
-            self.point = self.least == self.most
-        #: The most values that any element has; compiled code assumes the worst.
-        self.count: Number = math.inf
-        if not is_tracing() and least.numel():
-            self.count = int(_difference(most, least).max()) + 1
         # Unit scaling measures from an integer near the centre, so that small values survive wide
         # bounds. It is an even number of steps from the lower bound, which decides how ties round.
         self._centre = self.least + 2 * (self.most // 4 - self.least // 4)

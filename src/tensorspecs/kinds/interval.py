@@ -58,6 +58,10 @@ class Interval(Leaf):
     def _project(self, x: Tensor) -> Tensor:
         return self._built_in_support(x.device).nearest(x)
 
+    @property
+    def _mask_ndim(self) -> int:
+        return self.ndim
+
     def _complete(self) -> None:
         state = self.__dict__
         for field in self._text_fields:

@@ -12,17 +12,21 @@ from tensorspecs.core.arrays import flat, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, at_least_single, cast_number, saturate, widen
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import refuse_function
 from tensorspecs.core.params import Compact
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_tracing
+from tensorspecs.core.within import Within
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
 from tensorspecs.supports import uniform
 from tensorspecs.supports.comparisons import RowTest, bounds_test, range_faults, range_test
+from tensorspecs.supports.limited import Limited
 
 
 class Range(Support):
@@ -151,6 +155,12 @@ class Range(Support):
     def parameters(self, row: Shape) -> list[Tensor]:
         return [flat(bound, row) for bound in self.bounds]
 
+    def restrict(self, mask: Any) -> Limited:
+        if not isinstance(mask, Within):
+            refuse_function(mask)
+            raise SpecError(f"this {self.kind} takes no mask of flags, but ts.Within(low, high)")
+        return Limited(self, mask)
+
     # Policies
 
     def _make_float_box(self, work: torch.dtype) -> FloatBox:
@@ -172,9 +182,9 @@ class Range(Support):
 
     @derived
     def _integer_box(self) -> IntegerBox:
-        return IntegerBox(self.bounds, self.bounds_on(HOST), self._open_at())
+        return IntegerBox(self.bounds, self.bounds_on(HOST), self.open_at())
 
-    def _open_at(self) -> tuple[int, int]:
+    def open_at(self) -> tuple[int, int]:
         """The integer bounds at or beyond which a range counts as open."""
         least, most = map(int, RANGES[self.dtype])
         if most < 2**31 - 1:  # the ends of a narrow dtype are real bounds, such as an image's
@@ -247,7 +257,7 @@ class FullRange(Range):
     def envelope(self) -> Envelope:
         return super().envelope()._replace(has_nan=self.dtype.is_floating_point)
 
-    def _open_at(self) -> tuple[int, int]:
+    def open_at(self) -> tuple[int, int]:
         return int(self.low), int(self.high)
 
     def to_unit(self, value: Any) -> Any:

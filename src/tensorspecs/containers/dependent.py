@@ -1,0 +1,149 @@
+"""Masks that are functions of a tree's earlier entries."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tensorspecs.containers.container import require_key
+from tensorspecs.core.call import Call
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.masks import is_function
+from tensorspecs.core.nested import entry
+from tensorspecs.core.shapes import Shape, expands_to
+from tensorspecs.core.spec import TensorSpec
+
+T = TypeVar("T")
+
+
+def has_functions(option: Any) -> bool:
+    """Whether a mask, or any part of it, is a function."""
+    if isinstance(option, dict):
+        return any(has_functions(part) for part in option.values())
+    if isinstance(option, tuple):
+        return any(has_functions(part) for part in option)
+    return is_function(option)
+
+
+class Walk:
+    """A pass over the entries of one tree in key order, and the values that it has come by."""
+
+    def __init__(self, specs: dict[str, TensorSpec]) -> None:
+        self.specs = specs
+        #: The entry whose turn it is, and the names that its functions have read.
+        self.current = ""
+        self.read: list[str] = []
+        #: Each earlier entry's value, with the call under which it may still need projecting.
+        self.values: dict[str, tuple[Any, Call | None]] = {}
+
+    def begin(self, name: str) -> None:
+        """Turn to the next entry."""
+        self.current, self.read = name, []
+
+    def record(self, value: Any, call: Call, is_result: bool) -> None:
+        """Note the current entry's value: the result of that call, or else any value."""
+        is_member = is_result and call.fallback is None
+        self.values[self.current] = value, None if is_member else call
+
+    def member(self, name: str) -> Any:
+        """An earlier entry's value if it is a member, and else its projection."""
+        value, call = self.values[name]
+        if call is not None:
+            spec, fallback = self.specs[name], 0 if call.fallback is None else call.fallback
+            value = spec._projected(value, Call(call.mask, fallback))
+            value = spec._projected(value, Call(fallback=0))  # a fallback need not be a member
+            self.values[name] = value, None
+        return value
+
+    def evaluate(self, option: Any) -> Any:
+        """The current entry's mask: a function is called, and deeper ones get to see this tree."""
+        if is_function(option):
+            option = option(Earlier((self,)))
+        return self._bind(option)
+
+    def _bind(self, option: Any) -> Any:
+        if not has_functions(option):
+            return option
+        if isinstance(option, dict):
+            return {name: self._bind(part) for name, part in option.items()}
+        if isinstance(option, tuple):
+            return tuple([self._bind(part) for part in option])
+        return lambda inner: self._bind(option(Earlier((*inner._walks, self))))
+
+
+class Earlier(Mapping[Any, Any]):
+    """The entries before the one at hand: those of its own tree, then those of enclosing trees."""
+
+    def __init__(self, walks: tuple[Walk, ...]) -> None:
+        self._walks = walks
+
+    def __getitem__(self, key: Any) -> Any:
+        name, *rest = (str(key),) if isinstance(key, int) else require_key(key)
+        value = self._find(name)
+        for inner in rest:
+            value = value[inner]
+        return value
+
+    def _find(self, name: str) -> Any:
+        self._walks[0].read.append(name)
+        for depth, walk in enumerate(self._walks):
+            if name in walk.values:
+                return walk.member(name)
+            if depth and name == walk.current:  # a tree that holds the entry at hand
+                return Earlier(self._walks[:depth])
+            if name in walk.specs:
+                break
+        raise SpecError(
+            f"its function asks for {name!r}, but the entries before it are {list(self)}"
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(name for walk in self._walks for name in walk.values))
+
+    def __len__(self) -> int:
+        return len({name for walk in self._walks for name in walk.values})
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in walk.values for walk in self._walks)
+
+
+def map_in_order(
+    specs: dict[str, TensorSpec],
+    calls: dict[str, Call],
+    sample_shape: Shape,
+    step: Callable[[str, TensorSpec, Call], T],
+    given: Any = None,
+) -> dict[str, T]:
+    """`step(name, spec, call)` for each entry, with the functions in its mask evaluated.
+
+    Args:
+        specs: The entries of a Composite or a Tuple.
+        calls: The call of each entry.
+        sample_shape: The leading dims of the values, to which a function's result must broadcast.
+        step: What to do for one entry.
+        given: The value whose entries the functions see; by default they see the steps' results.
+    """
+    walk = Walk(specs)
+
+    def visit(name: str, spec: TensorSpec) -> T:
+        walk.begin(name)
+        written = calls[name]
+        call = Call(walk.evaluate(written.mask), *written[1:])
+        try:
+            if is_function(written.mask) and call.mask is not None:
+                require_batch(spec._mask_batch(call.mask), sample_shape)
+            result = step(name, spec, call)
+        except SpecError as error:
+            if not is_function(written.mask):
+                raise
+            raise SpecError(f"{error} (from a function of {sorted(set(walk.read))})") from None
+        walk.record(result if given is None else entry(given, name), call, given is None)
+        return result
+
+    return map_entries(specs, visit)
+
+
+def require_batch(found: Shape, sample_shape: Shape) -> None:
+    """Refuse the result of a function if it has leading dims that the earlier entries lack."""
+    if not expands_to(found, sample_shape):
+        raise SpecError(
+            f"the result has the leading dims {tuple(found)}, not {tuple(sample_shape)}"
+        )
