@@ -3,7 +3,6 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST ?= .venv-oldest
 PEERS := .venv/old-peers
-ON_OLDEST_TENSORDICT := tests/containers tests/kinds tests/testing
 
 .PHONY: demo test test-oldest test-old-peers lint bench docs
 
@@ -13,17 +12,17 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# Every test on the oldest releases. TorchRL 0.11 needs tensordict 0.11, so 0.10 gets a second run.
+# TorchRL 0.11 refuses tensordict 0.10 and Gymnasium 1.0, so those two get a run of their own.
 test-oldest: $(OLDEST)/.ready $(PEERS)/.ready
 	$(OLDEST)/bin/python -m pytest -q -rs -n 2 --dist worksteal
-	PYTHONPATH=$(CURDIR)/$(PEERS)/tensordict $(OLDEST)/bin/python -m pytest -q -rs $(ON_OLDEST_TENSORDICT)
+	PYTHONPATH=$(CURDIR)/$(PEERS)/without-torchrl $(OLDEST)/bin/python -m pytest -q -rs -n 2 \
+		tests/containers tests/kinds tests/interop/test_gymnasium_*.py
 
 # A short selection on the oldest TorchRL, tensordict and Gymnasium, with the usual torch.
 test-old-peers: $(READY) $(PEERS)/.ready
-	PYTHONPATH=$(CURDIR)/$(PEERS)/torchrl $(BIN)/pytest -q -n 2 --dist worksteal \
-		tests/interop/test_torchrl_switch.py tests/interop/test_gymnasium_*.py
-	PYTHONPATH=$(CURDIR)/$(PEERS)/tensordict $(BIN)/pytest -q -k "not compile" \
-		tests/containers/test_composite.py tests/containers/test_stacked.py tests/kinds/test_non_tensor.py
+	PYTHONPATH=$(CURDIR)/$(PEERS)/with-torchrl $(BIN)/pytest -q -n 2 tests/interop/test_torchrl_switch.py
+	PYTHONPATH=$(CURDIR)/$(PEERS)/without-torchrl $(BIN)/pytest -q -k "not compile" \
+		tests/containers/test_composite.py tests/containers/test_stacked.py tests/interop/test_gymnasium_*.py
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -50,11 +49,12 @@ $(OLDEST)/bin/python:
 
 $(OLDEST)/.ready: pyproject.toml | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python -m pip install -q -e ".[dev]" torch==2.7.0 "numpy==1.26.*" "pyarrow<21" \
-		torchrl==0.11.0 gymnasium==1.0.0
+		torchrl==0.11.0 gymnasium==1.1.0
 	touch $@
 
 $(PEERS)/.ready:
-	$(PYTHON) -m pip install -q --no-deps --no-compile --target $(PEERS)/torchrl \
-		torchrl==0.11.0 tensordict==0.11.0 gymnasium==1.0.0
-	$(PYTHON) -m pip install -q --no-deps --no-compile --target $(PEERS)/tensordict tensordict==0.10.0
+	$(PYTHON) -m pip install -q --no-deps --no-compile --target $(PEERS)/with-torchrl \
+		torchrl==0.11.0 tensordict==0.11.0 gymnasium==1.1.0
+	$(PYTHON) -m pip install -q --no-deps --no-compile --target $(PEERS)/without-torchrl \
+		tensordict==0.10.0 gymnasium==1.0.0
 	touch $@

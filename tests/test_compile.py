@@ -102,6 +102,7 @@ def test_a_mask_can_be_stored_in_compiled_code():
         assert torch.equal(spec.rand(), expected)
 
 
+@pytest.mark.needs("full compile")
 def test_shape_operations_compile():
     spec = ts.Bounded(-1, 1, (3,))
     draw = torch.compile(
@@ -110,6 +111,7 @@ def test_shape_operations_compile():
     assert draw().shape == (1, 3, 3)
 
 
+@pytest.mark.needs("full compile")
 def test_compiled_code_sees_a_write_to_the_bounds():
     spec = ts.Bounded(0, 1, (2,))
     project = torch.compile(lambda x: spec.project(x), fullgraph=True, backend="eager")
@@ -119,6 +121,7 @@ def test_compiled_code_sees_a_write_to_the_bounds():
         assert project(torch.zeros(2)).tolist() == [0, bound]
 
 
+@pytest.mark.needs("full compile")
 def test_compiled_code_casts_what_was_just_assigned():
     spec, move = ts.Bounded(0, 10, (3,)), ts.Categorical(3)
     spec.low, spec.dtype, move.mask = torch.full((3,), 2.5), torch.int64, torch.tensor([0, 1, 0])

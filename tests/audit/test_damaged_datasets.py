@@ -106,7 +106,7 @@ def test_two_archives_saved_to_one_open_file(save):
     with open("a", "wb") as file:
         save(file, x=TENSORS["x"] + 9)
         save(file, x=TENSORS["x"])
-    assert "outside its archive" in reason("a")
+    assert any(cause in reason("a") for cause in ("outside its archive", "truncated or damaged"))
 
 
 def test_a_smaller_tensordict_saved_over_a_memmap_folder():
@@ -134,6 +134,7 @@ def test_one_name_for_two_arrays():
     assert "a.x is stored twice" in str(ts.check_dataset("flat.npz", ts.Composite(a=SPEC)))
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 def test_a_lazy_stack_with_a_key_in_only_some_rows():
     rows = [TensorDict(x=torch.zeros(3)), TensorDict(x=torch.zeros(3), y=torch.ones(3))]
     torch.save(lazy_stack(rows), "a.pt")

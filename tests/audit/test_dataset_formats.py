@@ -181,7 +181,10 @@ def test_objects_are_never_unpickled(name):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.pt", "stack.pt", "memmap"])
+STACK_IN_PT = pytest.param("stack.pt", marks=pytest.mark.needs("TensorDict in checkpoint"))
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.pt", STACK_IN_PT, "memmap"])
 def test_strings_are_checked(name):
     words = ["go", "stop", "é"]
     if name == "a.npz":
@@ -213,6 +216,7 @@ class Step(TensorClass):
     weight: torch.Tensor
 
 
+@pytest.mark.needs("memmap key with a slash")
 def test_memmap_folders_with_odd_keys_dtypes_and_classes():
     weight = torch.tensor([0.5, 2.0], dtype=torch.bfloat16)
     data = {"a/b %41": Step(weight, batch_size=[2]), "nothing": torch.zeros(2, 0)}

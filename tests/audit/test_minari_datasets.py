@@ -1,3 +1,4 @@
+import inspect
 import json
 import shutil
 
@@ -18,6 +19,10 @@ from tensorspecs.core.nested import is_non_tensor
 
 storages = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 
+# The last Minari for NumPy 1 always writes images as JPEG.
+JPEG_OPTIONS = [{}]
+if "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters:
+    JPEG_OPTIONS.append({"jpeg_encoding": False})
 EVERYTHING = spaces.Dict(
     camera=spaces.Box(0, 255, (32, 40, 3), np.uint8),
     depth=spaces.Box(0, 255, (32, 32), np.uint8),
@@ -57,10 +62,10 @@ def assert_same(ours, theirs):
 
 
 @storages
-@pytest.mark.parametrize("jpeg", [True, False])
-def test_every_space_reads_as_minari_reads_it(tmp_path, storage, jpeg):
+@pytest.mark.parametrize("options", JPEG_OPTIONS, ids=str)
+def test_every_space_reads_as_minari_reads_it(tmp_path, storage, options):
     env = Sampler(EVERYTHING, spaces.Discrete(2, start=5))
-    folder = record(tmp_path, env, storage, episodes=2, jpeg_encoding=jpeg)
+    folder = record(tmp_path, env, storage, episodes=2, **options)
     assert str(ts.check_dataset(folder)) == "ok"
     theirs = minari.MinariDataset(folder / "data").storage.get_episodes([1])
     with OpenFiles() as files:

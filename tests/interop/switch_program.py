@@ -173,7 +173,7 @@ if __name__ == "__main__":
     folder, name, *others = Path(sys.argv[1]), *sys.argv[2:]
     (folder / f"{name}.results").write_bytes(pickle.dumps((rollouts(), projections())))
     torch.save(checkpoint(), folder / f"{name}.pt")
-    torch.save(checkpoint()["specs"], folder / f"{name}_specs.pt")
+    torch.save(torchrl_samples.build(rl), folder / f"{name}_specs.pt")
     use(pickle.loads(pickle.dumps(checkpoint())))
     for other in others:
         use(torch.load(folder / f"{other}.pt", weights_only=False))

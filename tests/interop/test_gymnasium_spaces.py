@@ -74,10 +74,15 @@ def nests(parts, fewest=0):
 
 # Gymnasium cannot walk a batch of other spaces, which Graph and a stacked Sequence must do.
 STACKABLE = ARRAYS | nests(ARRAYS | nests(ARRAYS, 1), 1)
+if versions.has("Graph of any space"):
+    GRAPHS = st.builds(spaces.Graph, STACKABLE | texts(), st.none() | STACKABLE)
+else:
+    SIMPLE = boxes() | st.builds(spaces.Discrete, st.integers(1, 9))
+    GRAPHS = st.builds(spaces.Graph, SIMPLE, st.none() | SIMPLE)
 LEAVES = st.one_of(
     ARRAYS,
     texts(),
-    st.builds(spaces.Graph, STACKABLE | texts(), st.none() | STACKABLE),
+    GRAPHS,
     st.builds(spaces.Sequence, STACKABLE, stack=st.just(True)),
 )
 
@@ -125,7 +130,19 @@ def test_batches_are_laid_out_as_in_a_vector_env(space, n):
     assert ts.to_gymnasium(spec.expand(n, *spec.shape)).contains(batch)
 
 
-@given(specs([*TENSOR_KINDS, "Text", "Stacked", "Sequence", "OneOf", "Graph"], depth=1))
+def test_a_graph_of_bits_converts_or_the_error_names_the_release_that_it_needs():
+    spec = ts.Graph(ts.Binary(1))
+    if versions.has("Graph of any space"):
+        assert ts.to_gymnasium(spec).node_space == spaces.MultiBinary(1)
+    else:
+        with pytest.raises(TypeError, match="needs gymnasium 1.4"):
+            ts.to_gymnasium(spec)
+
+
+GRAPH_KIND = ["Graph"] if versions.has("Graph of any space") else []
+
+
+@given(specs([*TENSOR_KINDS, "Text", "Stacked", "Sequence", "OneOf", *GRAPH_KIND], depth=1))
 def test_the_widened_space_of_a_spec_holds_its_samples(spec):
     assert ts.to_gymnasium(spec, widen=True).contains(spec.to_numpy(spec.rand()))
 
@@ -220,7 +237,9 @@ def test_key_order_is_kept_through_batching_too():
     spec = ts.from_gymnasium(space)
     back = ts.to_gymnasium(spec)
     assert list(spec) == list(spec.to_numpy(spec.rand())) == ["z", "a"]
-    assert list(back) == list(batch_space(back, 2)) == ["z", "a"]
+    assert list(back) == ["z", "a"]
+    if versions.has("Dict sort_keys"):
+        assert list(batch_space(back, 2)) == ["z", "a"]
 
 
 def test_spec_and_space_share_no_memory():
@@ -286,7 +305,7 @@ def test_a_spec_without_a_space_is_refused_by_key(spec, text):
         (ts.Bounded(0, 1, (1,), dtype=torch.bfloat16), spaces.Box(0, 1, (1,))),
         (ts.Simplex(3), spaces.Box(0, 1, (3,))),
         (ts.Sequence(ts.Binary(1), max_len=2), spaces.Sequence(spaces.MultiBinary(1))),
-        (ts.Graph(ts.Binary(1), max_nodes=2), spaces.Graph(spaces.MultiBinary(1), None)),
+        (ts.Graph(ts.Categorical(2), max_nodes=2), spaces.Graph(spaces.Discrete(2), None)),
     ],
     ids=lambda x: type(x).__name__,
 )

@@ -24,7 +24,9 @@ import tensorspecs as ts
 from tensorspecs.interop.torchrl import install
 
 install()
+sys.path.append(sys.argv[1] + "/../..")
 import torchrl.data as rl
+from torchrl_samples import every_kind
 from tensordict import TensorDict
 from torchrl.modules import SafeModule
 
@@ -39,7 +41,8 @@ with pytest.raises(ts.SpecError, match="is NaN"):
 files = sorted(Path(sys.argv[1]).glob("*/kinds.pt"))
 assert len(files) > 10
 for file in files:
-    assert torch.load(file, weights_only=False) == ts.load(file), file
+    release = tuple(map(int, file.parent.name.split(".")[:2]))
+    assert torch.load(file, weights_only=False) == every_kind(ts, release), file
 on_gpu = Path(sys.argv[1], "0.15.0/unit_cuda7.pt")
 assert torch.load(on_gpu, "cpu", weights_only=False) == ts.Bounded(0, 1, ())
 assert b"torchrl" not in pickle.dumps(rl.Binary(2))

@@ -69,7 +69,13 @@ def width(spec, batch_dims):
     try:
         return ts.feature_dim(spec, batch_dims)
     except SpecError as error:
-        reasons = ("no fixed size", "nvec differs", "members of the stack", "has from 0 to")
+        reasons = (
+            "no fixed size",
+            "no layout",
+            "nvec differs",
+            "members of the stack",
+            "has from 0 to",
+        )
         if not any(reason in str(error) for reason in reasons):
             raise
         assume(False)
@@ -203,7 +209,7 @@ def test_a_users_kind_has_its_elements_as_features_and_no_distribution():
 def test_a_spec_of_no_fixed_size_is_refused_by_key(part):
     spec = ts.Composite({("seen", "things"): part})
     for call in (ts.feature_dim, lambda spec: ts.to_features(spec, spec.zero())):
-        with pytest.raises(SpecError, match=r"^seen\.things: .*no fixed size"):
+        with pytest.raises(SpecError, match=r"^seen\.things: .*no (fixed size|layout)"):
             call(spec)
 
 

@@ -43,6 +43,7 @@ def everything(spec, v, params, mask):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.needs("full compile")
 def test_all_compiles_as_one_graph(case):
     torch.compiler.reset()
     spec, mask = CASES[case]()

@@ -160,7 +160,7 @@ def shape_of(texts: Any) -> Shape:
     shape: list[int] = []
     while _is_list(texts) and len(shape) <= _MAX_DIMS:
         shape.append(len(texts))
-        texts = next(iter(texts), "")
+        texts = texts[0] if len(texts) else ""
     return tuple(shape)
 
 

@@ -86,7 +86,7 @@ def entries_in_place(tree: Any) -> dict[str, Any] | None:
 
 def names_of(tree: Any) -> list[Any]:
     """The keys of a tree."""
-    return list(tree.keys())
+    return [name for name in tree.keys()]  # noqa: C416, SIM118  (torch 2.7 cannot trace `list`)
 
 
 def nest(tree: Any) -> dict[str, Any]:
@@ -111,8 +111,11 @@ def device_of(x: Any) -> torch.device | None:
         x = list(entries_of(x).values())
     if not isinstance(x, (list, tuple)):
         return None
-    devices = (device_of(part) for part in x)
-    return next((device for device in devices if device is not None), None)
+    for part in x:
+        device = device_of(part)
+        if device is not None:
+            return device
+    return None
 
 
 def tensordict(

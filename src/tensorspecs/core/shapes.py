@@ -59,8 +59,10 @@ def ends_with(actual: Shape, wanted: Shape) -> bool:
 
 def expands_to(small: Shape, full: Shape) -> bool:
     """Whether a tensor of shape `small` broadcasts to exactly `full`."""
-    pairs = zip(small[::-1], full[::-1], strict=False)
-    return len(small) <= len(full) and all(size in (1, wanted) for size, wanted in pairs)
+    if len(small) > len(full):
+        return False
+    # Comparisons rather than `in`, which torch 2.7 cannot trace for sizes.
+    return all(small[dim] == 1 or small[dim] == full[dim] for dim in range(-len(small), 0))
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:

@@ -18,8 +18,11 @@ _TORCH_OVERLOOKS_CONTEXT = torch.__version__.startswith("2.7.")
 #: What old releases lack, each with the package and the first release that is known to have it.
 FEATURES: dict[str, tuple[str, Release]] = {
     "Discrete dtype": ("gymnasium", (1, 2, 2)),
+    "Graph of any space": ("gymnasium", (1, 4)),
     "Dict sort_keys": ("gymnasium", (1, 4)),
     "TensorDict in checkpoint": ("tensordict", (0, 15)),
+    "memmap key with a slash": ("tensordict", (0, 15)),
+    "full compile": ("torch", (2, 13)),
 }
 
 

@@ -267,7 +267,7 @@ class Squash:
             bound = torch.where(half_open, torch.where(rises, low, high), 0)
             self._maps.append((half_open, Softplus(bound, 2 * rises.to(low.dtype) - 1)))
         #: Whether some element may have a bound that its values approach.
-        self.has_bounds = bool(self._maps)
+        self.has_bounds = len(self._maps) > 0
         if occurs(known.free) or not self._maps:
             self._maps.append((free, Identity()))
         #: The map of all elements, if they have just one.

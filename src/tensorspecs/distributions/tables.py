@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorspecs.core.tracing import is_tracing
+
 #: One table serves all groups if padding makes it at most this many times as large as they are.
 #: An accelerator pays more for the kernels of a further table, and less for padding.
 _MOST_PADDING_ON_HOST, _MOST_PADDING = 1.5, 8
@@ -50,7 +52,8 @@ class Tables:
     @classmethod
     def by_size(cls, sizes: Tensor, device: torch.device) -> "Tables":
         """Tables of groups of like sizes, given on the host. Padding stays in proportion."""
-        listed = sizes.tolist()
+        # Under `torch.func.grad`, torch 2.7 has no `tolist`.
+        listed = [int(size) for size in sizes] if is_tracing() else sizes.tolist()
         width, most = sum(listed), max(listed)
         allowance = _MOST_PADDING_ON_HOST if device.type == "cpu" else _MOST_PADDING
         if len(listed) * most <= allowance * width:

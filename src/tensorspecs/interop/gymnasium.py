@@ -109,6 +109,10 @@ def to_gymnasium(spec: TensorSpec, *, widen: bool = False) -> Any:
         if (spec.max_nodes, spec.max_edges) != (None, None):
             give_up(widen, "Gymnasium's Graph has no max_nodes or max_edges", "leave them out")
         parts = convert_each(inner, spec._item_specs().items())
+        is_simple = all(isinstance(part, spaces.Box | spaces.Discrete) for part in parts.values())
+        if not (is_simple or versions.has("Graph of any space")):
+            needs = versions.needs("Graph of any space")
+            raise NoFormError(f"a Graph of other spaces than Box and Discrete {needs}")
         return spaces.Graph(parts["nodes"], parts.get("edges"))
     hook = "give it the hook _enclosing_box, or " if isinstance(spec, Leaf) else ""
     raise NoFormError(f"a {kind_of(spec)} has no Gymnasium space; {hook}{_how_to_register(spec)}")

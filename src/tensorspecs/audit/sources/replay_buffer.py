@@ -56,7 +56,10 @@ class ReplayStorage(ArraySource):
             )
         if writer.get("write_count") in readings:
             return int(writer["write_count"])
-        return readings[0]
+        # Old writers give no count. Their cursor is at the end of the rows, unless all are filled.
+        return next(
+            (rows for rows in readings if rows in (writer.get("cursor"), batch[0])), readings[0]
+        )
 
 
 def _first_rows(tree: Tree, rows: int) -> Tree:
