@@ -131,7 +131,7 @@ def test_both_ends_of_a_uniform_draw_give_an_action_that_is_possible(case, u):
 
 
 @on_device
-@pytest.mark.parametrize("case", [case for case in CASES if case != "empty group"])
+@pytest.mark.parametrize("case", CASES)
 def test_the_mode_and_the_scores_need_no_search_which_onnx_lacks(case):
     def evaluate():
         policy = ts.distribution(spec, params, mask, fallback=0)

@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, constraints, register_kl
 
@@ -44,7 +44,7 @@ class SpecDistribution(Distribution, ABC):
         return {}
 
     @abstractmethod
-    def draw(self, sample_shape: Shape) -> Any:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
         """A sample, reparameterised if it can be."""
 
     @abstractmethod
@@ -55,19 +55,28 @@ class SpecDistribution(Distribution, ABC):
     def _kl(self, other: Self) -> Tensor:
         """The divergence from a distribution over the same values."""
 
-    def sample(self, sample_shape: ShapeLike = ()) -> Any:
+    def sample(self, sample_shape: ShapeLike = (), *, generator: Generator | None = None) -> Any:
         if not torch.is_grad_enabled():
-            return self.draw(as_sample_shape(sample_shape))
+            return self.draw(as_sample_shape(sample_shape), generator)
         with torch.no_grad():
-            return self.draw(as_sample_shape(sample_shape))
+            return self.draw(as_sample_shape(sample_shape), generator)
 
-    def rsample(self, sample_shape: ShapeLike = ()) -> Any:
+    def rsample(self, sample_shape: ShapeLike = (), *, generator: Generator | None = None) -> Any:
         if not self.has_rsample:
             raise NotImplementedError(
                 f"samples of this {self._kind} hold whole numbers, which have no "
                 "gradient; use sample() and log_prob(), or a distribution of the continuous parts"
             )
-        return self.draw(as_sample_shape(sample_shape))
+        return self.draw(as_sample_shape(sample_shape), generator)
+
+    @property
+    def deterministic_sample(self) -> Any:
+        """The mode, under the name that TorchRL asks for."""
+        return self.mode
+
+    def given(self, value: Any) -> "SpecDistribution":
+        """The distribution in which what depends on earlier entries is fixed at this value."""
+        return self
 
     def kl(self, other: "SpecDistribution") -> Tensor:
         """`kl_divergence(self, other)`."""
@@ -128,6 +137,19 @@ class LeafDistribution(SpecDistribution):
 
 
 register_kl(SpecDistribution, SpecDistribution)(SpecDistribution.kl)
+
+
+def draw_noise(
+    sampler: Callable[..., Tensor],
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    generator: Generator | None,
+) -> Tensor:
+    """Call `torch.rand` or `torch.randn`, which take a traced shape only without `generator=`."""
+    if generator is None:
+        return sampler(shape, dtype=dtype, device=device)
+    return sampler(shape, dtype=dtype, device=device, generator=generator)
 
 
 def spread_nan(params: Tensor, dim: int) -> Tensor:

@@ -1,10 +1,12 @@
 """Any of torch's distributions, as the distribution of a kind whose hook returns it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.distributions import Distribution, Independent, kl_divergence
 
 from tensorspecs.core.call import EMPTY_ROW, Call
@@ -50,12 +52,21 @@ class HookDistribution(LeafDistribution):
                 empty = empty & call.reachable[(..., *[None] * self._value_dims)]
             refuse_any(empty, EMPTY_ROW)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("probs", "logits", "loc", "scale"):
+            return getattr(self._inner, name)
+        raise AttributeError(f"this distribution has no attribute {name!r}")
+
     def _values(self, drawn: Tensor) -> Tensor:
         return self._hooks.fall_back(drawn.to(self._hooks.dtype), self._fallback)
 
-    def draw(self, sample_shape: Shape) -> Tensor:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         sampler = self._inner.rsample if self.has_rsample else self._inner.sample
-        drawn = sampler(torch.Size(sample_shape))
+        if generator is None:
+            drawn = sampler(torch.Size(sample_shape))
+        else:
+            with _as_default(generator, self._device):
+                drawn = sampler(torch.Size(sample_shape))
         sample = self._values(drawn)
         self._rsamples.remember(sample, drawn)
         return sample
@@ -101,6 +112,24 @@ class HookDistribution(LeafDistribution):
         if self._empty is None or other._empty is None:
             return divergence
         return divergence.masked_fill(_any(self._empty != other._empty, self._value_dims), math.inf)
+
+
+@contextlib.contextmanager
+def _as_default(generator: Generator, device: torch.device) -> Iterator[None]:
+    """Put a generator's state into the default one, as torch's distributions take no other."""
+    if generator.device.type != device.type:
+        raise SpecError(f"the generator is on {generator.device}, but the params are on {device}")
+    module: Any = torch
+    where: tuple[torch.device, ...] = ()
+    if device.type != "cpu":
+        module, where = torch.get_device_module(device), (device,)
+    default_state = module.get_rng_state(*where)
+    module.set_rng_state(generator.get_state(), *where)
+    try:
+        yield
+        generator.set_state(module.get_rng_state(*where))
+    finally:
+        module.set_rng_state(default_state, *where)
 
 
 def _any(flags: Tensor, dims: int) -> Tensor:

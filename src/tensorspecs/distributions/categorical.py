@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn.functional import hardtanh
 
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
-from tensorspecs.core.distribution import LeafDistribution, refuse_nan
+from tensorspecs.core.distribution import LeafDistribution, draw_noise, refuse_nan
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.tracing import is_readable
@@ -96,6 +96,20 @@ class MaskedCategorical(LeafDistribution):
             packed = packed.scatter(-1, places, certain)
         return self._tables.unpack(packed, self._grid.width)
 
+    @property
+    def logits(self) -> Tensor:
+        """The log-probability of every category, laid out as a mask is."""
+        categories = self._grid.categories
+        if not categories.has_common_groups:
+            return self.log_masses
+        row = categories.mask_shape[len(categories.shape) - len(self._row) :]
+        return self.log_masses.reshape(*self._batch_shape, *row)
+
+    @property
+    def probs(self) -> Tensor:
+        """The probability of every category, laid out as a mask is."""
+        return self.logits.exp()
+
     def _values(self, index: Tensor, sample_shape: Shape) -> Tensor:
         """The value for indices in the order of `(*sample_shape, *batch, groups)`."""
         grid = self._grid
@@ -118,7 +132,7 @@ class MaskedCategorical(LeafDistribution):
             refuse_nan(self._grid.unflatten(firsts.squeeze(-1)), fault)
         return [table.detach().nan_to_num(0.0, neginf=-math.inf) for table in self._logits]
 
-    def draw(self, sample_shape: Shape) -> Tensor:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         search: Callable[[Tensor, Tensor], Tensor] = search_on_host
         tables = self._log_masses
         if not (self._is_regular and is_readable(self._packed)):
@@ -126,7 +140,8 @@ class MaskedCategorical(LeafDistribution):
         draws, device = math.prod(sample_shape), self._device
         found = []
         for table in tables:
-            u = torch.rand((*table.shape[:-1], draws), dtype=widest_float(device), device=device)
+            shape = (*table.shape[:-1], draws)
+            u = draw_noise(torch.rand, shape, widest_float(device), device, generator)
             found.append(search(table, u))
         if sample_shape:
             index = self._tables.by_group(found).movedim(-1, 0).contiguous()
@@ -171,6 +186,21 @@ class MaskedCategorical(LeafDistribution):
         p, q = self.log_masses, other.log_masses
         terms = p.exp() * (_finite(p) - _finite(q))
         return self._total(terms.masked_fill((q == -math.inf) & (p > -math.inf), math.inf), 1)
+
+
+class MaskedBernoulli(MaskedCategorical):
+    """Groups of two categories, which show one probability and one logit for each bit."""
+
+    @property
+    def logits(self) -> Tensor:
+        """The log-odds of a one."""
+        pairs = self.log_masses.reshape(*self._batch_shape, *self._row, 2)
+        return pairs[..., 1] - pairs[..., 0]
+
+    @property
+    def probs(self) -> Tensor:
+        """The probability of a one."""
+        return self.log_masses[..., 1::2].exp().reshape((*self._batch_shape, *self._row))
 
 
 def log_softmax(logits: Tensor) -> Tensor:

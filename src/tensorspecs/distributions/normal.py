@@ -4,9 +4,9 @@ import math
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from tensorspecs.core.distribution import LeafDistribution, split_copies, spread_nan
+from tensorspecs.core.distribution import LeafDistribution, draw_noise, split_copies, spread_nan
 from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape
@@ -52,7 +52,24 @@ def _are_moderate(params: Tensor) -> bool:
     return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
 
 
-class SquashedNormal(LeafDistribution):
+class MappedNormal(LeafDistribution):
+    """A Normal for each element, whose draw is then mapped onto a member."""
+
+    _loc: Tensor
+    _scale: Tensor
+
+    @property
+    def loc(self) -> Tensor:
+        """The means of the Normals."""
+        return self._loc
+
+    @property
+    def scale(self) -> Tensor:
+        """Their standard deviations."""
+        return self._scale
+
+
+class SquashedNormal(MappedNormal):
     """Independent Normals, each passed through the map onto its element's range.
 
     Args:
@@ -81,9 +98,10 @@ class SquashedNormal(LeafDistribution):
         # Unlike a projection, this leaves the NaN of a diverged network as it is.
         return saturate(self._squash.forward(z).clamp(box.low, box.high), box.dtype)
 
-    def draw(self, sample_shape: Shape) -> Tensor:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         loc = self._loc
-        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        shape = (*sample_shape, *loc.shape)
+        noise = draw_noise(torch.randn, shape, loc.dtype, loc.device, generator)
         z = torch.addcmul(loc, noise, self._scale)
         sample = self._values(z)
         # A record that held the sample would keep it alive. Without a squash it needs no `z`.

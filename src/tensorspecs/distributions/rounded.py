@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from tensorspecs.core.distribution import LeafDistribution, refuse_nan
+from tensorspecs.core.distribution import draw_noise, refuse_nan
 from tensorspecs.core.dtypes import saturate, widen
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.distributions.boxes import IntegerBox
 from tensorspecs.distributions.gaussian import log_mass, log_pdf
-from tensorspecs.distributions.normal import loc_and_log_scale
+from tensorspecs.distributions.normal import MappedNormal, loc_and_log_scale
 from tensorspecs.distributions.recompute import Recomputed, needs_only_backward
 
 #: Entropy and KL sum over each value of an element that has at most this many, and else over runs.
@@ -38,7 +38,7 @@ class Runs(NamedTuple):
     mirrored: Tensor
 
 
-class RoundedNormal(LeafDistribution):
+class RoundedNormal(MappedNormal):
     """Each integer has the mass of the reals that round to it; the two ends take the tails.
 
     Args:
@@ -58,9 +58,10 @@ class RoundedNormal(LeafDistribution):
         refuse_nan(self._loc, "hold NaN or infinity")
         return self._box.value(z.detach()).to(self._members.dtype)
 
-    def draw(self, sample_shape: Shape) -> Tensor:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         loc = self._loc
-        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        shape = (*sample_shape, *loc.shape)
+        noise = draw_noise(torch.randn, shape, loc.dtype, loc.device, generator)
         return self._values(loc + noise * self._scale)
 
     @property

@@ -5,17 +5,26 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.slots import blend
 from tensorspecs.containers.tree import Tree
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.errors import SpecError, map_entries
-from tensorspecs.core.nested import MISSING, entry, is_lazy, is_tree, join, names_of, require_tree
+from tensorspecs.core.nested import (
+    MISSING,
+    entry,
+    is_lazy,
+    is_tree,
+    join,
+    names_of,
+    require_tree,
+    tensordict,
+)
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.rsamples import Rsamples
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, ShapeLike, broadcast
 from tensorspecs.core.spec import TensorSpec
 
 
@@ -29,7 +38,32 @@ def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:
     raise SpecError(f"the value lacks this entry; it has {names_of(tree)}")
 
 
-class Product(SpecDistribution):
+class TreeDistribution(SpecDistribution):
+    """A distribution whose samples are TensorDicts.
+
+    TorchRL's actors merge such a sample's log-probability into it, and so need a TensorDict. They
+    look for the two methods below. These give the sum under one key: with one for each entry,
+    TorchRL's PPO would subtract each from `log_prob`, and compute a wrong ratio without an error.
+    """
+
+    def sample_and_log_prob(self, sample_shape: ShapeLike = ()) -> tuple[Any, Any]:
+        """For TorchRL: a sample, and a TensorDict with its `"action_log_prob"`."""
+        return self._with_log_prob(self.sample(sample_shape))
+
+    def rsample_and_log_prob(self, sample_shape: ShapeLike = ()) -> tuple[Any, Any]:
+        """The same with `rsample`."""
+        return self._with_log_prob(self.rsample(sample_shape))
+
+    def _with_log_prob(self, sample: Any) -> tuple[Any, Any]:
+        from tensordict.nn import composite_lp_aggregate
+
+        log_prob = self.log_prob(sample)
+        if composite_lp_aggregate():  # which is how its SAC asks for a tensor
+            return sample, log_prob
+        return sample, tensordict({"action_log_prob": log_prob}, log_prob.shape, None)
+
+
+class Product(TreeDistribution):
     """Independent entries.
 
     Args:
@@ -44,6 +78,18 @@ class Product(SpecDistribution):
         self._spec, self.parts = spec, parts
         self.has_rsample = all(part.has_rsample for part in parts.values())
 
+    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
+        """The distribution of an entry. A tuple of names reaches into nested entries."""
+        name, *rest = key if isinstance(key, tuple) and key else (key,)
+        if name not in self.parts:
+            raise KeyError(f"the distribution has no entry {name!r}, only {list(self.parts)}")
+        part = self.parts[str(name)]
+        if not rest:
+            return part
+        if not isinstance(part, Product):
+            raise KeyError(f"the distribution of {name!r} has no entries, so none is {rest[0]!r}")
+        return part[tuple(rest)]
+
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
         entries = map_entries(self.parts, lambda _, part: make(part))
         batch = (*sample_shape, *self.batch_shape, *self._row)
@@ -55,8 +101,8 @@ class Product(SpecDistribution):
     def _entry(self, value: Any, name: str) -> Any:
         return entry_of(value, name, self._spec[name])
 
-    def draw(self, sample_shape: Shape) -> Any:
-        return self._values(lambda part: part.draw(sample_shape), sample_shape)
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
+        return self._values(lambda part: part.draw(sample_shape, generator), sample_shape)
 
     @property
     def mode(self) -> Any:
@@ -65,6 +111,20 @@ class Product(SpecDistribution):
     def log_prob(self, value: Any) -> Tensor:
         require_tree(value)
         return self._sum(lambda name, part: part.log_prob(self._entry(value, name)))
+
+    def log_probs(self, value: Any) -> Any:
+        """The log-probability of each entry, in a TensorDict that is nested as the spec is."""
+        require_tree(value)
+        terms = map_entries(self.parts, lambda name, part: self._log_probs_of(name, part, value))
+        batch: Shape = self.batch_shape
+        for term in terms.values():
+            batch = broadcast(batch, term.shape)
+        return tensordict({name: term.expand(batch) for name, term in terms.items()}, batch, None)
+
+    def _log_probs_of(self, name: str, part: SpecDistribution, value: Any) -> Any:
+        if isinstance(part, Product):
+            return part.log_probs(self._entry(value, name))
+        return part.log_prob(self._entry(value, name))
 
     def entropy(self) -> Tensor:
         return self._sum(lambda _, part: part.entropy())
@@ -106,14 +166,20 @@ class Members(SpecDistribution):
         """Where the stack dim lies, and how long it is."""
         return self._dim, len(self._parts)
 
+    def __getitem__(self, position: int) -> SpecDistribution:
+        """The distribution of a member."""
+        if isinstance(position, (str, tuple)):
+            raise KeyError(f"the parts of a lazy stack go by position, as in [0][{position!r}]")
+        return self._parts[position]
+
     def _combine(self, terms: list[Tensor]) -> Tensor:
         if self._dim < 0:
             return torch.stack(terms, self._dim)
         return self._add(terms)
 
-    def draw(self, sample_shape: Shape) -> Any:
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
         dim = len(sample_shape) + len(self.batch_shape) + self._dim
-        samples = [part.draw(sample_shape) for part in self._parts]
+        samples = [part.draw(sample_shape, generator) for part in self._parts]
         stacked = join(samples, dim)
         if self.has_rsample and torch.is_grad_enabled():
             self._remember(stacked, samples)
@@ -186,16 +252,19 @@ class Tagged(Product):
 
     def log_prob(self, value: Any) -> Tensor:
         require_tree(value)
+        return self._sum(lambda name, part: self._score(name, part, value))
 
-        def term(name: str, part: SpecDistribution) -> Tensor:
-            x = self._entry(value, name)
-            if name == "index":
-                return part.log_prob(x)
-            # Padding may hold anything, which must reach neither the result nor its gradient.
-            live = self.parts["index"].read(self._entry(value, "index")) == int(name)
-            return torch.where(live, part.log_prob(blend(live, x)), 0)
+    def _log_probs_of(self, name: str, part: SpecDistribution, value: Any) -> Tensor:
+        return self._total(self._score(name, part, value), len(self._row))
 
-        return self._sum(term)
+    def _score(self, name: str, part: SpecDistribution, value: Any) -> Tensor:
+        """The log-probability of an entry, which is 0 for a branch that the index does not name."""
+        x = self._entry(value, name)
+        if name == "index":
+            return part.log_prob(x)
+        # Padding may hold anything, which must reach neither the result nor its gradient.
+        live = self.parts["index"].read(self._entry(value, "index")) == int(name)
+        return torch.where(live, part.log_prob(blend(live, x)), 0)
 
     def entropy(self) -> Tensor:
         return self._sum(lambda name, part: self._weighted(name, part.entropy()))

@@ -10,15 +10,15 @@ from torch.distributions import Distribution
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import at_least_single
-from tensorspecs.core.errors import SpecError, dotted
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy import joined_features
 from tensorspecs.policy.joined import joined_distribution
+from tensorspecs.policy.keyed_params import flat_params
 from tensorspecs.policy.layouts import layout_of
-from tensorspecs.policy.layouts.layout import Layout, Sizes
+from tensorspecs.policy.layouts.layout import Layout, read_flat
 
 
 def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
@@ -70,7 +70,7 @@ def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> An
         batch_dims: As for `feature_dim`.
     """
     layout = layout_of(spec, batch_dims)
-    v = _flat(v, "features", layout.feature_sizes())
+    v = read_flat(v, "features", layout.feature_sizes())
     _require_batch(layout, v.shape[:-1], "features", v)
     return layout.from_features(v)
 
@@ -110,11 +110,15 @@ def distribution(
     """The distribution over a spec's members that a network's output describes.
 
     It has `sample`, `mode`, `log_prob` and `entropy`, has `rsample` if the spec is continuous, and
-    works with `torch.distributions.kl_divergence`. Each row of the batch is one event.
+    works with `torch.distributions.kl_divergence`. Each row of the batch is one event. That of a
+    tree has `log_probs`, and gives its parts by key, which have `probs` and `logits`, or `loc` and
+    `scale`.
 
     Args:
         spec: The spec of the samples.
-        params: Floats of shape `(*batch, param_dim(spec))`. A logit of `-inf` forbids its category.
+        params: Floats of shape `(*batch, param_dim(spec))`, or for a tree a mapping with the params
+            of each entry. A Bounded or an Unbounded also takes a tuple `(loc, log_scale)`.
+            A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
             then raises or, where looking would wait for the device, has a NaN log-probability.
         mask: The allowed categories, as for `spec.rand`.
@@ -137,10 +141,7 @@ def distribution(
             return joined  # type: ignore[no-any-return]
     layout = layout_of(spec, batch_dims)
     if not (is_usual and params.shape[-1] == layout.param_dim()):
-        params = _flat(params, "params", layout.param_sizes())
-        if not params.is_floating_point():
-            raise TypeError(f"params are floats, but these are {params.dtype}; cast them")
-        params = params.to(at_least_single(params.dtype))
+        params = flat_params(layout, params, device_of(params) or HOST)
     if isinstance(mask, np.ndarray):  # read once, as environments give one at every step
         mask = as_tensor(mask)
     if mask is not None or layout.batch_shape:
@@ -163,18 +164,6 @@ def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:
         ) from None
     _require_batch(layout, batch, "params", params)
     return params.expand(*batch, params.shape[-1])
-
-
-def _flat(given: Any, what: str, sizes: Sizes) -> Tensor:
-    """A tensor whose last dim has room for exactly the given sizes."""
-    flat, total = as_tensor(given), sum(sizes.values())
-    if not flat.ndim or flat.shape[-1] != total:
-        parts = ", ".join(f"{dotted(key)}: {size}" for key, size in sizes.items() if key)
-        raise SpecError(
-            f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {total}"
-            + (f" ({parts})" if parts else "")
-        )
-    return flat
 
 
 def _require_batch(layout: Layout[Any], batch: Shape, what: str, flat: Tensor) -> None:

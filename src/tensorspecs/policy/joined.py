@@ -76,6 +76,8 @@ class ParamPlan:
             raise SpecError("a mask is a mapping")
         for name, entry in nest(mask).items():
             if (node, name) in self.slot_at:
+                if callable(entry):
+                    raise SpecError("the mask depends on earlier entries")
                 if entry is not None:
                     masks[self.slot_at[node, name]] = entry
             elif (node, name) in self.node_at:
@@ -267,6 +269,8 @@ class JoinedProduct(Product):
             slot = member.slots[0]
             values[slot] = part.view((*x.shape[:-1], *member.row))
             self._rsamples.setdefault(slot, Rsamples()).remember(values[slot], x)
+        if "_leaves" in vars(self):  # the user may already hold an entry's distribution
+            self._pass_on_rsamples()
 
     def log_prob(self, value: Any) -> Tensor:
         found = None if is_tracing() else self._plan.entries(value)
@@ -276,6 +280,14 @@ class JoinedProduct(Product):
                 return self._add([part.log_prob(self._gather(s, found[0])) for s, part in steps])
         self._pass_on_rsamples()
         return super().log_prob(value)
+
+    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
+        self._pass_on_rsamples()
+        return super().__getitem__(key)
+
+    def log_probs(self, value: Any) -> Any:
+        self._pass_on_rsamples()
+        return super().log_probs(value)
 
     def _gather(self, step: Step, values: list[Any]) -> Any:
         """The value of a step: the very sample that it drew, if all its parts come from that."""
@@ -295,6 +307,8 @@ class JoinedProduct(Product):
                 raise SpecError("the parts come from several samples")
             if sources[0] is not None:
                 return sources[0]
+        if "_leaves" in vars(self) and any(values[slot].requires_grad for slot in step.slots):
+            raise SpecError("a part may come from the rsample of an entry's distribution")
         return step.gather(values)
 
     def _pass_on_rsamples(self) -> None:

@@ -19,7 +19,7 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
-from tensorspecs.distributions.categorical import MaskedCategorical
+from tensorspecs.distributions.categorical import MaskedBernoulli
 from tensorspecs.supports import masking, uniform
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.comparisons import (
@@ -231,6 +231,6 @@ class Bits(Numbers):
 
     def distribution(
         self, params: Tensor, row: Shape, call: Call, mask: Tensor | None = None
-    ) -> MaskedCategorical:
+    ) -> MaskedBernoulli:
         logits = torch.stack([torch.zeros_like(params), params], -1).flatten(-2)
-        return super().distribution(logits, row, call, mask)
+        return MaskedBernoulli(self.grid(row), logits, mask, call)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Choice
-from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.arrays import as_tensor, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.dtypes import saturate
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.overrides import has_new_rules, has_overridden
@@ -25,6 +25,18 @@ S = TypeVar("S", bound=TensorSpec)
 
 #: How much of a flat vector each key takes.
 Sizes = dict[Key, int]
+
+
+def read_flat(given: Any, what: str, sizes: Sizes) -> Tensor:
+    """A tensor whose last dim has room for exactly the given sizes."""
+    flat, total = as_tensor(given), sum(sizes.values())
+    if not flat.ndim or flat.shape[-1] != total:
+        parts = ", ".join(f"{dotted(key)}: {size}" for key, size in sizes.items() if key)
+        raise SpecError(
+            f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {total}"
+            + (f" ({parts})" if parts else "")
+        )
+    return flat
 
 
 class Layout(Generic[S]):

@@ -1,0 +1,122 @@
+"""Params that are given by key, or as means and log-scales, laid out as the flat ones are."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.dtypes import at_least_single
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.nested import is_tree, nest
+from tensorspecs.core.overrides import has_overridden
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.shapes import Shape, broadcast, ends_with
+from tensorspecs.kinds.interval import Interval
+from tensorspecs.policy.layouts.layout import Layout, read_flat
+from tensorspecs.policy.layouts.trees import Child, OneOfLayout, TreeLayout
+
+
+def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
+    """Params in any form as one float tensor. What is not a tensor yet is put on `device`."""
+    if is_tree(params):
+        return _join_entries(layout, params, device)
+    if _is_pair(layout, params):
+        return _join_pair(layout, params, device)
+    if callable(params):
+        raise SpecError("params can be a function only for an entry of a Composite or a Tuple")
+    flat = read_flat(params, "params", layout.param_sizes())
+    if not flat.is_floating_point():
+        raise TypeError(f"params are floats, but these are {flat.dtype}; cast them")
+    if not isinstance(params, Tensor):
+        flat = flat.to(device)
+    return flat.to(at_least_single(flat.dtype))
+
+
+def params_by_name(
+    layout: TreeLayout | OneOfLayout, params: Any, device: torch.device
+) -> dict[str, Any]:
+    """The params of each entry, from a mapping. An entry that takes none may be left out."""
+    given, names = nest(params), list(layout.children)
+    for name in given:
+        if name not in layout.children:
+            raise SpecError(f"the params have an entry {name!r}, but the keys are {names}")
+
+    def look_up(name: str, child: Child) -> Any:
+        if given.get(name) is not None:
+            return given[name]
+        if child.param_dim():
+            raise SpecError(f"the params lack this entry; they have {list(given)}")
+        return torch.zeros(0, dtype=torch.float32, device=device)
+
+    return map_entries(layout.children, look_up)
+
+
+def common_batch(shapes: dict[str, Shape]) -> Shape:
+    """The shape to which the batch dims of the entries' params broadcast."""
+    batch: Shape = ()
+    try:
+        for shape in shapes.values():
+            batch = broadcast(batch, shape)
+    except SpecError:
+        raise SpecError(f"the params' batch dims do not broadcast: {shapes}") from None
+    return batch
+
+
+def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
+    if not isinstance(layout, (TreeLayout, OneOfLayout)):
+        raise SpecError(
+            f"a {kind_of(layout.spec)} takes no params by key; "
+            f"give one tensor with a last dim of {layout.param_dim()}"
+        )
+    given = params_by_name(layout, params, device)
+    parts = map_entries(
+        layout.children, lambda name, child: flat_params(child, given[name], device)
+    )
+    batch = common_batch({name: tuple(part.shape[:-1]) for name, part in parts.items()})
+    if not parts:
+        return torch.zeros(0, dtype=torch.float32, device=device)
+    joined = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
+    if isinstance(layout, TreeLayout) or not layout.row:
+        return joined
+    # The entries of a OneOf describe one element of it.
+    if not ends_with(batch, layout.row):
+        raise SpecError(f"the params' batch dims {tuple(batch)} do not end in {layout.row}")
+    return joined.flatten(-len(layout.row) - 1)
+
+
+def _is_pair(layout: Layout[Any], params: Any) -> bool:
+    if not (isinstance(params, tuple) and len(params) == 2):
+        return False
+    if any(isinstance(item, (tuple, list)) for item in params):  # two rows of flat params
+        return False
+    spec = layout.spec
+    if isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution"):
+        return True
+    if any(getattr(item, "ndim", 0) for item in params):
+        raise SpecError(f"a {kind_of(spec)} takes no pair of means and log-scales")
+    return False
+
+
+def _join_pair(layout: Layout[Any], pair: tuple[Any, Any], device: torch.device) -> Tensor:
+    loc, log_scale = (_as_floats(item, device) for item in pair)
+    row = layout.row
+    try:
+        shape = broadcast(broadcast(loc.shape, log_scale.shape), row)
+    except SpecError:
+        shape = None
+    if shape is None or not ends_with(shape, row):
+        raise SpecError(
+            f"the means have shape {tuple(loc.shape)} and the log-scales {tuple(log_scale.shape)}, "
+            f"but they must broadcast to a shape that ends in {row}"
+        )
+    flat_shape = (*shape[: len(shape) - len(row)], math.prod(row))
+    return torch.cat([x.expand(shape).reshape(flat_shape) for x in (loc, log_scale)], -1)
+
+
+def _as_floats(item: Any, device: torch.device) -> Tensor:
+    if isinstance(item, (int, float)):
+        return torch.full((), item, dtype=torch.get_default_dtype(), device=device)
+    x = item if isinstance(item, Tensor) else as_tensor(item).to(device)
+    return x.to(at_least_single(x.dtype))
