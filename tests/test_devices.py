@@ -28,6 +28,7 @@ KINDS = (*TENSOR_KINDS, "Composite", "Tuple", "Sequence", "OneOf", "Graph", "Cho
 
 
 @pytest.mark.skipif(SIMULATED, reason="this is the process that it starts")
+@pytest.mark.needs("simulated device")
 def test_this_file_passes_on_the_simulated_device():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     run = subprocess.run(

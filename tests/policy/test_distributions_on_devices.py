@@ -40,6 +40,7 @@ NOT_ON_MPS = {"special_log_ndtr", "scatter_reduce", "_standard_gamma", "_sample_
 
 
 @pytest.mark.skipif(SIMULATED, reason="this is the process that it starts")
+@pytest.mark.needs("simulated device")
 def test_this_file_passes_on_the_simulated_device():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     run = subprocess.run(
