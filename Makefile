@@ -48,7 +48,7 @@ $(OLDEST)/bin/python:
 	micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge python=3.11 pip "pytorch=2.7.0=cpu*" numpy=1.26
 
 $(OLDEST)/.ready: pyproject.toml | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python -m pip install -q -e ".[dev]" torch==2.7.0 "numpy==1.26.*" "pyarrow<21" \
+	$(OLDEST)/bin/python -m pip install -q -e ".[dev]" torch==2.7.0 "numpy==1.26.*" "pyarrow==21.*" \
 		torchrl==0.11.0 gymnasium==1.1.0
 	touch $@
 
