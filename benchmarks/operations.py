@@ -429,9 +429,8 @@ def report(title, rows, device):
         [f"{title} (µs)", "tensorspecs", "TorchRL", "Gymnasium", "bare torch", "TorchRL / ours"],
         lines(),
     )
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(gains):.1f}, least {min(gains):.2f}.", end=" "
-    )
+    mean, median = statistics.geometric_mean(gains), statistics.median(gains)
+    print(f"\nGeometric mean {mean:.1f}, median {median:.1f}, least {min(gains):.2f}.", end=" ")
     print(f"Over 1.5 times bare torch plus 3 µs per leaf: {', '.join(slow) or 'none'}.")
 
 

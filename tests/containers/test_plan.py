@@ -179,3 +179,12 @@ def test_a_locked_tensordict_is_projected_into_a_copy():
     spec, value = arm(), arm().one().apply(lambda x: 9 * x).lock_()
     assert spec.is_in(spec.project(value))
     assert value["d"] == 9
+
+
+def test_encode_keeps_the_order_of_the_data_and_refuses_a_further_key():
+    spec = ts.Composite({"b": ts.Binary(1), ("a", "y"): ts.Binary(1), ("a", "x"): ts.Binary(1)})
+    bit = np.ones(1, np.int8)
+    encoded = spec.encode({"a": {"x": bit, "y": bit}, "b": bit})
+    assert list(encoded.keys(True, True)) == [("a", "x"), ("a", "y"), "b"]
+    with pytest.raises(KeyError, match="'z'"):
+        spec.encode({"a": {"x": bit, "y": bit, "z": bit}, "b": bit})

@@ -70,6 +70,8 @@ def test_a_new_rule_counts_in_the_upper_layers(kind, tmp_path):
     with pytest.raises(TypeError, match="a: the rules of this Gap"):
         ts.to_gymnasium(gap)
     assert ts.to_gymnasium(gap, widen=True) == ts.to_gymnasium(box)
+    with pytest.raises(ts.SpecError, match="a: the rules of this Gap"):
+        ts.to_torchrl(gap)
 
 
 def test_an_override_may_allow_more():

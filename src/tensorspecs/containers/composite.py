@@ -49,7 +49,7 @@ def _as_data_cls(cls: Any) -> type:
     return cls
 
 
-class _NamesField(Static[Any]):
+class _Names(Static[Any]):
     """The field `names`, which reads as a list with an item for every dim."""
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -83,7 +83,7 @@ class Composite(SpecMapping, Tree[S]):
     """
 
     entries = Child[dict[str, Any]](dict)
-    names = _NamesField(_as_names, default=None, compare=False)
+    names = _Names(_as_names, default=None, compare=False)
     data_cls = Static[Any](_as_data_cls, default=None)
     step_mdp_static = Static(bool, default=False, compare=False)
     _dim_names: Names | None

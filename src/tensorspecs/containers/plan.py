@@ -89,6 +89,7 @@ class Plan:
         #: For each slot, its node and its name there.
         self.addresses: list[tuple[int, str]] = []
         self._open(tree, None, "", False)
+        self._blanks = [node.blank for node in self.nodes]
         specs = [slot.spec for slot in self.slots]
         self._leaves = [slot for slot in self.slots if slot.is_leaf]
         self._others = [spec for spec in specs if not isinstance(spec, Leaf)]
@@ -236,15 +237,20 @@ class Plan:
         self.rebind(dicts, values)
         return result
 
-    def dicts(self, values: list[Any]) -> list[dict[str, Any]]:
-        """The entries of each node, with the slots' values and still without the inner nodes."""
-        dicts = [node.blank.copy() for node in self.nodes]
+    def dicts(self, values: list[Any], like: list[Any] | None = None) -> list[dict[str, Any]]:
+        """The entries of each node, with the slots' values and still without the inner nodes.
+
+        The keys have the order of the spec's, or of the dicts that they are to be `like`.
+        """
+        dicts = list(map(dict, like or self._blanks))
         self.rebind(dicts, values)
         return dicts
 
-    def assemble(self, tree: Any, values: list[Any], batch: Shape, placed: bool = True) -> Any:
+    def assemble(
+        self, tree: Any, values: list[Any], batch: Shape, placed: bool = True, like: Any = None
+    ) -> Any:
         """A sample of the slots' values. Unless it is `placed`, it names no device."""
-        dicts = self.dicts(values)
+        dicts = self.dicts(values, like)
         for node in reversed(self.nodes):
             value = dicts.pop()
             if not (node.is_dict and self.has_only_leaves):

@@ -101,12 +101,12 @@ def project(plan: Plan, value: Any, fallback: Any) -> bool:
 
 
 def encode(plan: Plan, tree: Any, data: Any, ignore_device: bool, batch_dims: int) -> Any:
-    """`encode` of dicts that have the tree's keys in its order, and mostly arrays that fit."""
+    """`encode` of dicts that have just the tree's keys, and mostly arrays that fit."""
     found = plan.entries(data)
     if found is None or not (plan.has_only_leaves and (ignore_device or plan.is_on_host)):
         return None
     arrays, dicts, _ = found
-    if list(map(list, dicts)) != plan.derive(_names, None):
+    if sum(map(len, dicts)) != len(plan.slots) + len(plan.nodes) - 1:
         return None
     batch = (*getattr(arrays[0], "shape", ())[:batch_dims], *plan.shape)
     wanted = plan.derive(_array_forms, batch)
@@ -115,17 +115,14 @@ def encode(plan: Plan, tree: Any, data: Any, ignore_device: bool, batch_dims: in
     except AttributeError:  # such as a Python number
         fit = False
     if fit and len(batch) == batch_dims + len(plan.shape):
-        return plan.assemble(tree, list(map(torch.from_numpy, arrays)), batch, not ignore_device)
+        values = list(map(torch.from_numpy, arrays))
+        return plan.assemble(tree, values, batch, not ignore_device, dicts)
     values = []
     for slot, array, (_, _, shape, _) in zip(plan.slots, arrays, wanted, strict=True):
         values.append(slot.spec.encode(array, ignore_device=ignore_device, batch_dims=batch_dims))
         if values[-1].shape != shape:
             return None
-    return plan.assemble(tree, values, batch, not ignore_device)
-
-
-def _names(plan: Plan, _: None) -> list[list[str]]:
-    return [list(node.blank) for node in plan.nodes]
+    return plan.assemble(tree, values, batch, not ignore_device, dicts)
 
 
 def _array_forms(plan: Plan, batch: Shape) -> list[tuple[Any, ...]]:

@@ -248,9 +248,10 @@ class Leaf(TensorSpec):
         return leaf._unedited_copy()
 
     def clone(self) -> Self:
-        twin = self._copy()
-        if self._edits is None:  # the same state has the same supports
-            twin.__dict__["_cache"] = self._cache
+        if self._edits is not None:
+            return self._copy()
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)  # the cache too: the same state has the same supports
         return twin
 
     def _unedited_copy(self) -> Self:

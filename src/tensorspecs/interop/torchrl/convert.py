@@ -10,6 +10,7 @@ from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import join
 from tensorspecs.core.optional import require
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
@@ -63,6 +64,8 @@ def to_torchrl(spec: TensorSpec) -> Any:
     if theirs.TensorSpec is TensorSpec:  # the switch is on
         return spec
     kind = shared_kind(spec)
+    if has_new_rules(spec):
+        raise SpecError(f"the rules of this {kind_of(spec)} would be lost; convert it yourself")
     if isinstance(spec, Choice):
         return theirs.Choice([as_choice(choice, to_torchrl) for choice in spec.choices])
     # A leaf keeps the full-size tensors that reading its bounds makes, so read those of a clone.
