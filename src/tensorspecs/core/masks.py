@@ -43,6 +43,8 @@ def _read(mask: Any) -> Tensor:
 
 def is_function(mask: Any) -> bool:
     """Whether a mask is a function, rather than data."""
+    if isinstance(mask, (dict, tuple, list)):  # of which compiled code cannot ask `callable`
+        return False
     return callable(mask) and not hasattr(mask, "keys")  # a TensorDict can be called
 
 

@@ -75,7 +75,7 @@ class Product(TreeDistribution):
 
     def __init__(self, spec: Tree, params: Tensor, row: Shape, parts: dict[str, Any]) -> None:
         super().__init__(kind_of(spec), params, row)
-        self._spec, self.parts = spec, parts
+        self._spec, self._params, self.parts = spec, params, parts
         self.has_rsample = all(part.has_rsample for part in parts.values())
 
     def __getitem__(self, key: str | tuple[str, ...]) -> Any:
@@ -111,6 +111,11 @@ class Product(TreeDistribution):
     def log_prob(self, value: Any) -> Tensor:
         require_tree(value)
         return self._sum(lambda name, part: part.log_prob(self._entry(value, name)))
+
+    def given(self, value: Any) -> SpecDistribution:
+        require_tree(value)
+        parts = map_entries(self.parts, lambda name, part: part.given(self._entry(value, name)))
+        return type(self)(self._spec, self._params, self._row, parts)
 
     def log_probs(self, value: Any) -> Any:
         """The log-probability of each entry, in a TensorDict that is nested as the spec is."""
@@ -154,7 +159,7 @@ class Members(SpecDistribution):
         self, spec: LazyStack, params: Tensor, row: Shape, parts: list[SpecDistribution]
     ) -> None:
         super().__init__(kind_of(spec), params, row)
-        self._stack, self._parts = spec, parts
+        self._stack, self._params, self._parts = spec, params, parts
         #: Where the stack dim lies, counted from the end of the batch: negative if within it.
         self._dim = spec.dim - (spec.ndim - len(row))
         self.has_rsample = all(part.has_rsample for part in parts)
@@ -208,12 +213,21 @@ class Members(SpecDistribution):
     def mode(self) -> Any:
         return join([part.mode for part in self._parts], len(self.batch_shape) + self._dim)
 
-    def log_prob(self, value: Any) -> Tensor:
+    def _shares(self, value: Any) -> list[tuple[SpecDistribution, Any]]:
+        """Each member's distribution, with its share of a value."""
         shares = self._stack._member_values(value)
         if self.has_rsample:
             shares = [self._with_rsamples(value, share, i) for i, share in enumerate(shares)]
-        pairs = zip(self._parts, shares, strict=True)
-        return self._combine([part.log_prob(share) for part, share in pairs])
+        return list(zip(self._parts, shares, strict=True))
+
+    def log_prob(self, value: Any) -> Tensor:
+        return self._combine([part.log_prob(share) for part, share in self._shares(value)])
+
+    def given(self, value: Any) -> SpecDistribution:
+        parts = [part.given(share) for part, share in self._shares(value)]
+        fixed = Members(self._stack, self._params, self._row, parts)
+        fixed._rsamples = self._rsamples
+        return fixed
 
     def entropy(self) -> Tensor:
         return self._combine([part.entropy() for part in self._parts])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from tensorspecs.containers.dependent import has_functions
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
@@ -15,6 +16,7 @@ from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy import joined_features
+from tensorspecs.policy.dependent import Dependent, read_params, template_of
 from tensorspecs.policy.joined import joined_distribution
 from tensorspecs.policy.keyed_params import flat_params
 from tensorspecs.policy.layouts import layout_of
@@ -121,7 +123,8 @@ def distribution(
             A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
             then raises or, where looking would wait for the device, has a NaN log-probability.
-        mask: The allowed categories, as for `spec.rand`.
+        mask: What is allowed, as for `spec.rand`. An entry's mask or params may be a function of
+            the entries before it; the entropy and KL are then those of `given(action)`.
         fallback: The value that is certain where a mask row allows nothing. Without it such a row
             is an error, and finding out waits for the device.
         batch_dims: As for `feature_dim`.
@@ -140,6 +143,11 @@ def distribution(
         if joined is not None:
             return joined  # type: ignore[no-any-return]
     layout = layout_of(spec, batch_dims)
+    if (mask is not None and has_functions(mask)) or (not is_usual and has_functions(params)):
+        device = device_of(params) or HOST
+        params = read_params(layout, params, device)
+        template = _with_full_batch(template_of(params, device), layout, mask)
+        return Dependent(layout, params, template, Call(mask, fallback))
     if not (is_usual and params.shape[-1] == layout.param_dim()):
         params = flat_params(layout, params, device_of(params) or HOST)
     if isinstance(mask, np.ndarray):  # read once, as environments give one at every step

@@ -18,6 +18,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution, split_copies
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.rsamples import Rsamples
@@ -76,7 +77,7 @@ class ParamPlan:
             raise SpecError("a mask is a mapping")
         for name, entry in nest(mask).items():
             if (node, name) in self.slot_at:
-                if callable(entry):
+                if is_function(entry):
                     raise SpecError("the mask depends on earlier entries")
                 if entry is not None:
                     masks[self.slot_at[node, name]] = entry
@@ -284,6 +285,9 @@ class JoinedProduct(Product):
     def __getitem__(self, key: str | tuple[str, ...]) -> Any:
         self._pass_on_rsamples()
         return super().__getitem__(key)
+
+    def given(self, value: Any) -> Self:
+        return self
 
     def log_probs(self, value: Any) -> Any:
         self._pass_on_rsamples()

@@ -9,6 +9,7 @@ from torch import Tensor
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.printing import kind_of
@@ -24,7 +25,7 @@ def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tenso
         return _join_entries(layout, params, device)
     if _is_pair(layout, params):
         return _join_pair(layout, params, device)
-    if callable(params):
+    if is_function(params):
         raise SpecError("params can be a function only for an entry of a Composite or a Tuple")
     flat = read_flat(params, "params", layout.param_sizes())
     if not flat.is_floating_point():

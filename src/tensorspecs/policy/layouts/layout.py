@@ -114,7 +114,7 @@ class Layout(Generic[S]):
         """A container's value, made of members, as its subclass would project it."""
         return self.spec.project(value) if has_overridden(self.spec, "project") else value
 
-    def _require_plain_rules(self) -> None:
+    def require_plain_rules(self) -> None:
         """Refuse to draw the parts of a container whose subclass has rules across them."""
         if has_new_rules(self.spec):
             raise SpecError(

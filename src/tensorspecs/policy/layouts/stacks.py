@@ -76,7 +76,7 @@ class StackLayout(Layout[LazyStack]):
         return self._width("params", lambda member: member.param_dim())
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
-        self._require_plain_rules()
+        self.require_plain_rules()
         shares = self._divide(params, lambda member: member.param_dim())
         calls = self.spec._split(call)
         if call.reachable is not None and self.members_are_rows:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.dependent import has_functions
 from tensorspecs.containers.slots import blend
 from tensorspecs.containers.tree import Tree
 from tensorspecs.core.arrays import tensor_of
@@ -90,9 +91,17 @@ class TreeLayout(_EntriesLayout):
     def param_dim(self) -> int:
         return sum(self.param_sizes().values())
 
+    def param_shares(self, params: Tensor) -> dict[str, Tensor]:
+        """The flat params of each entry."""
+        return self._divide(params, lambda child: child.param_dim())
+
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
-        self._require_plain_rules()
-        shares = self._divide(params, lambda child: child.param_dim())
+        self.require_plain_rules()
+        if call.mask is not None and has_functions(call.mask):  # in a stack or a OneOf
+            from tensorspecs.policy.dependent import Dependent  # which imports this module
+
+            return Dependent(self, params, params, call)
+        shares = self.param_shares(params)
         calls = self.spec._split(call)
         parts = map_entries(
             self.children, lambda name, child: child.distribution(shares[name], calls[name])
@@ -168,7 +177,7 @@ class OneOfLayout(PaddedLayout):
         return sum(self.param_sizes().values())
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
-        self._require_plain_rules()
+        self.require_plain_rules()
         width = sum(self._by_key(lambda child: child.param_sizes()).values())
         slots = params.reshape(*params.shape[:-1], *self.row, width)
         shares = self._divide(slots, lambda child: child.param_dim())

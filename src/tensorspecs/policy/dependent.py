@@ -1,0 +1,306 @@
+"""The distribution of a tree in which masks or params are functions of earlier entries."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+from torch import Generator, Tensor
+from torch.distributions import register_kl
+
+from tensorspecs.containers.dependent import Walk, has_functions, require_batch
+from tensorspecs.containers.tree import drop_last
+from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.call import Call
+from tensorspecs.core.distribution import SpecDistribution
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.masks import is_function
+from tensorspecs.core.nested import entries_of, is_tree, require_tree
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.policy.compound import Product, TreeDistribution, entry_of
+from tensorspecs.policy.keyed_params import common_batch, flat_params, params_by_name
+from tensorspecs.policy.layouts.layout import LeafLayout
+from tensorspecs.policy.layouts.trees import Child, TreeLayout
+
+#: Draws from a part.
+Draw = Callable[[SpecDistribution], Any]
+
+
+class Origin(NamedTuple):
+    """Where a tensor of an `rsample` comes from."""
+
+    fixed: SpecDistribution
+    position: int
+    #: The tensors of that sample which carry no gradient, with `None` for the others.
+    constants: list[Tensor | None]
+
+
+class Dependent(TreeDistribution):
+    """Each entry's distribution is made anew for every value, from the entries before it.
+
+    Args:
+        layout: That of the spec.
+        params: What `read_params` gives.
+        template: Any tensor with the batch shape, the dtype and the device of the params.
+        call: The mask and the fallback.
+    """
+
+    def __init__(self, layout: Child, params: Any, template: Tensor, call: Call) -> None:
+        super().__init__(
+            kind_of(layout.spec), template, tuple(layout.spec.shape[layout.batch_dims :])
+        )
+        self._layout, self._params, self._template, self._call = layout, params, template, call
+        self._rsamples: Rsamples[Origin] = Rsamples()
+
+    @property
+    def has_rsample(self) -> bool:  # type: ignore[override]
+        """This depends on the spec alone, so a distribution of any params tells."""
+        zeros = self._template.new_zeros((*self.batch_shape, self._layout.param_dim()))
+        call = Call(fallback=self._call.fallback, reachable=self._call.reachable)
+        return self._layout.distribution(zeros, call).has_rsample
+
+    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
+        """The distribution of an entry that has no function in its mask or its params."""
+        layout, params, call = self._layout, self._params, self._call
+        for name in key if isinstance(key, tuple) else (key,):
+            if not isinstance(layout, TreeLayout) or is_function(params) or is_function(call.mask):
+                _refuse(f"the distribution of {key!r}")
+            if name not in layout.children:
+                known = list(layout.children)
+                raise KeyError(f"the distribution has no entry {name!r}, only {known}")
+            params, call = (
+                _shares(layout, params, self._device)[name],
+                layout.spec._split(call)[name],
+            )
+            layout = layout.children[name]
+        if has_functions(params) or has_functions(call.mask):
+            _refuse(f"the distribution of {key!r}")
+        return layout.distribution(params.expand(*self.batch_shape, -1), call)
+
+    def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
+        fixed, sample = self._fix(sample_shape, lambda part: part.draw((), generator))
+        if torch.is_grad_enabled():
+            tensors = _tensors_of(self._layout, sample)
+            constants = [None if x.requires_grad else x for x in tensors]
+            for position, x in enumerate(tensors):
+                self._rsamples.remember(x, Origin(fixed, position, constants))
+        return sample
+
+    @property
+    def mode(self) -> Any:
+        """The mode of each entry in turn, which need not be the likeliest combination."""
+        return self._fix((), lambda part: part.mode)[1]
+
+    def _fix(self, sample_shape: Shape, draw: Draw) -> tuple[SpecDistribution, Any]:
+        template = self._template.expand(*sample_shape, *self._template.shape)
+        return _fix(self._layout, self._params, self._call, template, draw, None)
+
+    def given(self, value: Any) -> SpecDistribution:
+        fixed = self._source_of(value)
+        if fixed is not None:
+            return fixed
+        value, batch = _broadcast_value(self._layout, value, self.batch_shape, self._device)
+        template = self._template.expand(*batch, -1)
+        return _fix(self._layout, self._params, self._call, template, None, value)[0]
+
+    def _source_of(self, value: Any) -> SpecDistribution | None:
+        """The parts that drew a value, if it is an `rsample`. They know it before squashing."""
+        tensors = _tensors_of(self._layout, value)
+        origins = [self._rsamples.source_of(x) for x in tensors]
+        known = [origin for origin in origins if origin is not None]
+        if not known or len(known[0].constants) != len(tensors):
+            return None
+        fixed, _, constants = known[0]
+        for position, origin in enumerate(origins):
+            if origin is None:
+                if tensors[position] is not constants[position]:
+                    return None
+            elif origin.fixed is not fixed or origin.position != position:
+                return None
+        return fixed
+
+    def log_prob(self, value: Any) -> Tensor:
+        return self.given(value).log_prob(value)
+
+    def log_probs(self, value: Any) -> Any:
+        """The log-probability of each entry, given those before it."""
+        fixed: Any = self.given(value)
+        return fixed.log_probs(value)
+
+    def entropy(self) -> Tensor:
+        _refuse("the entropy")
+
+    def _matches(self, other: Any) -> bool:
+        return isinstance(other, Dependent)
+
+    def _kl(self, other: Self) -> Tensor:
+        _refuse("a KL divergence")
+
+
+def _refuse_kl(p: SpecDistribution, q: SpecDistribution) -> NoReturn:
+    _refuse("a KL divergence")
+
+
+register_kl(Dependent, Dependent)(_refuse_kl)
+register_kl(Dependent, SpecDistribution)(_refuse_kl)
+register_kl(SpecDistribution, Dependent)(_refuse_kl)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise SpecError(f"{what} depends on earlier entries; ask policy.given(action) for it")
+
+
+def read_params(layout: Child, params: Any, device: torch.device, is_first: bool = True) -> Any:
+    """Params as a flat tensor, a function, or a dict of such by name.
+
+    A function of the very first entry has nothing to depend on. It is called here, as it may be all
+    that shows the batch shape.
+    """
+    if not (has_functions(params) and isinstance(params, dict) and isinstance(layout, TreeLayout)):
+        return flat_params(layout, params, device)
+    given, names = params_by_name(layout, params, device), list(layout.children)
+
+    def read(name: str, child: Child) -> Any:
+        share, comes_first = given[name], is_first and name == names[0]
+        if not is_function(share):
+            return read_params(child, share, device, comes_first)
+        if not comes_first:
+            return share
+        return read_params(child, Walk({}).evaluate(share), device, False)
+
+    return map_entries(layout.children, read)
+
+
+def template_of(params: Any, device: torch.device) -> Tensor:
+    """An empty tensor with the batch shape, dtype and device of what `read_params` gives."""
+    if isinstance(params, Tensor):
+        return params.new_zeros((*params.shape[:-1], 0))
+    if is_function(params):
+        return torch.zeros(0, dtype=torch.float32, device=device)
+    parts = {name: template_of(share, device) for name, share in params.items()}
+    batch = common_batch({name: tuple(part.shape[:-1]) for name, part in parts.items()})
+    return next(iter(parts.values())).new_zeros((*batch, 0))
+
+
+def _shares(layout: TreeLayout, params: Any, device: torch.device) -> dict[str, Any]:
+    """The params of each entry."""
+    if has_functions(params):
+        return params_by_name(layout, params, device)
+    return layout.param_shares(flat_params(layout, params, device))
+
+
+def _fix(
+    layout: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
+) -> tuple[SpecDistribution, Any]:
+    """The distribution with all functions evaluated at one value, and that value.
+
+    Args:
+        layout: That of the spec.
+        params: In any form but a function.
+        call: Its mask is no function either.
+        template: It has the batch shape of the value.
+        draw: Makes the value part by part; `None` if it is given.
+        value: The given value.
+    """
+    batch, is_dependent = template.shape[:-1], has_functions(params) or has_functions(call.mask)
+    if is_dependent and isinstance(layout, TreeLayout):
+        return _fix_entries(layout, params, call, template, draw, value)
+    flat = flat_params(layout, params, template.device)
+    require_batch(flat.shape[:-1], batch)
+    part = layout.distribution(flat.expand(*batch, -1), call)
+    if draw is not None:
+        value = draw(part)
+    if is_dependent and (draw is None or torch.is_grad_enabled()):  # a tree in a stack or a OneOf
+        part = part.given(value)
+    return part, value
+
+
+def _fix_entries(
+    layout: TreeLayout, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
+) -> tuple[SpecDistribution, Any]:
+    layout.require_plain_rules()
+    spec, batch = layout.spec, template.shape[:-1]
+    shares, calls = _shares(layout, params, template.device), spec._split(call)
+    walk = Walk({name: child.spec for name, child in layout.children.items()})
+    values = {}
+
+    def visit(name: str, child: Child) -> SpecDistribution:
+        walk.begin(name)
+        written = calls[name]
+        share, mask = walk.evaluate(shares[name]), walk.evaluate(written.mask)
+        entry_call = Call(mask, written.fallback, None, written.reachable)
+        given = entry_of(value, name, child.spec) if draw is None else None
+        try:
+            if is_function(written.mask) and mask is not None:
+                require_batch(child.spec._mask_batch(mask), drop_last(batch, child.batch_dims))
+            part, values[name] = _fix(child, share, entry_call, template, draw, given)
+        except SpecError as error:
+            if not (is_function(shares[name]) or is_function(written.mask)):
+                raise
+            raise SpecError(f"{error} (from a function of {sorted(set(walk.read))})") from None
+        walk.record(values[name], entry_call, draw is not None)
+        return part
+
+    fixed = Product(spec, template, layout.row, map_entries(layout.children, visit))
+    if draw is not None:
+        value = spec._assemble(values, (*batch, *layout.row), template.device)
+    return fixed, value
+
+
+def _tensors_of(layout: Child | None, value: Any) -> list[Tensor]:
+    """The tensors of a value, in the order of the spec's keys."""
+    if isinstance(layout, TreeLayout):
+        require_tree(value)
+        found = map_entries(
+            layout.children,
+            lambda name, child: _tensors_of(child, entry_of(value, name, child.spec)),
+        )
+        return [x for tensors in found.values() for x in tensors]
+    if is_tree(value):
+        return [x for part in entries_of(value).values() for x in _tensors_of(None, part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _broadcast_value(
+    layout: Child, value: Any, batch: Shape, device: torch.device
+) -> tuple[Any, Shape]:
+    """The value with its batch dims broadcast against `batch`, and the resulting dims."""
+    shapes = []
+
+    def note(child: Child, x: Any) -> Any:
+        if isinstance(child, LeafLayout) and not isinstance(x, Tensor):
+            x = tensor_of(x, child.spec.shape).to(device)
+        shapes.append(_batch_of(child, x))
+        return x
+
+    value = _map_leaves(layout, value, note)
+    for shape in shapes:
+        batch = broadcast(batch, shape)
+    return _map_leaves(
+        layout, value, lambda child, x: _expand(x, _batch_of(child, x), batch)
+    ), batch
+
+
+def _map_leaves(layout: Child, value: Any, make: Callable[[Child, Any], Any]) -> Any:
+    """`make` for each part of a value that is not a Composite's or a Tuple's."""
+    if not isinstance(layout, TreeLayout):
+        return make(layout, value)
+    return map_entries(
+        layout.children,
+        lambda name, child: _map_leaves(child, entry_of(value, name, child.spec), make),
+    )
+
+
+def _batch_of(layout: Child, value: Any) -> Shape:
+    shape = layout.spec._value_shape(value) or ()
+    return drop_last(shape, layout.spec.ndim - layout.batch_dims)
+
+
+def _expand(x: Any, old: Shape, new: Shape) -> Any:
+    """A value with other leading dims."""
+    if tuple(old) == tuple(new):
+        return x
+    if isinstance(x, dict):
+        return {name: _expand(part, old, new) for name, part in x.items()}
+    return x.expand((*new, *x.shape[len(old) :]))
