@@ -142,6 +142,22 @@ def test_is_in_waits_at_most_once(spec):
 
 
 @on_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_limits_and_functions_do_not_wait(dtype):
+    spec = ts.Composite(unit=ts.Categorical(3), bid=ts.Bounded(0, 9, (), dtype=dtype)).to(DEVICE)
+    mask, params = {"bid": lambda e: ts.Within(0.5, e["unit"] + 1)}, torch.zeros(20, 2).to(DEVICE)
+
+    def step():
+        x = spec.project(spec.rand((20,), mask, fallback=0), mask, fallback=0)
+        policy = ts.distribution(spec["bid"], params, mask["bid"](x), fallback=0)
+        x["bid"] = policy.sample()
+        return spec.valid(x, mask) & policy.log_prob(x["bid"]).isfinite()
+
+    assert not warm_traffic(step, DEVICE).waits
+    assert step().all()
+
+
+@on_device
 def test_a_choice_of_composites_does_not_wait():
     spec = examples()["Choice"].to(DEVICE)
     assert not warm_traffic(lambda: spec.rand((64,)), DEVICE).waits
