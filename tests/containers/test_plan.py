@@ -188,3 +188,14 @@ def test_encode_keeps_the_order_of_the_data_and_refuses_a_further_key():
     assert list(encoded.keys(True, True)) == [("a", "x"), ("a", "y"), "b"]
     with pytest.raises(KeyError, match="'z'"):
         spec.encode({"a": {"x": bit, "y": bit, "z": bit}, "b": bit})
+
+
+@pytest.mark.parametrize("edited", [0, 1], ids=["original", "clone"])
+def test_a_clone_and_its_original_do_not_share_an_edit(edited):
+    spec = ts.Composite(a=ts.Bounded(0, 1, (1,)), b=ts.Bounded(0, 1, (1,)))
+    value = spec.rand().fill_("a", 5)
+    pair = [spec, spec.clone()]
+    pair[edited]["a"].high = 9
+    assert pair[edited].is_in(value)
+    assert not pair[1 - edited].is_in(value)
+    assert pair[edited].clone().is_in(value)

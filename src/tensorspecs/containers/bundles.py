@@ -81,6 +81,12 @@ class Bundle:
         self._reshaped = [(i, m.row) for i, m in enumerate(members) if len(m.row) != 1]
         self._pick = itemgetter(*self.slots)
 
+    def take_over(self, other: "Bundle") -> None:
+        """Keep what a bundle of the same leaves in the same slots has worked out so far."""
+        for name in ("spec", "_columns"):
+            if name in vars(other):
+                vars(self)[name] = vars(other)[name]
+
     @cached_property
     def _columns(self) -> list[tuple[int, Any, Shape]]:
         """Each member's slot, its index into a joined value, and its row if that has many dims."""

@@ -80,9 +80,15 @@ class Reading(NamedTuple):
 
 
 class Plan:
-    """The nodes and the slots of a tree, in the order of its keys. Slots are what is not opened."""
+    """The nodes and the slots of a tree, in the order of its keys. Slots are what is not opened.
 
-    def __init__(self, tree: Any) -> None:
+    Args:
+        tree: The spec.
+        earlier: Any other plan, such as that of the tree of which this one is a clone. If its
+            leaves had the same state, what it has worked out from them is taken over.
+    """
+
+    def __init__(self, tree: Any, earlier: "Plan | None" = None) -> None:
         self.shape: Shape = tree.shape
         self.nodes: list[Node] = []
         self.slots: list[Single] = []
@@ -94,7 +100,10 @@ class Plan:
         self._leaves = [slot for slot in self.slots if slot.is_leaf]
         self._others = [spec for spec in specs if not isinstance(spec, Leaf)]
         self._leaf_specs = [slot.spec for slot in self._leaves]
-        self._leaf_forms = [self._form(spec) for spec in self._leaf_specs]
+        if earlier is not None and earlier._had_leaves_of(self):
+            self._leaf_forms: list[tuple[Any, ...]] = earlier._leaf_forms
+        else:
+            self._leaf_forms, earlier = [self._form(spec) for spec in self._leaf_specs], None
         self._caches = list(map(_CACHE, self._leaf_specs))
         self._other_forms = [self._form(spec) for spec in self._others]
         self.is_on_host = all(spec.device == HOST for spec in self._leaf_specs)
@@ -102,8 +111,19 @@ class Plan:
         #: Whether the shortcuts may be taken at all.
         self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
         self.is_usable &= all(-1 not in spec.shape for spec in self._leaf_specs)
-        self._steps = self._bundle()
+        self._steps: list[Step] = self._bundle()
+        for step, known in zip(self._steps, earlier._steps if earlier else [], strict=False):
+            if isinstance(step, Bundle) and isinstance(known, Bundle):
+                step.take_over(known)
         self._derived: dict[Hashable, Any] = {}
+
+    def _had_leaves_of(self, other: "Plan") -> bool:
+        """Whether this plan was made for leaves in the state, and the places, of the other's."""
+        leaves = other._leaf_specs
+        if not (self.has_only_leaves and len(leaves) == len(other.slots)):
+            return False
+        is_same_state = not any(map(_EDITS, leaves)) and list(map(_CACHE, leaves)) == self._caches
+        return is_same_state and self.shape == other.shape
 
     def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
         tree._validate()

@@ -71,7 +71,7 @@ class Tree(Container[S]):
             if plan is None or not plan.is_current(self):
                 if not can_open(self):
                     return None
-                plan = self.__dict__["_cached_plan"] = Plan(self)
+                plan = self.__dict__["_cached_plan"] = Plan(self, plan)
         except (ValueError, TypeError):  # an edit is at fault, and the plain code will say which
             return None
         return plan if plan.is_usable else None
@@ -80,6 +80,12 @@ class Tree(Container[S]):
         twin = super()._copy()
         if self._has_independent_entries and not is_dynamo_compiling():
             twin.__dict__.pop("_cached_plan", None)
+        return twin
+
+    def clone(self) -> Self:
+        twin = super().clone()
+        if not is_dynamo_compiling() and self._cached_plan is not None:
+            twin.__dict__["_cached_plan"] = self._cached_plan  # outdated there, but a head start
         return twin
 
     # Building values
