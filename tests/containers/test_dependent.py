@@ -105,6 +105,7 @@ def test_a_wrong_function_is_named(mask, message):
             call(x, mask)
 
 
+@pytest.mark.needs("full compile")
 def test_functions_and_limits_compile_as_one_graph():
     def step(x):
         projected = ORDER.project(dict(x), RULES, fallback=0)
