@@ -10,7 +10,7 @@ from tensorspecs.core.optional import missing
 
 Release = tuple[int, ...]
 
-#: The first and the last release of TorchRL whose private needs the switch was checked against.
+#: The first and the last release of TorchRL that the switch supports.
 SWITCH_RELEASES = ((0, 11), (0, 15))
 
 _TORCH_OVERLOOKS_CONTEXT = torch.__version__.startswith("2.7.")
@@ -66,6 +66,6 @@ def require_torchrl_for_switch() -> None:
     first, last = SWITCH_RELEASES
     if not first <= _release(version)[:2] <= last:
         raise RuntimeError(
-            f"the switch is tested with TorchRL {_named(first)} to {_named(last)}, but {version} "
-            "is installed; install a tested release, or convert with from_torchrl and to_torchrl"
+            f"the switch supports TorchRL {_named(first)} to {_named(last)}, but {version} "
+            "is installed; install one of those, or convert with from_torchrl and to_torchrl"
         )

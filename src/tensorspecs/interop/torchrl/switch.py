@@ -26,7 +26,7 @@ def install(portable: bool = False) -> None:
             spec that TorchRL cannot express then cannot be pickled.
 
     Raises:
-        RuntimeError: If it is too late, or TorchRL's release is not a tested one. Nothing has
+        RuntimeError: If it is too late, or TorchRL's release is not supported. Nothing has
             changed then.
     """
     switch = next((finder for finder in sys.meta_path if isinstance(finder, _Switch)), None)
