@@ -156,12 +156,9 @@ def require_same_on_executors(folder, expected):
 
 
 def results(episodes):
-    for version, total in (
-        ("v3.0", episodes // 10),
-        ("v3.0", episodes),
-        ("v2.1", episodes // 10),
-        ("v2.1", episodes),
-    ):
+    cases = [("v3.0", 10), ("v3.0", 1), ("v2.1", 100), ("v2.1", 10)]
+    for version, divisor in cases:
+        total = episodes // divisor
         with tempfile.TemporaryDirectory() as name:
             write(Path(name), version, total)
             with ProcessPoolExecutor(1, SPAWN) as fresh:

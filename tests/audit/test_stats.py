@@ -198,3 +198,12 @@ def test_normalize_from_a_recording_follows_lerobots_formulas(mode):
             low, high = np.quantile(values, [0, 1] if mode == "min_max" else [0.01, 0.99], dims)
             expected = 2 * (values - low) / (high - low) - 1
         assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_long_narrow_rows_have_numpys_moments():
+    x = RANDOM.normal(1e6, 1, (50_003, 3))
+    x[:, 1], x[::170, 2] = 0.1, np.nan
+    found = stats_of(x)
+    assert_allclose([found.mean, found.std], [np.nanmean(x, 0), np.nanstd(x, 0)], atol=1e-9)
+    assert_array_equal([found.min, found.max], [np.nanmin(x, 0), np.nanmax(x, 0)])
+    assert (found.std[1], found.count.tolist()) == (0, np.isfinite(x).sum(0).tolist())

@@ -78,13 +78,14 @@ def check_dataset(
     parts: list[tuple[Job, Span]] = []
     watched: list[tuple[Job, OpenFiles]] = []
     paths = as_paths(source)
+    named = set(paths)
     for place in list_files(paths, total.notices):
         try:
             with OpenFiles() as files:
                 found = find_source(place.file, episodes, spec)
                 its_spec = _spec_for(found, spec, ignored)
                 if its_spec is None:
-                    if found.needs_spec and not finite and place.file in paths:
+                    if found.needs_spec and not finite and place.file in named:
                         raise DataError(NO_SPEC)
                     total.notices.add("without a spec, values are only checked to be finite")
                 its_finite = finite or found.always_finite or its_spec is None

@@ -46,11 +46,14 @@ def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[An
         inner_keys.setdefault(key[0], []).append(key[1:])
     if not inner_keys:
         return spec, tree
-    entries, tree = dict(entries_of(spec)), dict(tree)
+    entries, tree = entries_of(spec), dict(tree)
+    rest: Any = None if spec is None else spec.clone()  # which keeps the rules of a subclass
     for name, inner in inner_keys.items():
-        entries[name], tree[name] = without(entries.get(name), tree.get(name, {}), inner)
+        entry_spec, tree[name] = without(entries.get(name), tree.get(name, {}), inner)
         if tree[name] is None:
-            del entries[name], tree[name]
-    if spec is None:
-        return None, tree
-    return Composite(entries, shape=spec.shape), tree
+            del tree[name]
+        if name in entries and entry_spec is None:
+            del rest[name]
+        elif name in entries:
+            rest[name] = entry_spec
+    return rest, tree

@@ -10,8 +10,8 @@ Array = np.ndarray[Any, Any]
 
 #: How many values are converted to float64 at a time, within the CPU's cache.
 TILE_VALUES = 2**16
-#: From this many elements on, NumPy reduces rows quickly without a transpose.
-WIDE = 64
+#: From about this many elements on, NumPy reduces rows quickly.
+WIDE = 512
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,14 @@ class Moments:
     @classmethod
     def of(cls, rows: Array) -> "Moments":
         """The moments of at least one row, given as an array of two dims."""
+        width = rows.shape[1]
+        abreast = WIDE // max(width, 1)
+        if abreast > 1 and len(rows) >= 4 * abreast:  # lay several rows side by side
+            stop = len(rows) // abreast * abreast
+            moments = cls.of(rows[:stop].reshape(-1, abreast * width)).pooled(
+                (abreast, width), (0,)
+            )
+            return moments if stop == len(rows) else moments.merged(cls.of(rows[stop:]))
         step = max(TILE_VALUES // max(rows.shape[1], 1), 16)
         tiles = (_of_tile(rows[start : start + step]) for start in range(0, len(rows), step))
         return reduce(cls.merged, tiles)
@@ -57,20 +65,23 @@ class Moments:
             np.maximum(self.high, other.high),
         )
 
+    @np.errstate(all="ignore")
     def pooled(self, shape: tuple[int, ...], dims: tuple[int, ...]) -> "Moments":
         """For rows of this shape, the moments of all elements along some dims together."""
         counts, means = self.count.reshape(shape), self.mean.reshape(shape)
         count = counts.sum(dims, keepdims=True)
         mean = (means * counts).sum(dims, keepdims=True) / np.maximum(count, 1)
-        scatter = (self.scatter.reshape(shape) + counts * (means - mean) ** 2).sum(dims)
-        low, high = self.low.reshape(shape).min(dims), self.high.reshape(shape).max(dims)
+        low = self.low.reshape(shape).min(dims, keepdims=True)
+        high = self.high.reshape(shape).max(dims, keepdims=True)
+        mean = np.where(low == high, low, mean)
+        scatter = (self.scatter.reshape(shape) + counts * (means - mean) * (means - mean)).sum(dims)
         return Moments(*(np.ravel(part) for part in (count, mean, scatter, low, high)))
 
 
 @np.errstate(all="ignore")
 def _of_tile(rows: Array) -> Moments:
-    x = rows.astype(np.float64, order="F" if rows.shape[1] < WIDE else "C")
-    low, high = x.min(0), x.max(0)
+    x = rows.astype(np.float64)
+    low, high = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
     count = np.full(x.shape[1], len(x))
     skipped = None
     if not (np.isfinite(low).all() and np.isfinite(high).all()):

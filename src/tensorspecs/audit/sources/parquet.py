@@ -84,6 +84,15 @@ class Table:
         """The columns."""
         return self._group(self.file.schema_arrow, ())
 
+    def stream(self, key: Key, first_group: int, rows: int) -> Iterator[Any]:
+        """One column from a row group on, as Arrow arrays of about `rows` rows."""
+        groups = range(first_group, len(self.starts) - 1)
+        for batch in self.file.iter_batches(rows, groups, [".".join(key)], use_threads=False):
+            array = batch.column(key[0])
+            for inner in key[1:]:
+                array = array.flatten()[array.type.get_field_index(inner)]
+            yield getattr(array, "storage", array)
+
     def _group(self, fields: Any, key: Key) -> Group:
         return Group(
             (field.name, partial(self._member, field.type, (*key, field.name))) for field in fields
@@ -142,7 +151,7 @@ class _Stream:
         arrays, self._arrays = self._arrays, None  # after a failure, the next read starts anew
         if arrays is None or start != self._row:
             group = bisect.bisect_right(self._table.starts, start) - 1
-            arrays = self._read_from(group, max(stop - start, FEWEST_ROWS))
+            arrays = self._table.stream(self._key, group, max(stop - start, FEWEST_ROWS))
             self._row, self._rest = self._table.starts[group], ()
         parts = []
         try:
@@ -157,15 +166,6 @@ class _Stream:
             raise DataError("is damaged, fails its checksum or has an unknown codec") from None
         self._arrays = arrays
         return parts[0] if len(parts) == 1 else arrow.concat_arrays(parts)
-
-    def _read_from(self, group: int, rows: int) -> Iterator[Any]:
-        groups = range(group, len(self._table.starts) - 1)
-        name = ".".join(self._key)
-        for batch in self._table.file.iter_batches(rows, groups, [name], use_threads=False):
-            array = batch.column(self._key[0])
-            for inner in self._key[1:]:
-                array = array.flatten()[array.type.get_field_index(inner)]
-            yield getattr(array, "storage", array)
 
 
 class _Values(Column):
@@ -194,4 +194,10 @@ class _Values(Column):
         # pandas stores NaN as null, and NumPy is given NaN for it.
         if array.null_count and not require("pyarrow", EXTRA).types.is_floating(array.type):
             raise DataError("has null values")
-        return array.to_numpy(zero_copy_only=False)
+        values = array.to_numpy(zero_copy_only=False)
+        if values.flags.writeable or not len(values) or hasattr(array, "dictionary"):
+            return values
+        # Torch wants memory that can be written to. This view of the same values spares a copy.
+        return np.frombuffer(
+            array.buffers()[1], values.dtype, len(array), array.offset * values.itemsize
+        )
