@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 import tensorspecs as ts
 from tensorspecs.testing import KINDS, check_laws, specs
 
+TEXT = pytest.param("Text", marks=pytest.mark.needs("reshaped strings"))
 
-@pytest.mark.parametrize("kind", KINDS)
+
+@pytest.mark.parametrize("kind", [TEXT if kind == "Text" else kind for kind in KINDS])
 @given(data=st.data(), seed=st.integers(0, 2**31))
 def test_kind_obeys_the_laws(kind, data, seed):
     check_laws(data.draw(specs([kind])), seed)

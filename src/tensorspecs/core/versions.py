@@ -22,6 +22,7 @@ FEATURES: dict[str, tuple[str, Release]] = {
     "Dict sort_keys": ("gymnasium", (1, 4)),
     "TensorDict in checkpoint": ("tensordict", (0, 15)),
     "memmap key with a slash": ("tensordict", (0, 15)),
+    "reshaped strings": ("tensordict", (0, 15)),
     "simulated device": ("torch", (2, 13)),
     "full compile": ("torch", (2, 13)),
 }
