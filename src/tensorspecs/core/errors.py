@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tensorspecs.core.tracing import is_symbolic
+from tensorspecs.core.call import EMPTY_ROW
+from tensorspecs.core.tracing import is_onnx_export, is_symbolic
 
 Key = tuple[str, ...]
 S = TypeVar("S")
@@ -63,6 +64,11 @@ def refuse_any(bad: Tensor, message: str) -> None:
 
     This waits for the device. Compiled code cannot branch on a value, so it asserts instead.
     """
+    if message == EMPTY_ROW and is_onnx_export():
+        raise SpecError(
+            "ONNX drops assertions, so a mask row that allows nothing would give a forbidden "
+            "value; pass fallback= with the mask"
+        )
     if is_symbolic():
         torch._assert_async(~bad.any(), message.format(""))
         return

@@ -1,5 +1,6 @@
 """Torch's tracers, under which tensors only stand for values: none may be read or cached."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +32,16 @@ def is_symbolic() -> bool:
 def is_tracing() -> bool:
     """Whether any tracer is active: those of `is_symbolic`, `torch.func` or `torch.jit.trace`."""
     return is_symbolic() or _C._are_functorch_transforms_active() or _C._is_tracing()
+
+
+def is_onnx_export() -> bool:
+    """Whether the code is being traced for ONNX."""
+    return is_tracing() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+# If an export fails, torch tries again through Dynamo, which takes `is_in_onnx_export` for false
+# unless told to run the caller. Its decorator `assume_constant_result` is slow to import.
+vars(is_onnx_export)["_dynamo_marked_constant"] = True
 
 
 def is_capturing() -> bool:

@@ -139,7 +139,8 @@ class OneHots(Categories):
             columns = self._at_each_column(self._columns_of(indices - self.first))
             given = columns == torch.arange(self.shape[-1], device=device)
         empty = self._at_each_column(empty if self.side_by_side else empty[..., None])
-        return torch.where(empty, self.on_device(given).bool(), x.bool()).to(self.dtype)
+        # ONNX Runtime has no Where for bools.
+        return ((empty & self.on_device(given).bool()) | (~empty & x.bool())).to(self.dtype)
 
     def _is_one_hots(self, fallback: Tensor, index_shape: Shape) -> bool:
         """Whether a fallback is one-hots rather than categories. If both fit, its dtype tells."""
