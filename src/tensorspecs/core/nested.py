@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
 
 
+def _lacks_tensordict() -> bool:
+    """Whether it is not imported yet. Compiled code may not rely on that, as it may import it."""
+    return not is_dynamo_compiling() and "tensordict" not in sys.modules
+
+
 def is_non_tensor(x: object) -> bool:
     """Whether `x` is tensordict's wrapper of arbitrary data."""
-    if isinstance(x, Tensor) or "tensordict" not in sys.modules:
+    if isinstance(x, Tensor) or _lacks_tensordict():
         return False
     from tensordict import NonTensorData, NonTensorStack
 
@@ -22,7 +28,7 @@ def is_non_tensor(x: object) -> bool:
 
 def is_batched_tree(x: object) -> bool:
     """Whether `x` is a TensorDict or a tensorclass."""
-    if isinstance(x, (Tensor, dict)) or "tensordict" not in sys.modules:
+    if isinstance(x, (Tensor, dict)) or _lacks_tensordict():
         return False
     from tensordict import is_tensor_collection
 

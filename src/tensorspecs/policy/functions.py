@@ -143,7 +143,8 @@ def distribution(
         if joined is not None:
             return joined  # type: ignore[no-any-return]
     layout = layout_of(spec, batch_dims)
-    if (mask is not None and has_functions(mask)) or (not is_usual and has_functions(params)):
+    is_plain = is_usual and (mask is None or isinstance(mask, Tensor))
+    if not is_plain and (has_functions(mask) or has_functions(params)):
         device = device_of(params) or HOST
         params = read_params(layout, params, device)
         template = _with_full_batch(template_of(params, device), layout, mask)
