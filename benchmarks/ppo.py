@@ -22,49 +22,85 @@ PPO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py"))
 ROUNDS = 12
 
 
-class Twin(nn.Module):
-    action_spec = SimpleNamespace(to_numpy=torch.Tensor.numpy)
+class RunningNorm:
+    """The running mean and standard deviation in float64, by Chan's formula."""
 
+    def __init__(self):
+        self.count, self.mean, self.squares = 0, 0.0, 0.0
+        self.offset, self.scale = 0.0, 1.0
+
+    def update(self, obs):
+        rows = obs.flatten(0, -2).double()
+        variance, mean = torch.var_mean(rows, 0, correction=0)
+        share, change = len(rows) / (self.count + len(rows)), mean - self.mean
+        self.squares += len(rows) * variance + self.count * share * change.square()
+        self.count += len(rows)
+        self.mean += share * change
+        self.offset = self.mean.float()
+        self.scale = ((self.squares / self.count).sqrt() + 1e-8).float()
+
+    def __call__(self, obs):
+        return ((obs - self.offset) / self.scale).clamp(-10, 10)
+
+
+class Logits(td.Categorical):
+    def __init__(self, logits):
+        super().__init__(logits=logits, validate_args=False)
+
+    def given(self, action):
+        return self
+
+
+class Torque(SquashedNormal):
+    def __init__(self, loc, log_scale):
+        self.normal = td.Normal(loc, log_scale.clamp(-10, 10).exp(), validate_args=False)
+
+    def given(self, action):
+        return self
+
+
+class Twin(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.actor, self.critic = PPO["mlp"](inputs, outputs), PPO["mlp"](inputs, 1)
+        self.norm = RunningNorm()
+        self.actor, self.critic = PPO["mlp"](inputs), PPO["mlp"](inputs).append(nn.Linear(64, 1))
+        self.head = nn.ModuleDict({"linear": nn.Linear(64, outputs)})
+        self.head.spec = SimpleNamespace(to_numpy=torch.Tensor.numpy)
+
+    def observe(self, obs):
+        obs = torch.from_numpy(obs)
+        return {"obs": obs, "x": self.norm(obs)}
 
 
 class CartPole(Twin):
     def __init__(self, envs):
         super().__init__(4, 2)
-        self.radius = torch.from_numpy(envs.single_observation_space.high).nan_to_num(posinf=1.0)
 
-    def features(self, obs):
-        return torch.from_numpy(obs) / self.radius
-
-    def policy(self, features, mask):
-        return td.Categorical(logits=self.actor(features), validate_args=False)
+    def policy(self, x, mask):
+        return Logits(self.head.linear(self.actor(x)))
 
 
 class Pendulum(Twin):
     def __init__(self, envs):
-        super().__init__(3, 2)
-        self.radius = torch.from_numpy(envs.single_observation_space.high)
+        super().__init__(3, 1)
+        self.head.log_scale = nn.Parameter(torch.zeros(1))
 
-    def features(self, obs):
-        return torch.from_numpy(obs) / self.radius
-
-    def policy(self, features, mask):
-        return SquashedNormal(self.actor(features), mask)
+    def policy(self, x, mask):
+        return Torque(self.head.linear(self.actor(x)), self.head.log_scale)
 
 
 class TicTacToe(Twin):
     def __init__(self, envs):
         super().__init__(27, 9)
+        self.norm = SimpleNamespace(update=lambda obs: None)  # categories are not normalised
 
-    def features(self, obs):
-        return nn.functional.one_hot(torch.from_numpy(obs) + 1, 3).flatten(1).float()
+    def observe(self, obs):
+        obs = torch.from_numpy(obs)
+        return {"obs": obs, "x": nn.functional.one_hot(obs + 1, 3).flatten(1).float()}
 
-    def policy(self, features, mask):
+    def policy(self, x, mask):
         # A finite logit keeps the row of a full board from being NaN.
-        logits = self.actor(features).masked_fill(~torch.as_tensor(mask), -1e9)
-        return td.Categorical(logits=logits, validate_args=False)
+        return Logits(self.head.linear(self.actor(x)).masked_fill(~torch.as_tensor(mask), -1e9))
 
 
 TWINS = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum, "TicTacToe": TicTacToe}
@@ -91,9 +127,15 @@ class Run:
 
 
 def check(ours, twin, obs, mask):
-    """With the same weights, both see the same features and give the same scores."""
-    assert_close(ours.features(obs), twin.features(obs))
-    policies = [agent.policy(agent.features(obs), mask) for agent in (ours, twin)]
+    """With the same weights and statistics, both see the same features and give the same scores."""
+    twin.load_state_dict(dict(ours.named_parameters()))
+    for _ in range(2):
+        batch = ours.norm.spec.rand((64,))
+        ours.norm.update(batch)
+        twin.norm.update(batch)
+    features = [agent.observe(obs)["x"] for agent in (ours, twin)]
+    assert_close(*features)
+    policies = [agent.policy(features[0], mask) for agent in (ours, twin)]
     action = policies[0].sample()
     assert_close(*[policy.log_prob(action) for policy in policies], rtol=0, atol=1e-3)
 

@@ -1,6 +1,6 @@
 """PPO for any Gymnasium environment. The specs supply all that depends on its spaces.
 
-python examples/ppo.py CartPole-v1      (or Pendulum-v1, or TicTacToe)
+python examples/ppo.py CartPole-v1      (or Pendulum-v1, TicTacToe or auction:Auction-v0)
 """
 
 import argparse
@@ -50,23 +50,22 @@ class TicTacToe(gym.Env):
 class Agent(nn.Module):
     def __init__(self, envs):
         super().__init__()
-        self.obs_spec = ts.from_gymnasium(envs.single_observation_space)
-        self.action_spec = ts.from_gymnasium(envs.single_action_space)
-        self.actor = mlp(ts.feature_dim(self.obs_spec), ts.param_dim(self.action_spec))
-        self.critic = mlp(ts.feature_dim(self.obs_spec), 1)
+        self.norm = ts.nn.Normalize(ts.from_gymnasium(envs.single_observation_space), clip=10)
+        self.head = ts.nn.Head(ts.from_gymnasium(envs.single_action_space), 64, std="param")
+        inputs = ts.feature_dim(self.norm.spec)
+        self.actor, self.critic = mlp(inputs), mlp(inputs).append(nn.Linear(64, 1))
+        self.to_mask = envs.metadata.get("to_mask", lambda mask: mask)  # see auction.py
 
-    def features(self, obs):
-        obs = self.obs_spec.encode(obs, batch_dims=1)
-        return ts.to_features(self.obs_spec, ts.to_unit(self.obs_spec, obs))
+    def observe(self, obs):
+        obs = self.norm.spec.encode(obs, batch_dims=1)
+        return {"obs": obs, "x": ts.to_features(self.norm.spec, self.norm(obs))}
 
-    def policy(self, features, mask):
-        # A full board allows no move; the environment resets then, and ignores the fallback.
-        return ts.distribution(self.action_spec, self.actor(features), mask, fallback=0)
+    def policy(self, x, mask):  # the fallback is for a full board, whose step only resets
+        return self.head(self.actor(x), self.to_mask(mask), fallback=0)
 
 
-def mlp(inputs, outputs):
-    hidden = [nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()]
-    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+def mlp(inputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
 
 
 def make(name, count):
@@ -79,21 +78,22 @@ def rollout(agent, envs, obs, info, live):
     """`HORIZON` steps with their advantages, and the state from which to go on."""
     steps = []
     for _ in range(HORIZON):
-        x, mask = agent.features(obs), info.get("action_mask")
-        policy = agent.policy(x, mask)
+        step, mask = agent.observe(obs), info.get("action_mask")
+        policy = agent.policy(step["x"], mask)
         action = policy.sample()
-        obs, reward, ended, cut, info = envs.step(agent.action_spec.to_numpy(action))
-        step = {"x": x, "action": action, "log_prob": policy.log_prob(action), "live": live}
+        obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
+        step |= {"action": action, "log_prob": policy.log_prob(action), "live": live}
         step |= {"reward": reward.astype(np.float32), "ended": ended}
         steps.append(TensorDict(step if mask is None else {**step, "mask": mask}, [ENVS]))
         live = ~(ended | cut)  # the step after an episode's end only resets
     data = torch.stack(steps)
-    values = agent.critic(torch.cat([data["x"], agent.features(obs)[None]]))[..., 0]
+    values = agent.critic(torch.cat([data["x"], agent.observe(obs)["x"][None]]))[..., 0]
     errors = data["reward"] + GAMMA * values[1:] * ~data["ended"] - values[:-1]
     advantages = torch.zeros_like(values)
     for t in reversed(range(HORIZON)):
         advantages[t] = (errors[t] + GAMMA * LAMBDA * advantages[t + 1]) * data["live"][t]
     data["advantage"], data["target"] = advantages[:-1], (advantages + values)[:-1]
+    agent.norm.update(data.pop("obs"))
     return data[data["live"]], (obs, info, live)
 
 
@@ -106,8 +106,8 @@ def update(agent, optimizer, data):
             gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             error = (agent.critic(batch["x"])[:, 0] - batch["target"]).square()
             optimizer.zero_grad()
-            (error - gain - ENTROPY * policy.entropy()).mean().backward()
-            nn.utils.clip_grad_norm_(agent.actor.parameters(), 0.5)
+            (error - gain - ENTROPY * policy.given(batch["action"]).entropy()).mean().backward()
+            nn.utils.clip_grad_norm_([*agent.actor.parameters(), *agent.head.parameters()], 0.5)
             optimizer.step()
 
 
@@ -134,8 +134,8 @@ def evaluate(agent, name, episodes):
     envs, returns, live = make(name, episodes), np.zeros(episodes), np.ones(episodes, dtype=bool)
     obs, info = envs.reset(seed=10**9)
     while live.any():
-        action = agent.policy(agent.features(obs), info.get("action_mask")).mode
-        obs, reward, ended, cut, info = envs.step(agent.action_spec.to_numpy(action))
+        action = agent.policy(agent.observe(obs)["x"], info.get("action_mask")).mode
+        obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
         returns, live = returns + reward * live, live & ~(ended | cut)
     return returns
 

@@ -6,9 +6,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
-PPO = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ppo.py"))
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PPO = runpy.run_path(str(EXAMPLES / "ppo.py"))
+AUCTION = runpy.run_path(str(EXAMPLES / "auction.py"))
 
 
 class Workshop(gym.Env):
@@ -53,3 +56,33 @@ def test_tic_tac_toe_refuses_an_illegal_move():
     game.step(square)
     with pytest.raises(ValueError, match="illegal move"):
         game.step(square)
+
+
+def test_the_agent_beats_random_legal_play_at_the_auction():
+    """Any illegal action, in training or after it, would raise."""
+    torch.manual_seed(0)
+    random = AUCTION["play_randomly"](200).mean()
+    agents = [PPO["train"]("Auction-v0", steps, seed=0)[0] for steps in (0, 8192)]
+    untrained, trained = [PPO["evaluate"](agent, "Auction-v0", 200).mean() for agent in agents]
+    assert trained > max(random, untrained) + 0.4
+
+
+@pytest.mark.parametrize(
+    ("unit", "target", "bid", "message"),
+    [
+        (0, 0, 1, "cannot reach"),
+        (1, 1, 1, "cannot reach"),
+        (0, 1, 3.001, "in hand"),
+        (0, 1, -0.001, "in hand"),
+        (0, 1, np.nan, "in hand"),
+    ],
+)
+def test_the_auction_refuses_an_illegal_action(unit, target, bid, message):
+    auction = AUCTION["Auction"]()
+    auction.reset(seed=0)
+    auction.cash[:], auction.reach[:] = 3, False
+    auction.reach[0, 1] = True
+    with pytest.raises(ValueError, match=message):
+        auction.step({"unit": unit, "target": target, "bid": np.float32([bid])})
+    auction.step({"unit": 0, "target": 1, "bid": np.float32([3])})
+    assert auction.cash == 0
