@@ -50,7 +50,7 @@ def outline(value):
 
 def assert_as_plain(call, value):
     quick = outcome(call, value)
-    with mock.patch.object(Tree, "_plan", return_value=None):
+    with mock.patch.object(Tree, "_current_plan", return_value=None):
         slow = outcome(call, value)
     assert identical(quick, slow), (quick, slow)
     assert outline(quick) == outline(slow)
@@ -73,7 +73,7 @@ def operations(spec, batch_dims):
 def test_every_shortcut_agrees_with_the_plain_code(spec, shape):
     shape = shape if "Text" not in repr(spec) or math.prod(shape) < 10 else ()
     sample = spec.rand(shape)
-    with mock.patch.object(Tree, "_plan", return_value=None):
+    with mock.patch.object(Tree, "_current_plan", return_value=None):
         assert spec.is_in(sample)
         assert outline(spec.rand(shape)) == outline(sample)
     for value in (sample, disturbed(sample)):
@@ -112,7 +112,7 @@ def test_an_odd_value_gets_the_plain_answer(change):
 @pytest.mark.parametrize("shape", [(), (1,), (5,)])
 def test_the_leaves_of_a_result_are_contiguous_and_apart(shape):
     spec = arm()
-    assert sum(step.is_joined for step in spec._plan().steps(shape, True)) == 2
+    assert sum(step.is_joined for step in spec._current_plan().steps(shape, True)) == 2
     for value in (spec.rand(shape), spec.project(spec.rand(shape))):
         tensors = leaves(value)
         assert all(x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes for x in tensors)
@@ -168,11 +168,11 @@ def test_an_equal_entry_in_the_place_of_another_is_watched():
 def test_a_new_mask_at_every_step_costs_no_new_plan():
     spec = arm()
     spec["d"].update_mask([1, 1, 0])
-    plan = spec._plan()
+    plan = spec._current_plan()
     for legal in range(3):
         spec["d"].update_mask(torch.arange(3) == legal)
         assert spec.rand()["d"] == legal
-        assert spec._plan() is plan
+        assert spec._current_plan() is plan
 
 
 def test_a_locked_tensordict_is_projected_into_a_copy():

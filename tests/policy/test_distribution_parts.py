@@ -118,7 +118,7 @@ def test_params_by_key_are_the_flat_ones(compiled):
     assert_close(*(torch.autograd.grad(x.sum(), log_scale) for x in (found, expected)))
 
 
-def test_params_in_a_tensordict_for_a_batch_of_one_ofs_and_as_a_bare_pair():
+def test_params_in_a_tensordict_for_a_batch_of_one_ofs_and_a_number_in_a_pair():
     spec = KINDS["one of"].expand(3)
     params = TensorDict(
         {"index": torch.randn(3, 2), "0": torch.randn(3, 2), "1": torch.randn(3, 4)}
@@ -126,7 +126,8 @@ def test_params_in_a_tensordict_for_a_batch_of_one_ofs_and_as_a_bare_pair():
     flat = torch.cat(list(params.values()), -1).flatten()
     entropies = [ts.distribution(spec, given, batch_dims=0).entropy() for given in (params, flat)]
     assert_close(*entropies)
-    assert ts.distribution(BOX, (torch.zeros(7, 2), 0.0)).scale.tolist() == [[1, 1]] * 7
+    policy = ts.distribution(ts.Composite(a=BOX), {"a": (torch.zeros(7, 2), 0.0)})
+    assert policy["a"].scale.tolist() == [[1, 1]] * 7
 
 
 @pytest.mark.parametrize(
@@ -145,3 +146,8 @@ def test_bad_params_name_their_key(change, message):
     params = {"move": torch.zeros(5, 3), "aim": torch.zeros(5, 4), "arm": torch.zeros(5, 6)}
     with pytest.raises(ts.SpecError, match=message):
         ts.distribution(SPEC, params | change)
+
+
+def test_outside_a_mapping_a_tuple_holds_rows_of_flat_params():
+    rows = torch.tensor([1.0, 0.0]), torch.tensor([5.0, 0.0])
+    assert ts.distribution(ts.Unbounded(()), rows).mode.tolist() == [1, 5]

@@ -40,7 +40,7 @@ def kind_fits(a: Any, b: Any) -> bool:
         return isinstance(a, OneHot) and not (isinstance(a, MultiOneHot) or has_new_rules(a))
     if _has_meta_mask(a) or _has_meta_mask(b):
         return False
-    inner, outer = a._support(HOST).envelope(), b._support(HOST).envelope()
+    inner, outer = a._support_on(HOST).envelope(), b._support_on(HOST).envelope()
     if inner is None or outer is None or not (inner.certain and outer.exact) or inner.has_nan:
         return False
     if isinstance(a, Simplex):  # a weight may pass 1 by the tolerance of the sum
@@ -61,7 +61,7 @@ def field_fits(name: str, a: Any, b: Any) -> bool:
         return type(a) is NonTensor
     if _has_meta_mask(a) or _has_meta_mask(b):
         return False
-    inner, outer = a._support(HOST), b._support(HOST)
+    inner, outer = a._support_on(HOST), b._support_on(HOST)
     if inner.categories is None:
         return False
     if name == "mask":

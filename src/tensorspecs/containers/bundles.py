@@ -34,7 +34,7 @@ def join_key(spec: Any, batch_ndim: int) -> tuple[Any, ...] | None:
     """What a spec shares with those that it can be joined with; `None` if it must run alone."""
     if not isinstance(spec, Leaf):
         return None
-    support, row = spec._support(HOST), spec.shape[batch_ndim:]
+    support, row = spec._support_on(HOST), spec.shape[batch_ndim:]
     if type(support) not in _JOINERS or -1 in row or not 0 < math.prod(row) <= _MOST_ELEMENTS:
         return None
     if batch_ndim > support.batch_ndim or not support.is_same_in_all_rows(row):
@@ -101,9 +101,9 @@ class Bundle:
     def spec(self) -> Leaf:
         """The joined leaf, which has none of the tree's dims."""
         first = self.members[0].spec
-        rows = [member.spec._support(HOST).parameters(member.row) for member in self.members]
+        rows = [member.spec._support_on(HOST).parameters(member.row) for member in self.members]
         parameters = [torch.cat(column) for column in zip(*rows, strict=True)]
-        join = _JOINERS[type(first._support(HOST))]
+        join = _JOINERS[type(first._support_on(HOST))]
         return join(self.row[0], *parameters, device=first.device, dtype=first.dtype)
 
     def gather(self, values: Sequence[Any]) -> Tensor:

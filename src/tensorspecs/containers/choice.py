@@ -117,9 +117,9 @@ class Choice(Container[Any]):
             return call._replace(fallback=0)
         return call
 
-    def _sample(self, sample_shape: Shape, call: Call) -> Any:
+    def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
         mask, generator, choice_call = call.mask, call.generator, self._call_for_choices(call)
-        samples = [choice._draw(sample_shape, choice_call) for choice in self.choices]
+        samples = [choice._draw_for(sample_shape, choice_call) for choice in self.choices]
         device = generator.device if generator else device_of(samples) or HOST
         if not self._is_masked(mask):
             last = len(samples) - 1

@@ -28,7 +28,7 @@ NestedKey = str | tuple[Any, ...]
 class Container(TensorSpec, Generic[S]):
     """A spec that divides each call among its children, and combines their results.
 
-    It draws from, inspects and projects onto a child with the child's `_draw`, `_findings` and
+    It draws from, inspects and projects onto a child with the child's `_draw_for`, `_findings` and
     `_projected`, which respect a subclass that overrides the public methods.
     """
 
@@ -46,10 +46,10 @@ class Container(TensorSpec, Generic[S]):
         if mask is not None:
             refuse_size(mask)
             sample_shape = broadcast(sample_shape, self._mask_batch(mask))
-        return self._sample(sample_shape, Call(mask, fallback, generator))
+        return self._draw_entries(sample_shape, Call(mask, fallback, generator))
 
     @abstractmethod
-    def _sample(self, sample_shape: Shape, call: Call) -> S:
+    def _draw_entries(self, sample_shape: Shape, call: Call) -> S:
         """A random member. `sample_shape` already includes the leading dims of the mask."""
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:

@@ -173,7 +173,7 @@ class LazyStack(Container[Any]):
             return values
         return self._divide(val, lambda spec, ndim: ndim - spec.ndim - 1)
 
-    def _split(self, call: Call) -> list[Call]:
+    def _split_call(self, call: Call) -> list[Call]:
         """Divide a call among the members.
 
         Args:
@@ -280,15 +280,17 @@ class LazyStack(Container[Any]):
 
     def _mask_batch(self, mask: Any) -> Shape:
         batch: Shape = ()
-        for member, call in zip(self.members, self._split(Call(mask)), strict=True):
+        for member, call in zip(self.members, self._split_call(Call(mask)), strict=True):
             if call.mask is not None:
                 batch = broadcast(batch, member._mask_batch(call.mask))
         return batch
 
     # Values
 
-    def _sample(self, sample_shape: Shape, call: Call) -> Any:
-        samples = self._map_members(lambda spec, c: spec._draw(sample_shape, c), self._split(call))
+    def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
+        samples = self._map_members(
+            lambda spec, c: spec._draw_for(sample_shape, c), self._split_call(call)
+        )
         return self._join_samples(samples, sample_shape)
 
     def zero(self, shape: ShapeLike | None = None) -> Any:
@@ -315,7 +317,7 @@ class LazyStack(Container[Any]):
         return (*sizes[:dim], len(self.members), *sizes[dim:])
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        calls = self._split(Call(mask))
+        calls = self._split_call(Call(mask))
         try:
             parts = self._unstack(val)
         except SpecError as error:
@@ -336,7 +338,7 @@ class LazyStack(Container[Any]):
         return findings
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:
-        parts, calls = self._member_values(val), self._split(Call(mask, fallback))
+        parts, calls = self._member_values(val), self._split_call(Call(mask, fallback))
         return self._join(self._map_members(project_row, parts, calls))
 
     def encode(

@@ -79,7 +79,9 @@ class OneOf(PaddedTree):
         return [str(position) for position in range(len(self.specs))]
 
     def _draw_controls(self, batch: Shape, calls: dict[str, Call]) -> dict[str, Tensor]:
-        return map_entries({"index": self._index_spec}, lambda n, spec: spec._draw(batch, calls[n]))
+        return map_entries(
+            {"index": self._index_spec}, lambda n, spec: spec._draw_for(batch, calls[n])
+        )
 
     def _live_from(self, controls: Any, widths: Widths) -> dict[str, Tensor]:
         index = entry(controls, "index")

@@ -159,8 +159,8 @@ class PaddedTree(Tree):
 
     # Values
 
-    def _sample(self, sample_shape: Shape, call: Call) -> Any:
-        batch, calls = self._batch_shape(sample_shape), self._split(call)
+    def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
+        batch, calls = self._batch_shape(sample_shape), self._split_call(call)
         controls = self._draw_controls(batch, calls)
         live = self._live_from(controls, self._sample_widths())
 
@@ -168,7 +168,7 @@ class PaddedTree(Tree):
             if name in controls:
                 return controls[name]
             item_call = _ignoring_padding(spec, calls[name], live[name])
-            return blend(live[name], spec._draw(live[name].shape, item_call))
+            return blend(live[name], spec._draw_for(live[name].shape, item_call))
 
         return self._assemble(map_entries(self._entries(), draw), batch)
 
@@ -212,7 +212,7 @@ class PaddedTree(Tree):
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
-        calls, specs = self._split(Call(mask, fallback)), self._known_entries()
+        calls, specs = self._split_call(Call(mask, fallback)), self._known_entries()
 
         def project(name: str, spec: TensorSpec) -> Any:
             return spec._projected(require_entry(val, name), calls[name])

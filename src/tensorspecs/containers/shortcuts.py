@@ -26,10 +26,10 @@ def sample(plan: Plan, tree: Any, sample_shape: Shape, options: Call) -> Any:
     values: list[Any] = [None] * len(plan.slots)
     for step in plan.steps(batch, plan.is_on_host):
         if step.is_leaf:
-            support = step.spec._support(step.spec.device)
+            support = step.spec._support_on(step.spec.device)
             x = support.draw((*batch, *step.row), options.generator, options.fallback)
         else:
-            x = step.spec._draw(sample_shape, options)
+            x = step.spec._draw_for(sample_shape, options)
         step.scatter(x, values)
     return plan.assemble(tree, values, batch)
 
@@ -44,7 +44,7 @@ def is_in(plan: Plan, value: Any) -> bool | None:
         return device.type == "meta" or bool(_valid_rows(plan, reading, 0))
     for step in plan.steps(batch, True):
         if step.is_leaf:
-            support = step.spec._support(HOST)
+            support = step.spec._support_on(HOST)
             if support.allows_all:
                 continue
             x, test = step.gather(values), support.quick_test
@@ -70,7 +70,7 @@ def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
     result = None
     for step in plan.steps(batch, device == HOST):
         if step.is_leaf:
-            support = step.spec._support(device)
+            support = step.spec._support_on(device)
             if support.allows_all:
                 continue
             rows = support.holds(step.gather(values), batch_dims)
@@ -90,7 +90,7 @@ def project(plan: Plan, value: Any, fallback: Any) -> bool:
     values, device = reading.values, reading.device
     projected = list(values)
     for step in plan.steps(reading.batch, device == HOST):
-        support = step.spec._support(device)
+        support = step.spec._support_on(device)
         if not support.allows_all:
             x = step.gather(values)
             if step.is_joined and x.requires_grad:  # which would spread to all of the bundle

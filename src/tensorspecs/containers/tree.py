@@ -62,7 +62,7 @@ class Tree(Container[S]):
 
     # The plan
 
-    def _plan(self) -> Plan | None:
+    def _current_plan(self) -> Plan | None:
         """The tree flattened, if it can be. Tracers get the plain code, which reads no cache."""
         if is_tracing():
             return None
@@ -119,7 +119,7 @@ class Tree(Container[S]):
 
     # Masks and fallbacks
 
-    def _split(self, call: Call) -> dict[str, Call]:
+    def _split_call(self, call: Call) -> dict[str, Call]:
         """Divide a call among the entries.
 
         Args:
@@ -173,7 +173,7 @@ class Tree(Container[S]):
         return by_name
 
     def _mask_batch(self, mask: Any) -> Shape:
-        calls = self._split(Call(mask))
+        calls = self._split_call(Call(mask))
 
         def leading_dims(name: str, spec: TensorSpec) -> Shape:
             if calls[name].mask is None or is_function(calls[name].mask):
@@ -201,16 +201,16 @@ class Tree(Container[S]):
 
     # Sampling
 
-    def _sample(self, sample_shape: Shape, call: Call) -> S:
+    def _draw_entries(self, sample_shape: Shape, call: Call) -> S:
         if call.mask is None and (call.fallback is None or not is_tree(call.fallback)):
             sample: S | None = self._shortcut(shortcuts.sample, self, sample_shape, call)
             if sample is not None:
                 return sample
-        calls = self._split(call)
+        calls = self._split_call(call)
         specs = self._known_entries()
 
         def draw(name: str, spec: TensorSpec, call: Call) -> Any:
-            return spec._draw(sample_shape, call)
+            return spec._draw_for(sample_shape, call)
 
         if self._is_dependent(calls):
             entries = dependent.map_in_order(specs, calls, sample_shape, draw)
@@ -259,7 +259,7 @@ class Tree(Container[S]):
         return super().valid(val, mask, batch_dims) if rows is None else rows
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        calls = self._split(Call(mask))
+        calls = self._split_call(Call(mask))
         if not is_tree(val):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a mapping"))]
         batches: list[Shape] = []
@@ -317,7 +317,7 @@ class Tree(Container[S]):
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
-        calls = self._split(Call(mask, fallback))
+        calls = self._split_call(Call(mask, fallback))
         specs = _required_entries(self)
 
         def project(name: str, spec: TensorSpec, call: Call) -> Any:

@@ -40,7 +40,7 @@ class Hooks(Support):
         self.leaf, self.inherited = leaf, inherited
         self.categories = inherited.categories
         self.is_subclass = type(inherited) is not Support
-        self.event_shape = leaf._event_shape
+        self.event_shape = leaf._event_sizes
         if leaf._takes_masks:
             self.mask = leaf._param("mask", self.device)
 
@@ -103,7 +103,7 @@ class Hooks(Support):
             flags = call_mask(mask, self.leaf._mask_shape, self.kind, self.device)
             if self.mask is not None:
                 flags = flags & self.mask
-        return self.leaf._with_mask(flags)._support(self.device)
+        return self.leaf._with_mask(flags)._support_on(self.device)
 
     def _rows(self, shape: Shape) -> Shape:
         """The dims in front of the event dims."""

@@ -100,15 +100,15 @@ class Leaf(TensorSpec):
 
     def _feature_dim(self) -> int:
         """How many features one value has; by default its number of elements."""
-        return self._built_in_support(HOST).feature_dim(self._event_shape)
+        return self._built_in_support(HOST).feature_dim(self._event_sizes)
 
     def _to_features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """The features of each value, along a last dim that takes the place of the event dims."""
-        return self._built_in_support(x.device).to_features(x, self._event_shape, dtype)
+        return self._built_in_support(x.device).to_features(x, self._event_sizes, dtype)
 
     def _from_features(self, features: Tensor) -> Tensor:
         """The inverse of `_to_features`. The result is projected, so it need not be a member."""
-        return self._built_in_support(features.device).from_features(features, self._event_shape)
+        return self._built_in_support(features.device).from_features(features, self._event_sizes)
 
     def _to_unit(self, x: Tensor) -> Tensor:
         """The tensor scaled to the range from -1 to 1; by default as it is."""
@@ -120,12 +120,12 @@ class Leaf(TensorSpec):
 
     def _param_dim(self) -> int:
         """How many params the distribution of one value takes."""
-        return self._built_in_support(HOST).param_dim(self._event_shape)
+        return self._built_in_support(HOST).param_dim(self._event_sizes)
 
     def _distribution(self, params: Tensor) -> Distribution:
         """A distribution of one value for each vector along the last dim of `params`."""
         support = self._built_in_support(params.device)
-        return support.distribution(params, self._event_shape, Call(fallback=0))
+        return support.distribution(params, self._event_sizes, Call(fallback=0))
 
     def _enclosing_box(self) -> tuple[Any, Any] | None:
         """The least and the greatest value of each element, as numbers or host tensors."""
@@ -159,7 +159,7 @@ class Leaf(TensorSpec):
         """What a built-in kind allows without its stored mask."""
         return Support(self, device)
 
-    def _support(self, device: torch.device) -> Support:
+    def _support_on(self, device: torch.device) -> Support:
         """What the leaf allows. All code about values comes in by this gate."""
         leaf = self if self._edits is None else self._up_to_date()
         if not (is_dynamo_compiling() or count_dispatch_modes()):
@@ -212,7 +212,7 @@ class Leaf(TensorSpec):
         return "continuous" if self.dtype.is_floating_point else "discrete"
 
     @property
-    def _event_shape(self) -> Shape:
+    def _event_sizes(self) -> Shape:
         return tuple(self.shape[self.ndim - self._event_dims :])
 
     @property
@@ -370,7 +370,7 @@ class Leaf(TensorSpec):
         generator: Generator | None = None,
         fallback: Any = None,
     ) -> Tensor:
-        support = self._support(self.device)
+        support = self._support_on(self.device)
         size = support.sample_shape
         if shape is not None:
             size = (*as_sample_shape(shape), *size)
@@ -393,7 +393,7 @@ class Leaf(TensorSpec):
     def is_in(self, val: Any, mask: Any = None) -> bool:
         if mask is None and type(val) is Tensor and val.is_cpu and not is_dynamo_compiling():
             support = self._cache.supports.get(HOST) if self._edits is None else None
-            test = (support or self._support(HOST)).quick_test
+            test = (support or self._support_on(HOST)).quick_test
             if test is not None and val.dtype is self.dtype:
                 try:
                     shape = val.shape
@@ -412,14 +412,14 @@ class Leaf(TensorSpec):
 
     def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
         if mask is None and self._is_usual(val):
-            support, extra_dims = self._support(val.device), val.ndim - len(self.shape)
+            support, extra_dims = self._support_on(val.device), val.ndim - len(self.shape)
             dims = extra_dims if batch_dims is None else batch_dims
             if ends_with(val.shape, self.shape) and 0 <= dims <= extra_dims + support.batch_ndim:
                 return support.holds(val, dims)
         return super().valid(val, mask, batch_dims)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        support = self._support(val.device if isinstance(val, Tensor) else HOST)
+        support = self._support_on(val.device if isinstance(val, Tensor) else HOST)
         if not isinstance(val, Tensor):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a tensor"))]
         if val.is_nested:
@@ -478,7 +478,7 @@ class Leaf(TensorSpec):
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
         x = val if type(val) is Tensor and val.dtype is self.dtype else as_tensor(val)
-        support = self._support(x.device)
+        support = self._support_on(x.device)
         if x.is_nested:
             parts = self._nested_rows(x, mask)
             rows = [spec._projected(row, Call(row_mask, fallback)) for spec, row, row_mask in parts]

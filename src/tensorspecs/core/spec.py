@@ -593,7 +593,7 @@ class TensorSpec(ABC):
     # How containers call their children. A subclass's override is used, and gets only the
     # options that were given, since one written for TorchRL takes none.
 
-    def _draw(self, shape: Shape, call: Call) -> Any:
+    def _draw_for(self, shape: Shape, call: Call) -> Any:
         if "rand" in self._overrides:
             return self.rand(shape or None, **call.options())
         return self.rand(shape or None, call.mask, call.generator, call.fallback)
@@ -625,7 +625,7 @@ class TensorSpec(ABC):
         """How many dims an entry's value has behind those of this spec."""
         return spec.ndim - self.ndim
 
-    def _plan(self) -> Any:
+    def _current_plan(self) -> Any:
         """The `Plan` of a tree that has one."""
         return None
 
@@ -634,7 +634,7 @@ class TensorSpec(ABC):
 
         That includes all errors, since the plain code words them and names the key at fault.
         """
-        plan = self._plan()
+        plan = self._current_plan()
         try:
             return None if plan is None else run(plan, *arguments)
         except (RuntimeError, TypeError, ValueError, AttributeError):

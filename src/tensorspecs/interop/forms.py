@@ -58,7 +58,7 @@ class Form(NamedTuple):
 
 def form_of(spec: TensorSpec, widen: bool) -> Form | None:
     """The form of a spec whose values are one array of numbers in a known box, or else `None`."""
-    support = spec._support(HOST) if isinstance(spec, Leaf) else None
+    support = spec._support_on(HOST) if isinstance(spec, Leaf) else None
     envelope = None if support is None else support.envelope()
     if support is not None and envelope is None:
         return None

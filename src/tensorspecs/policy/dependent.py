@@ -71,7 +71,7 @@ class Dependent(TreeDistribution):
                 raise KeyError(f"the distribution has no entry {name!r}, only {known}")
             params, call = (
                 _shares(layout, params, self._device)[name],
-                layout.spec._split(call)[name],
+                layout.spec._split_call(call)[name],
             )
             layout = layout.children[name]
         if has_functions(params) or has_functions(call.mask):
@@ -221,7 +221,7 @@ def _fix_entries(
 ) -> tuple[SpecDistribution, Any]:
     layout.require_plain_rules()
     spec, batch = layout.spec, template.shape[:-1]
-    shares, calls = _shares(layout, params, template.device), spec._split(call)
+    shares, calls = _shares(layout, params, template.device), spec._split_call(call)
     walk = Walk({name: child.spec for name, child in layout.children.items()})
     values = {}
 

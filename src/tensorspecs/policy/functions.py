@@ -119,7 +119,7 @@ def distribution(
     Args:
         spec: The spec of the samples.
         params: Floats of shape `(*batch, param_dim(spec))`, or for a tree a mapping with the params
-            of each entry. A Bounded or an Unbounded also takes a tuple `(loc, log_scale)`.
+            of each entry, which for a Bounded or an Unbounded may be a tuple `(loc, log_scale)`.
             A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
             then raises or, where looking would wait for the device, has a NaN log-probability.
@@ -142,6 +142,8 @@ def distribution(
         joined = spec._shortcut(joined_distribution, spec, params, mask, fallback)
         if joined is not None:
             return joined  # type: ignore[no-any-return]
+    if isinstance(params, tuple):  # rows of flat params; only in a mapping is it a pair
+        params = list(params)
     layout = layout_of(spec, batch_dims)
     is_plain = is_usual and (mask is None or isinstance(mask, Tensor))
     if not is_plain and (has_functions(mask) or has_functions(params)):

@@ -48,7 +48,7 @@ class ParamPlan:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         # Leaves are joined at any batch size, so that acting and learning use the same formulas.
         self.steps: list[Step] = plan.steps((), on_host=False)
-        sizes = [slot.spec._support(HOST).param_dim(slot.row) for slot in plan.slots]
+        sizes = [slot.spec._support_on(HOST).param_dim(slot.row) for slot in plan.slots]
         self.total = sum(sizes)
         columns = torch.arange(self.total, device=HOST).split(sizes)
         self.widths = [sum(sizes[slot] for slot in step.slots) for step in self.steps]
@@ -96,7 +96,7 @@ def _param_plan(plan: Plan, device: torch.device) -> ParamPlan:
 def _members(bundle: Bundle, sizes: list[int], ndim: int, device: torch.device) -> list[Member]:
     members, element, param = [], 0, 0
     for single, width in zip(bundle.members, bundle.widths, strict=True):
-        slot, support = single.slots[0], single.spec._support(device)
+        slot, support = single.slots[0], single.spec._support_on(device)
         elements, mask_row, all_allowed = slice(element, element + width), (), None
         if support.categories is None:  # all means come before all log-scales
             params = [elements, slice(bundle.row[0] + element, bundle.row[0] + elements.stop)]
@@ -190,7 +190,7 @@ class JoinedProduct(Product):
         self._rsamples: dict[int, Rsamples[Tensor]] = {}
 
     def _step_distribution(self, i: int, step: Step, masks: dict[int, Any]) -> SpecDistribution:
-        support: Any = step.spec._support(self._device)
+        support: Any = step.spec._support_on(self._device)
         params = self._shares[i]
         if isinstance(step, Bundle):
             flags = _joined_mask(self.layout.members[i], masks, params)

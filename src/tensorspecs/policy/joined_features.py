@@ -21,7 +21,7 @@ def to_features(plan: Plan, value: Any, dtype: torch.dtype) -> Tensor | None:
     values, device = reading.values, reading.device
     parts = list(values)
     for step, widths in plan.derive(_coded_steps, (reading.batch, device == HOST, dtype)):
-        features = step.spec._support(device).to_features(step.gather(values), step.row, dtype)
+        features = step.spec._support_on(device).to_features(step.gather(values), step.row, dtype)
         if widths is None:
             parts[step.slots[0]] = features
         else:
@@ -36,11 +36,11 @@ def _coded_steps(plan: Plan, key: tuple[Shape, bool, torch.dtype]) -> list[tuple
     coded: list[tuple[Any, Any]] = []
     for step in plan.steps(batch, on_host):
         members = step.members if isinstance(step, Bundle) else [step]
-        support = members[0].spec._support(HOST)
+        support = members[0].spec._support_on(HOST)
         if type(support).to_features is Support.to_features and support.dtype is dtype:
             coded += [(member, None) for member in members if len(member.row) != 1]
         elif isinstance(step, Bundle):
-            coded.append((step, [m.spec._support(HOST).feature_dim(m.row) for m in members]))
+            coded.append((step, [m.spec._support_on(HOST).feature_dim(m.row) for m in members]))
         elif step.spec.ndim - step.spec._event_dims >= len(plan.shape) and math.prod(step.row):
             coded.append((step, None))
         else:
@@ -56,7 +56,7 @@ def to_unit(plan: Plan, value: Any) -> Any:
     values, device = reading.values, reading.device
     scaled = list(values)
     for step in plan.steps(reading.batch, device == HOST):
-        support = step.spec._support(device)
+        support = step.spec._support_on(device)
         if not step.is_joined or support.is_scaled:
             x = step.gather(values)
             if step.is_joined and x.requires_grad:  # which would spread to all of the bundle

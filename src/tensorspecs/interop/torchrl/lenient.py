@@ -163,7 +163,7 @@ def project(spec: Any, val: Any) -> Any:
     if not is_custom and val.is_floating_point():
         if isinstance(spec, Bounded):
             return _clamp(spec, val.to(torch.promote_types(val.dtype, spec.dtype)))
-        if is_category and spec._support(val.device).mask is None:
+        if is_category and spec._support_on(val.device).mask is None:
             return _clamp(spec, val.round())
 
     projected = spec.project(val)
@@ -178,7 +178,7 @@ def project(spec: Any, val: Any) -> Any:
 
 
 def _clamp(spec: Leaf, x: Tensor) -> Tensor:
-    box: Any = spec._support(x.device).envelope()
+    box: Any = spec._support_on(x.device).envelope()
     return x.clamp_min(box.low).clamp_max(box.high)
 
 

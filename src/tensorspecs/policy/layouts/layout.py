@@ -127,27 +127,27 @@ class LeafLayout(Layout[Leaf]):
     """Leaves everything to the leaf's support."""
 
     def feature_dim(self) -> int:
-        return self.spec._support(HOST).feature_dim(self.row)
+        return self.spec._support_on(HOST).feature_dim(self.row)
 
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         x = tensor_of(value, self.spec.shape)
-        return self.spec._support(x.device).to_features(x, self.row, dtype)
+        return self.spec._support_on(x.device).to_features(x, self.row, dtype)
 
     def from_features(self, features: Tensor) -> Any:
-        support = self.spec._support(features.device)
+        support = self.spec._support_on(features.device)
         return self.spec.project(support.from_features(features, self.row))
 
     def to_unit(self, value: Any) -> Any:
-        return self.spec._support(device_of(value) or HOST).to_unit(value)
+        return self.spec._support_on(device_of(value) or HOST).to_unit(value)
 
     def from_unit(self, value: Any) -> Any:
-        return self.spec._support(device_of(value) or HOST).from_unit(value)
+        return self.spec._support_on(device_of(value) or HOST).from_unit(value)
 
     def param_dim(self) -> int:
-        return self.spec._support(HOST).param_dim(self.row)
+        return self.spec._support_on(HOST).param_dim(self.row)
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
-        support = self.spec._support(params.device)
+        support = self.spec._support_on(params.device)
         if call.mask is not None:
             support = support.restrict(call.mask)
         return support.distribution(params, self.row, call)

@@ -78,7 +78,7 @@ class StackLayout(Layout[LazyStack]):
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
         self.require_plain_rules()
         shares = self._divide(params, lambda member: member.param_dim())
-        calls = self.spec._split(call)
+        calls = self.spec._split_call(call)
         if call.reachable is not None and self.members_are_rows:
             pairs = zip(calls, call.reachable.unbind(self.dim), strict=True)
             calls = [member_call._replace(reachable=rows) for member_call, rows in pairs]

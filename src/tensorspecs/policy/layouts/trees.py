@@ -102,7 +102,7 @@ class TreeLayout(_EntriesLayout):
 
             return Dependent(self, params, params, call)
         shares = self.param_shares(params)
-        calls = self.spec._split(call)
+        calls = self.spec._split_call(call)
         parts = map_entries(
             self.children, lambda name, child: child.distribution(shares[name], calls[name])
         )
@@ -183,7 +183,7 @@ class OneOfLayout(PaddedLayout):
         shares = self._divide(slots, lambda child: child.param_dim())
         if call.reachable is not None:
             call = call._replace(reachable=call.reachable[(..., *[None] * len(self.row))])
-        calls = self.spec._split(call)
+        calls = self.spec._split_call(call)
         parts: dict[str, Any] = {}
 
         def build(name: str, child: Child) -> None:
