@@ -176,9 +176,10 @@ def test_a_file_cut_anywhere_says_so(encoding):
 
 
 def test_a_path_that_cannot_be_read(tmp_path):
-    for path in (tmp_path / "missing.json", tmp_path):
-        with pytest.raises(ts.LoadError, match=f"{path.name}: cannot read it"):
-            ts.load(path)
+    with pytest.raises(ts.LoadError, match=r"missing\.json: cannot read it"):
+        ts.load(tmp_path / "missing.json")
+    with pytest.raises(ts.LoadError, match=f"{tmp_path.name}: it is a directory that holds no"):
+        ts.load(tmp_path)
 
 
 def test_the_error_has_its_parts_and_crosses_processes():

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.containers import container, dependent, shortcuts
 from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
@@ -41,6 +40,7 @@ class Tree(Container[S]):
     _has_independent_entries: ClassVar[bool] = False
     _drops_extras = True
     _transient: ClassVar[tuple[str, ...]] = ("_cached_plan",)
+    #: A copy starts with its original's plan, which is outdated there but a head start.
     _cached_plan: Plan | None = None
 
     @property
@@ -75,18 +75,6 @@ class Tree(Container[S]):
         except (ValueError, TypeError):  # an edit is at fault, and the plain code will say which
             return None
         return plan if plan.is_usable else None
-
-    def _copy(self) -> Self:
-        twin = super()._copy()
-        if self._has_independent_entries and not is_dynamo_compiling():
-            twin.__dict__.pop("_cached_plan", None)
-        return twin
-
-    def clone(self) -> Self:
-        twin = super().clone()
-        if not is_dynamo_compiling() and self._cached_plan is not None:
-            twin.__dict__["_cached_plan"] = self._cached_plan  # outdated there, but a head start
-        return twin
 
     # Building values
 

@@ -19,6 +19,7 @@ class Within:
         high: The greatest allowed value, likewise.
 
     Example:
+        >>> import torch
         >>> import tensorspecs as ts
         >>> cash = torch.tensor([3.0, 50.0])
         >>> ts.Bounded(0, 10, ()).project(torch.tensor([20.0, 20.0]), mask=ts.Within(high=cash))
