@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,10 @@ def test_a_program_computes_the_same_and_its_checkpoints_cross(folder):
         pickle.loads((folder / f"{name}.results").read_bytes()) for name in ("plain", "switched")
     )
     assert projected_by_us == projected
+    # TorchRL 0.11 by itself hands a MultiDiscrete of two groups one number, which is no member.
+    if metadata.version("torchrl").startswith("0.11."):
+        assert plain["greys"][0]["action"] == "0"
+        plain["greys"][0]["action"] = ("ndarray", "int64", (2,), "[0, 0]")
     for name in plain:
         assert switched[name][0] == plain[name][0], name
 
