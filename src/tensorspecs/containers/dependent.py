@@ -59,6 +59,10 @@ class Walk:
             option = option(Earlier((self,)))
         return self._bind(option)
 
+    def blame(self, error: SpecError) -> SpecError:
+        """An error about the result of the current entry's function, with the keys that it read."""
+        return SpecError(f"{error} (from a function of {sorted(set(self.read))})")
+
     def _bind(self, option: Any) -> Any:
         if not has_functions(option):
             return option
@@ -134,7 +138,7 @@ def map_in_order(
         except SpecError as error:
             if not is_function(written.mask):
                 raise
-            raise SpecError(f"{error} (from a function of {sorted(set(walk.read))})") from None
+            raise walk.blame(error) from None
         walk.record(result if given is None else entry(given, name), call, given is None)
         return result
 

@@ -20,7 +20,7 @@ from tensorspecs.core.masks import allow_absent, collate, is_function
 from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast, concrete
+from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, common_batch, concrete
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.supports.counting import combinations
@@ -169,14 +169,7 @@ class Tree(Container[S]):
             dims = spec._mask_batch(calls[name].mask)
             return drop_last(dims, dims_before_entry(self, name, spec))
 
-        shapes = map_entries(self._entries(), leading_dims)
-        batch: Shape = ()
-        try:
-            for shape in shapes.values():
-                batch = broadcast(batch, shape)
-        except SpecError:
-            raise SpecError(f"the masks' leading dims do not broadcast: {shapes}") from None
-        return batch
+        return common_batch(map_entries(self._entries(), leading_dims), "the masks' leading dims")
 
     def _is_dependent(self, calls: dict[str, Call]) -> bool:
         """Whether the masks have functions that this tree is to evaluate."""

@@ -78,6 +78,17 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     return (*a[:extra_dims], *[y if x == 1 else x for x, y in pairs])
 
 
+def common_batch(shapes: dict[str, Shape], what: str) -> Shape:
+    """The shape to which the dims of all entries broadcast. `what` names those dims in an error."""
+    batch: Shape = ()
+    try:
+        for shape in shapes.values():
+            batch = broadcast(batch, shape)
+    except SpecError:
+        raise SpecError(f"{what} do not broadcast: {shapes}") from None
+    return batch
+
+
 def as_dim(dim: int, ndim: int) -> int:
     """The dim counted from the front."""
     if not -ndim <= as_int(dim) < ndim:

@@ -19,7 +19,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.policy.compound import Product, TreeDistribution, entry_of
-from tensorspecs.policy.keyed_params import common_batch, flat_params, params_by_name
+from tensorspecs.policy.keyed_params import batch_of_params, flat_params, params_by_name
 from tensorspecs.policy.layouts.layout import LeafLayout
 from tensorspecs.policy.layouts.trees import Child, TreeLayout
 
@@ -179,7 +179,7 @@ def template_of(params: Any, device: torch.device) -> Tensor:
     if is_function(params):
         return torch.zeros(0, dtype=torch.float32, device=device)
     parts = {name: template_of(share, device) for name, share in params.items()}
-    batch = common_batch({name: tuple(part.shape[:-1]) for name, part in parts.items()})
+    batch = batch_of_params(parts)
     return next(iter(parts.values())).new_zeros((*batch, 0))
 
 
@@ -238,7 +238,7 @@ def _fix_entries(
         except SpecError as error:
             if not (is_function(shares[name]) or is_function(written.mask)):
                 raise
-            raise SpecError(f"{error} (from a function of {sorted(set(walk.read))})") from None
+            raise walk.blame(error) from None
         walk.record(values[name], entry_call, draw is not None)
         return part
 

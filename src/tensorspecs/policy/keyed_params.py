@@ -13,7 +13,7 @@ from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import Shape, broadcast, ends_with
+from tensorspecs.core.shapes import Shape, broadcast, common_batch, ends_with
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.policy.layouts.layout import Layout, read_flat
 from tensorspecs.policy.layouts.trees import Child, OneOfLayout, TreeLayout
@@ -54,15 +54,10 @@ def params_by_name(
     return map_entries(layout.children, look_up)
 
 
-def common_batch(shapes: dict[str, Shape]) -> Shape:
-    """The shape to which the batch dims of the entries' params broadcast."""
-    batch: Shape = ()
-    try:
-        for shape in shapes.values():
-            batch = broadcast(batch, shape)
-    except SpecError:
-        raise SpecError(f"the params' batch dims do not broadcast: {shapes}") from None
-    return batch
+def batch_of_params(parts: dict[str, Tensor]) -> Shape:
+    """The shape to which the batch dims of the entries' flat params broadcast."""
+    shapes = {name: tuple(part.shape[:-1]) for name, part in parts.items()}
+    return common_batch(shapes, "the params' batch dims")
 
 
 def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
@@ -75,7 +70,7 @@ def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Ten
     parts = map_entries(
         layout.children, lambda name, child: flat_params(child, given[name], device)
     )
-    batch = common_batch({name: tuple(part.shape[:-1]) for name, part in parts.items()})
+    batch = batch_of_params(parts)
     if not parts:
         return torch.zeros(0, dtype=torch.float32, device=device)
     joined = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
