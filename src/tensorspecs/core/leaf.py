@@ -313,14 +313,10 @@ class Leaf(TensorSpec):
         return self
 
     def _preview(self) -> Self:
-        """The leaf with its edits if they are valid, without committing to them or raising."""
         try:
             return self if self._edits is None else self._edits.checked_copy(self)
         except (ValueError, TypeError):
             return self
-
-    def __repr__(self) -> str:
-        return printing.describe(self._preview())
 
     def _open_edits(self) -> Edits:
         edits = self.__dict__["_edits"] = self._edits or Edits()

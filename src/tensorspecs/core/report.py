@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.core import html
 from tensorspecs.core.errors import Key, dotted, printable
 from tensorspecs.core.fields import same_value
 from tensorspecs.core.labels import Texts, text_at
@@ -193,27 +194,49 @@ class Violation:
         )
 
     def __str__(self) -> str:
-        place = (dotted(self.key) or "value") + (str(list(self.index)) if self.index else "")
+        origin, place, value, reason, share = self._cells()
+        text = f"{origin}: {place}" if origin else place
+        if value:
+            text += f" = {value}"
+        text += f" {reason}"
+        if share:
+            text += f" ({share})"
+        return text
+
+    def _cells(self) -> tuple[str, str, str, str, str]:
+        """The file, the place, the value, the reason and the count as text. Some may be empty."""
+        place = dotted(self.key) or "value"
+        if self.index:
+            place += str(list(self.index))
         if self.label:
             place += f" ({printable(self.label)})"
+        value = share = ""
         if self.total is None:
-            files = f" ({self.count} files)" if self.count > 1 else ""
-            return f"{self._origin()}{place} {self.reason}{files}"
-        if self.value is None and self.row is None and self.episode is not None:
-            return f"{self._origin()}{place} {self.reason} ({self.count} of {self.total} episodes)"
-        value = show(self.value)
-        value = value if len(value) <= 80 else f"{value[:77]}..."
+            if self.count > 1:
+                share = f"{self.count} files"
+        elif self.value is None and self.row is None and self.episode is not None:
+            share = f"{self.count} of {self.total} episodes"
+        else:
+            value, share = self._value_text(), f"{self.count} of {self.total} values"
+        return self._origin(), place, value, self.reason, share
+
+    def _value_text(self) -> str:
+        text = show(self.value)
+        if len(text) > 80:
+            text = f"{text[:77]}..."
         if self.unit:
-            value += f" {printable(self.unit)}"
-        share = f"({self.count} of {self.total} values)"
-        return f"{self._origin()}{place} = {value} {self.reason} {share}"
+            text += f" {printable(self.unit)}"
+        return text
 
     def _origin(self) -> str:
         if self.file is None:
             return ""
-        episode = "" if self.episode is None else f", episode {self.episode}"
-        row = "" if self.row is None else f", {'step' if episode else 'row'} {self.row}"
-        return f"{printable(self.file)}{episode}{row}: "
+        origin, row_name = printable(self.file), "row"
+        if self.episode is not None:
+            origin, row_name = f"{origin}, episode {self.episode}", "step"
+        if self.row is not None:
+            origin += f", {row_name} {self.row}"
+        return origin
 
 
 @dataclass(frozen=True)
@@ -231,12 +254,16 @@ class Unread:
     episodes: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        place = self.file
-        if self.episodes:
-            listed, more = ", ".join(map(str, self.episodes[:3])), len(self.episodes) - 3
-            place += f", episode{'s' * (len(self.episodes) > 1)} {listed}"
-            place += f" and {more} more" if more > 0 else ""
-        return printable(f"{place}: {self.reason}")
+        return printable(f"{self._origin()}: {self.reason}")
+
+    def _origin(self) -> str:
+        if not self.episodes:
+            return self.file
+        noun = "episode" if len(self.episodes) == 1 else "episodes"
+        origin = f"{self.file}, {noun} {', '.join(map(str, self.episodes[:3]))}"
+        if len(self.episodes) > 3:
+            origin += f" and {len(self.episodes) - 3} more"
+        return origin
 
 
 @dataclass(frozen=True)
@@ -263,3 +290,15 @@ class Report:
 
     def __str__(self) -> str:
         return "\n".join(map(str, (*self.violations, *self.unread))) or "ok"
+
+    def _repr_html_(self) -> str:
+        caption = "" if self.rows is None else f"{self.rows:,} rows checked"
+        if self.ok:
+            return html.table(["result"], [["ok"]], caption)
+        header = ("file", "place", "value", "problem", "count")
+        # What was not read comes first, so that a long list of violations cannot hide it.
+        rows = [(part._origin(), "", "", f"not checked: {part.reason}", "") for part in self.unread]
+        rows += [violation._cells() for violation in self.violations]
+        if any(row[0] for row in rows):
+            return html.table(header, rows, caption)
+        return html.table(header[1:], [row[1:] for row in rows], caption)

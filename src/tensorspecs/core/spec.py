@@ -169,6 +169,10 @@ class TensorSpec(ABC):
         """The spec with every edit checked and applied. Only a leaf puts that off."""
         return self
 
+    def _preview(self) -> Self:
+        """The spec with its edits if they are valid, without committing to them or raising."""
+        return self
+
     # Copying, comparing and printing
 
     def _copy(self) -> Self:
@@ -220,7 +224,10 @@ class TensorSpec(ABC):
         )
 
     def __repr__(self) -> str:
-        return printing.describe(self)
+        return printing.describe(self._preview())
+
+    def _repr_html_(self) -> str:
+        return printing.as_html(self)
 
     # Moving and casting
 
