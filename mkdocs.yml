@@ -1,21 +1,41 @@
 site_name: tensorspecs
 theme: readthedocs
 nav:
-  - Overview: index.md
-  - Kinds: kinds.md
-  - Masks: masks.md
-  - Devices and dtypes: devices.md
-  - Files: files.md
-  - Checking data: checking.md
-  - Robot data: robots.md
-  - Policies: policies.md
-  - Modules and export: modules.md
-  - Gymnasium, dm_env, PettingZoo: gymnasium.md
-  - Migrating from TorchRL: torchrl.md
-  - A kind of your own: custom_kinds.md
-  - Performance: performance.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Begin:
+      - Getting started: index.md
+      - Installation: install.md
+      - Upgrading from 0.1.0: upgrading.md
+  - Describe values:
+      - Kinds of spec: kinds.md
+      - Masks: masks.md
+      - Devices and dtypes: devices.md
+      - Saving and loading: files.md
+  - Train:
+      - Training an agent: policies.md
+      - Features: features.md
+      - Distributions: distributions.md
+      - Modules: modules.md
+      - Compiling and exporting: compile.md
+  - Check data:
+      - Checking data: checking.md
+      - Statistics and inferred specs: statistics.md
+      - Comparing specs: diff.md
+      - Robot data: robots.md
+      - The command line: cli.md
+  - Other libraries:
+      - Gymnasium, dm_env, PettingZoo: gymnasium.md
+      - TorchRL: torchrl.md
+  - Extend:
+      - A kind of your own: custom_kinds.md
+      - Architecture: architecture.md
+  - Look up:
+      - Guarantees: laws.md
+      - Dataset formats: datasets.md
+      - The JSON format: format.md
+      - Performance: performance.md
+      - API reference: api.md
+validation:
+  anchors: warn
 markdown_extensions:
   - toc: {permalink: true}
 plugins:

@@ -1,4 +1,7 @@
-"""Every Python block of the README and the manual runs, and so does the demo."""
+"""Every Python block of the README and the manual runs and prints what it shows. So does the demo.
+
+A block shows its output in a `text` block right after it, or else in the comments of its `print`s.
+"""
 
 import re
 import subprocess
@@ -10,11 +13,13 @@ import pytest
 import tensorspecs as ts
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+COMMENT = re.compile(r"^ *print\(.*\)  # (.*\n)", re.MULTILINE)
+END_OF_BLOCK = "-- end of block --"
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(page.read_text())
+    if BLOCK.search(page.read_text("utf-8"))
 ]
 
 
@@ -25,10 +30,14 @@ def run(script, folder):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
+def test_the_blocks_of_a_page_print_what_it_shows(page, tmp_path):
+    source, shown = "", []
+    for code, text in BLOCK.findall(page.read_text("utf-8")):
+        source += f"{code}print({END_OF_BLOCK!r})\n"
+        shown.append(text or "".join(COMMENT.findall(code)))
     script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCK.findall(page.read_text())))
-    run(script, tmp_path)
+    script.write_text(source, "utf-8")
+    assert run(script, tmp_path).split(f"{END_OF_BLOCK}\n") == [*shown, ""]
 
 
 def test_the_reference_has_every_public_name():

@@ -1,4 +1,4 @@
-"""The manual's pages on data show what is really printed."""
+"""Every command in a `console` block of the README and the manual prints what it shows."""
 
 import re
 import shlex
@@ -10,34 +10,30 @@ from audit.samples import unpack
 
 from tensorspecs.cli import main
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```console" in page.read_text("utf-8")
+]
 
 
-@pytest.mark.parametrize(
-    ("page", "expected"),
-    [
-        ("checking.md", {"show", "check", "diff", "infer", "convert"}),
-        ("robots.md", {"check", "stats"}),
-    ],
-)
-def test_the_page_shows_real_output(page, expected, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for variable in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(variable, raising=False)
-    record(tmp_path, "Pendulum-v1", spoil=push_one_action)
-    unpack("so101_v3")
+    record(tmp_path, "Pendulum-v1", spoil=push_one_action).rename("pendulum-v0")
     unpack("lerobot_v3_bad")
-    namespace, commands = {}, set()
-    text = (DOCS / page).read_text("utf-8")
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            capsys.readouterr()
+    namespace = {}
+    text = page.read_text("utf-8")
+    for language, block in re.findall(r"```(python|console)\n(.*?)```", text, re.DOTALL):
+        if language == "python":  # it may write the files that a command reads
             exec(block, namespace)
-        elif language == "text":
-            assert capsys.readouterr().out == block
-        else:
-            for line, shown in re.findall(r"\$ tensorspecs (.*)\n([^$]*)", block):
-                main(shlex.split(line))
-                assert capsys.readouterr().out == shown
-                commands.add(line.split()[0])
-    assert commands == expected
+            continue
+        commands = re.findall(r"\$ tensorspecs (.*)\n([^$]*)", block)
+        assert commands
+        for line, shown in commands:
+            capsys.readouterr()
+            main(shlex.split(line))
+            assert capsys.readouterr().out == shown
