@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import find, given
 from hypothesis import strategies as st
 
 import tensorspecs as ts
@@ -144,3 +144,17 @@ def test_the_kind_that_the_broken_ones_derive_from_is_sound():
 def test_a_broken_kind_is_caught(kind, law):
     with pytest.raises(AssertionError, match=f"breaks law {law} "):
         check_laws(kind((40,), dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        (specs(["Bound"]), "names among Bounded"),
+        (specs("Bounded"), "names among Bounded"),
+        (specs(["Tuple"], depth=0), "depth of at least 1"),
+    ],
+    ids=["typo", "string", "depth"],
+)
+def test_kinds_that_cannot_be_drawn_are_refused(strategy, message):
+    with pytest.raises(ValueError, match=message):
+        find(strategy, lambda spec: True)

@@ -1,4 +1,4 @@
-"""Spec files: the JSON format, and readers for the files of TorchRL, Minari and Isaac Lab."""
+"""Spec files: the JSON format, and readers of configs, models and other libraries' files."""
 
 from tensorspecs.core.registry import register_kind
 from tensorspecs.files.errors import LoadError

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable
 
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
+from tensorspecs.files.limits import MAX_LEVELS
 
 _MAX_CAUSE_LENGTH = 500
 
@@ -16,17 +17,19 @@ _SHORT_REPR.maxstring = _SHORT_REPR.maxother = 60
 class LoadError(SpecError):
     """A file, a text or a dict from which no spec can be read.
 
-    Attributes:
+    The arguments are also its attributes.
+
+    Args:
         cause: What is wrong, and if possible the way out.
-        key: The path to the spec in which it is wrong; `()` for the outermost.
+        key: The nested key of the spec that is wrong; `()` for the outermost.
         field: The field of that spec, if the fault lies in one.
         source: The path of the file, if there is one.
 
     Example:
-        >>> from tensorspecs import from_dict
+        >>> import tensorspecs as ts
         >>> try:
-        ...     from_dict({"kind": "Categorical", "n": "many"})
-        ... except LoadError as error:
+        ...     ts.from_dict({"kind": "Categorical", "n": "many"})
+        ... except ts.LoadError as error:
         ...     print(error.field, "|", error.cause)
         n | expected a whole number, got 'many'
     """
@@ -57,6 +60,12 @@ def located(error: Exception, *key: str, field: str | None = None) -> LoadError:
     if error.key or error.field:
         field = error.field
     return LoadError(error.cause, (*key, *error.key), field, error.source)
+
+
+def check_depth(depth: int) -> None:
+    """Refuse a spec that lies within as many containers as there may be levels of specs."""
+    if depth >= MAX_LEVELS:
+        raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

@@ -16,8 +16,8 @@ from tensorspecs.core.shapes import Shape, as_shape, as_sizes
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import defaults
 from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields
-from tensorspecs.files.errors import LoadError, brief, located, unknown
-from tensorspecs.files.limits import MAX_LEVELS, VERSION
+from tensorspecs.files.errors import LoadError, brief, check_depth, located, unknown
+from tensorspecs.files.limits import VERSION
 from tensorspecs.files.numbers import read_array, read_integer, read_number, read_sizes
 
 #: Torch's other names for dtypes, except `float` and `int`, which mean something else to NumPy.
@@ -37,8 +37,7 @@ _NO_PARENT = _Parent()
 
 def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARENT) -> TensorSpec:
     """Build the spec that the data describes. `device`, if given, replaces the stored ones."""
-    if parent.depth >= MAX_LEVELS:
-        raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
+    check_depth(parent.depth)
     kind = _read_kind(data)
     fields = kind._fields
     values = _read_fields(kind, data, device)

@@ -26,10 +26,9 @@ def json_schema() -> Schema:
         The schema, in draft 2020-12.
 
     Example:
-        >>> definitions = json_schema()["$defs"]
-        >>> bounded = definitions["kind.Bounded"]
-        >>> print(*bounded["required"])
-        low high
+        >>> import tensorspecs as ts
+        >>> ts.json_schema()["$defs"]["kind.Bounded"]["required"]
+        ['low', 'high']
     """
     return schema_of(KINDS)
 
@@ -69,7 +68,9 @@ def _list_of(item: Schema) -> Schema:
 
 
 def _or_null(schema: Schema) -> Schema:
-    return {"anyOf": [schema, {"type": "null"}]} if schema else schema
+    if not schema:  # it allows anything already
+        return schema
+    return {"anyOf": [schema, {"type": "null"}]}
 
 
 def _array(name: str, *elements: Schema) -> Schema:
@@ -102,8 +103,10 @@ def _field_schema(field: Field) -> Schema:
     if isinstance(field, Child) and field.form is dict:
         entry = {"type": "object", "minProperties": 1, "maxProperties": 1}
         return _list_of({**entry, "additionalProperties": _or_null(_ref("spec"))})
+    if isinstance(field, Child) and field.form is list:
+        return _list_of(_ref("spec"))
     if isinstance(field, Child):
-        return _list_of(_ref("spec")) if field.form is list else _ref("spec")
+        return _ref("spec")
     if isinstance(field, ElementText):
         return _ref("texts")
     if field.name == "device":

@@ -1,4 +1,4 @@
-"""The signs by which formats are recognised, so that a refusal can say what a file is."""
+"""The first bytes and the keys of other formats, so that a refusal can say what a file is."""
 
 import re
 from collections.abc import Set
@@ -69,6 +69,6 @@ def refuse_other_formats(start: bytes) -> None:
 
 def refuse_other_documents(keys: Set[str]) -> None:
     """Raise if these are the keys of a known JSON document that is no spec."""
-    for signs, name in _BY_KEYS:
-        if signs <= keys:
+    for required, name in _BY_KEYS:
+        if required <= keys:
             raise LoadError(f"it is {name}, not a spec")

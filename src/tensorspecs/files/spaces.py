@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
-from tensorspecs.files.errors import LoadError, brief, located, unknown
-from tensorspecs.files.limits import MAX_LEVELS
+from tensorspecs.files.errors import LoadError, brief, check_depth, located, unknown
 from tensorspecs.files.numbers import EMPTY, read_array
 from tensorspecs.files.signatures import refuse_other_documents
 from tensorspecs.files.text import loads
@@ -30,7 +29,7 @@ _FIELDS = {
     "MultiBinary": (("n",), ()),
     "Text": (("max_length",), ("min_length", "charset")),
 }
-#: Many documents have a "type". One of these beside it is the sign of a space.
+#: Many documents have a "type". It is a space's only if one of these keys is there too.
 _SPACE_KEYS = {"space", "subspaces", "low", "high", "shape", "n", "nvec", "max_length"}
 _KINDS = {"Discrete": "Categorical", "MultiDiscrete": "MultiCategorical", "Text": "Text"}
 #: The kind and the field for what Isaac Lab writes as `3` or `[3, 4]`, `{3}`, and `[{3}, {4}]`.
@@ -77,8 +76,7 @@ def _subspace(key: str, data: Any, depth: int) -> Data:
 
 def _space(data: Any, depth: int) -> Data:
     """Minari writes `{"type": NAME}`, and Isaac Lab `{"type": FORM, "space": NAME}`."""
-    if depth >= MAX_LEVELS:
-        raise LoadError(f"there are more than {MAX_LEVELS} levels of spaces, which is the limit")
+    check_depth(depth)
     if not (isinstance(data, dict) and "type" in data):
         raise LoadError(f'expected a space, such as {{"type": "Box", ...}}, got {brief(data)}')
     fields = dict(data)

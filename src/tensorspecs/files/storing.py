@@ -37,12 +37,12 @@ def to_dict(spec: TensorSpec) -> dict[str, Any]:
         The format's version, the spec's kind and its fields.
 
     Raises:
-        SpecError: If the spec holds something that would not come back.
+        SpecError: If the spec holds something that JSON cannot, or a kind that is not registered.
 
     Example:
-        >>> from tensorspecs import Categorical
-        >>> to_dict(Categorical(3))["n"]
-        3
+        >>> import tensorspecs as ts
+        >>> ts.to_dict(ts.Binary(2))
+        {'tensorspecs': 1, 'kind': 'Binary', 'shape': [2], 'dtype': 'int8', 'device': 'cpu'}
     """
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"expected a spec, got {brief(spec)}")
@@ -50,11 +50,13 @@ def to_dict(spec: TensorSpec) -> dict[str, Any]:
 
 
 def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> TensorSpec:
-    """Build the spec that `to_dict` described, or that a person, Minari or Isaac Lab did.
+    """Build a spec from a mapping: the result of `to_dict`, or one written by hand.
+
+    A space as Minari or Isaac Lab serializes it is read too.
 
     Args:
         data: Any mapping, such as a section of a Hydra config.
-        device: Replaces the stored devices, which are then never looked at.
+        device: Replaces the stored devices, as `.to(device)` would.
 
     Returns:
         A new spec.
@@ -63,7 +65,8 @@ def from_dict(data: Mapping[str, Any], device: DeviceLike | None = None) -> Tens
         LoadError: If the data describes no spec.
 
     Example:
-        >>> from_dict({"kind": "bounded", "low": 0, "high": "inf", "shape": 3})
+        >>> import tensorspecs as ts
+        >>> ts.from_dict({"kind": "bounded", "low": 0, "high": "inf", "shape": 3})
         Bounded(low=0, high=inf, shape=(3,), dtype=float32, device=cpu)
     """
     return _read_data(as_plain(data), _optional_device(device))
@@ -79,11 +82,11 @@ def to_json(spec: TensorSpec) -> str:
         The text, with a line for each leaf.
 
     Raises:
-        SpecError: If the spec holds something that would not come back.
+        SpecError: If the spec holds something that JSON cannot, or a kind that is not registered.
 
     Example:
-        >>> from tensorspecs import Binary
-        >>> print(to_json(Binary(2)))
+        >>> import tensorspecs as ts
+        >>> print(ts.to_json(ts.Binary(2)))
         {"tensorspecs": 1, "kind": "Binary", "shape": [2], "dtype": "int8", "device": "cpu"}
     """
     text = dumps(to_dict(spec))
@@ -95,11 +98,13 @@ def to_json(spec: TensorSpec) -> str:
 
 
 def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec:
-    """Build the spec in a JSON text, which `to_json`, a person, Minari or Isaac Lab wrote.
+    """Build a spec from JSON: the result of `to_json`, or a text written by hand.
+
+    A space as Minari or Isaac Lab serializes it is read too.
 
     Args:
         text: The text, or its bytes in UTF-8, UTF-16 or UTF-32.
-        device: Replaces the stored devices, which are then never looked at.
+        device: Replaces the stored devices, as `.to(device)` would.
 
     Returns:
         A new spec.
@@ -108,7 +113,8 @@ def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec
         LoadError: If the text describes no spec.
 
     Example:
-        >>> from_json('{"kind": "Categorical", "n": 3}', device="cuda:1")
+        >>> import tensorspecs as ts
+        >>> ts.from_json('{"kind": "Categorical", "n": 3}', device="cuda:1")
         Categorical(n=3, shape=(), dtype=int64, device=cuda:1)
     """
     if not isinstance(text, str | bytes | bytearray):
@@ -117,7 +123,7 @@ def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec
 
 
 def save(spec: TensorSpec, path: PathLike) -> None:
-    """Write a spec as JSON. Whatever happens, a file holds its old content or the new one.
+    """Write a spec as JSON. A file is replaced atomically, so it is never left half written.
 
     Args:
         spec: A spec of built-in or registered kinds.
@@ -125,16 +131,16 @@ def save(spec: TensorSpec, path: PathLike) -> None:
             are followed, and `~` is the home folder.
 
     Raises:
-        SpecError: If the spec holds something that would not come back.
+        SpecError: If the spec holds something that JSON cannot, or a kind that is not registered.
         OSError: If the path cannot be written.
 
     Example:
+        >>> import tensorspecs as ts
         >>> import tempfile
-        >>> from tensorspecs import Binary
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save(Binary(2), f"{folder}/spec.json")
-        ...     os.listdir(folder)
-        ['spec.json']
+        ...     ts.save(ts.Binary(2), f"{folder}/spec.json")
+        ...     ts.load(f"{folder}/spec.json")
+        Binary(shape=(2,), dtype=int8, device=cpu)
     """
     write_bytes(os.path.expanduser(os.fsdecode(path)), f"{to_json(spec)}\n".encode())
 
@@ -147,22 +153,24 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
             safetensors or `.onnx` file with specs in its metadata; a safetensors file with the
             weights of `tensorspecs.nn` modules; a `torch.save` file with specs of this library or
             of TorchRL; or the folder of a Minari or LeRobot dataset. `~` is the home folder.
-        device: Replaces the stored devices, which are then never looked at.
+        device: Replaces the stored devices, as `.to(device)` would.
 
     Returns:
         The spec. A `torch.save` file gives all that it holds, with its specs converted, and a
-        model with several specs gives a dict of them.
+        model with several specs gives a dict of them. The result is therefore typed as `Any`;
+        write `spec: ts.Composite = ts.load(path)` to tell an editor what to expect.
 
     Raises:
         LoadError: If the file cannot be read, or describes no spec.
         ImportError: If the package for YAML, safetensors or ONNX is needed and not installed.
 
     Example:
+        >>> import tensorspecs as ts
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "move.yaml")
-        ...     _ = path.write_text("{kind: categorical, n: 4}")
-        ...     load(path)
+        ...     path = pathlib.Path(folder, "move.json")
+        ...     _ = path.write_text('{"kind": "categorical", "n": 4}')
+        ...     ts.load(path)
         Categorical(n=4, shape=(), dtype=int64, device=cpu)
     """
     source = os.path.expanduser(os.fsdecode(path))
@@ -199,7 +207,7 @@ def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read(MAX_BYTES + 1))
     start = file.read(signatures.START_BYTES)
-    if signatures.is_safetensors(start):  # first, as its header's length can look like any sign
+    if signatures.is_safetensors(start):  # first: its length field can match other signatures
         return read_safetensors(path, device)
     if is_checkpoint(start):
         return read_checkpoint(file, device)

@@ -38,40 +38,52 @@ def _for_each(specs: dict[str, ts.TensorSpec], check: Callable[[Any], None]) -> 
     return f"{len(specs)} specs"
 
 
-def _expect_close(there: Tensor, here: Tensor, what: str) -> None:
-    tolerance = max(1e-3, 4 * torch.finfo(here.dtype).eps) if here.is_floating_point() else 0
-    close = torch.isclose(there.cpu().double(), here.double(), tolerance, tolerance, equal_nan=True)
+def _expect_close(on_device: Tensor, on_cpu: Tensor, what: str) -> None:
+    tolerance = 0.0
+    if on_cpu.is_floating_point():
+        tolerance = max(1e-3, 4 * torch.finfo(on_cpu.dtype).eps)
+    close = torch.isclose(
+        on_device.cpu().double(), on_cpu.double(), tolerance, tolerance, equal_nan=True
+    )
     expect(close.all(), f"{what} differs from the CPU's")
 
 
 def laws(device: torch.device) -> str:
+    """The ten laws hold for every kind on the device."""
     return _for_each(examples(), lambda spec: check_laws(spec.to(device)))
 
 
 def values(device: torch.device) -> str:
+    """Checks, projections and features give what they give on the CPU."""
+
     def check(spec: Any) -> None:
         moved, value = spec.to(device), disturbed(spec.rand((64,)))
-        there = value.to(device)
-        expect(identical(moved.valid(there), spec.valid(value)), "valid differs from the CPU's")
-        expect(moved.is_in(there) == spec.is_in(value), "is_in differs from the CPU's")
+        on_device = value.to(device)
+        expect(identical(moved.valid(on_device), spec.valid(value)), "valid differs from the CPU's")
+        expect(moved.is_in(on_device) == spec.is_in(value), "is_in differs from the CPU's")
         for call in (type(spec).project, ts.to_features, ts.to_unit):
-            _expect_close(call(moved, there), call(spec, value), call.__name__)
+            _expect_close(call(moved, on_device), call(spec, value), call.__name__)
 
     return _for_each(tensor_examples(), check)
 
 
 def distributions(device: torch.device) -> str:
+    """Scores and entropies are those of the CPU, and gradients are finite."""
+
     def check(spec: Any) -> None:
         params = torch.randn(64, ts.param_dim(spec), device="cpu")
-        there = params.to(device, copy=True).requires_grad_()
-        policy, reference = ts.distribution(spec.to(device), there), ts.distribution(spec, params)
+        on_device = params.to(device, copy=True).requires_grad_()
+        policy, reference = (
+            ts.distribution(spec.to(device), on_device),
+            ts.distribution(spec, params),
+        )
         action = policy.sample()
         expect(spec.is_in(action), "a sample is no member")
         scores = policy.log_prob(action)
         on_host = map_tensors(plain(action), Tensor.cpu)
         _expect_close(scores.detach(), reference.log_prob(on_host), "log_prob")
         _expect_close(policy.entropy().detach(), reference.entropy(), "entropy")
-        (gradient,) = torch.autograd.grad(scores.sum(), there)
+        (gradient,) = torch.autograd.grad(scores.sum(), on_device)
         expect(gradient.isfinite().all(), "a gradient is not finite")
 
     return _for_each(tensor_examples() | {"Composite": examples()["Composite"]}, check)
@@ -108,6 +120,7 @@ def _draws(device: torch.device) -> dict[str, tuple[Callable[[], Tensor], list[f
 
 
 def fairness(device: torch.device) -> str:
+    """Samplers draw each value as often as they should, and stay within their bounds."""
     draws = _draws(device)
     for what, (draw, shares) in draws.items():
         _expect_shares(draw(), shares, what)
@@ -118,6 +131,7 @@ def fairness(device: torch.device) -> str:
 
 
 def waits(device: torch.device) -> str:
+    """A training step never makes the host wait for the device, and `is_in` at most once."""
     if device.type == "cpu":
         raise NotApplicableError("the host waits for nothing")
 
@@ -149,6 +163,7 @@ print(ts.to_json(spec))
 
 
 def files(device: torch.device) -> str:
+    """A spec saved from the device loads in a process that cannot see the device."""
     spec: Any = ts.Composite(examples()).to(device)
     spec["Categorical"].update_mask(torch.tensor([0, 1, 1, 0, 1], dtype=torch.bool, device=device))
     spec.rand()
@@ -165,9 +180,8 @@ def files(device: torch.device) -> str:
 
 def _step(device: torch.device) -> tuple[Any, Callable[[Tensor], tuple[Any, ...]]]:
     """A spec, and an agent's step under a mask with a row for each of 5 moves."""
-    spec = ts.Composite(move=ts.Categorical(5), aim=ts.Bounded(-1, [1, 2]), data_cls=dict).to(
-        device
-    )
+    entries = {"move": ts.Categorical(5), "aim": ts.Bounded(-1, [1, 2])}
+    spec = ts.Composite(entries, data_cls=dict).to(device)
     params = torch.zeros(5, ts.param_dim(spec), device=device)
 
     def step(legal: Tensor) -> tuple[Any, ...]:
@@ -188,6 +202,7 @@ def _expect_moves(spec: Any, results: tuple[Any, ...], legal: Tensor) -> None:
 
 
 def compiled(device: torch.device) -> str:
+    """A masked step compiles to one graph, whose samples are legal and fair."""
     if device.type not in ("cpu", "cuda", "mps", "xpu"):
         raise NotApplicableError("Inductor has no back end for this device")
     (spec, step), draws = _step(device), _draws(device)
@@ -207,6 +222,7 @@ def compiled(device: torch.device) -> str:
 
 
 def cuda_graph(device: torch.device) -> str:
+    """A captured step follows a new mask and draws new samples at each replay."""
     if device.type != "cuda":
         raise NotApplicableError("needs CUDA")
     (spec, step), legal = _step(device), torch.eye(5, dtype=torch.bool, device=device)

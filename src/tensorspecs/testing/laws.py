@@ -52,8 +52,8 @@ def membership_is_a_yes_or_a_no(spec: TensorSpec) -> None:
     """`is_in`, `valid` and `check` agree, and no bad value makes them raise."""
     batch = disturbed(spec.rand((ROWS,)))
     tensors = torch.zeros(7, 0, 5, device=HOST), torch.zeros(2, dtype=torch.cfloat, device=HOST)
-    strangers: tuple[Any, ...] = (None, "text", 1.5, {}, [], *tensors)
-    for value in (batch, disturbed(spec.rand()), spec.zero(), *strangers):
+    malformed: tuple[Any, ...] = (None, "text", 1.5, {}, [], *tensors)
+    for value in (batch, disturbed(spec.rand()), spec.zero(), *malformed):
         answer = spec.is_in(value)
         expect(type(answer) is bool, "is_in does not give a bool")
         expect(answer == spec.check(value).ok, f"is_in and check disagree on {value}")
@@ -87,11 +87,11 @@ def projection_gives_the_nearest_member(spec: TensorSpec) -> None:
         nearest = spec.project(target)
         _expect_member(spec, nearest, "the projection of a float64 value")
         distance = (nearest.cpu().double() - target).reshape(ROWS, -1).norm(dim=1)
-        rival = (members.cpu().double() - target).reshape(ROWS, -1).norm(dim=1)
+        sample_distance = (members.cpu().double() - target).reshape(ROWS, -1).norm(dim=1)
         slack = 1e-6
         if spec.dtype.is_floating_point:
             slack += torch.finfo(spec.dtype).eps
-        is_nearest = distance <= rival * (1 + slack) + 4 * slack
+        is_nearest = distance <= sample_distance * (1 + slack) + 4 * slack
         expect(is_nearest.all(), "a sample is nearer than the projection")
 
 
@@ -102,18 +102,18 @@ def _reloaded(spec: TensorSpec) -> Any:
 
 
 def nothing_is_lost(spec: TensorSpec) -> None:
-    """There and back again gives an equal spec, and leaves the original alone."""
+    """Copying, saving, moving and reshaping can be undone, and do not change the original."""
     before = spec.clone()
-    trips = {
+    copies = {
         "clone": spec.clone(),
         "deepcopy": copy.deepcopy(spec),
         "pickle": pickle.loads(pickle.dumps(spec)),
         "torch.save": _reloaded(spec),
     }
-    for name, returned in trips.items():
+    for name, returned in copies.items():
         expect(returned == spec and repr(returned) == repr(spec), f"{name} gives {returned}")
-    home = spec.to(spec.device or "cpu")
-    expect(home.to("meta").to(home.device) == home, "a move loses something")
+    placed = spec.to(spec.device or "cpu")
+    expect(placed.to("meta").to(placed.device) == placed, "a move loses something")
     expect(spec.expand(3, *spec.shape)[1] == spec[None][0], "expand or indexing loses something")
     expect(spec.unsqueeze(0).squeeze(0) == spec[None][0], "squeezing loses something")
     expect(spec == before, "the original has changed")
@@ -167,13 +167,13 @@ def a_cast_never_corrupts(spec: TensorSpec) -> None:
 
 
 def a_device_is_a_label(spec: TensorSpec) -> None:
-    """Nothing structural touches the device."""
+    """Moving, comparing, reshaping and saving a spec work without its device."""
     absent = torch.device("cuda", 99)
-    away, home = spec.to(absent), spec.to("cpu")
-    expect(away.device == absent and "cuda:99" in repr(away), "the device is not shown")
-    expect(away == away.clone() and away != home, "equality ignores the device")
-    expect(away.double().expand(2, *spec.shape)[0].device == absent, "the device is lost")
-    expect(_reloaded(away).to("cpu") == home, "saving for an absent device loses something")
+    moved, on_cpu = spec.to(absent), spec.to("cpu")
+    expect(moved.device == absent and "cuda:99" in repr(moved), "the device is not shown")
+    expect(moved == moved.clone() and moved != on_cpu, "equality ignores the device")
+    expect(moved.double().expand(2, *spec.shape)[0].device == absent, "the device is lost")
+    expect(_reloaded(moved).to("cpu") == on_cpu, "saving for an absent device loses something")
 
 
 def outside_data_is_read_faithfully(spec: TensorSpec) -> None:
@@ -206,12 +206,12 @@ def equality_and_counts_are_exact(spec: TensorSpec) -> None:
 
 
 def size_is_free(spec: TensorSpec) -> None:
-    """A vast batch costs nothing."""
-    vast = spec.expand(10**12, *spec.shape)
-    derived = vast.unflatten(0, (10**6, 10**6))[5:, None].double().clone()
-    expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a vast spec has the wrong shape")
-    expect(vast == vast.clone() and repr(vast), "a vast spec cannot be compared")
-    sizes = len(pickle.dumps(vast)), len(pickle.dumps(spec))
+    """The cost of a spec does not grow with its batch shape."""
+    huge = spec.expand(10**12, *spec.shape)
+    derived = huge.unflatten(0, (10**6, 10**6))[5:, None].double().clone()
+    expect(derived.shape[:3] == (10**6 - 5, 1, 10**6), "a huge spec has the wrong shape")
+    expect(huge == huge.clone() and repr(huge), "a huge spec cannot be compared")
+    sizes = len(pickle.dumps(huge)), len(pickle.dumps(spec))
     expect(sizes[0] < 2 * sizes[1], "the pickle grows with the batch")
 
 
@@ -230,15 +230,27 @@ LAWS = (
 
 
 def check_laws(spec: TensorSpec, seed: int = 0) -> None:
-    """Raise an `AssertionError` that names the law, if the spec breaks one.
+    """Test that a spec keeps the ten laws, as one of your own kind should.
 
     Args:
         spec: A spec of any kind. It must have members.
         seed: Seeds the samples. Torch's global random state on the CPU is left as it was.
 
+    Raises:
+        AssertionError: If the spec breaks a law. The message names it.
+
     Example:
-        >>> from tensorspecs import Categorical
-        >>> check_laws(Categorical(3))
+        >>> import tensorspecs as ts
+        >>> from tensorspecs.testing import check_laws
+        >>> check_laws(ts.Categorical(3))
+        >>> class Careless(ts.Categorical):
+        ...     def rand(self, shape=None, **options):
+        ...         return super().rand(shape, **options) * 0 - 1
+        >>> try:
+        ...     check_laws(Careless(3))
+        ... except AssertionError as error:
+        ...     print(str(error).splitlines()[1].split(":")[0])
+        breaks law 1 (samples are members)
     """
     for number, law in enumerate(LAWS, 1):
         with torch.random.fork_rng(devices=[]):

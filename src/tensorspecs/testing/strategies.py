@@ -16,18 +16,56 @@ Draw = Callable[[st.SearchStrategy[Any]], Any]
 
 
 def dtypes() -> st.SearchStrategy[torch.dtype]:
-    """Every supported dtype."""
+    """A Hypothesis strategy for the dtypes that specs support.
+
+    Returns:
+        The strategy. It shrinks towards float32.
+
+    Example:
+        >>> import hypothesis
+        >>> from tensorspecs.testing import dtypes
+        >>> hypothesis.find(dtypes(), lambda dtype: not dtype.is_floating_point)
+        torch.int64
+    """
     return st.sampled_from([torch.float32, torch.int64, *RANGES])
 
 
 def shapes(max_dims: int = 2, max_size: int = 3) -> st.SearchStrategy[Shape]:
-    """Small shapes without empty or dynamic dims."""
+    """A Hypothesis strategy for small shapes, without empty or dynamic dims.
+
+    Args:
+        max_dims: The most dims.
+        max_size: The largest size of a dim.
+
+    Returns:
+        A strategy that gives tuples of ints.
+
+    Example:
+        >>> import hypothesis
+        >>> from tensorspecs.testing import shapes
+        >>> hypothesis.find(shapes(), lambda shape: len(shape) == 2)
+        (1, 1)
+    """
     return st.lists(st.integers(1, max_size), max_size=max_dims).map(tuple)
 
 
 @st.composite
 def masks(draw: Draw, batch: Shape, nvec: Sequence[int]) -> torch.Tensor:
-    """Masks that broadcast over `batch` and allow something in each group of `nvec` categories."""
+    """A Hypothesis strategy for masks that allow at least one category in each group.
+
+    Args:
+        batch: The shape to which the mask's leading dims broadcast.
+        nvec: The number of categories in each group; `[n]` for a Categorical.
+
+    Returns:
+        A strategy that gives bool tensors whose last dim has the size `sum(nvec)`.
+
+    Example:
+        >>> import hypothesis
+        >>> from tensorspecs.testing import masks
+        >>> hypothesis.find(masks((), [3]), lambda mask: bool(mask.all()))
+        tensor([True, True, True])
+    """
     rows = _broadcasting(draw, batch)
     flags = []
     for n in list(nvec) * math.prod(rows):
@@ -148,16 +186,37 @@ KINDS = (*_LEAVES, *_CONTAINERS, *_PADDED)
 def specs(
     draw: Draw, kinds: Sequence[str] = KINDS, batch: Shape | None = None, depth: int = 2
 ) -> ts.TensorSpec:
-    """Specs on the CPU, over all dtypes, with extreme bounds, masks, starts and nesting.
+    """A Hypothesis strategy for specs on the CPU, with all dtypes, extreme bounds and masks.
 
     Args:
-        kinds: The names of the kinds that the outermost spec may have.
+        kinds: The names of the kinds that the outermost spec may have, from `KINDS`.
         batch: The dims with which its shape starts, by default any few.
         depth: How many levels of containers there may be.
+
+    Returns:
+        A strategy that gives specs.
+
+    Example:
+        >>> from hypothesis import given, settings
+        >>> from tensorspecs.testing import specs
+        >>> shapes = set()
+        >>> @settings(max_examples=5, deadline=None, database=None)
+        ... @given(specs(["Categorical"], batch=(4,)))
+        ... def test_samples(spec):
+        ...     shapes.add(spec.rand().shape)
+        >>> test_samples()
+        >>> shapes
+        {torch.Size([4])}
     """
+    if not set(kinds) <= set(KINDS):
+        raise ValueError(f"kinds is a list of names among {', '.join(KINDS)}, got {kinds!r:.200}")
+    if depth < 1:
+        kinds = [kind for kind in kinds if kind in _LEAVES]
+    if not kinds:
+        raise ValueError("there is no kind to draw; a container needs a depth of at least 1")
     if batch is None:
         batch = draw(shapes())
-    kind = draw(st.sampled_from([kind for kind in kinds if depth or kind in _LEAVES]))
+    kind = draw(st.sampled_from(kinds))
     with HOST:  # whatever torch's default device is
         if kind in _LEAVES:
             return _LEAVES[kind](draw, batch, draw(dtypes()))  # type: ignore[no-any-return]
@@ -185,17 +244,21 @@ def _container(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
         return ts.OneOf(several((), items)).expand(batch)
     if kind == "Graph":
         node, *edges = several((), items)
-        return ts.Graph(node, edges[0] if edges else None, draw(limits), draw(limits)).expand(batch)
+        edge = next(iter(edges), None)
+        return ts.Graph(node, edge, draw(limits), draw(limits)).expand(batch)
     if kind == "Choice":
         dtype = draw(dtypes())
         return ts.Choice([_categorical(draw, batch, dtype) for _ in range(draw(st.integers(1, 3)))])
-    batch = batch or (2,)
+    return _stack(draw, kind, batch or (2,), depth)
+
+
+def _stack(draw: Draw, kind: str, batch: Shape, depth: int) -> Any:
     dim = draw(st.integers(0, len(batch) - 1))
     shape, count = (*batch[:dim], *batch[dim + 1 :]), batch[dim]
     if kind == "StackedComposite":
         bounds = [_bounded(draw, shape, torch.float32) for _ in range(count)]
         members = [ts.Composite(a=a.unsqueeze(-1).flatten(len(shape)), shape=shape) for a in bounds]
-        members[0]["b"] = several(shape, TENSOR_KINDS)[0]
+        members[0]["b"] = draw(specs(TENSOR_KINDS, shape, depth - 1))
         return ts.StackedComposite(*members, dim=dim)
     dtype = draw(dtypes())
     return ts.Stacked(*[_categorical(draw, shape, dtype) for _ in range(count)], dim=dim)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tensorspecs import containers, kinds
+from tensorspecs.core.labels import TEXT_FIELDS
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints.stand_ins import StandIn, stand_in
-from tensorspecs.files.errors import LoadError, brief, located
-from tensorspecs.files.limits import MAX_BYTES, MAX_LEVELS
+from tensorspecs.files.errors import LoadError, brief, check_depth, located
+from tensorspecs.files.limits import MAX_BYTES
 from tensorspecs.interop.torchrl.attributes import Reader, stored_device
 from tensorspecs.interop.torchrl.convert import MODULE
 
@@ -41,6 +42,9 @@ STAND_INS = [
     stand_in(name) for name in (*KINDS, *[f"{MODULE}.{box}" for box in _BOXES], "builtins.getattr")
 ]
 
+#: The attribute in which `install(portable=True)` stores the fields that TorchRL lacks.
+_FURTHER_FIELDS = "_further_fields"
+
 #: What one spec takes from the budget, in which one element of a tensor costs 1.
 _SPEC_COST = 128
 
@@ -67,8 +71,7 @@ class Converter(Reader):
         """The spec for a stand-in."""
         if not (isinstance(stored, StandIn) and stored.name in KINDS):
             raise LoadError(f"expected one of TorchRL's specs, got {brief(stored)}")
-        if self._depth >= MAX_LEVELS:
-            raise LoadError(f"there are more than {MAX_LEVELS} levels of specs, which is the limit")
+        check_depth(self._depth)
         if id(stored) in self._memo:
             _, spec, cost = self._memo[id(stored)]
             self._spend(cost)
@@ -82,6 +85,15 @@ class Converter(Reader):
             self._depth -= 1
         self._memo[id(stored)] = stored, spec, budget_before - self._budget
         return spec
+
+    def read(self, kind: type[TensorSpec], state: Any) -> TensorSpec:
+        """Also restore the labels and units that a portable pickle holds."""
+        spec = super().read(kind, state)
+        if _FURTHER_FIELDS not in state:
+            return spec
+        stored = self._get(state, _FURTHER_FIELDS, dict)
+        texts = {name: stored[name] for name in TEXT_FIELDS if name in stored}
+        return kind._from_state(spec._state() | texts)
 
     def child(self, key: object, stored: Any) -> Any:
         try:
