@@ -57,3 +57,14 @@ def test_a_choice_avoids_the_branches_that_a_mask_empties():
     assert spec.rand(mask=[0, 1, 0], fallback=-1) == -1
     with pytest.raises(ts.SpecError, match="allows nothing"):
         spec.rand(mask=[0, 1, 0])
+
+
+def test_data_is_converted_by_the_choice_that_it_fits():
+    spec = ts.Choice([ts.Composite(a=ts.Categorical(2)), ts.Composite(a=ts.Bounded(0, 9, ()))])
+    assert spec.dtype is None
+    assert spec.encode({"a": 1})["a"].dtype is torch.int64
+    assert spec.encode({"a": 5})["a"].dtype is torch.float32
+    assert spec.to_numpy({"a": torch.tensor(5.5)}) == {"a": 5.5}
+    coded = ts.Composite(a=ts.OneHot(2), b=ts.Binary(1))
+    spec = ts.Choice([coded, ts.Composite(a=ts.Bounded(0, 1, (2,)))])
+    assert spec.to_numpy({"a": torch.tensor([0.25, 0.75])})["a"].tolist() == [0.25, 0.75]

@@ -169,3 +169,28 @@ def test_a_failed_separation_removes_nothing():
 def test_a_failed_cast_names_the_key():
     with pytest.raises(ts.SpecError, match="agent.move: the categories 0 to 299"):
         ts.Composite({("agent", "move"): ts.Categorical(300)}).to(torch.int8)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        ts.Composite(),
+        ts.Composite(a=ts.Composite()),
+        ts.StackedComposite(ts.Composite(a=ts.Composite()), ts.Composite()),
+    ],
+    ids=["new", "existing", "stacked"],
+)
+def test_an_update_keeps_all_nested_keys_that_share_a_prefix(spec):
+    keys = [("a", "x"), ("a", "b", "c"), ("a", "b", "d"), ("a", "b", "e", "f")]
+    spec.update({key: ts.Categorical(2, spec.shape) for key in keys})
+    assert list(spec.keys(True, True)) == keys
+
+
+def test_type_check_follows_nested_keys_and_needs_no_empty_composite():
+    spec = ts.Composite(arm={"grip": ts.Binary(1), "lift": ts.Unbounded()}, info={})
+    value = {"arm": {"grip": torch.zeros(1), "lift": torch.zeros(1)}}
+    spec.type_check(value, [("arm", "lift")])
+    with pytest.raises(TypeError, match="int8 for 'grip'"):
+        spec.type_check(value, [("arm", "grip")])
+    value["arm"]["grip"] = spec["arm", "grip"].zero()
+    spec.type_check(value)

@@ -92,3 +92,55 @@ def test_the_index_of_a_one_of_follows_its_branches_and_its_device():
     torch._dynamo.reset()
     draw = torch.compile(lambda: moved.rand((99,))["index"], backend="eager", fullgraph=True)
     assert set(draw().tolist()) == {0, 1}
+
+
+class WrittenForTorchRL(ts.Categorical):
+    """Its methods take neither a mask nor a fallback."""
+
+    def rand(self, shape=None):
+        return self.zero(shape) + 2
+
+    def project(self, val):
+        return val * 0 + 2
+
+
+def test_a_fallback_is_not_passed_to_an_override_that_takes_none():
+    old, masked = WrittenForTorchRL(3), ts.Categorical(3, mask=[1, 0, 0])
+    choice = ts.Choice([masked, old])
+    assert set(choice.rand((50,)).tolist()) == {0, 2}
+    assert choice.project(torch.tensor([-4, 9])).tolist() == [0, 2]
+    nested = ts.Choice([ts.Composite(a=masked, b=old), ts.Composite(a=old, b=old)])
+    assert nested.rand((5,))["b"].tolist() == [2] * 5
+    assert ts.Stacked(masked, old).rand(fallback=1).tolist() == [0, 2]
+    assert ts.OneOf([old]).rand(fallback=1)["0"] == 2
+    pair = ts.Composite(first=old, second=ts.Categorical(3), data_cls=dict)
+    assert pair.rand(mask={"second": [0, 0, 0]}, fallback=-1) == {"first": 2, "second": -1}
+    same = {"second": lambda earlier: torch.arange(3) == earlier["first"]}
+    assert pair.is_in({"first": torch.tensor(2), "second": torch.tensor(2)}, same)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        ts.Sequence(ts.Binary(1), max_len=4),
+        ts.Composite(inner=ts.Graph(ts.Binary(1), ts.Binary(1))),
+    ],
+    ids=["Sequence", "Graph"],
+)
+def test_a_mask_for_a_count_is_refused_rather_than_ignored(spec):
+    limits = ts.Within(1, 2)
+    mask = {"length": limits} if isinstance(spec, ts.Sequence) else {("inner", "num_nodes"): limits}
+    for call in (spec.project, spec.is_in, lambda _, mask: spec.rand(mask=mask)):
+        with pytest.raises(ts.SpecError, match="takes no mask for '(length|num_nodes)'"):
+            call(spec.zero(), mask=mask)
+
+
+@pytest.mark.parametrize(
+    "wrap", [ts.Sequence, lambda x: ts.Tuple([x]), lambda x: ts.Composite(a=ts.OneOf([x]))]
+)
+def test_a_lazy_stack_is_found_and_consolidated_in_any_container(wrap):
+    spec = wrap(torch.stack([ts.Composite(a=box()), ts.Composite(b=box())]))
+    assert ts.contains_lazy_spec(spec)
+    assert not ts.check_no_exclusive_keys(spec)
+    assert ts.check_no_exclusive_keys(ts.consolidate_spec(spec))
+    assert not ts.contains_lazy_spec(wrap(box()))

@@ -85,3 +85,11 @@ def test_it_compiles_without_a_graph_break():
     valid, *members = torch.compile(step, fullgraph=True, backend="eager")(value)
     assert valid.tolist() == [True, False]
     assert all(map(SPEC.is_in, members))
+
+
+def test_edges_that_are_missing_and_links_beyond_int32_are_not_converted():
+    value = SPEC.encode(([1, 2], [1, 2], [[0, 1], [1, 0]])).to_dict()
+    with pytest.raises(ts.SpecError, match="num_edges is 2, but edges has 1 slots"):
+        SPEC.to_numpy(value | {"edges": value["edges"][:1]})
+    with pytest.raises(ts.SpecError, match="int32 cannot hold 4294967296"):
+        SPEC.to_numpy(value | {"links": value["links"] + 2**32})

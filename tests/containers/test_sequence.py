@@ -133,3 +133,23 @@ def test_it_compiles_without_a_graph_break():
     assert projected["items"].tolist() == [[1, 9], [1, 3]]
     assert SPEC.is_in(sample)
     assert SPEC.is_in(zero)
+
+
+def test_a_batch_of_tensors_is_not_padded_as_if_it_were_one_item():
+    with pytest.raises(ts.SpecError, match=r"one item of shape \(\), got \(2,\)"):
+        SPEC.encode([torch.tensor([1, 2]), torch.tensor([3])])
+    with pytest.raises(ts.SpecError, match=r"0: expected one item of shape \(\), got \(2,\)"):
+        ts.OneOf([SPEC.item]).encode((0, torch.tensor([1, 2])))
+
+
+def test_a_dict_in_the_form_of_a_sample_is_encoded_as_a_sample():
+    encoded = SPEC.encode(dense([[1, 2, 0], [3, 0, 0]], [2, 1]))
+    assert type(encoded) is type(SPEC.rand())
+    assert encoded.shape == (2,)
+    assert SPEC.to_numpy(encoded) == ((1, 2), (3,))
+
+
+@pytest.mark.parametrize("form", [np.array, list])
+def test_arrays_and_lists_are_projected_as_tensors_are(form):
+    projected = SPEC.project({"items": form([9, 0, 9, 9]), "length": 2})
+    assert projected["items"].tolist() == [3, 1, 9, 9]

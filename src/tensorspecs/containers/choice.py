@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import container
-from tensorspecs.containers.container import Container, fails_every_row
+from tensorspecs.containers.container import (
+    Container,
+    common_dtype,
+    draw_child,
+    fails_every_row,
+    project_child,
+)
 from tensorspecs.containers.lazy_stack import project_row
 from tensorspecs.containers.slots import blend
 from tensorspecs.containers.stacked import Stacked
-from tensorspecs.containers.tree import drop_last
+from tensorspecs.containers.tree import sample_shape_of
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import EMPTY_ROW, Call
@@ -33,17 +39,18 @@ from tensorspecs.supports import masking, uniform
 
 @built_in
 class Choice(Container[Any]):
-    """A member of any one of its choices, with one choice for all elements of its shape.
+    """The union of several specs: a value is a member if any one of them contains all of it.
 
-    Each row of a batch of samples draws its own choice, among those that its mask leaves a value.
+    Each row of a batch of samples draws its choice by itself. Under a mask, it draws among the
+    choices in which the mask allows a value.
 
     Args:
         choices: A list of specs of one kind, shape, dtype and device; or of NonTensorData or
             NonTensorStack values.
 
     Example:
-        >>> from tensorspecs import Bounded
-        >>> spec = Choice([Bounded(0, 1, ()), Bounded(5, 6, ())])
+        >>> import tensorspecs as ts
+        >>> spec = ts.Choice([ts.Bounded(0, 1, ()), ts.Bounded(5, 6, ())])
         >>> spec.project(torch.tensor([0.5, 2.0, 4.0]))
         tensor([0.5000, 1.0000, 5.0000])
     """
@@ -70,14 +77,17 @@ class Choice(Container[Any]):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
+        """The shape that all choices have."""
         return self.choices[0].shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> Any:
-        return self.choices[0].dtype
+        """The dtype of the choices; `None` for Composites with several dtypes."""
+        return common_dtype(self.choices)
 
     @property
     def device(self) -> Any:
+        """The device that all choices have."""
         return self.choices[0].device
 
     @property
@@ -107,7 +117,7 @@ class Choice(Container[Any]):
         return int(self.choices[0]._elements())
 
     def _is_masked(self, mask: Any) -> bool:
-        """Whether a choice may have no value in some row."""
+        """Whether there is a mask, in the call or stored, that could leave a choice no value."""
         states = (spec._state() for spec in container.descendants(self))
         return mask is not None or any(state.get("mask") is not None for state in states)
 
@@ -119,7 +129,7 @@ class Choice(Container[Any]):
 
     def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
         mask, generator, choice_call = call.mask, call.generator, self._call_for_choices(call)
-        samples = [choice._draw_for(sample_shape, choice_call) for choice in self.choices]
+        samples = [draw_child(choice, sample_shape, choice_call) for choice in self.choices]
         device = generator.device if generator else device_of(samples) or HOST
         if not self._is_masked(mask):
             last = len(samples) - 1
@@ -139,7 +149,7 @@ class Choice(Container[Any]):
         return self.choices[min(1, len(self.choices) - 1)].one(shape)
 
     def _lazy_rows(self, val: Any) -> Any:
-        """The rows of a batch whose rows may have the keys of different choices; else none."""
+        """The rows of a lazy stack or a tuple, whose keys may differ. Other values give `()`."""
         if nested.is_lazy(val) and val.ndim > self.ndim:
             return val.unbind(0)
         if self._of_trees and type(val) is tuple and all(map(is_tree, val)):
@@ -153,9 +163,6 @@ class Choice(Container[Any]):
         shapes = (choice._value_shape(val) for choice in self.choices)
         return next((shape for shape in shapes if shape is not None), None)
 
-    def _leading_dims(self, val: Any) -> Shape:
-        return drop_last(self._value_shape(val) or (), self.ndim)
-
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         if mask is None and (rows := self._lazy_rows(val)):
             by_row = [self._inspect(row, None, strict) for row in rows]
@@ -164,12 +171,12 @@ class Choice(Container[Any]):
         candidates = [found for found in by_choice if not any(map(fails_every_row, found))]
         structural = []
         if not candidates:
-            # No choice has the value's structure, but a tensor's elements may have been judged.
+            # No choice has the value's dtype, shape or keys. A tensor's elements are still checked.
             structural = list(filter(fails_every_row, by_choice[0]))
             candidates = [[f for f in found if not fails_every_row(f)] for found in by_choice]
         if not all(candidates) or (structural and not isinstance(val, Tensor)):
             return structural
-        batch, device = self._leading_dims(val), device_of(val) or HOST
+        batch, device = sample_shape_of(self, val), device_of(val) or HOST
         misses = [reduce(or_, [f.rows(len(batch), device) for f in found]) for found in candidates]
         fault = Fault(reduce(and_, misses).expand(batch), "is in none of the choices")
         if is_non_tensor(val):
@@ -197,9 +204,9 @@ class Choice(Container[Any]):
         if not self._of_trees and self.dtype is not None:
             val = as_tensor(val)
         call = self._call_for_choices(Call(mask, fallback))
-        (first, best), *others = self._try_each(lambda choice: choice._projected(val, call))
-        batch_dims = len(self._leading_dims(val))
-        # For each row: whether `best` is a member, and whether `val` itself has proved to be one.
+        (first, best), *others = self._try_each(lambda choice: project_child(choice, val, call))
+        batch_dims = len(sample_shape_of(self, val))
+        # For each row: whether `best` is a member, and whether `val` is in a choice seen so far.
         usable, settled = first.valid(best, mask), first.valid(val, mask)
         for choice, option in others:
             if is_tree(best) and set(names_of(option)) != set(names_of(best)):
@@ -214,21 +221,48 @@ class Choice(Container[Any]):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
         options = (ignore_device, batch_dims, "error")
-        return self._try_each(lambda choice: container.encode_child(choice, val, *options))[0][1]
+        results = self._try_each(lambda choice: container.encode_child(choice, val, *options))
+        first = results[0][1]
+        # Choices may read the data differently, as Composites of different dtypes do.
+        if not all(_have_one_form(encoded, first) for _, encoded in results):
+            for choice, encoded in results:
+                if choice.is_in(encoded):
+                    return encoded
+        return first
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         if safe:
             self.assert_is_in(val)
         if rows := self._lazy_rows(val):
             return tuple(map(self.to_numpy, rows))
-        keys = set(names_of(val)) if is_tree(val) else set()
-        return max(self.choices, key=lambda spec: len(keys & set(spec._names()))).to_numpy(val)
+        if not is_tree(val):
+            return self.choices[0].to_numpy(val)
+        keys = set(names_of(val))
+
+        def fit(choice: TensorSpec) -> tuple[int, bool]:
+            """How many of the value's keys a choice has, and whether it has the value's form."""
+            has_form = not any(map(fails_every_row, choice._findings(val, None, False)))
+            return len(keys & set(choice._names())), has_form
+
+        return max(self.choices, key=fit).to_numpy(val)
 
     def cardinality(self) -> int | float:
         return container.count_alternatives(self.choices)
 
     def enumerate(self, use_mask: bool = False) -> Any:
-        """The values of one choice after another; a value of several choices is repeated."""
+        """List the values of one choice after another. A value in several choices is repeated.
+
+        Args:
+            use_mask: Leave out the values that a stored mask forbids.
+
+        Returns:
+            The values along a new first dim.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Choice([ts.Categorical(2), ts.Categorical(2, start=5)]).enumerate()
+            tensor([0, 1, 5, 6])
+        """
         lists = self._enumerate_each(self.choices, use_mask, sum)
         if isinstance(lists[0], Tensor):
             return torch.cat(lists)
@@ -277,14 +311,17 @@ def _advantage(a: Any, b: Any, x: Any, batch_dims: int) -> Any:
         return sum(_advantage(*triple, batch_dims) for triple in triples)
     if not isinstance(a, Tensor):
         return 0
-    # As a product, the difference of the squares survives an `x` that is far from both.
-    return (_gap(b, a) * (_gap(a, x) + _gap(b, x)))[..., None].flatten(batch_dims).sum(-1)
+    # Subtracting the two squares would round to zero for an `x` that is far from both.
+    by_element = _gap(b, a) * (_gap(a, x) + _gap(b, x))
+    return by_element[..., None].flatten(batch_dims).sum(-1)
 
 
 def _gap(a: Tensor, other: Any) -> Tensor:
     """`a - b` as finite floats, and exactly for integers that are close."""
     a, b = widen(a.detach()), widen(as_tensor(other).detach())
-    real, limit = (torch.float32, 1e15) if a.device.type == "mps" else (torch.float64, 1e150)
+    real, limit = torch.float64, 1e150  # the product of two gaps must stay finite
+    if a.device.type == "mps":
+        real, limit = torch.float32, 1e15
     finite_a, finite_b = (x.to(real).nan_to_num().clamp(-limit, limit) for x in (a, b))
     gap = finite_a - finite_b
     if a.is_floating_point() or b.is_floating_point():

@@ -1,15 +1,17 @@
 """Named specs that describe a TensorDict, a tensorclass or a dict."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, overload
 
 import torch
 
+from tensorspecs.containers.combinations import count_combinations, list_combinations
 from tensorspecs.containers.container import NestedKey, S, in_stack, require_key
 from tensorspecs.containers.lazy_stack import project_row
-from tensorspecs.containers.mapping import SpecMapping
-from tensorspecs.containers.tree import Tree, count_combinations, list_combinations
+from tensorspecs.containers.mapping import SpecMapping, Write
+from tensorspecs.containers.tree import Tree
+from tensorspecs.containers.type_hints import BatchIndex, Entry
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import DeviceLike, as_device
@@ -27,9 +29,8 @@ Names = tuple[str | None, ...]
 
 
 def _as_names(names: Any) -> Names | None:
-    if not isinstance(names, (list, tuple)) or not all(
-        isinstance(n, (str, type(None))) for n in names
-    ):
+    is_list = isinstance(names, (list, tuple))
+    if not (is_list and all(name is None or isinstance(name, str) for name in names)):
         raise TypeError(f"names is a list with a string or None for each dim, got {names!r:.60}")
     given = [name for name in names if name is not None]
     if len(set(given)) < len(given):
@@ -63,22 +64,29 @@ class _Names(Static[Any]):
 
 @built_in
 class Composite(SpecMapping, Tree[S]):
-    """Specs by name, each of whose shapes starts with the Composite's shape.
+    """Specs by name, which describe a TensorDict, a dict or a tensorclass.
+
+    It works like a dict of specs: `spec["arm", "angle"]` reads a nested entry, while an int or
+    a slice indexes the batch dims.
 
     Args:
-        *entries: At most one mapping of specs. Keys may be tuples and values nested dicts; `None`
-            marks an entry about which nothing is known.
-        shape: The batch dims that all entries share. `batch_size` is another name for it.
+        *entries: At most one mapping of specs. Keys may be tuples and values nested dicts;
+            `None` marks an entry about which nothing is known.
+        shape: The batch dims with which every entry's shape starts, by default none.
+            `batch_size` is another name for it.
         device: If given, all entries must be on it.
         data_cls: The class of samples: TensorDict by default, `dict`, or a tensorclass.
-        step_mdp_static: Marks entries that stay the same from step to step.
+        step_mdp_static: Tells TorchRL that the entries stay the same from step to step.
         names: A name or `None` for each dim.
         **named: More entries.
 
     Example:
-        >>> from tensorspecs import Bounded
-        >>> spec = Composite({("arm", "angle"): Bounded(-1, 1, (2,))}, data_cls=dict)
-        >>> print(spec.check({"arm": {"angle": torch.tensor([0.0, 1.5])}}))
+        >>> import tensorspecs as ts
+        >>> spec = ts.Composite(arm={"angle": ts.Bounded(-1, 1, (2,))}, move=ts.Categorical(4))
+        >>> spec.rand((8,))["arm", "angle"].shape
+        torch.Size([8, 2])
+        >>> value = spec.encode({"arm": {"angle": [0.0, 1.5]}, "move": 3})
+        >>> print(spec.check(value))
         arm.angle[1] = 1.5 is above 1.0 (1 of 2 values)
     """
 
@@ -139,6 +147,15 @@ class Composite(SpecMapping, Tree[S]):
     def __len__(self) -> int:
         return len(self.entries)
 
+    if TYPE_CHECKING:  # the inherited methods, with more exact types
+
+        @overload
+        def __getitem__(self, index: BatchIndex) -> Self: ...
+        @overload
+        def __getitem__(self, index: NestedKey) -> Entry: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        def to_numpy(self, val: Any, safe: bool | None = None) -> dict[str, Any]: ...
+
     # Writing
 
     def set(self, name: NestedKey, spec: Any) -> Self:
@@ -156,7 +173,7 @@ class Composite(SpecMapping, Tree[S]):
         return self
 
     def _adopt(self, name: str, spec: Any) -> TensorSpec | None:
-        """The spec as an entry: itself, or a copy that has taken on the shape and the device."""
+        """The entry to store: the spec itself, or a copy with this Composite's shape or device."""
         if spec is None:
             return None
         if not isinstance(spec, (TensorSpec, Mapping)):
@@ -196,35 +213,32 @@ class Composite(SpecMapping, Tree[S]):
             elif () not in inner_paths:
                 spec._keep_only(inner_paths)
 
-    def update(self, dict_or_spec: Any) -> Self:
-        """Add or replace entries, merging nested Composites. On an error nothing changes.
-
-        Args:
-            dict_or_spec: A Composite, or a mapping as the constructor takes it.
-
-        Returns:
-            This spec.
-        """
-        for write in self._plan_update(dict_or_spec):
-            write()
-        return self
-
-    def _plan_update(self, given: Any) -> list[Callable[[], object]]:
-        writes: list[Callable[[], object]] = []
-        added: dict[str, Any] = {}
-        for key, spec in given.items():
+    def _plan_update(self, items: list[tuple[NestedKey, Any]]) -> list[Write]:
+        # Keys such as ("a", "b") and ("a", "c") are planned together, or one could undo the other.
+        by_name: dict[str, list[Any]] = {}
+        for key, spec in items:
             name, *rest = require_key(key)
             if rest:
                 spec = {tuple(rest): spec}
-            inner = added.get(name, self.entries.get(name))
-            if isinstance(inner, SpecMapping) and isinstance(spec, (SpecMapping, Mapping)):
-                writes += inner._plan_update(spec)
+            by_name.setdefault(name, []).append(spec)
+        return [write for name, specs in by_name.items() for write in self._plan_entry(name, specs)]
+
+    def _plan_entry(self, name: str, specs: list[Any]) -> list[Write]:
+        """The writes that update one entry with each of the specs in turn."""
+        entry = self.entries.get(name)
+        writes: list[Write] = []
+        inner_items: list[tuple[NestedKey, Any]] = []
+        for spec in specs:
+            if isinstance(entry, SpecMapping) and isinstance(spec, (SpecMapping, Mapping)):
+                inner_items += spec.items()
                 continue
             self._require_unlocked()
             if isinstance(spec, TensorSpec) and spec.device != self.device:
                 spec = spec.to(self.device, copy=True)
-            added[name] = self._adopt(name, spec)
-            writes.append(partial(self.entries.update, {name: added[name]}))
+            entry = self._adopt(name, spec)
+            writes, inner_items = [partial(self.entries.update, {name: entry})], []
+        if isinstance(entry, SpecMapping) and inner_items:
+            writes += entry._plan_update(inner_items)
         return writes
 
     def empty(self) -> Self:
@@ -240,22 +254,27 @@ class Composite(SpecMapping, Tree[S]):
         if field.name == "locked":
             self.is_locked = value
         elif field.name == "device":
-            if value is None and self.device is not None:
-                raise SpecError("use clear_device_() to make a Composite forget its device")
-            if value is not None and as_device(value) != self.device:
-                self._require_unlocked()
-                moved = Composite.entries.map(self.entries, lambda spec: spec.to(value))
-                self.__dict__.update(entries=moved, device=as_device(value))
+            self._assign_device(value)
         elif field.name == "shape":
-            shape = field.read(value)
-            for spec in self._plan_resize(shape):
-                names = [*spec.names, *[None] * len(shape)][: len(shape)]
-                spec.__dict__.update(shape=shape, _dim_names=_as_names(names))
+            self._assign_shape(field.read(value))
         else:
             super()._assign(field, value)
             if field.name == "names" and value is not None:
                 for inner in filter(_is_dense_composite, self.entries.values()):
                     inner.names = [*value, *inner.names[self.ndim :]]
+
+    def _assign_device(self, device: DeviceLike | None) -> None:
+        if device is None and self.device is not None:
+            raise SpecError("use clear_device_() to make a Composite forget its device")
+        if device is not None and as_device(device) != self.device:
+            self._require_unlocked()
+            moved = Composite.entries.map(self.entries, lambda spec: spec.to(device))
+            self.__dict__.update(entries=moved, device=as_device(device))
+
+    def _assign_shape(self, shape: torch.Size) -> None:
+        for spec in self._plan_resize(shape):
+            names = [*spec.names, *[None] * len(shape)][: len(shape)]
+            spec.__dict__.update(shape=shape, _dim_names=_as_names(names))
 
     def _plan_resize(self, shape: torch.Size) -> "list[Composite[Any]]":
         """This Composite and those within it that need the new shape. Raises if a leaf lacks it."""
@@ -304,7 +323,10 @@ class Composite(SpecMapping, Tree[S]):
         return value
 
     def _ragged_rows(self, val: Any, mask: Any) -> list[tuple[Any, Any]]:
-        """The spec and the value of each member of a ragged lazy stack, as a dynamic rollout is."""
+        """The spec and the value of each row, if the value is a lazy stack of unlike TensorDicts.
+
+        A rollout with dynamic shapes is such a value. Any other gives an empty list.
+        """
         if mask is not None or not nested.is_ragged(val):
             return []
         dim, rows = val.stack_dim - val.ndim + self.ndim, val.tensordicts

@@ -1,10 +1,12 @@
 """The base class of the kinds that are made of other specs, and helpers that they share."""
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
+import torch
 from torch import Generator
 from typing_extensions import TypeVar
 
@@ -21,15 +23,15 @@ if TYPE_CHECKING:
     from tensordict import TensorDictBase
 
 #: The class of a container's samples.
-S = TypeVar("S", default="TensorDictBase")
+S = TypeVar("S", covariant=True, default="TensorDictBase")
 NestedKey = str | tuple[Any, ...]
 
 
 class Container(TensorSpec, Generic[S]):
     """A spec that divides each call among its children, and combines their results.
 
-    It draws from, inspects and projects onto a child with the child's `_draw_for`, `_findings` and
-    `_projected`, which respect a subclass that overrides the public methods.
+    It calls a child through `draw_child`, `project_child`, `encode_child` and the child's
+    `_findings`, which respect a subclass that overrides the public methods.
     """
 
     #: Whether `encode` takes `extra`.
@@ -48,6 +50,12 @@ class Container(TensorSpec, Generic[S]):
             sample_shape = broadcast(sample_shape, self._mask_batch(mask))
         return self._draw_entries(sample_shape, Call(mask, fallback, generator))
 
+    if TYPE_CHECKING:  # the inherited methods, with the class of this container's samples
+
+        def sample(self, shape: ShapeLike | None = None, **options: Any) -> S: ...
+        def zeros(self, shape: ShapeLike | None = None) -> S: ...
+        def ones(self, shape: ShapeLike | None = None) -> S: ...
+
     @abstractmethod
     def _draw_entries(self, sample_shape: Shape, call: Call) -> S:
         """A random member. `sample_shape` already includes the leading dims of the mask."""
@@ -65,7 +73,8 @@ class Container(TensorSpec, Generic[S]):
             use_mask: As for `enumerate`.
             total: Gives the length of the container's list from those of the children's lists.
         """
-        if not (use_mask or has_new_rules(self)):  # such rules are counted by listing
+        # With a subclass's rules, `cardinality` itself calls `enumerate`.
+        if not (use_mask or has_new_rules(self)):
             self._check_enumerable(self.cardinality())
         lists, counts = [], []
         for child in children:
@@ -73,6 +82,32 @@ class Container(TensorSpec, Generic[S]):
             counts.append(length(lists[-1]))
             self._check_enumerable(total(counts))
         return lists
+
+
+def draw_child(spec: TensorSpec, sample_shape: Shape, call: Call) -> Any:
+    """A child's sample."""
+    if call.fallback is not None and "rand" in spec._overrides:
+        call = _call_for_override(spec.rand, call)
+    return spec._draw_for(sample_shape, call)
+
+
+def project_child(spec: TensorSpec, value: Any, call: Call) -> Any:
+    """A child's projection. A nested value is not changed."""
+    if call.fallback is not None and "project" in spec._overrides:
+        call = _call_for_override(spec.project, call)
+    return spec._projected(value, call)
+
+
+def _call_for_override(method: Callable[..., Any], call: Call) -> Call:
+    """The call without its fallback if the method takes none, as one written for TorchRL does.
+
+    One fallback reaches all children, though most have no use for it. Leaving it out changes no
+    value: a mask row that allows nothing then raises.
+    """
+    for parameter in inspect.signature(method).parameters.values():
+        if parameter.name == "fallback" or parameter.kind is parameter.VAR_KEYWORD:
+            return call
+    return call._replace(fallback=None)
 
 
 def encode_child(spec: Any, data: Any, ignore_device: bool, batch_dims: int, extra: str) -> Any:
@@ -88,6 +123,12 @@ def descendants(spec: Any) -> Iterator[TensorSpec]:
     for child in spec._children():
         yield child
         yield from descendants(child)
+
+
+def common_dtype(specs: Iterable[TensorSpec]) -> torch.dtype | None:
+    """The dtype of the specs if they have just one. Empty Composites do not count."""
+    dtypes = {spec.dtype for spec in specs if not spec._describes_nothing()}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def count_alternatives(specs: Iterable[TensorSpec]) -> int | float:

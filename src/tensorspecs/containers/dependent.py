@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from tensorspecs.containers.container import require_key
+from tensorspecs.containers.container import project_child, require_key
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.masks import is_function
@@ -24,22 +24,22 @@ def has_functions(option: Any) -> bool:
 
 
 class Walk:
-    """A pass over the entries of one tree in key order, and the values that it has come by."""
+    """A pass over one tree's entries in key order, which records their values for later ones."""
 
     def __init__(self, specs: dict[str, TensorSpec]) -> None:
         self.specs = specs
-        #: The entry whose turn it is, and the names that its functions have read.
+        #: The name of the current entry, and the names that its functions have read.
         self.current = ""
         self.read: list[str] = []
         #: Each earlier entry's value, with the call under which it may still need projecting.
         self.values: dict[str, tuple[Any, Call | None]] = {}
 
     def begin(self, name: str) -> None:
-        """Turn to the next entry."""
+        """Make this the current entry."""
         self.current, self.read = name, []
 
     def record(self, value: Any, call: Call, is_result: bool) -> None:
-        """Note the current entry's value: the result of that call, or else any value."""
+        """Record the current entry's value. Unless it is the call's result, it may be no member."""
         is_member = is_result and call.fallback is None
         self.values[self.current] = value, None if is_member else call
 
@@ -47,14 +47,18 @@ class Walk:
         """An earlier entry's value if it is a member, and else its projection."""
         value, call = self.values[name]
         if call is not None:
-            spec, fallback = self.specs[name], 0 if call.fallback is None else call.fallback
-            value = spec._projected(value, Call(call.mask, fallback))
-            value = spec._projected(value, Call(fallback=0))  # a fallback need not be a member
+            spec = self.specs[name]
+            fallback = 0 if call.fallback is None else call.fallback
+            value = project_child(spec, value, Call(call.mask, fallback))
+            value = project_child(spec, value, Call(fallback=0))  # a fallback need not be a member
             self.values[name] = value, None
         return value
 
     def evaluate(self, option: Any) -> Any:
-        """The current entry's mask: a function is called, and deeper ones get to see this tree."""
+        """The current entry's mask, after calling it if it is a function.
+
+        Functions nested inside the mask run later. They are wrapped to see this tree as well.
+        """
         if is_function(option):
             option = option(Earlier((self,)))
         return self._bind(option)
@@ -74,13 +78,15 @@ class Walk:
 
 
 class Earlier(Mapping[Any, Any]):
-    """The entries before the one at hand: those of its own tree, then those of enclosing trees."""
+    """What a function is given: the earlier entries of its tree, then those of enclosing trees."""
 
     def __init__(self, walks: tuple[Walk, ...]) -> None:
         self._walks = walks
 
     def __getitem__(self, key: Any) -> Any:
-        name, *rest = (str(key),) if isinstance(key, int) else require_key(key)
+        if isinstance(key, int):  # a position in a Tuple
+            key = str(key)
+        name, *rest = require_key(key)
         value = self._find(name)
         for inner in rest:
             value = value[inner]
@@ -91,7 +97,7 @@ class Earlier(Mapping[Any, Any]):
         for depth, walk in enumerate(self._walks):
             if name in walk.values:
                 return walk.member(name)
-            if depth and name == walk.current:  # a tree that holds the entry at hand
+            if depth and name == walk.current:  # the name of an enclosing tree
                 return Earlier(self._walks[:depth])
             if name in walk.specs:
                 break
@@ -129,17 +135,20 @@ def map_in_order(
 
     def visit(name: str, spec: TensorSpec) -> T:
         walk.begin(name)
-        written = calls[name]
-        call = Call(walk.evaluate(written.mask), *written[1:])
+        original = calls[name]
+        call = Call(walk.evaluate(original.mask), *original[1:])
         try:
-            if is_function(written.mask) and call.mask is not None:
+            if is_function(original.mask) and call.mask is not None:
                 require_batch(spec._mask_batch(call.mask), sample_shape)
             result = step(name, spec, call)
         except SpecError as error:
-            if not is_function(written.mask):
+            if not is_function(original.mask):
                 raise
             raise walk.blame(error) from None
-        walk.record(result if given is None else entry(given, name), call, given is None)
+        if given is None:
+            walk.record(result, call, is_result=True)
+        else:
+            walk.record(entry(given, name), call, is_result=False)
         return result
 
     return map_entries(specs, visit)

@@ -2,12 +2,17 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers import padded
-from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, decode_items, encode_items
+from tensorspecs.containers.counted import (
+    check_limit,
+    count_findings,
+    decode_items,
+    encode_items,
+    read_count,
+)
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths
 from tensorspecs.containers.slots import blend, first_slots
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -22,6 +27,7 @@ from tensorspecs.kinds import Unbounded
 from tensorspecs.supports import uniform
 
 _LINK = Unbounded((2,), HOST, torch.int64)
+_GYMNASIUM_LINK = Unbounded((2,), HOST, torch.int32)
 
 
 class GraphInstance(NamedTuple):
@@ -34,10 +40,12 @@ class GraphInstance(NamedTuple):
 
 @built_in
 class Graph(PaddedTree):
-    """Padded `"nodes"`, `"edges"` and `"links"`, counted by `"num_nodes"` and `"num_edges"`.
+    """A graph with a varying number of nodes and edges, each of which has features.
 
-    Each link is the pair of node indices that an edge joins. As in Gymnasium, a graph without an
-    `edge` spec has no edges: it lacks `"edges"`, and its `"num_edges"` is zero.
+    A value is a TensorDict of padded `"nodes"`, `"edges"` and `"links"`, and the counts
+    `"num_nodes"` and `"num_edges"`. A link is the pair of node indices that an edge joins. As in
+    Gymnasium, a graph without an `edge` spec has no edges: it lacks `"edges"`, and its
+    `"num_edges"` is zero.
 
     Args:
         node: The spec of one node.
@@ -47,8 +55,8 @@ class Graph(PaddedTree):
         device: By default that of the node and the edge.
 
     Example:
-        >>> from tensorspecs import Categorical
-        >>> spec = Graph(Categorical(9), Categorical(2), max_nodes=3, max_edges=2)
+        >>> import tensorspecs as ts
+        >>> spec = ts.Graph(ts.Categorical(9), ts.Categorical(2), max_nodes=3, max_edges=2)
         >>> value = spec.encode(([7, 8], [1], [[0, 1]]))
         >>> value["nodes"], value["num_nodes"], value["num_edges"]
         (tensor([7, 8, 0]), tensor(2), tensor(1))
@@ -74,8 +82,8 @@ class Graph(PaddedTree):
 
     def _validate(self) -> None:
         super()._validate()
-        if not all(0 <= (limit or 0) < 2**63 for limit in (self.max_nodes, self.max_edges)):
-            raise SpecError("max_nodes and max_edges are counts, so they cannot be negative")
+        check_limit("max_nodes", self.max_nodes)
+        check_limit("max_edges", self.max_edges)
 
     def _entries(self) -> dict[str, TensorSpec | None]:
         edges = {} if self.edge is None else {"edges": self.edge}
@@ -96,8 +104,8 @@ class Graph(PaddedTree):
         options = (batch, torch.int64, self.device, generator)
         num_nodes = uniform.integers(min(nodes, 1), nodes, *options)
         num_edges = uniform.integers(0, edges if nodes else 0, *options)
-        words = uniform.words((*batch, edges, 2), self.device, generator)
-        links = words % num_nodes.clamp(min=1)[..., None, None]
+        random_ints = uniform.words((*batch, edges, 2), self.device, generator)
+        links = random_ints % num_nodes.clamp(min=1)[..., None, None]
         links = blend(first_slots(num_edges, edges), links)
         return {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
 
@@ -109,8 +117,8 @@ class Graph(PaddedTree):
         nodes, edges = self._capacities(widths)
         links, num_nodes = entry(val, "links"), entry(val, "num_nodes")[..., None, None]
         dangling = Fault((links < 0) | (links >= num_nodes), "is none of the {} nodes", num_nodes)
-        findings = padded.count_findings(val, "num_nodes", nodes)
-        findings += padded.count_findings(val, "num_edges", edges)
+        findings = count_findings(val, "num_nodes", nodes)
+        findings += count_findings(val, "num_edges", edges)
         return [*findings, Finding(dangling, links, ("links",))]
 
     def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
@@ -139,10 +147,11 @@ class Graph(PaddedTree):
             from gymnasium.spaces import GraphInstance as Instance
         except ModuleNotFoundError:
             Instance = GraphInstance  # type: ignore[assignment, misc]
-        num_nodes = padded.read_count(val, "num_nodes", "nodes")
+        num_nodes = read_count(val, "num_nodes", "nodes")
         nodes = decode_items(self.node, entry(val, "nodes"), num_nodes)
-        count = padded.read_count(val, "num_edges", "links")
+        count = read_count(val, "num_edges", "links")
         if self.edge is None or not count:
             return Instance(nodes, None, None)
-        links = decode_items(_LINK, entry(val, "links"), count).astype(np.int32)
-        return Instance(nodes, decode_items(self.edge, entry(val, "edges"), count), links)
+        edges = decode_items(self.edge, entry(val, "edges"), read_count(val, "num_edges", "edges"))
+        links = _GYMNASIUM_LINK.encode(entry(val, "links")[:count], batch_dims=1)
+        return Instance(nodes, edges, links.numpy())

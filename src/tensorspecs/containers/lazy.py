@@ -1,31 +1,55 @@
 """Questions about lazy stacks, and filling in the keys that only some of their members have."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+from tensorspecs.containers.container import descendants
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.mapping import SpecMapping
 from tensorspecs.containers.stacked import Stacked, StackedComposite
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 
+T = TypeVar("T", bound=TensorSpec)
+
 
 def contains_lazy_spec(spec: TensorSpec) -> bool:
-    """Whether the spec is, or holds, a lazy stack."""
-    if isinstance(spec, LazyStack):
-        return True
-    return isinstance(spec, SpecMapping) and any(map(contains_lazy_spec, spec.values()))
+    """Whether a spec is a lazy stack, or holds one at any depth.
+
+    Args:
+        spec: Any spec.
+
+    Returns:
+        True if there is a Stacked or a StackedComposite in it.
+
+    Example:
+        >>> import torch
+        >>> import tensorspecs as ts
+        >>> ts.contains_lazy_spec(torch.stack([ts.Binary(2), ts.Binary(2)]))
+        False
+        >>> ts.contains_lazy_spec(torch.stack([ts.Binary(2), ts.Binary(3)]))
+        True
+    """
+    return any(isinstance(part, LazyStack) for part in (spec, *descendants(spec)))
 
 
 def check_no_exclusive_keys(spec: TensorSpec, recurse: bool = True) -> bool:
-    """Whether all members of a stack have the same keys.
+    """Whether all members of a stack of Composites have the same keys.
 
     Args:
-        spec: Any spec. One that is no stack of Composites has no such keys itself.
+        spec: Any spec.
         recurse: Also look at every stack inside the spec.
+
+    Returns:
+        False if some member has a key that another lacks. True for a spec without stacks.
+
+    Example:
+        >>> import torch
+        >>> import tensorspecs as ts
+        >>> team = torch.stack([ts.Composite(a=ts.Unbounded((2,))), ts.Composite()])
+        >>> ts.check_no_exclusive_keys(team)
+        False
     """
-    if not isinstance(spec, SpecMapping):
-        return True
-    inner = spec._child_mappings()
+    inner = list(spec._children())
     if isinstance(spec, StackedComposite):
         shared = len(spec.keys())
         if any(len(member.keys()) != shared for member in spec.members):
@@ -35,43 +59,55 @@ def check_no_exclusive_keys(spec: TensorSpec, recurse: bool = True) -> bool:
 
 
 def consolidate_spec(
-    spec: TensorSpec, recurse_through_entries: bool = True, recurse_through_stack: bool = True
-) -> Any:
-    """A copy in which every member of a stack has every key, with no elements where it had none.
+    spec: T, recurse_through_entries: bool = True, recurse_through_stack: bool = True
+) -> T:
+    """Give all members of a stack of Composites the same keys.
 
     Args:
-        spec: The spec.
+        spec: Any spec.
         recurse_through_entries: Also consolidate the entries.
         recurse_through_stack: Also consolidate the members of a stack.
 
+    Returns:
+        A copy, in which a member that lacked a key has an entry without elements for it.
+
     Example:
         >>> import torch
-        >>> from tensorspecs import Composite, Unbounded
-        >>> team = torch.stack([Composite(a=Unbounded((2,))), Composite()])
-        >>> _, second = consolidate_spec(team).unbind(0)
-        >>> second["a"].shape
+        >>> import tensorspecs as ts
+        >>> team = torch.stack([ts.Composite(a=ts.Unbounded((2,))), ts.Composite()])
+        >>> ts.consolidate_spec(team)[1]["a"].shape
         torch.Size([0])
     """
-    spec = spec.clone()
+
+    def consolidate(inner: Any) -> Any:
+        return consolidate_spec(inner, recurse_through_entries, recurse_through_stack)
+
     if not isinstance(spec, SpecMapping):
-        return spec
-    options = (recurse_through_entries, recurse_through_stack)
-    if isinstance(spec, StackedComposite):
+        if recurse_through_entries:
+            return spec._map_children(consolidate)
+        return spec.clone()
+    result = spec.clone()
+    if isinstance(result, StackedComposite):
         if recurse_through_stack:
-            spec.members = [consolidate_spec(member, *options) for member in spec.members]
-        examples: dict[str, list[Any]] = {}
-        for member in spec.members:
-            for name, entry in member.items():
-                examples.setdefault(name, []).append(entry)
-        for member in spec.members:
-            for name in [name for name in examples if name not in member]:
+            result.members = list(map(consolidate, result.members))
+        _add_missing_entries(result.members)
+    if recurse_through_entries:
+        for name, entry in result.items():
+            if entry is not None and contains_lazy_spec(entry):
+                result.set(name, consolidate(entry))
+    return result
+
+
+def _add_missing_entries(members: list[Any]) -> None:
+    """Give each member an entry without elements for every key that only others have."""
+    examples: dict[str, list[Any]] = {}
+    for member in members:
+        for name, entry in member.items():
+            examples.setdefault(name, []).append(entry)
+    for member in members:
+        for name in examples:
+            if name not in member:
                 member.set(name, _blank(examples[name], member.ndim))
-    if not recurse_through_entries:
-        return spec
-    for name, entry in spec.items():
-        if isinstance(entry, SpecMapping):
-            spec.set(name, consolidate_spec(entry, *options))
-    return spec
 
 
 def _blank(examples: list[Any], batch_dims: int) -> Any:

@@ -1,35 +1,31 @@
 """The base class of the lazy stacks: specs that differ, side by side along one dim."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tensorspecs.containers.container import (
     Container,
-    dims_before_entry,
+    draw_child,
     encode_child,
     in_stack,
-    look_up,
+    project_child,
 )
-from tensorspecs.containers.tree import Tree
-from tensorspecs.core.arrays import as_tensor
+from tensorspecs.containers.type_hints import Entry
+from tensorspecs.containers.unstacking import check_length, divide
 from tensorspecs.core.call import Call
-from tensorspecs.core.errors import DimError, Key, SpecError
+from tensorspecs.core.errors import DimError, SpecError
 from tensorspecs.core.fields import Child, Static
-from tensorspecs.core.indexing import ALL, selects_all
-from tensorspecs.core.masks import is_function, map_arrays
-from tensorspecs.core.nested import device_of, is_batched_tree, is_tree, join, nest, rebind
+from tensorspecs.core.indexing import selects_all
+from tensorspecs.core.nested import device_of, is_batched_tree, join, rebind
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shape_ops import Cell, Expand, ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_sample_shape, as_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.within import Within
 
 
 class LazyStack(Container[Any]):
@@ -64,6 +60,7 @@ class LazyStack(Container[Any]):
 
     @property
     def shape(self) -> torch.Size:
+        """The members' shape with the stack dim inserted, and -1 where their sizes differ."""
         sizes = _common_sizes([member.shape for member in self.members])
         return torch.Size((*sizes[: self.dim], len(self.members), *sizes[self.dim :]))
 
@@ -84,6 +81,7 @@ class LazyStack(Container[Any]):
 
     @property
     def device(self) -> torch.device | None:
+        """The device of the members if they have just one, and else `None`."""
         devices = {member.device for member in self.members} - {None}
         return devices.pop() if len(devices) == 1 else None
 
@@ -103,6 +101,11 @@ class LazyStack(Container[Any]):
         return max(self.shape[0], 0)
 
     # Shape operations
+
+    if TYPE_CHECKING:  # the inherited methods, which may give a member rather than a stack
+
+        def __getitem__(self, index: Any) -> Entry: ...
+        def unbind(self, dim: int = 0) -> tuple[Entry, ...]: ...
 
     @classmethod
     def _from_members(cls, members: Sequence[TensorSpec], dim: int) -> Any:
@@ -130,7 +133,7 @@ class LazyStack(Container[Any]):
         if isinstance(op, Expand) and len(self.members) == 1:
             return self._from_members(self.members, self.dim)._rebatch(op)
         dim, sizes, cells = op.split(self.dim, len(self.members))
-        if not cells:  # no member is left, and the first describes nothing as well as any other
+        if not cells:  # the result has no elements, so any member can stand for it
             spec = self.members[0]
             if 0 not in spec.shape:
                 spec = spec._index((0,) * (spec.ndim - spec._event_dims))
@@ -166,12 +169,12 @@ class LazyStack(Container[Any]):
             raise SpecError(f"the value {error}") from None
 
     def _unstack(self, val: Any) -> Sequence[Any]:
-        """As `_member_values`, but the message of the error lacks its subject."""
+        """As `_member_values`, but an error's message starts with "has", as findings do."""
         if is_batched_tree(val) and val.ndim >= self.ndim:
             values: Sequence[Any] = val.unbind(val.ndim - self.ndim + self.dim)
-            self._check_length(len(values))
+            check_length(self, len(values))
             return values
-        return self._divide(val, lambda spec, ndim: ndim - spec.ndim - 1)
+        return divide(self, val, _dims_before_value)
 
     def _split_call(self, call: Call) -> list[Call]:
         """Divide a call among the members.
@@ -185,75 +188,9 @@ class LazyStack(Container[Any]):
         """
         if call.mask is None and call.fallback is None:
             return [call] * len(self.members)
-        masks = self._divide(call.mask, lambda spec, ndim: ndim - spec._mask_ndim - 1, True, True)
-        fallbacks = self._divide(call.fallback, lambda spec, ndim: ndim - spec.ndim - 1, True)
+        masks = divide(self, call.mask, _dims_before_mask, may_broadcast=True, is_mask=True)
+        fallbacks = divide(self, call.fallback, _dims_before_value, may_broadcast=True)
         return [call._replace(mask=m, fallback=f) for m, f in zip(masks, fallbacks, strict=True)]
-
-    def _divide(
-        self,
-        data: Any,
-        leading_dims: Callable[[Any, int], int],
-        may_broadcast: bool = False,
-        is_mask: bool = False,
-    ) -> list[Any]:
-        """Each member's part of an array, a tree, or a tuple or ragged list with an item for each.
-
-        Args:
-            data: What to divide.
-            leading_dims: Given a spec within a member and the ndim of an array for it, says how
-                many of the array's dims come before those of the stack.
-            may_broadcast: Whether one array, or `None`, may serve all members.
-            is_mask: Whether the data is a mask, whose arrays may have another library's layout.
-        """
-
-        def select(spec: Any, x: Any, position: int, extra_dims: int, path: Key) -> Any:
-            if x is None and may_broadcast:
-                return None
-            if is_mask and is_function(x):
-                raise SpecError("a stack takes functions only in a tuple of its members' masks")
-            if is_mask and isinstance(x, Within):
-                return map_arrays(x, lambda part: select(spec, part, position, extra_dims, path))
-            if is_tree(x) and spec.domain == "composite":
-                specs, selected = spec._entries(), {}
-                if is_mask and isinstance(spec, Tree):
-                    x = spec._read_mask(x)
-                for name, value in nest(x).items():
-                    child = specs.get(name)
-                    if child is not None:
-                        dims = extra_dims + dims_before_entry(spec, name, child)
-                        selected[name] = select(child, value, position, dims, (*path, name))
-                    elif not self._any_member_has((*path, name)):
-                        selected[name] = value  # so that the member reports the unknown key
-                return selected
-            x = _as_array(x)
-            if isinstance(x, (list, tuple)) or getattr(x, "is_nested", False):
-                rows = x.unbind(0) if isinstance(x, Tensor) else x
-                self._check_length(len(rows))
-                return rows[position]
-            if is_mask:
-                x = spec._read_mask(x)
-            ndim = getattr(x, "ndim", 0)
-            dim = leading_dims(spec, ndim - extra_dims) + self.dim
-            if may_broadcast and dim < 0:
-                return x
-            if may_broadcast and x.shape[dim] == 1:
-                return x.squeeze(dim)
-            self._check_length(x.shape[dim] if self.dim <= dim < ndim else None)
-            return x[(*[ALL] * dim, position)]
-
-        return [select(member, data, i, 0, ()) for i, member in enumerate(self.members)]
-
-    def _any_member_has(self, path: Key) -> bool:
-        for member in self.members:
-            with contextlib.suppress(KeyError, DimError):
-                look_up(member, path)
-                return True
-        return False
-
-    def _check_length(self, found: int | None) -> None:
-        if found != len(self.members):
-            has = "no dim" if found is None else f"{found} parts"
-            raise SpecError(f"has {has} where the stack has its {len(self.members)} members")
 
     def _map_members(self, make: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
         """`make` for each member and its item of each argument. An error names the member."""
@@ -289,7 +226,7 @@ class LazyStack(Container[Any]):
 
     def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
         samples = self._map_members(
-            lambda spec, c: spec._draw_for(sample_shape, c), self._split_call(call)
+            lambda spec, c: draw_child(spec, sample_shape, c), self._split_call(call)
         )
         return self._join_samples(samples, sample_shape)
 
@@ -344,12 +281,31 @@ class LazyStack(Container[Any]):
     def encode(
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
     ) -> Any:
-        """Outside data in the form of a sample: one array, or a tuple with an item per member."""
+        """Convert arrays, lists or numbers to tensors of the members' dtypes and shapes.
+
+        Args:
+            val: A tuple with an item for each member, or data that has a dim for the members.
+            ignore_device: Leave the result on the device of the data.
+            batch_dims: How many leading dims the data has in front of the spec's shape.
+            extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
+
+        Returns:
+            A value in the form of a sample.
+
+        Raises:
+            SpecError: If the data has another shape, or a cast would change it.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = torch.stack([ts.Unbounded((1,)), ts.Unbounded((2,))])
+            >>> spec.encode(([1], [2, 3])).unbind()
+            (tensor([1.]), tensor([2., 3.]))
+        """
         is_sequence = isinstance(val, (list, tuple))
         if not batch_dims and not is_sequence and device_of(val) is not None:
             batch_dims = max(len(self._value_shape(val) or ()) - self.ndim, 0)  # a batch of samples
         try:
-            data = self._divide(val, lambda spec, ndim: batch_dims)
+            data = divide(self, val, lambda spec, ndim: batch_dims)
         except SpecError as error:
             raise SpecError(f"the data {error}") from None
         options = (ignore_device, batch_dims, extra)
@@ -377,7 +333,16 @@ def project_row(spec: TensorSpec, row: Any, call: Call) -> Any:
     """The projection of one row of a lazy value. A TensorDict row is not changed."""
     if is_batched_tree(row):
         row = row.copy()
-    return rebind(row, spec._projected(row, call))
+    return rebind(row, project_child(spec, row, call))
+
+
+def _dims_before_value(spec: TensorSpec, ndim: int) -> int:
+    """The leading dims of a stacked value of `ndim` dims, beside the stack dim and the spec's."""
+    return ndim - spec.ndim - 1
+
+
+def _dims_before_mask(spec: TensorSpec, ndim: int) -> int:
+    return ndim - spec._mask_ndim - 1
 
 
 def _key_order(spec: Any) -> list[Any]:
@@ -395,14 +360,3 @@ def _common_count(counts: list[Any]) -> int | float:
     if len(set(counts)) > 1 and math.inf not in counts:
         raise NotImplementedError(f"the members have {counts} values; ask each of them")
     return max(counts)  # type: ignore[no-any-return]
-
-
-def _as_array(x: Any) -> Any:
-    """A regular nested list of numbers as a tensor, and anything else as it is."""
-    first = x
-    while isinstance(first, list) and first:
-        first = first[0]
-    if isinstance(x, list) and isinstance(first, (int, float, np.generic)):
-        with contextlib.suppress(SpecError):
-            return as_tensor(x)
-    return x

@@ -1,53 +1,33 @@
-"""The mapping interface and the locks that Composite and StackedComposite share."""
+"""The mapping interface that Composite and StackedComposite share."""
 
 import copy
-import gc
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import EllipsisType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 
-from tensorspecs.containers.container import NestedKey, as_key, look_up, require_key
+from tensorspecs.containers import locks
+from tensorspecs.containers.container import NestedKey, as_key, common_dtype, look_up, require_key
+from tensorspecs.containers.type_hints import Entry
+from tensorspecs.containers.views import View
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.spec import TensorSpec
 
-T = TypeVar("T")
 IsLeaf = Callable[[type], bool] | None
 #: Keys, each with a function that reads its entry. Reading an entry of a stack builds a new spec.
 Walk = Iterator[tuple[Any, Callable[[], Any]]]
+#: One step of an edit, which has been checked and is still to be done.
+Write = Callable[[], object]
 
 #: Other ways to walk a spec, by the `id` of the `is_leaf` that asks for them. Each is called with
 #: the spec, `include_nested` and `leaves_only`.
 CUSTOM_WALKS: dict[int, Callable[[Any, bool, bool], Walk]] = {}
-
-
-class View(Collection[T]):
-    """The keys, values or items of a spec. Iteration is over a snapshot, so edits are safe."""
-
-    def __init__(self, walk: Callable[[], Iterator[T]], of_keys: bool = False) -> None:
-        self._walk = walk
-        self._of_keys = of_keys
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(list(self._walk()))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self._walk())
-
-    def __contains__(self, item: object) -> bool:
-        if self._of_keys and isinstance(item, tuple):
-            path = as_key(item) or ()
-            item = path[0] if len(path) == 1 else path
-        return item in list(self._walk())
-
-    def __repr__(self) -> str:
-        return repr(list(self))
 
 
 class SpecMapping(TensorSpec):
@@ -62,11 +42,14 @@ class SpecMapping(TensorSpec):
     _lockers: tuple["weakref.ref[SpecMapping]", ...] = ()
 
     def _kind_of_entry(self, name: str) -> type:
+        """The class of an entry, which a stack can tell without building the entry."""
         return type(self._get(name))
 
     @abstractmethod
     def set(self, name: NestedKey, spec: Any) -> Self:
-        """Add or replace an entry, creating the Composites on the way to it.
+        """Add or replace an entry, in place. Missing Composites on the way to it are created.
+
+        `spec[name] = value` does the same.
 
         Args:
             name: A string, or a tuple of strings for a nested entry.
@@ -74,18 +57,56 @@ class SpecMapping(TensorSpec):
 
         Returns:
             This spec.
+
+        Raises:
+            SpecError: If the entry's shape or device does not suit this spec.
+            RuntimeError: If the Composite that would get the entry is locked.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite().set(("arm", "grip"), ts.Binary(1)).keys(include_nested=True)
+            [('arm', 'grip'), 'arm']
         """
 
+    def update(self, dict_or_spec: Any) -> Self:
+        """Add or replace entries in place, merging nested Composites. On an error nothing changes.
+
+        Args:
+            dict_or_spec: A Composite, or a mapping of specs as its constructor takes it.
+
+        Returns:
+            This spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(arm={"grip": ts.Binary(1)})
+            >>> spec.update({"arm": {"lift": ts.Binary(1)}})["arm"].keys()
+            ['grip', 'lift']
+        """
+        for write in self._plan_update(list(dict_or_spec.items())):
+            write()
+        return self
+
     @abstractmethod
-    def _plan_update(self, given: Any) -> list[Callable[[], object]]:
-        """Check an `update`, and return the writes that carry it out, which cannot fail."""
+    def _plan_update(self, items: list[tuple[NestedKey, Any]]) -> list[Write]:
+        """Check an `update` with these keys and specs, and return writes that cannot fail."""
 
     @abstractmethod
     def __delitem__(self, key: NestedKey) -> None: ...
 
     @abstractmethod
     def empty(self) -> Any:
-        """A spec like this one without entries."""
+        """A spec like this one without entries.
+
+        Returns:
+            A new spec with the same shape, device and options. It is not locked.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> empty = ts.Composite(done=ts.Binary(1)).expand(4).empty()
+            >>> empty.keys(), empty.shape
+            ([], torch.Size([4]))
+        """
 
     @property
     def domain(self) -> str:
@@ -103,9 +124,7 @@ class SpecMapping(TensorSpec):
     @property
     def dtype(self) -> torch.dtype | None:
         """The dtype of the entries if they have just one, and else `None`."""
-        children: Any = self._children()
-        dtypes = {child.dtype for child in children if not child._describes_nothing()}
-        return dtypes.pop() if len(dtypes) == 1 else None
+        return common_dtype(self._children())
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype) -> None:
@@ -119,6 +138,14 @@ class SpecMapping(TensorSpec):
 
         Returns:
             This spec.
+
+        Raises:
+            SpecError: If a dim has another name already.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(shape=(4, 10)).refine_names(..., "time").names
+            [None, 'time']
         """
         wanted, known = list(names), self.names
         if ... in wanted:
@@ -134,12 +161,24 @@ class SpecMapping(TensorSpec):
     def __getitem__(self, index: Any) -> Any:
         return look_up(self, index)
 
-    def get(self, item: NestedKey, default: Any = MISSING) -> Any:
-        """The spec of an entry.
+    def get(self, item: NestedKey, default: Any = MISSING) -> Entry:
+        """The spec of an entry, or a default.
 
         Args:
             item: A string, or a tuple of strings for a nested entry.
-            default: The result if there is no such entry. Without it, that is a `KeyError`.
+            default: The result if there is no such entry.
+
+        Returns:
+            The entry, as `spec[item]` gives it.
+
+        Raises:
+            KeyError: If there is no such entry and no default.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4))
+            >>> spec.get("move").n, spec.get("jump", None)
+            (4, None)
         """
         try:
             return self[item]
@@ -174,8 +213,13 @@ class SpecMapping(TensorSpec):
             if nested and is_branch:
                 for key, read_inner in read()._walk(nested, leaves_only, is_leaf, skip_static):
                     yield (name, *require_key(key)), read_inner
-            is_static = skip_static and is_branch and read().step_mdp_static
-            if is_static or not leaves_only or (is_leaf(kind) if is_leaf else not is_branch):
+            if not leaves_only or (skip_static and is_branch and read().step_mdp_static):
+                is_wanted = True
+            elif is_leaf is None:
+                is_wanted = not is_branch
+            else:
+                is_wanted = is_leaf(kind)
+            if is_wanted:
                 yield name, read
 
     def keys(
@@ -186,18 +230,24 @@ class SpecMapping(TensorSpec):
         is_leaf: IsLeaf = None,
         step_mdp_static_only: bool = False,
     ) -> View[Any]:
-        """The keys, in order.
+        """The keys, in order. The keys inside a Composite come before its own.
 
         Args:
-            include_nested: Also give the keys inside Composites, as tuples.
-            leaves_only: Leave out the keys of Composites.
+            include_nested: Also go into the Composites inside, whose keys are then tuples.
+            leaves_only: Leave out the Composites themselves.
             is_leaf: Decides from an entry's class whether it is a leaf.
             step_mdp_static_only: Treat a Composite marked `step_mdp_static` as one leaf.
 
+        Returns:
+            A view that supports iteration, `len` and `in`.
+
         Example:
-            >>> from tensorspecs import Binary, Composite
-            >>> Composite({("arm", "grip"): Binary(1)}).keys(include_nested=True)
-            [('arm', 'grip'), 'arm']
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(arm={"grip": ts.Binary(1)}, done=ts.Binary(1))
+            >>> spec.keys()
+            ['arm', 'done']
+            >>> spec.keys(include_nested=True, leaves_only=True)
+            [('arm', 'grip'), 'done']
         """
         options = (include_nested, leaves_only, is_leaf, step_mdp_static_only)
         return View(lambda: (key for key, _ in self._walk(*options)), of_keys=True)
@@ -209,8 +259,24 @@ class SpecMapping(TensorSpec):
         *,
         is_leaf: IsLeaf = None,
         step_mdp_static_only: bool = False,
-    ) -> View[tuple[Any, Any]]:
-        """The pairs of a key and its entry. The arguments are those of `keys`."""
+    ) -> View[tuple[Any, Entry]]:
+        """The pairs of a key and its spec, in the order of `keys`.
+
+        Args:
+            include_nested: Also go into the Composites inside, whose keys are then tuples.
+            leaves_only: Leave out the Composites themselves.
+            is_leaf: Decides from an entry's class whether it is a leaf.
+            step_mdp_static_only: Treat a Composite marked `step_mdp_static` as one leaf.
+
+        Returns:
+            A view that supports iteration, `len` and `in`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4), gear=ts.Categorical(2))
+            >>> {key: entry.n for key, entry in spec.items()}
+            {'move': 4, 'gear': 2}
+        """
         options = (include_nested, leaves_only, is_leaf, step_mdp_static_only)
         return View(lambda: ((key, read()) for key, read in self._walk(*options)))
 
@@ -221,8 +287,24 @@ class SpecMapping(TensorSpec):
         *,
         is_leaf: IsLeaf = None,
         step_mdp_static_only: bool = False,
-    ) -> View[Any]:
-        """The entries. The arguments are those of `keys`."""
+    ) -> View[Entry]:
+        """The specs of the entries, in the order of `keys`.
+
+        Args:
+            include_nested: Also go into the Composites inside, whose keys are then tuples.
+            leaves_only: Leave out the Composites themselves.
+            is_leaf: Decides from an entry's class whether it is a leaf.
+            step_mdp_static_only: Treat a Composite marked `step_mdp_static` as one leaf.
+
+        Returns:
+            A view that supports iteration, `len` and `in`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4), arm={"gear": ts.Categorical(2)})
+            >>> [entry.n for entry in spec.values(include_nested=True, leaves_only=True)]
+            [4, 2]
+        """
         options = (include_nested, leaves_only, is_leaf, step_mdp_static_only)
         return View(lambda: (read() for _, read in self._walk(*options)))
 
@@ -230,15 +312,22 @@ class SpecMapping(TensorSpec):
         return iter(self._names())
 
     def select(self, *keys: NestedKey) -> Self:
-        """A copy with only some entries, which stay in the spec's order.
+        """A copy with only some entries.
 
         Args:
-            *keys: Strings, or tuples of strings for nested entries. A missing one is a `KeyError`.
+            *keys: Strings, or tuples of strings for nested entries.
+
+        Returns:
+            A new spec, whose entries keep the order that they have in this one.
+
+        Raises:
+            KeyError: If an entry is missing.
 
         Example:
-            >>> from tensorspecs import Binary, Composite
-            >>> spec = Composite(arm={"grip": Binary(1), "lift": Binary(1)}, done=Binary(1))
-            >>> spec.select(("arm", "grip")).keys(True, True)
+            >>> import tensorspecs as ts
+            >>> bit = ts.Binary(1)
+            >>> spec = ts.Composite(arm={"grip": bit, "lift": bit}, done=bit)
+            >>> spec.select(("arm", "grip")).keys(include_nested=True, leaves_only=True)
             [('arm', 'grip')]
         """
         for key in keys:
@@ -250,11 +339,20 @@ class SpecMapping(TensorSpec):
         return result
 
     def exclude(self, *keys: NestedKey) -> Self:
-        """A copy without some entries. The arguments are those of `select`.
+        """A copy without some entries.
+
+        Args:
+            *keys: Strings, or tuples of strings for nested entries.
+
+        Returns:
+            A new spec with the other entries.
+
+        Raises:
+            KeyError: If an entry is missing.
 
         Example:
-            >>> from tensorspecs import Binary, Composite, Text
-            >>> Composite(image=Binary(8), mission=Text(20)).exclude("mission").keys()
+            >>> import tensorspecs as ts
+            >>> ts.Composite(image=ts.Binary(8), mission=ts.Text(20)).exclude("mission").keys()
             ['image']
         """
         result = self.clone()
@@ -268,7 +366,20 @@ class SpecMapping(TensorSpec):
         """Remove every entry that neither has one of the paths nor lies on the way to one."""
 
     def is_empty(self, recurse: bool = False) -> bool:
-        """Whether there are no entries; with `recurse`, none but `None` and empty Composites."""
+        """Whether the spec has no entries.
+
+        Args:
+            recurse: Do not count entries that are `None`, or Composites that are empty in turn.
+
+        Returns:
+            True if there are none.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(info=ts.Composite())
+            >>> spec.is_empty(), spec.is_empty(recurse=True)
+            (False, True)
+        """
         if not recurse:
             return not self._names()
         return all(spec is None for spec in self.values(True, True))
@@ -284,8 +395,25 @@ class SpecMapping(TensorSpec):
             )
         self.set(path, value)
 
-    def pop(self, key: NestedKey, default: Any = MISSING) -> Any:
-        """Remove an entry and return its spec. The arguments are those of `get`."""
+    def pop(self, key: NestedKey, default: Any = MISSING) -> Entry:
+        """Remove an entry, in place.
+
+        Args:
+            key: A string, or a tuple of strings for a nested entry.
+            default: The result if there is no such entry.
+
+        Returns:
+            The spec of the entry.
+
+        Raises:
+            KeyError: If there is no such entry and no default.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4), done=ts.Binary(1))
+            >>> spec.pop("move").n, spec.keys()
+            (4, ['done'])
+        """
         if key not in self and default is not MISSING:
             return default
         spec = self[key]
@@ -293,14 +421,20 @@ class SpecMapping(TensorSpec):
         return spec
 
     def separates(self, *keys: NestedKey, default: Any = None) -> Any:
-        """Move some entries into a new spec. On an error nothing changes.
+        """Move some entries out of this spec into a new one. On an error nothing changes.
 
         Args:
-            *keys: The entries to remove.
-            default: Stands in for an entry that is missing.
+            *keys: Strings, or tuples of strings for nested entries.
+            default: The spec to use for an entry that is missing. By default it is left out.
 
         Returns:
             A spec of the removed entries, or `None` if there are none.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4), done=ts.Binary(1))
+            >>> spec.separates("done").keys(), spec.keys()
+            (['done'], ['move'])
         """
         trial = copy.deepcopy(self)
         for key in keys:  # so that a failure comes before any change
@@ -313,17 +447,53 @@ class SpecMapping(TensorSpec):
         return None if result.is_empty() else result
 
     def rand_update(self, val: Any) -> Any:
-        """Update `val` with a random member."""
+        """Write a random sample into a value, in place.
+
+        Args:
+            val: A TensorDict or a dict. Its other entries stay as they are.
+
+        Returns:
+            `val`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(move=ts.Categorical(1, start=5)).rand_update({"step": 7})
+            {'step': 7, 'move': tensor(5)}
+        """
         val.update(self.rand())
         return val
 
     def zeros_update(self, val: Any) -> Any:
-        """Update `val` with zeros."""
+        """Write the entries of `zero()` into a value, in place.
+
+        Args:
+            val: A TensorDict or a dict. Its other entries stay as they are.
+
+        Returns:
+            `val`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(move=ts.Categorical(4)).zeros_update({"step": 7})
+            {'step': 7, 'move': tensor(0)}
+        """
         val.update(self.zero())
         return val
 
     def ones_update(self, val: Any) -> Any:
-        """Update `val` with ones."""
+        """Write the entries of `one()` into a value, in place.
+
+        Args:
+            val: A TensorDict or a dict. Its other entries stay as they are.
+
+        Returns:
+            `val`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(move=ts.Categorical(4)).ones_update({"step": 7})
+            {'step': 7, 'move': tensor(1)}
+        """
         val.update(self.one())
         return val
 
@@ -331,7 +501,7 @@ class SpecMapping(TensorSpec):
 
     @property
     def is_locked(self) -> bool:
-        """Whether entries and shape are frozen."""
+        """Whether adding or removing an entry, or changing the shape, is an error."""
         return self.locked
 
     @is_locked.setter
@@ -342,47 +512,47 @@ class SpecMapping(TensorSpec):
             self.unlock_()
 
     def lock_(self, recurse: bool | None = None) -> Self:
-        """Freeze the entries and the shape.
+        """Forbid changes to the keys and the shape, in place. The leaves can still be edited.
 
         Args:
-            recurse: Unless it is false, lock all Composites inside too.
+            recurse: Unless it is `False`, lock all Composites inside too.
 
         Returns:
             This spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4)).lock_()
+            >>> del spec["move"]
+            Traceback (most recent call last):
+            RuntimeError: this Composite is locked; call unlock_() or edit a clone()
         """
-        self.__dict__["locked"] = True
-        if recurse is not False:
-            for inner in self._child_mappings():
-                inner.lock_()._add_locker(self)
+        locks.lock(self, recurse is not False)
         return self
 
     def unlock_(self, recurse: bool | None = None) -> Self:
-        """Undo `lock_`. A spec cannot be unlocked while one that holds it stays locked.
+        """Undo `lock_`, in place.
 
         Args:
-            recurse: Unless it is false, unlock all Composites inside too.
+            recurse: Unless it is `False`, unlock all Composites inside too.
 
         Returns:
             This spec.
+
+        Raises:
+            RuntimeError: If it was locked along with a Composite that holds it, and that one is
+                still locked.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(move=ts.Categorical(4)).lock_().unlock_().is_locked
+            False
         """
-        group: list[SpecMapping] = [self]
-        if recurse is not False:
-            for spec in group:
-                group += spec._child_mappings()
-        if _locked_from_outside(group):
-            gc.collect()  # the holder may be garbage in a cycle
-            if _locked_from_outside(group):
-                raise RuntimeError("this spec lies in a locked one; unlock the outermost first")
-        for spec in group:
-            spec.__dict__.update(locked=False, _lockers=())
+        locks.unlock(self, recurse is not False)
         return self
 
     def _child_mappings(self) -> "list[SpecMapping]":
         return [child for child in self._children() if isinstance(child, SpecMapping)]
-
-    def _add_locker(self, holder: "SpecMapping") -> None:
-        others = (ref for ref in self._lockers if ref() is not None and ref() is not holder)
-        self.__dict__["_lockers"] = (*others, weakref.ref(holder))
 
     def _require_unlocked(self) -> None:
         if self.locked:
@@ -397,15 +567,8 @@ class SpecMapping(TensorSpec):
     def _link(self) -> None:
         for inner in self._child_mappings():
             if self.locked and inner.locked:
-                inner._add_locker(self)
+                locks.add_locker(inner, self)
 
     def _become(self, other: Self) -> None:
         self._require_unlocked()
         super()._become(other)
-
-
-def _locked_from_outside(group: list[SpecMapping]) -> bool:
-    """Whether a spec of the group is held by a locked spec that is not in the group."""
-    inside = set(map(id, group))
-    holders = (locker() for spec in group for locker in spec._lockers)
-    return any(h is not None and h.locked and id(h) not in inside for h in holders)

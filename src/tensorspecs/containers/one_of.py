@@ -1,14 +1,14 @@
 """An index, and a value of the branch that it names."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tensorspecs.containers.container import count_alternatives
-from tensorspecs.containers.padded import PaddedTree, Widths
+from tensorspecs.containers.padded import PaddedTree, Widths, encode_one_item
 from tensorspecs.containers.slots import blend
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -20,30 +20,36 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Categorical
 
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
 #: Reads an index from outside data onto the host, where Python can branch on it.
 _HOST_INDEX = Categorical(1, (), HOST)
 
 
 @built_in
 class OneOf(PaddedTree):
-    """An `"index"`, and the branches `"0"`, `"1"`, and so on, of which only that one counts.
+    """A value of one of several specs, as in a hybrid action: a move, and that move's parameters.
 
-    This describes hybrid actions: a kind of move, and the parameters of that kind. A mask over
-    `"index"` forbids branches, whose own masks may then allow nothing.
+    A value is a TensorDict with an `"index"` and an entry for each branch: `"0"`, `"1"` and so on.
+    Only the branch that the index names counts; the others are padding. A mask for `"index"`
+    forbids branches, and the mask of a forbidden branch may allow nothing.
 
     Args:
         specs: The branches, of any kinds.
         device: By default that of the branches.
 
     Example:
-        >>> from tensorspecs import Bounded, Categorical
-        >>> spec = OneOf([Categorical(4), Bounded(-1, 1, (2,))])
+        >>> import tensorspecs as ts
+        >>> spec = ts.OneOf([ts.Categorical(4), ts.Bounded(-1, 1, (2,))])
+        >>> spec.encode((0, 3)).to_dict()
+        {'index': tensor(0), '0': tensor(3), '1': tensor([0., 0.])}
         >>> spec.rand(mask={"index": [False, True]})["index"]
         tensor(1)
     """
 
     specs = Child[list[TensorSpec]](list, batched=False)
-    _control_names = ("index",)
+    _control_names = _masked_controls = ("index",)
     _transient = ("_index_spec",)
     _index_spec = _HOST_INDEX
 
@@ -58,7 +64,7 @@ class OneOf(PaddedTree):
             raise SpecError("a OneOf needs at least one branch")
 
     def _link(self) -> None:
-        """Update the spec of the index. Each change does so, as compiled code cannot build it."""
+        """Rebuild the spec of the index. Every change calls this, as compiled code could not."""
         if self._index_spec.n != len(self.specs) or self._index_spec.device != self.device:
             self.__dict__["_index_spec"] = Categorical(len(self.specs), (), self.device)
 
@@ -90,10 +96,19 @@ class OneOf(PaddedTree):
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if not (isinstance(data, (list, tuple)) and len(data) == 2):
             raise SpecError(f"expected a pair of an index and a value, got {data!r:.60}")
-        given = {"index": data[0], self._branch_name(_HOST_INDEX.encode(data[0])): data[1]}
-        return map_entries(
-            self._entries(), lambda n, spec: spec.encode(given[n]) if n in given else spec.zero()
-        )
+        index, value = data
+        given = {"index": index, self._branch_name(_HOST_INDEX.encode(index)): value}
+
+        def encode(name: str, spec: TensorSpec) -> Any:
+            if name not in given:
+                return spec.zero()
+            return encode_one_item(spec, given[name])
+
+        return map_entries(self._entries(), encode)
+
+    if TYPE_CHECKING:  # the inherited method, with a more exact type
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]: ...
 
     def _decode_one(self, val: Any) -> Any:
         name = self._branch_name(entry(val, "index"))
@@ -108,7 +123,7 @@ class OneOf(PaddedTree):
     def cardinality(self) -> int | float:
         return count_alternatives(self.specs)
 
-    def enumerate(self, use_mask: bool = False) -> Any:
+    def enumerate(self, use_mask: bool = False) -> "TensorDictBase":
         lists = self._enumerate_each(self.specs, use_mask, sum)
         counts = [length(values) for values in lists]
         index = self._repeat_over_shape(torch.repeat_interleave(torch.tensor(counts, device=HOST)))

@@ -2,20 +2,21 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import descendants
-from tensorspecs.containers.slots import align, blend, collate, dim_size, move, pad_to, unwrap
-from tensorspecs.containers.tree import Tree, common_device
+from tensorspecs.containers.container import descendants, draw_child, project_child
+from tensorspecs.containers.slots import align, blend, collate, move, unwrap
+from tensorspecs.containers.tree import Tree, common_device, sample_shape_of
 from tensorspecs.core import nested
-from tensorspecs.core.arrays import is_object_array, present_rows
+from tensorspecs.core.arrays import as_tensor, is_object_array, present_rows
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.fields import Static
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import as_mask, is_function
 from tensorspecs.core.nested import entry, is_tree, require_entry, take
 from tensorspecs.core.printing import kind_of
@@ -25,7 +26,9 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.versions import default_device
 from tensorspecs.core.within import PartlyWithin, Within
 from tensorspecs.kinds import Unbounded
-from tensorspecs.supports.comparisons import range_faults
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 #: The dtype and shape of a count. Its range depends on the value, so each kind checks that itself.
 COUNT = Unbounded((), HOST, torch.int64)
@@ -46,6 +49,8 @@ class PaddedTree(Tree):
     _default_widths: ClassVar[Widths] = {}
     _drops_extras = False
     _control_names: ClassVar[tuple[str, ...]]
+    #: The controls that are drawn and projected under a mask. The others refuse one.
+    _masked_controls: ClassVar[tuple[str, ...]] = ()
 
     def _declare_on(self, device: DeviceLike | None, items: list[Any], **fields: Any) -> None:
         """Declare a spec of shape `()` on `device`, by default the device of its items."""
@@ -63,7 +68,7 @@ class PaddedTree(Tree):
                     "describe a dim that varies with a Sequence"
                 )
 
-    # What a kind writes
+    # The hooks of Sequence, Graph and OneOf
 
     def _max_counts(self) -> dict[str, int | None]:
         """The most live slots in each entry that has a dim of slots; `None` for no limit."""
@@ -157,6 +162,16 @@ class PaddedTree(Tree):
         batch, specs = self._batch_shape(None), self._known_entries()
         return sum(math.prod(self._slots_shape(n, batch)) * specs[n]._elements() for n in specs)
 
+    def _split_call(self, call: Call) -> dict[str, Call]:
+        calls = super()._split_call(call)
+        if call.mask is None:
+            return calls
+        for name in self._control_names:
+            if calls[name].mask is not None and name not in self._masked_controls:
+                items = list(self._item_specs())
+                raise SpecError(f"a {kind_of(self)} takes no mask for {name!r}, only for {items}")
+        return calls
+
     # Values
 
     def _draw_entries(self, sample_shape: Shape, call: Call) -> Any:
@@ -168,22 +183,22 @@ class PaddedTree(Tree):
             if name in controls:
                 return controls[name]
             item_call = _ignoring_padding(spec, calls[name], live[name])
-            return blend(live[name], spec._draw_for(live[name].shape, item_call))
+            return blend(live[name], draw_child(spec, live[name].shape, item_call))
 
         return self._assemble(map_entries(self._entries(), draw), batch)
 
-    def zero(self, shape: ShapeLike | None = None) -> Any:
+    def zero(self, shape: ShapeLike | None = None) -> "TensorDictBase":
         return self._filled(0, self._batch_shape(shape))
 
-    def one(self, shape: ShapeLike | None = None) -> Any:
+    def one(self, shape: ShapeLike | None = None) -> "TensorDictBase":
         return self._filled(1, self._batch_shape(shape))
 
-    def _filled(self, number: int, batch: Shape) -> Any:
+    def _filled(self, number: int, batch: Shape) -> "TensorDictBase":
         """A value of zeros or of ones."""
 
         def fill(name: str, spec: TensorSpec) -> Any:
             slots = self._slots_shape(name, batch)
-            if name in self._control_names:  # their shared specs are on the host
+            if name in self._control_names:  # their specs are shared, and name the CPU
                 size = (*slots, *spec.shape)
                 return torch.full(size, number, dtype=spec.dtype, device=self.device)
             return spec.one(slots) if number else spec.zero(slots)
@@ -194,7 +209,7 @@ class PaddedTree(Tree):
         findings = super()._inspect(val, mask, strict)
         structural = [found for found in findings if found.is_structural()]
         if any(not found.key or found.key[0] in self._control_names for found in structural):
-            return structural  # nothing says which slots are live
+            return structural  # without the controls, padding cannot be told from data
         try:
             widths = self._value_widths(val)
         except SpecError as error:
@@ -205,17 +220,18 @@ class PaddedTree(Tree):
             flags, bad = live.get(found.key[0]), found.fault.bad
             if flags is None or bad is None:
                 in_live_slots.append(found)
-            # Beside a structural fault, an entry's dims may not be those of the slots.
+            # An entry with a structural fault may lack the dims of the slots.
             elif not structural or bad.shape[: flags.ndim] == flags.shape:
                 in_live_slots.append(found.only_where(flags))
         return in_live_slots
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
+        val = _with_tensors(self, val)
         calls, specs = self._split_call(Call(mask, fallback)), self._known_entries()
 
         def project(name: str, spec: TensorSpec) -> Any:
-            return spec._projected(require_entry(val, name), calls[name])
+            return project_child(spec, require_entry(val, name), calls[name])
 
         controls = map_entries({name: specs[name] for name in self._control_names}, project)
         try:
@@ -234,12 +250,35 @@ class PaddedTree(Tree):
 
     def encode(  # type: ignore[override]
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0
-    ) -> Any:
-        """Data as Gymnasium writes it in the form of a sample. A batch is a tuple of values."""
+    ) -> "TensorDictBase":
+        """Convert a value of Gymnasium's Sequence, Graph or OneOf space to padded tensors.
+
+        Args:
+            val: A tuple of items, a `GraphInstance`, or a pair of an index and a value. A batch is
+                a tuple of those. A value that has the form of a sample is only moved.
+            ignore_device: Leave the result on the device of the data.
+            batch_dims: How many leading dims the data has in front of the spec's shape.
+
+        Returns:
+            A TensorDict with the keys of a sample.
+
+        Raises:
+            SpecError: If there are too many items, or one does not fit its spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Sequence(ts.Categorical(9), max_len=3)
+            >>> batch = spec.encode([(7, 8), (5,)], batch_dims=1)
+            >>> batch["items"].tolist(), batch["length"].tolist()
+            ([[7, 8, 0], [5, 0, 0]], [2, 1])
+        """
         if ignore_device:
             return self.to(nested.device_of(val) or HOST).encode(val, batch_dims=batch_dims)
         if self._has_sample_form(val):
-            return move(val, self.device)
+            moved = move(val, self.device)
+            if isinstance(moved, dict):
+                return self._assemble(moved, self._value_shape(val) or ())
+            return moved
         encoded = self._encode_rows(val, batch_dims + self.ndim)
         if not ends_with(encoded.shape, self.shape):
             raise SpecError(f"a batch of shape {tuple(encoded.shape)} is not {tuple(self.shape)}")
@@ -261,10 +300,26 @@ class PaddedTree(Tree):
         rows = [self._encode_rows(row, ndim - 1) for row in data]
         if len({row.shape for row in rows}) > 1:
             raise SpecError("the rows of a batch differ in length")
-        return collate(rows) if rows else self._filled(0, (0,) * ndim)
+        if not rows:
+            return self._filled(0, (0,) * ndim)
+        return collate(rows)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """A value as Gymnasium writes it, or nested tuples of them for a batch."""
+        """Convert a value to one of Gymnasium's Sequence, Graph or OneOf space, without padding.
+
+        Args:
+            val: A value in the form of a sample, with any leading dims.
+            safe: Raise an `AssertionError` if the value is no member.
+
+        Returns:
+            What `encode` takes. A batch gives nested tuples.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Sequence(ts.Categorical(9), max_len=4, stack=True)
+            >>> spec.to_numpy({"items": torch.tensor([7, 8, 0, 0]), "length": torch.tensor(2)})
+            array([7, 8])
+        """
         if safe:
             self.assert_is_in(val)
         nested.require_tree(val)
@@ -304,37 +359,20 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     return call._replace(mask=relax(spec, call.mask))
 
 
-def count_findings(val: Any, name: str, capacity: int) -> list[Finding]:
-    """The rule that the entry `name` lies from zero to `capacity`."""
-    count = entry(val, name)
-    return [Finding(fault, count, (name,)) for fault in range_faults(count, 0, capacity)]
+def encode_one_item(spec: TensorSpec, data: Any) -> Any:
+    """`encode` for one slot. Left to itself, `encode` also takes a tensor with leading dims."""
+    item = spec.encode(data)
+    if sample_shape_of(spec, item):
+        shapes = f"{tuple(spec.shape)}, got {tuple(spec._value_shape(item) or ())}"
+        raise SpecError(f"expected one item of shape {shapes}")
+    return item
 
 
-def pad_items(items: Any, count: int, limit: int | None, what: str) -> tuple[Any, Tensor]:
-    """A batch of `count` items padded to the limit, if there is one, and the count as a tensor."""
-    if limit is not None:
-        if count > limit:
-            raise SpecError(f"there are {count} {what}, but the spec has room for {limit}")
-        items = pad_to(items, (limit,))
-    return items, torch.tensor(count, device=HOST)
-
-
-def encode_items(spec: TensorSpec, data: Any, limit: int | None, what: str) -> tuple[Any, Tensor]:
-    """`pad_items` for outside data that is one batch of items, or `None` for no items."""
-    if data is None or (isinstance(data, list) and not data):
-        return pad_items(spec.zero((0,)), 0, limit, what)
-    items = spec.encode(data, batch_dims=1)
-    return pad_items(items, nested.length(items), limit, what)
-
-
-def read_count(val: Any, name: str, key: str) -> int:
-    """The count `name` of one value, for which the entry `key` must have enough slots."""
-    count, width = int(entry(val, name)), dim_size(entry(val, key), 0)
-    if count < 0 or (width is not None and count > width):
-        raise SpecError(f"{name} is {count}, but {key} has {width} slots; project the value first")
-    return count
-
-
-def decode_items(spec: TensorSpec, items: Any, count: int) -> Any:
-    """The inverse of `encode_items`."""
-    return spec.to_numpy(take(items, slice(count)) if count else spec.zero((0,)))
+def _with_tensors(spec: TensorSpec | None, value: Any) -> Any:
+    """The value with tensors in place of the arrays, lists and numbers that stand for them."""
+    if isinstance(spec, Leaf):
+        return as_tensor(value)
+    if spec is None or not isinstance(value, dict):
+        return value
+    specs = spec._entries()
+    return {name: _with_tensors(specs.get(name), inner) for name, inner in value.items()}

@@ -1,4 +1,4 @@
-"""The values of unlike agents as one dense batch, and back."""
+"""The values of heterogeneous agents as one dense batch, and back."""
 
 from typing import Any, NamedTuple
 
@@ -19,17 +19,17 @@ from tensorspecs.core.spec import TensorSpec
 
 
 class Padded(NamedTuple):
-    """A dense value, and bools of the same keys and shapes that are true where it is no padding."""
+    """A dense value, and bools of the same keys and shapes that are false in the padding."""
 
     value: Any
     valid: Any
 
 
 def pad(spec: TensorSpec, value: Any) -> Padded:
-    """A value of a stack, with its members' tensors zero-padded to one size and stacked densely.
+    """Zero-pad the members' tensors in a value of a lazy stack to one size, and stack them.
 
-    A key that only some members have is all padding in the others. The slots of a Sequence, Graph
-    or OneOf that do not count are not valid either. Gradients pass through.
+    A key that only some members have is all padding in the others. The padding of a Sequence,
+    Graph or OneOf is marked as not valid too. Gradients pass through.
 
     Args:
         spec: A stack of specs, or a spec that holds some. Any other spec needs no padding.
@@ -37,14 +37,15 @@ def pad(spec: TensorSpec, value: Any) -> Padded:
             not name are left out.
 
     Returns:
-        The named tuple `(value, valid)`.
+        The named tuple `(value, valid)`: the dense value, and bool tensors of the same keys
+        and shapes that are false in the padding.
 
     Example:
-        >>> from tensorspecs import Unbounded
-        >>> spec = torch.stack([Unbounded((1,)), Unbounded((2,))])
-        >>> pad(spec, spec.one()).valid
-        tensor([[ True, False],
-                [ True,  True]])
+        >>> import tensorspecs as ts
+        >>> spec = torch.stack([ts.Unbounded((1,)), ts.Unbounded((2,))])
+        >>> dense, valid = ts.pad(spec, spec.one())
+        >>> dense.tolist(), valid.tolist()
+        ([[1.0, 0.0], [1.0, 1.0]], [[True, False], [True, True]])
     """
     if isinstance(spec, LazyStack):
         parts = spec._member_values(value)
@@ -67,7 +68,7 @@ def pad(spec: TensorSpec, value: Any) -> Padded:
 
 
 def unpad(spec: TensorSpec, value: Any) -> Any:
-    """The inverse of `pad`: each member's part of a dense value, in the form of a sample.
+    """The inverse of `pad`: cut each member's part out of a dense value.
 
     The sizes come from the spec, so the value may be new, such as the output of a policy.
 
@@ -75,10 +76,13 @@ def unpad(spec: TensorSpec, value: Any) -> Any:
         spec: The spec that `pad` takes. Its members may have no dynamic dims.
         value: A dense value with any leading dims. It may lack entries.
 
+    Returns:
+        The value in the form of the spec's samples.
+
     Example:
-        >>> from tensorspecs import Unbounded
-        >>> spec = torch.stack([Unbounded((1,)), Unbounded((2,))])
-        >>> unpad(spec, torch.tensor([[1.0, 0.0], [2.0, 3.0]])).unbind()
+        >>> import tensorspecs as ts
+        >>> spec = torch.stack([ts.Unbounded((1,)), ts.Unbounded((2,))])
+        >>> ts.unpad(spec, torch.tensor([[1.0, 0.0], [2.0, 3.0]])).unbind()
         (tensor([1.]), tensor([2., 3.]))
     """
     if isinstance(spec, LazyStack):

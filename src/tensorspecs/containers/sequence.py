@@ -1,13 +1,13 @@
 """A varying number of items."""
 
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tensorspecs.containers import padded
-from tensorspecs.containers.padded import COUNT, PaddedTree, Widths
+from tensorspecs.containers import counted
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, encode_one_item
 from tensorspecs.containers.slots import blend, collate, first_slots, pad_to
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -21,13 +21,16 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.supports import uniform
 from tensorspecs.supports.counting import combinations, geometric_sum
 
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
 
 @built_in
 class Sequence(PaddedTree):
-    """Any number of items up to `max_len`: the padded `"items"`, and their `"length"`.
+    """A varying number of items. A value is a TensorDict of padded `"items"` and their `"length"`.
 
-    Sampled lengths are uniform from 0 to `max_len`, or to 16 if there is none. A member's padding
-    may have any width and hold anything.
+    Sampled lengths are uniform from 0 to `max_len`, or to 16 if there is none. Checks ignore the
+    padding, which may have any width and hold anything.
 
     Args:
         item: The spec of one item.
@@ -36,8 +39,8 @@ class Sequence(PaddedTree):
         device: By default the item's.
 
     Example:
-        >>> from tensorspecs import Categorical
-        >>> value = Sequence(Categorical(9), max_len=4).encode((7, 8))
+        >>> import tensorspecs as ts
+        >>> value = ts.Sequence(ts.Categorical(9), max_len=4).encode((7, 8))
         >>> value["items"], value["length"]
         (tensor([7, 8, 0, 0]), tensor(2))
     """
@@ -59,8 +62,7 @@ class Sequence(PaddedTree):
 
     def _validate(self) -> None:
         super()._validate()
-        if not 0 <= (self.max_len or 0) < 2**63:
-            raise SpecError(f"max_len counts items, so it cannot be {self.max_len}")
+        counted.check_limit("max_len", self.max_len)
 
     def _entries(self) -> dict[str, TensorSpec | None]:
         return {"items": self.item, "length": COUNT}
@@ -76,38 +78,40 @@ class Sequence(PaddedTree):
         return {"items": first_slots(entry(controls, "length"), widths["items"])}
 
     def _control_findings(self, val: Any, widths: Widths) -> list[Finding]:
-        return padded.count_findings(val, "length", self._capacity("items", widths))
+        return counted.count_findings(val, "length", self._capacity("items", widths))
 
     def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
         return {"length": controls["length"].clamp(0, self._capacity("items", widths))}
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if self.stack:
-            items, count = padded.encode_items(self.item, data, self.max_len, "items")
+            items, count = counted.encode_items(self.item, data, self.max_len, "items")
         else:
             if not is_ordered(data):
                 raise SpecError(f"expected a tuple of items, got {data!r:.60}")
-            rows = [self.item.encode(item) for item in data]
+            rows = [encode_one_item(self.item, item) for item in data]
             items = collate(rows) if rows else self.item.zero((0,))
-            items, count = padded.pad_items(items, len(rows), self.max_len, "items")
+            items, count = counted.pad_items(items, len(rows), self.max_len, "items")
         return {"items": items, "length": count}
 
     def _decode_one(self, val: Any) -> Any:
-        items, count = entry(val, "items"), padded.read_count(val, "length", "items")
+        items, count = entry(val, "items"), counted.read_count(val, "length", "items")
         if self.stack:
-            return padded.decode_items(self.item, items, count)
+            return counted.decode_items(self.item, items, count)
         return tuple(self.item.to_numpy(take(items, i)) for i in range(count))
 
     def cardinality(self) -> int | float:
-        count = self.item.cardinality() if self.max_len != 0 else 0
+        if self.max_len == 0:
+            return 1
+        count = self.item.cardinality()
         if count and (self.max_len is None or count == math.inf):
             return math.inf
         return geometric_sum(int(count), 0, self.max_len or 0)
 
-    def enumerate(self, use_mask: bool = False) -> Any:
+    def enumerate(self, use_mask: bool = False) -> "TensorDictBase":
         width = self.max_len
         if width is None:
-            raise NotImplementedError("a Sequence without max_len has no end of values")
+            raise NotImplementedError("a Sequence without max_len has infinitely many values")
         items = self.item.enumerate(use_mask) if width else self.item.zero((1,))
         self._check_enumerable(geometric_sum(length(items), 0, width))
         # For each length, a table whose rows are the positions in `items` of one sequence.

@@ -11,7 +11,7 @@ from torch import Tensor
 from tensorspecs.containers.composite import Composite
 from tensorspecs.containers.container import NestedKey, as_key, require_key
 from tensorspecs.containers.lazy_stack import LazyStack
-from tensorspecs.containers.mapping import SpecMapping
+from tensorspecs.containers.mapping import SpecMapping, Write
 from tensorspecs.containers.tree import map_values
 from tensorspecs.core.dtypes import dtype_name
 from tensorspecs.core.errors import Key, SpecError
@@ -34,9 +34,10 @@ class Stacked(LazyStack):
         dim: The dim along which they lie.
 
     Example:
-        >>> from tensorspecs import Categorical
-        >>> torch.stack([Categorical(1), Categorical(1, start=5)]).rand()
-        tensor([0, 5])
+        >>> import tensorspecs as ts
+        >>> spec = torch.stack([ts.Bounded(0, 1, ()), ts.Bounded(5, 6, ())])
+        >>> type(spec).__name__, spec.project(torch.tensor([3.0, 3.0]))
+        ('Stacked', tensor([1., 5.]))
     """
 
     def _validate(self) -> None:
@@ -51,6 +52,7 @@ class Stacked(LazyStack):
 
     @property
     def dtype(self) -> Any:
+        """The dtype that all members have."""
         return self.members[0].dtype
 
     @dtype.setter
@@ -62,7 +64,21 @@ class Stacked(LazyStack):
         return self.members[0].domain
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """One array if the members' arrays have one shape, and else a tuple of them."""
+        """Convert a value to NumPy, member by member.
+
+        Args:
+            val: A value in the form of a sample, with any leading dims.
+            safe: Raise an `AssertionError` if the value is no member.
+
+        Returns:
+            One array if the members' arrays have one shape, and else a tuple of them.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = torch.stack([ts.Unbounded((1,)), ts.Unbounded((2,))])
+            >>> spec.to_numpy(spec.one())
+            (array([1.], dtype=float32), array([1., 1.], dtype=float32))
+        """
         if safe:
             self.assert_is_in(val)
         parts = self._member_values(val)
@@ -75,7 +91,7 @@ class Stacked(LazyStack):
 
 @built_in
 class StackedComposite(LazyStack, SpecMapping):
-    """Composites of one shape that differ, such as those of unlike agents, as from `torch.stack`.
+    """Composites of one shape that differ, as `torch.stack` gives for heterogeneous agents.
 
     Its keys are those that all members share; index it to reach the others. Its samples are lazy
     stacks of TensorDicts, or dense ones where the members' samples allow.
@@ -85,10 +101,12 @@ class StackedComposite(LazyStack, SpecMapping):
         dim: The dim along which they lie.
 
     Example:
-        >>> from tensorspecs import Binary
-        >>> team = torch.stack([Composite(a=Binary(1)), Composite(a=Binary(1), b=Binary(2))])
+        >>> import tensorspecs as ts
+        >>> scout = ts.Composite(move=ts.Categorical(4))
+        >>> archer = ts.Composite(move=ts.Categorical(4), shoot=ts.Binary(1))
+        >>> team = torch.stack([scout, archer])
         >>> team.keys(), team[1].keys()
-        (['a'], ['a', 'b'])
+        (['move'], ['move', 'shoot'])
     """
 
     def _validate(self) -> None:
@@ -157,16 +175,13 @@ class StackedComposite(LazyStack, SpecMapping):
         parts = self._unbind_entry(spec)
         return self._edit_members(lambda member, part: member.set(name, part), parts)
 
-    def update(self, dict_or_spec: Any) -> Self:
-        """Add or replace entries in every member, as `Composite.update` does."""
-        parts = {key: self._unbind_entry(spec) for key, spec in dict_or_spec.items()}
-        updates = [{key: parts[key][i] for key in parts} for i in range(len(self.members))]
-        return self._edit_members(lambda member, update: member.update(update), updates)
-
-    def _plan_update(self, given: Any) -> list[Callable[[], object]]:
+    def _plan_update(self, items: list[tuple[NestedKey, Any]]) -> list[Write]:
         self._require_unlocked()
-        self.clone().update(given)
-        return [lambda: self.update(given)]
+        unbound = [(key, self._unbind_entry(spec)) for key, spec in items]
+        writes: list[Write] = []
+        for position, member in enumerate(self.members):
+            writes += member._plan_update([(key, parts[position]) for key, parts in unbound])
+        return writes
 
     def __delitem__(self, key: NestedKey) -> None:
         if not _has_entry(self, key):
@@ -182,7 +197,7 @@ class StackedComposite(LazyStack, SpecMapping):
         for member in self.members:
             member._keep_only(paths)
 
-    def _edit_members(self, change: Any, arguments: Sequence[Any]) -> Self:
+    def _edit_members(self, change: Callable[[Any, Any], object], arguments: Sequence[Any]) -> Self:
         """Call `change(member, argument)` for each member, after a trial on copies."""
         self._require_unlocked()
         for members in (copy.deepcopy(self.members), self.members):
@@ -194,16 +209,53 @@ class StackedComposite(LazyStack, SpecMapping):
         return stack_of([member.empty() for member in self.members], self.dim)
 
     def type_check(self, value: Any, selected_keys: Any = None) -> None:
-        """Raise a `TypeError` unless the entries, or the selected ones, have their dtypes."""
+        """Check only the dtypes of a value's entries.
+
+        Args:
+            value: A value in the form of a sample, or the tensor of the one selected key.
+            selected_keys: A name, or a list of keys, to check among those that all members share.
+                By default all entries of all members are checked.
+
+        Raises:
+            TypeError: If an entry has another dtype than its spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> team = torch.stack([ts.Composite(move=ts.Categorical(n)) for n in (3, 4)])
+            >>> team.type_check({"move": torch.zeros(2)})
+            Traceback (most recent call last):
+            TypeError: expected torch.int64 for 'move', got torch.float32
+        """
         if selected_keys is None:
             return super().type_check(value)
         if isinstance(selected_keys, str):
             selected_keys = [selected_keys]
         for name in selected_keys:
-            self[name].type_check(value if isinstance(value, Tensor) else entry(value, name))
+            if isinstance(value, Tensor):
+                self[name].type_check(value)
+            else:
+                self[name].type_check(entry(value, name))
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The arrays of the shared keys; for a tuple of the members' values, a tuple of theirs."""
+        """Convert a value to NumPy.
+
+        Args:
+            val: A value in the form of a sample, or a tuple with the value of each member.
+            safe: Raise an `AssertionError` if the value is no member.
+
+        Returns:
+            A dict with the keys that all members share. For a tuple, a tuple of each member's
+            dict, which has all its keys.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> move = ts.Categorical(4)
+            >>> team = torch.stack([ts.Composite(move=move), ts.Composite(move=move, aim=move)])
+            >>> team.to_numpy(team.zero())
+            {'move': array([0, 0])}
+            >>> [list(arrays) for arrays in team.to_numpy(team.zero().unbind(0))]
+            [['move'], ['move', 'aim']]
+        """
         if safe:
             self.assert_is_in(val)
         if isinstance(val, tuple):
@@ -237,7 +289,9 @@ def _family(spec: TensorSpec) -> type:
     """The kind that other specs must have for `torch.stack` to put them beside this one."""
     if isinstance(spec, SpecMapping):
         return Composite
-    return _family(spec.members[0]) if isinstance(spec, Stacked) else base_kind(type(spec))
+    if isinstance(spec, Stacked):
+        return _family(spec.members[0])
+    return base_kind(type(spec))
 
 
 @TensorSpec.implements_for_spec(torch.stack)

@@ -1,19 +1,27 @@
 """The base class of the kinds whose values have named entries, each with a spec of its own."""
 
-import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from tensorspecs.containers import container, dependent, shortcuts
-from tensorspecs.containers.container import Container, S, dims_before_entry, fails_every_row
+from tensorspecs.containers.container import (
+    Container,
+    NestedKey,
+    S,
+    dims_before_entry,
+    draw_child,
+    fails_every_row,
+    project_child,
+)
 from tensorspecs.containers.plan import Plan, can_open
+from tensorspecs.containers.type_hints import Batch, BatchIndex, Entry
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import column_of, is_object_array, present_rows
 from tensorspecs.core.call import Call
-from tensorspecs.core.devices import HOST, as_device
+from tensorspecs.core.devices import as_device
 from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.fields import Static
 from tensorspecs.core.masks import allow_absent, collate, is_function
@@ -23,8 +31,8 @@ from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, common_batch, concrete
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
-from tensorspecs.supports.counting import combinations
 
+K = TypeVar("K")
 V = TypeVar("V")
 
 
@@ -40,13 +48,17 @@ class Tree(Container[S]):
     _has_independent_entries: ClassVar[bool] = False
     _drops_extras = True
     _transient: ClassVar[tuple[str, ...]] = ("_cached_plan",)
-    #: A copy starts with its original's plan, which is outdated there but a head start.
+    #: A copy inherits this plan. It is outdated there, but makes the copy's plan quicker to build.
     _cached_plan: Plan | None = None
 
     @property
     def domain(self) -> str:
         return "composite"
 
+    @overload
+    def __getitem__(self, index: BatchIndex) -> Self: ...
+    @overload
+    def __getitem__(self, index: NestedKey) -> Entry: ...
     def __getitem__(self, index: Any) -> Any:
         return container.look_up(self, index)
 
@@ -54,9 +66,16 @@ class Tree(Container[S]):
         """The entries that have a spec, rather than `None`."""
         return {name: spec for name, spec in self._entries().items() if spec is not None}
 
+    def _required_entries(self) -> dict[str, TensorSpec]:
+        """The entries that every member has: all but `None` and empty Composites."""
+        specs = self._known_entries()
+        return {name: spec for name, spec in specs.items() if not spec._describes_nothing()}
+
     def _check_devices(self) -> None:
+        if self.device is None:
+            return
         for child in self._children():
-            if self.device is not None and child.device not in (None, self.device):
+            if child.device not in (None, self.device):
                 devices = f"{self.device} and {child.device}"
                 raise SpecError(f"the parts are on {devices}; bring them together with .to()")
 
@@ -72,7 +91,7 @@ class Tree(Container[S]):
                 if not can_open(self):
                     return None
                 plan = self.__dict__["_cached_plan"] = Plan(self, plan)
-        except (ValueError, TypeError):  # an edit is at fault, and the plain code will say which
+        except (ValueError, TypeError):  # after an invalid edit, which the plain code reports
             return None
         return plan if plan.is_usable else None
 
@@ -98,7 +117,7 @@ class Tree(Container[S]):
         return self._new_value(entries, batch, device)  # type: ignore[no-any-return]
 
     def _new_value(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
-        """A value that is labelled with exactly this device."""
+        """As `_assemble`, but the value gets exactly this `device`, even `None`."""
         return self._wrap(entries, batch, device)
 
     def _wrap(self, entries: dict[str, Any], batch: Shape, device: torch.device | None) -> Any:
@@ -129,7 +148,10 @@ class Tree(Container[S]):
         }
 
     def _read_mask(self, mask: Any) -> Any:
-        """Also takes a vector environment's dict, where `"_a"` flags the rows that have `"a"`."""
+        """The mask as a mapping, also from Gymnasium's tuple or a vector environment's dict.
+
+        In that dict, `"_a"` flags the rows that have a mask for `"a"`.
+        """
         mask = collate(mask)
         if self._positions() and isinstance(mask, tuple):
             names = self._positions()
@@ -176,10 +198,6 @@ class Tree(Container[S]):
         masks = tuple([call.mask for call in calls.values() if call.mask is not None])
         return self._has_independent_entries and dependent.has_functions(masks)
 
-    def _leading_dims(self, val: Any) -> Shape:
-        """The dims of a value in front of those of the tree."""
-        return drop_last(self._value_shape(val) or (), self.ndim)
-
     # Sampling
 
     def _draw_entries(self, sample_shape: Shape, call: Call) -> S:
@@ -189,14 +207,12 @@ class Tree(Container[S]):
                 return sample
         calls = self._split_call(call)
         specs = self._known_entries()
-
-        def draw(name: str, spec: TensorSpec, call: Call) -> Any:
-            return spec._draw_for(sample_shape, call)
-
         if self._is_dependent(calls):
-            entries = dependent.map_in_order(specs, calls, sample_shape, draw)
+            entries = dependent.map_in_order(
+                specs, calls, sample_shape, lambda _, spec, c: draw_child(spec, sample_shape, c)
+            )
         else:
-            entries = map_entries(specs, lambda name, spec: draw(name, spec, calls[name]))
+            entries = map_entries(specs, lambda n, spec: draw_child(spec, sample_shape, calls[n]))
         if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
             return self._assemble(*self._infer_batch(entries))
         return self._assemble(entries, self._batch_shape(sample_shape))
@@ -216,7 +232,7 @@ class Tree(Container[S]):
         return all(spec._describes_nothing() for spec in entries) and not has_new_rules(self)
 
     def _entry_batch(self, name: str, spec: TensorSpec, value: Any) -> Shape | None:
-        """The batch shape that the value of one entry shows, if it shows any."""
+        """The batch shape of one entry's value, or `None` if it has no tensor to tell it by."""
         shape = spec._value_shape(value)
         if shape is None:
             return None
@@ -263,9 +279,9 @@ class Tree(Container[S]):
         if not self._is_dependent(calls):
             by_name = map_entries(specs, lambda name, spec: inspect(name, spec, calls[name]))
         elif any(map(fails_every_row, self._inspect(val, None, False))):
-            return self._inspect(val, None, strict)  # no function is shown such a value
+            return self._inspect(val, None, strict)  # functions see only values of the right form
         else:
-            by_name = dependent.map_in_order(specs, calls, self._leading_dims(val), inspect, val)
+            by_name = dependent.map_in_order(specs, calls, sample_shape_of(self, val), inspect, val)
         findings = [finding.under(name) for name in by_name for finding in by_name[name]]
         if strict:
             extra = [str(name) for name in nested.names_of(val) if name not in calls]
@@ -273,51 +289,93 @@ class Tree(Container[S]):
         return findings
 
     def type_check(self, value: Any, selected_keys: Any = None) -> None:
-        """Raise a `TypeError` unless the entries have the dtypes of their specs.
+        """Check only the dtypes of a value's entries.
 
         Args:
-            value: A nested value, or the tensor of the one selected key.
-            selected_keys: The name or the names of the entries to check, by default all.
+            value: A TensorDict or a dict, or the tensor of the one selected key.
+            selected_keys: A name, or a list of keys, to check; by default all. As in TorchRL, one
+                that has no spec is skipped.
+
+        Raises:
+            TypeError: If an entry has another dtype than its spec.
+            KeyError: If an entry is missing.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Composite(move=ts.Categorical(4)).type_check({"move": torch.tensor(1.0)})
+            Traceback (most recent call last):
+            TypeError: expected torch.int64 for 'move', got torch.float32
         """
         if isinstance(selected_keys, str):
             if isinstance(value, Tensor):
                 value = {selected_keys: value}
             selected_keys = [selected_keys]
-        for name, spec in self._known_entries().items():
-            if selected_keys is None or name in selected_keys:
-                # A leaf takes a name for its message, but a tree would take it as a selection.
-                spec.type_check(require_entry(value, name), None if spec._entries() else name)
+        specs = self._required_entries()
+        if selected_keys is None:
+            selected_keys = specs
+        for key in selected_keys:
+            name, *rest = container.require_key(key)
+            if name not in specs:
+                continue
+            spec, inner = specs[name], require_entry(value, name)
+            if rest:
+                spec.type_check(inner, [tuple(rest)])
+            elif spec.domain == "composite":
+                spec.type_check(inner)
+            else:
+                spec.type_check(inner, name)  # for its message
 
     # Converting
 
-    def project(self, val: V, mask: Any = None, fallback: Any = None) -> V:
-        is_usual = mask is None and (fallback is None or not is_tree(fallback))
-        if is_usual and self._shortcut(shortcuts.project, val, fallback):
+    @overload
+    def project(self, val: Batch, mask: Any = None, fallback: Any = None) -> Batch: ...
+    @overload  # a dict of arrays or numbers comes back as one of tensors
+    def project(
+        self, val: dict[K, Any], mask: Any = None, fallback: Any = None
+    ) -> dict[K, Any]: ...
+    @overload
+    def project(self, val: V, mask: Any = None, fallback: Any = None) -> V: ...
+    def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
+        is_unmasked = mask is None and (fallback is None or not is_tree(fallback))
+        if is_unmasked and self._shortcut(shortcuts.project, val, fallback):
             return val
-        return super().project(val, mask, fallback)  # type: ignore[no-any-return]
+        return super().project(val, mask, fallback)
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
         calls = self._split_call(Call(mask, fallback))
-        specs = _required_entries(self)
+        specs = self._required_entries()
 
         def project(name: str, spec: TensorSpec, call: Call) -> Any:
-            return spec._projected(require_entry(val, name), call)
+            return project_child(spec, require_entry(val, name), call)
 
         if self._is_dependent(calls):
-            return dependent.map_in_order(specs, calls, self._leading_dims(val), project)
+            return dependent.map_in_order(specs, calls, sample_shape_of(self, val), project)
         return map_entries(specs, lambda name, spec: project(name, spec, calls[name]))
 
     def encode(
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
     ) -> S:
-        """Outside data in the form of a sample. Data that would change is refused.
+        """Convert nested arrays, lists or numbers to tensors of the entries' dtypes and shapes.
 
         Args:
-            val: A mapping, or a vector environment's array of them.
-            ignore_device: Leave the result where the data is.
-            batch_dims: How many leading dims the data has in front of the spec's own.
-            extra: Whether an entry without a spec is an `"error"`, or is to `"drop"` out.
+            val: A mapping, which may lack some keys, or a vector environment's array of mappings.
+            ignore_device: Leave the result on the device of the data.
+            batch_dims: How many leading dims the data has in front of the spec's shape.
+            extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
+
+        Returns:
+            A value of the class that samples have, by default a TensorDict.
+
+        Raises:
+            SpecError: If the data has another shape, or a cast would change it.
+            KeyError: If a key has no spec, and `extra` is `"error"`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Composite(move=ts.Categorical(4))
+            >>> spec.encode({"move": [2, 3], "info": "x"}, batch_dims=1, extra="drop").to_dict()
+            {'move': tensor([2, 3])}
         """
         if extra not in ("error", "drop"):
             raise ValueError(f"extra is 'error' or 'drop', got {extra!r:.40}")
@@ -362,7 +420,7 @@ class Tree(Container[S]):
         return {name: column_of(rows, name) for name in rows[0]}
 
     def _infer_batch(self, entries: dict[str, Any]) -> tuple[dict[str, Any], Shape]:
-        """The entries and their batch shape. Empty trees show none, and are rebuilt to fit."""
+        """The entries and their common batch shape. Empty trees are rebuilt with that shape."""
         specs = self._known_entries()
         empty = [name for name in entries if specs[name]._describes_nothing()]
         batches = {}
@@ -386,7 +444,7 @@ class Tree(Container[S]):
         return self._arrange(map_values(self._entries(), val, lambda _, spec, x: spec.to_numpy(x)))
 
     def _arrange(self, arrays: dict[str, Any]) -> Any:
-        """What `to_numpy` makes of the entries' arrays."""
+        """The result of `to_numpy`, given the arrays of the entries."""
         return arrays
 
 
@@ -395,33 +453,6 @@ def map_values(specs: dict[str, Any], value: Any, make: Any) -> dict[str, Any]:
     given = {name: entry(value, name) for name in specs}
     specs = {name: spec for name, spec in specs.items() if given[name] is not MISSING}
     return map_entries(specs, lambda name, spec: make(name, spec, given[name]))
-
-
-def _required_entries(tree: Tree[Any]) -> dict[str, TensorSpec]:
-    """The entries that every member of the tree has."""
-    return {n: spec for n, spec in tree._known_entries().items() if not spec._describes_nothing()}
-
-
-def count_combinations(tree: Tree[Any]) -> int | float:
-    """The cardinality of a tree whose entries are independent of each other."""
-    counts = [spec.cardinality() for spec in _required_entries(tree).values()]
-    if not counts or 0 in counts:
-        return 0
-    if math.inf in counts:
-        return math.inf
-    return nested.length(tree.enumerate()) if has_new_rules(tree) else math.prod(counts)
-
-
-def list_combinations(tree: Tree[S], use_mask: bool) -> S:
-    """The values of a tree whose entries are independent, with the last one changing fastest."""
-    specs = _required_entries(tree)
-    if not specs:
-        return tree._assemble({}, tree._batch_shape(0))
-    lists = tree._enumerate_each(specs.values(), use_mask, math.prod)
-    rows = combinations([nested.length(values) for values in lists], HOST)
-    entries = {name: nested.take(lists[i], rows[:, i]) for i, name in enumerate(specs)}
-    values = tree._assemble(entries, tree._batch_shape(len(rows)))
-    return nested.take(values, tree.valid(values)) if has_new_rules(tree) else values
 
 
 def common_device(specs: Iterable[Any]) -> torch.device | None:
@@ -433,6 +464,11 @@ def common_device(specs: Iterable[Any]) -> torch.device | None:
         else:
             devices.add(spec.device)
     return devices.pop() if len(devices) == 1 else None
+
+
+def sample_shape_of(spec: TensorSpec, value: Any) -> Shape:
+    """The leading dims of a value: those in front of the spec's shape."""
+    return drop_last(spec._value_shape(value) or (), spec.ndim)
 
 
 def drop_last(shape: Shape, ndim: int) -> Shape:

@@ -1,9 +1,10 @@
 """Specs of any kinds, by position."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorspecs.containers.tree import Tree, common_device, count_combinations, list_combinations
+from tensorspecs.containers.combinations import count_combinations, list_combinations
+from tensorspecs.containers.tree import Tree, common_device
 from tensorspecs.core.arrays import is_object_array
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
@@ -12,6 +13,9 @@ from tensorspecs.core.nested import is_ordered, is_tree, require_entry
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import ShapeLike
 from tensorspecs.core.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 
 @built_in
@@ -26,10 +30,11 @@ class Tuple(Tree):
         device: By default the members' device, if they share one.
 
     Example:
-        >>> from tensorspecs import Categorical
-        >>> spec = Tuple([Categorical(32), Categorical(11)])
-        >>> spec.encode((14, 10))["1"]
-        tensor(10)
+        >>> import tensorspecs as ts
+        >>> spec = ts.Tuple([ts.Categorical(32), ts.Categorical(11)])
+        >>> value = spec.encode((14, 10))
+        >>> value["1"], spec.is_in(value)
+        (tensor(10), True)
     """
 
     specs = Child[list[TensorSpec]](list)
@@ -60,8 +65,28 @@ class Tuple(Tree):
 
     def encode(
         self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
-    ) -> Any:
-        """A sample from a tuple with the data of each member. In a batch, each holds all rows."""
+    ) -> "TensorDictBase":
+        """Convert a tuple of arrays, lists or numbers to tensors of the members' dtypes and shapes.
+
+        Args:
+            val: One item for each member, or a mapping by `"0"`, `"1"` and so on. In a batch,
+                each item holds all rows of its member, as in Gymnasium's vector environments.
+            ignore_device: Leave the result on the device of the data.
+            batch_dims: How many leading dims the data has in front of the spec's shape.
+            extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
+
+        Returns:
+            A TensorDict with the keys `"0"`, `"1"` and so on.
+
+        Raises:
+            SpecError: If the data has another length or shape, or a cast would change it.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Tuple([ts.Categorical(32), ts.Categorical(11)])
+            >>> spec.encode(([14, 20], [10, 3]), batch_dims=1).to_dict()
+            {'0': tensor([14, 20]), '1': tensor([10,  3])}
+        """
         is_rows = is_object_array(val) and (batch_dims or self.shape)
         if not (is_tree(val) or is_rows):
             if not is_ordered(val) or len(val) != len(self.specs):
@@ -69,11 +94,15 @@ class Tuple(Tree):
             val = dict(zip(self._entries(), val, strict=True))
         return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims, extra=extra)
 
+    if TYPE_CHECKING:  # the inherited method, with a more exact type
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]: ...
+
     def _arrange(self, arrays: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(require_entry(arrays, name) for name in self._entries())
 
     def cardinality(self) -> int | float:
         return count_combinations(self)
 
-    def enumerate(self, use_mask: bool = False) -> Any:
+    def enumerate(self, use_mask: bool = False) -> "TensorDictBase":
         return list_combinations(self, use_mask)
