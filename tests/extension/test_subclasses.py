@@ -276,3 +276,51 @@ def test_the_rules_of_a_container_count_in_its_list_and_when_it_is_empty():
     spec = Unlike(a=ts.Categorical(2), b=ts.Categorical(2))
     assert (spec.cardinality(), spec.enumerate()["a"].tolist()) == (2, [0, 1])
     assert not ts.Composite(a=Never()).is_in({})
+
+
+class Tempered(ts.Categorical):
+    def _distribution(self, params):
+        assert params.shape[-1] == self._param_dim()
+        return torch.distributions.Categorical(logits=params / 2)
+
+
+def test_a_distribution_that_ignores_the_mask_is_refused():
+    params, mask = torch.zeros(3), [True, True, False]
+    assert ts.distribution(Tempered(3), params).probs.tolist() == pytest.approx([1 / 3] * 3)
+    for spec, call_mask in [(Tempered(3), mask), (Tempered(3, mask=mask), None)]:
+        with pytest.raises(ts.SpecError, match="_distribution of this Tempered ignores the mask"):
+            ts.distribution(spec, params, call_mask)
+
+
+@pytest.mark.parametrize("read", [lambda s: s._param("mask", s.device), lambda s: s.mask])
+def test_a_distribution_that_applies_the_mask_is_normalised(read):
+    class Masking(Tempered):
+        def _distribution(self, params):
+            return super()._distribution(params.masked_fill(~read(self), -torch.inf))
+
+    policy = ts.distribution(Masking(3, mask=[1, 1, 0]), torch.zeros(3), [0, 1, 1])
+    assert policy.log_prob(torch.arange(3)).exp().tolist() == [0, 1, 0]
+
+
+class Coins(ts.Binary):
+    def _distribution(self, params):
+        return torch.distributions.Bernoulli(logits=params, validate_args=False)
+
+
+def test_the_mode_at_a_tie_is_a_member():
+    spec = Coins(2, dtype=torch.int64)
+    assert ts.distribution(spec, torch.tensor([0.0, 1.0])).mode.tolist() == [0, 1]
+
+
+def test_params_of_nan_give_no_discrete_action():
+    policy = ts.distribution(Coins(2), torch.tensor([0.0, torch.nan]))
+    with pytest.raises(ts.SpecError, match=r"params \[1\] hold NaN"):
+        _ = policy.mode
+
+
+def test_a_reason_may_hold_braces():
+    class Few(ts.Categorical):
+        def _faults(self, x):
+            return [ts.Fault(x > 1, "is not in {0, {}}", 1)]
+
+    assert Few(4).check(torch.tensor(3)).violations[0].reason == "is not in {0, 1}"

@@ -64,3 +64,8 @@ def test_the_space_of_a_vast_spec_on_an_absent_device_is_usable():
     assert spec.space == spec.space.clone() != other.space
     assert repr(spec.space).startswith("ContinuousBox(low=<1000000000000x2")
     assert spec[0].space.to("cpu").high.tolist() == [1, 2]
+
+
+def test_a_box_is_cast_as_its_spec_is():
+    spec = ts.Bounded(0.5, float("inf"), (2,))
+    assert spec.space.to(torch.int64) == spec.to(torch.int64).space

@@ -175,3 +175,39 @@ def test_an_expanded_mask_row_gives_independent_rows(spec, stored):
     assert torch.equal(
         spec.project(spec.zero((300,)), mask), spec.project(spec.zero((300,)), mask.clone())
     )
+
+
+@pytest.mark.parametrize(
+    ("spec", "index"),
+    [
+        (ts.Categorical(4), -1),
+        (ts.Categorical(4), 4),
+        (ts.Categorical(4), 1.5),
+        (ts.Categorical(4, start=1), 0),
+        (ts.MultiCategorical([2, 2]), [2, 0]),
+        (ts.MultiCategorical([2, 2]), [1]),
+        (ts.OneHot(4), [0, 1]),
+    ],
+)
+def test_an_index_that_is_no_category_chooses_nothing(spec, index):
+    with pytest.raises(ts.SpecError):
+        spec.index(torch.tensor(index), torch.arange(4))
+
+
+def test_a_table_that_is_too_short_is_not_wrapped_around():
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        ts.Categorical(4).index(torch.tensor(3), torch.arange(3))
+
+
+def test_conversions_refuse_a_last_dim_of_another_size():
+    for convert in (ts.OneHot(3).to_numpy, ts.MultiOneHot([1, 2]).to_categorical):
+        with pytest.raises(ts.SpecError, match="last dim .* has size 3"):
+            convert(torch.tensor([0, 0, 0, 1]))
+    with pytest.raises(ts.SpecError, match="last dim .* has size 2"):
+        ts.MultiCategorical([2, 3]).to_one_hot(torch.tensor([1]))
+
+
+@pytest.mark.parametrize("raw", [[2.5, 2**53 + 1], ["a\0", "a"], [1, "1"]])
+def test_a_register_gives_back_exactly_what_it_was_given(raw):
+    spec = ts.OneHot(2, use_register=True)
+    assert spec.to_numpy(spec.encode(raw, batch_dims=1)).tolist() == raw

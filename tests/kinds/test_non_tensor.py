@@ -46,3 +46,8 @@ def test_an_object_without_an_equal_copy_is_passed_on(data):
     spec = ts.NonTensor((), example_data={"handle": data})
     assert spec.clone() == spec
     assert spec.zero().data["handle"] is data
+
+
+def test_a_negative_number_of_samples_is_refused():
+    with pytest.raises(ts.SpecError, match="cannot be negative"):
+        ts.NonTensor().rand((-1,))

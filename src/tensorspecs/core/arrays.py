@@ -1,4 +1,4 @@
-"""Outside data as tensors: read faithfully, or refused."""
+"""Turning numbers, lists and arrays into tensors. Data that would change is refused."""
 
 import math
 from typing import Any
@@ -38,14 +38,8 @@ def as_tensor(data: Any) -> Tensor:
         array = np.asarray(data)
     except ValueError as error:
         raise SpecError(f"the data is not a regular array: {error}") from None
-    if (
-        isinstance(data, (list, tuple))
-        and array.dtype.kind == "f"
-        and (abs(array) >= 2.0**53).any()
-    ):
-        for given, read in zip(np.asarray(data, object).flat, array.flat, strict=True):
-            if isinstance(given, (int, np.integer)) and int(given) != float(read):
-                raise SpecError(f"{given} would be rounded among floats; give only whole numbers")
+    if isinstance(data, (list, tuple)) and array.dtype.kind == "f":
+        _refuse_rounded_integers(data, array)
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         if array.size and array.max() >= 2**63:
             raise SpecError(f"{array.max()} is beyond int64, the widest integer dtype")
@@ -56,6 +50,15 @@ def as_tensor(data: Any) -> Tensor:
     if not (regular and array.dtype.isnative and array.flags.writeable):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def _refuse_rounded_integers(data: Any, floats: np.ndarray[Any, Any]) -> None:
+    """NumPy reads a list of integers and floats as float64, which has only 53 bits."""
+    if not (abs(floats) >= 2.0**53).any():
+        return
+    for given, read in zip(np.asarray(data, object).flat, floats.flat, strict=True):
+        if isinstance(given, (int, np.integer)) and int(given) != float(read):
+            raise SpecError(f"{given} would be rounded among floats; give only integers")
 
 
 def is_object_array(data: Any) -> bool:
@@ -149,4 +152,6 @@ def tensor_of(value: Any, shape: Shape) -> Tensor:
 
 def flat(x: Tensor, shape: Shape) -> Tensor:
     """The elements of a tensor that broadcasts to `shape`, as a vector."""
-    return x if x.shape == shape and x.ndim == 1 else x.expand(shape).reshape(-1)
+    if x.ndim == 1 and x.shape == shape:
+        return x
+    return x.expand(shape).reshape(-1)

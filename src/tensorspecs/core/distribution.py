@@ -64,7 +64,7 @@ class SpecDistribution(Distribution, ABC):
     def rsample(self, sample_shape: ShapeLike = (), *, generator: Generator | None = None) -> Any:
         if not self.has_rsample:
             raise NotImplementedError(
-                f"samples of this {self._kind} hold whole numbers, which have no "
+                f"samples of this {self._kind} hold integers, which have no "
                 "gradient; use sample() and log_prob(), or a distribution of the continuous parts"
             )
         return self.draw(as_sample_shape(sample_shape), generator)

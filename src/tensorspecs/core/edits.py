@@ -33,7 +33,7 @@ _APPLYING = threading.RLock()
 
 
 class Loan:
-    """A copy of a parameter that is in a user's hands, and may be written to.
+    """A copy of a parameter that is handed to a user, who may write to it.
 
     Writes through NumPy or `.data` leave no trace in torch, so on the host the contents are
     compared. On an accelerator that would wait for the device, so torch's count of writes serves.
@@ -144,11 +144,11 @@ class Edits:
 
     def checked_copy(self, leaf: L, without: str = "") -> L:
         """A copy of the leaf with the edits applied, and without one optional parameter."""
-        twin = leaf._unedited_copy()
+        result = leaf._unedited_copy()
         for param in leaf._params:
             loan = self.loans.get(param.name)
             if param.name == without:
-                twin.__dict__[param.slot] = None
+                result.__dict__[param.slot] = None
             elif loan is not None and loan.is_written():
                 shape, full = loan.tensor.shape, param.shape(leaf)
                 will_grow = expands_to(shape, full) and math.prod(shape) < math.prod(full)
@@ -158,18 +158,18 @@ class Edits:
                         f"{tuple(shape)}, so the write would be broadcast; "
                         f"assign {param.name} again"
                     )
-                twin.__dict__[param.slot] = loan.tensor.detach()
-        twin._complete()
-        return twin
+                result.__dict__[param.slot] = loan.tensor.detach()
+        result._complete()
+        return result
 
     def unchecked_copy(self, leaf: L) -> L:
         """`checked_copy` for compiled code, which can cast the values but not look at them."""
-        twin = leaf._unedited_copy()
+        result = leaf._unedited_copy()
         for param in leaf._params:
             loan = self.loans.get(param.name)
             value = getattr(leaf, param.slot) if loan is None else loan.tensor
-            twin.__dict__[param.slot] = param.cast(leaf, value)
-        return twin
+            result.__dict__[param.slot] = param.cast(leaf, value)
+        return result
 
     def apply(self, leaf: "Leaf") -> None:
         """Make the edits the leaf's state, which replaces its cache. Loans that fit stay live."""

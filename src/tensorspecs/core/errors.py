@@ -18,6 +18,14 @@ class SpecError(ValueError, RuntimeError):
     """An impossible spec, or a shape, mask or value that a spec cannot work with.
 
     Torch reports such faults as `RuntimeError` and Python as `ValueError`, so it is both.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> try:
+        ...     ts.Composite(move=ts.Categorical(2)).rand(mask={"move": [False, False]})
+        ... except ts.SpecError as error:
+        ...     print(error)
+        move: mask row allows nothing; pass fallback= for such rows
     """
 
 

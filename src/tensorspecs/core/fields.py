@@ -1,4 +1,4 @@
-"""The declaration: the three sorts of state that a kind of spec can have."""
+"""Fields, with which a kind declares its state. `Param`, for tensors, is in `params.py`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
@@ -15,7 +15,7 @@ REQUIRED: Any = object()
 
 
 class Field:
-    """One declared piece of a spec's state. Everything structural is written over these."""
+    """One declared piece of a spec's state. Copying, comparing and saving loop over these."""
 
     name: str
     #: The instance attribute that holds the value.
@@ -55,13 +55,24 @@ class _Attribute(Field, Generic[T]):
 
 
 class Static(_Attribute[T]):
-    """A plain value, such as a count or a flag, that moves and shape operations leave alone.
+    """Declares a plain value of a kind, such as a count or a flag.
+
+    Moves, casts and shape operations leave it alone. It is printed, compared and saved.
 
     Args:
-        read: Turns outside input into the value, or raises. `int`, `float`, `bool` and `str`
-            check the type rather than convert it. The value should be immutable.
+        read: Turns what a caller or a file gives into the value, or raises. `int`, `float`,
+            `bool` and `str` check the type rather than convert it. The value should be immutable.
         default: The value when none is given.
         compare: Whether the value counts for equality.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> class Sensor(ts.Unbounded):
+        ...     rate = ts.Static(int, default=30)
+        >>> spec = Sensor((3,))
+        >>> spec.rate = 60
+        >>> spec.expand(8, 3)
+        Sensor(rate=60, shape=(8, 3), dtype=float32, device=cpu)
     """
 
     def __init__(
@@ -73,7 +84,7 @@ class Static(_Attribute[T]):
     def read(self, value: Any) -> Any:
         if value is None and self.default is None:
             return None
-        accepted = _PLAIN.get(self.reader)
+        accepted = _ACCEPTED_TYPES.get(self.reader)
         if accepted is not None:
             if getattr(value, "ndim", None) == 0:
                 value = value.item()
@@ -82,7 +93,8 @@ class Static(_Attribute[T]):
         return self.reader(value)
 
 
-_PLAIN: dict[object, Any] = {int: int, float: (int, float), bool: bool, str: str}
+#: The readers that check the type of a value rather than convert it, with what each accepts.
+_ACCEPTED_TYPES: dict[object, Any] = {int: int, float: (int, float), bool: bool, str: str}
 
 
 class Child(_Attribute[T]):

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution, Independent, kl_divergence
 
 from tensorspecs.core.call import EMPTY_ROW, Call
-from tensorspecs.core.distribution import LeafDistribution
+from tensorspecs.core.distribution import LeafDistribution, refuse_nan
 from tensorspecs.core.dtypes import inexact, saturate, widen
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.rsamples import Rsamples
@@ -25,8 +25,8 @@ class HookDistribution(LeafDistribution):
 
     Args:
         support: The leaf's support.
-        params: As for any distribution.
-        row: Likewise.
+        params: The network's output.
+        row: The dims of a sample behind the batch dims.
         call: The fallback, and the rows that can be drawn.
         inner: What the hook returned.
     """
@@ -42,6 +42,8 @@ class HookDistribution(LeafDistribution):
                 f"is needed, with no more than {support.event_shape} as the event shape"
             )
         self._hooks, self._inner, self.has_rsample = support, inner, inner.has_rsample
+        self._params = params.detach()
+        self._is_discrete = support.leaf.domain == "discrete"
         self._rsamples: Rsamples[Tensor] = Rsamples()
         #: How many dims of a row run over its values.
         self._value_dims = len(row) - len(support.event_shape)
@@ -58,7 +60,14 @@ class HookDistribution(LeafDistribution):
         raise AttributeError(f"this distribution has no attribute {name!r}")
 
     def _values(self, drawn: Tensor) -> Tensor:
-        return self._hooks.fall_back(drawn.to(self._hooks.dtype), self._fallback)
+        """What the inner distribution gave, in the spec's dtype and with the fallback."""
+        if self._is_discrete:
+            refuse_nan(self._params, "hold NaN")
+        return self._cast(drawn)
+
+    def _cast(self, x: Tensor) -> Tensor:
+        # `to` would turn a NaN, such as the mode of torch's Bernoulli at a tie, into any integer.
+        return self._hooks.fall_back(saturate(x, self._hooks.dtype), self._fallback)
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         sampler = self._inner.rsample if self.has_rsample else self._inner.sample
@@ -99,7 +108,7 @@ class HookDistribution(LeafDistribution):
         if not scored.is_floating_point():
             scored = scored.to(self._dtype if _wants_floats(self._inner) else torch.int64)
         if self._empty is not None:
-            is_fallback = ~_any(widen(x) != widen(self._values(stand_in)), event_dims)
+            is_fallback = ~_any(widen(x) != widen(self._cast(stand_in)), event_dims)
             is_member = torch.where(self._empty, is_fallback, is_member)
         outside = ~is_member | _any(inexact(given, x), event_dims)
         return self._rule_out(self._sum(self._inner.log_prob(scored)), outside, self._value_dims)
@@ -133,7 +142,10 @@ def _as_default(generator: Generator, device: torch.device) -> Iterator[None]:
 
 
 def _any(flags: Tensor, dims: int) -> Tensor:
-    return flags.flatten(-dims).any(-1) if dims else flags
+    """Whether any flag is set in the last dims."""
+    if dims:
+        return flags.flatten(-dims).any(-1)
+    return flags
 
 
 def _wants_floats(inner: Distribution) -> bool:

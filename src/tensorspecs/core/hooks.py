@@ -1,10 +1,11 @@
-"""The support of a leaf whose meaning lies in its hooks: a user's kind, or a subclass."""
+"""The support of a leaf whose hooks decide its values: a user's kind, or a subclass."""
 
 import math
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Generator, Tensor
+from torch.distributions import Distribution
 
 from tensorspecs.core.arrays import as_tensor, exactly, tensor_of
 from tensorspecs.core.call import EMPTY_ROW, Call
@@ -42,7 +43,7 @@ class Hooks(Support):
         self.is_subclass = type(inherited) is not Support
         self.event_shape = leaf._event_sizes
         if leaf._takes_masks:
-            self.mask = leaf._param("mask", self.device)
+            self.mask = leaf._param_tensor("mask", self.device)
 
     def _inherits(self, *hooks: str) -> bool:
         """Whether the built-in support can answer for the hooks, as none is overridden."""
@@ -50,10 +51,12 @@ class Hooks(Support):
 
     def _refuse_limits(self, hook: str) -> None:
         if self.has_limits:
-            raise SpecError(f"this {self.kind} overrides {hook}, which cannot heed Within")
+            raise SpecError(f"this {self.kind} overrides {hook}, which cannot apply Within")
 
     def signature(self) -> tuple[Any, ...]:
-        return (self.leaf if self.mask is None else self.leaf._with_mask(None),)
+        if self.mask is None:
+            return (self.leaf,)
+        return (self.leaf._with_mask(None),)
 
     # Members
 
@@ -125,8 +128,8 @@ class Hooks(Support):
 
     def _breaks_mask(self, x: Tensor) -> Tensor:
         """Which values are no members, leaving aside a subclass's further rules."""
-        judge: Support = self.inherited if self.categories else self
-        return ~judge.holds(x, len(self._rows(x.shape)))
+        support: Support = self.inherited if self.categories else self
+        return ~support.holds(x, len(self._rows(x.shape)))
 
     @derived
     def empty_rows(self) -> Tensor | None:
@@ -154,14 +157,16 @@ class Hooks(Support):
             refuse_any(
                 self._breaks_mask(x) & ~empty,
                 f"this {self.kind} gave a value{{}} that the mask forbids; its _rand, _project "
-                'and _distribution must call super(), or heed self._param("mask", device)',
+                'and _distribution must call super(), or apply self._param("mask", device)',
             )
             return self.inherited.fall_back(x, fallback)
         if fallback is None:
             refuse_any(empty, EMPTY_ROW)
             return x
         given = as_tensor(fallback)
-        given = widen(exactly(given, self.dtype) if is_readable(given) else given.to(self.dtype))
+        if is_readable(given):
+            given = exactly(given, self.dtype)
+        given = widen(given.to(self.dtype))
         if given.ndim:  # torch takes a single number from the host without a copy
             given = given.to(x.device)
         empty = empty[(..., *[None] * len(self.event_shape))]
@@ -205,7 +210,9 @@ class Hooks(Support):
         if has_overridden(self.leaf, "_from_unit"):
             return self.leaf.project(self.leaf._from_unit(tensor_of(value, self.shape)))
         x = self.inherited.from_unit(value)
-        return x if self.categories or not self.is_subclass else self.leaf.project(x)
+        if self.is_subclass and not self.categories:  # only a range is scaled
+            return self.leaf.project(x)
+        return x
 
     def param_dim(self, row: Shape) -> int:
         if self._inherits("_param_dim", "_distribution"):
@@ -222,5 +229,25 @@ class Hooks(Support):
             return self.inherited.distribution(params, row, call)
         self._refuse_limits("_distribution")
         shape = (*params.shape[:-1], *self._rows(row), self.leaf._param_dim())
-        inner = self.without_empty_rows()._distribution(params.reshape(shape))
-        return HookDistribution(self, params, row, call, inner)
+        return HookDistribution(self, params, row, call, self._call_hook(params.reshape(shape)))
+
+    def _call_hook(self, params: Tensor) -> Distribution:
+        """The result of `_distribution`, which under a mask must have been made with the mask.
+
+        Otherwise forbidden values would keep their probability, and every score, entropy and KL
+        would be wrong. No test of the result can tell that for all distributions.
+        """
+        if self.mask is None:
+            return self.leaf._distribution(params)
+        leaf = self.without_empty_rows()
+        leaf = leaf._with_mask(leaf._param_tensor("mask", self.device))
+        params_read: list[str] = []
+        leaf.__dict__["_params_read"] = params_read
+        distribution = leaf._distribution(params)
+        if "mask" not in params_read:
+            raise SpecError(
+                f"_distribution of this {self.kind} ignores the mask, so forbidden values would "
+                'keep their probability; it must apply self._param("mask", params.device), or '
+                "call super()"
+            )
+        return distribution

@@ -169,7 +169,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _compact(texts: TextArray, shape: Shape) -> Texts | None:
-    """The smallest stored form, except that a last dim which is spelt out stays so."""
+    """The smallest stored form, except that a string for each element of the last dim remains."""
     if texts.size == 0:
         return None
     for dim in range(texts.ndim - 1):

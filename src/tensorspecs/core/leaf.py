@@ -1,9 +1,8 @@
 """The base class of the kinds that describe one tensor."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,12 +15,13 @@ from tensorspecs.core.arrays import AS_NUMPY, as_array, as_tensor, exactly, fitt
 from tensorspecs.core.cache import EMPTY, Cache
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device, dtype_on
-from tensorspecs.core.dtypes import RANGES, as_dtype, dtype_name, inexact, saturate, widen
+from tensorspecs.core.dtypes import as_dtype, widen
 from tensorspecs.core.edits import Edits
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.hooks import Hooks
-from tensorspecs.core.masks import map_arrays, refuse_size
+from tensorspecs.core.inspection import inspect_value, nested_rows
+from tensorspecs.core.masks import refuse_size
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
@@ -47,6 +47,21 @@ class Leaf(TensorSpec):
         device: Where samples are made, by default torch's default device.
         dtype: The dtype of a sample, by default torch's default dtype.
         **fields: The value of each declared field.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> class Sign(ts.Leaf):
+        ...     def _rand(self, size, generator):
+        ...         noise = torch.randn(size, device=self.device, generator=generator)
+        ...         return self._project(noise)
+        ...
+        ...     def _faults(self, x):
+        ...         return [ts.Fault(x.abs() != 1, "is neither -1 nor 1")]
+        ...
+        ...     def _project(self, x):
+        ...         return torch.where(x < 0, -1, 1).to(self.dtype)
+        >>> print(Sign((2,)).check(torch.tensor([1.0, 0.5])))
+        value[1] = 0.5 is neither -1 nor 1 (1 of 2 values)
     """
 
     dtype = Static[torch.dtype](as_dtype)
@@ -54,21 +69,24 @@ class Leaf(TensorSpec):
 
     _params: ClassVar[tuple[Param[Any], ...]] = ()
     _takes_masks: ClassVar[bool] = False
-    #: Whether the kind's meaning lies in its hooks, rather than in a built-in support alone.
+    #: Whether the hooks decide the allowed values, rather than a built-in support alone.
     _uses_hooks: ClassVar[bool] = True
-    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache", "_has_call_mask")
+    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache", "_has_call_mask", "_params_read")
     _edits: Edits | None
     _cache: Cache
     _stored_mask: Tensor | None
     #: Whether this is a copy whose mask is that of one call.
     _has_call_mask = False
+    #: In the copy on which `_distribution` runs under a mask, the parameters that it has read.
+    _params_read: list[str] | None = None
 
     @classmethod
     def _read_class_body(cls) -> None:
         super()._read_class_body()
         cls._params = tuple(field for field in cls._fields.values() if isinstance(field, Param))
         cls._takes_masks = any(param.name == param.role == "mask" for param in cls._params)
-        has_support = sum("_make_support" in vars(base) for base in cls.__mro__) > 1  # Leaf has one
+        # Leaf defines this method, and a built-in kind with a support defines it again.
+        has_support = sum("_make_support" in vars(base) for base in cls.__mro__) > 1
         cls._uses_hooks = bool(cls._overrides) or not has_support
 
     def __init__(
@@ -78,68 +96,279 @@ class Leaf(TensorSpec):
         dtype: torch.dtype | None = None,
         **fields: Any,
     ) -> None:
-        device = default_device() if device is None else device
-        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if device is None:
+            device = default_device()
+        if dtype is None:
+            dtype = torch.get_default_dtype()
         self._declare({"shape": shape, "device": device, "dtype": dtype, **fields})
 
     # The hooks that every kind writes
 
     @abstractmethod
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
-        """A member of shape `size`, which is the spec's shape behind any leading dims."""
+        """Draw a random member, for `rand`.
+
+        Args:
+            size: The shape of the result: any batch dims, and then the spec's shape.
+            generator: The source of randomness, to pass on to torch's samplers.
+
+        Returns:
+            A tensor in the spec's dtype and on its device.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Centred(ts.Bounded):
+            ...     def _rand(self, size, generator):
+            ...         return (super()._rand(size, generator) + super()._rand(size, generator)) / 2
+            >>> Centred(-1, 1, (2,)).rand((5,)).shape
+            torch.Size([5, 2])
+        """
 
     @abstractmethod
     def _faults(self, x: Tensor) -> Iterable[Fault]:
-        """The rules for a tensor of the right shape. Bools, uint16 and uint32 come as int64."""
+        """State the rules that members obey, for `is_in`, `valid` and `check`.
+
+        It should not branch on the values, which would wait for the device and not compile.
+
+        Args:
+            x: A tensor of the right shape and dtype, on any device. Bools, uint16 and uint32 come
+                as int64.
+
+        Returns:
+            A `Fault` for each rule, whether or not it is broken.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Even(ts.Categorical):
+            ...     def _faults(self, x):
+            ...         return [*super()._faults(x), ts.Fault(x % 2 == 1, "is odd")]
+            >>> Even(10).valid(torch.tensor([2, 3, 12]))
+            tensor([ True, False, False])
+        """
 
     @abstractmethod
     def _project(self, x: Tensor) -> Tensor:
-        """The nearest member, in the spec's dtype, to a tensor of the right shape and any dtype."""
+        """Find the nearest member, for `project`.
+
+        Args:
+            x: A tensor of the right shape, in any dtype and on any device. Do not write to it.
+
+        Returns:
+            A member in the spec's dtype and on the device of `x`. A member must keep its values.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Angle(ts.Bounded):
+            ...     def _project(self, x):
+            ...         is_outside = (x < 0) | (x > 360)
+            ...         return super()._project(torch.where(is_outside, x % 360, x))
+            >>> Angle(0, 360, ()).project(torch.tensor([370.0, -90.0]))
+            tensor([ 10., 270.])
+        """
 
     # The optional hooks. By default each asks the support of the built-in kind, if there is one.
 
     def _feature_dim(self) -> int:
-        """How many features one value has; by default its number of elements."""
+        """Count the features of one value, for `feature_dim`.
+
+        Returns:
+            The size of the last dim of `_to_features`. By default that of the built-in base
+            class, or else the number of the value's elements.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Angle(ts.Bounded):
+            ...     def _feature_dim(self):
+            ...         return 2  # a cosine and a sine
+            >>> ts.feature_dim(Angle(-3, 3, (5,)))
+            10
+        """
         return self._built_in_support(HOST).feature_dim(self._event_sizes)
 
     def _to_features(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """The features of each value, along a last dim that takes the place of the event dims."""
+        """Turn values into a network's input, for `to_features`.
+
+        Args:
+            x: A tensor of the right shape, with any batch dims.
+            dtype: The floating dtype of the result.
+
+        Returns:
+            The features of each value, along a last dim that takes the place of the event dims.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Angle(ts.Bounded):
+            ...     def _feature_dim(self):
+            ...         return 2
+            ...
+            ...     def _to_features(self, x, dtype):
+            ...         return torch.stack([x.cos(), x.sin()], -1).to(dtype)
+            >>> ts.to_features(Angle(-3, 3, (1,)), torch.zeros(1))
+            tensor([1., 0.])
+        """
         return self._built_in_support(x.device).to_features(x, self._event_sizes, dtype)
 
     def _from_features(self, features: Tensor) -> Tensor:
-        """The inverse of `_to_features`. The result is projected, so it need not be a member."""
+        """Undo `_to_features`, for `from_features`. A kind writes both hooks or neither.
+
+        Args:
+            features: The features of each value, along the last dim.
+
+        Returns:
+            The values. They are projected afterwards, so they need not be members.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Count(ts.Bounded):
+            ...     def _to_features(self, x, dtype):
+            ...         return x.to(dtype).log1p()[..., None]
+            ...
+            ...     def _from_features(self, features):
+            ...         return features[..., 0].expm1()
+            >>> ts.from_features(Count(0, 100, (2,)), torch.tensor([0.0, 50.0]))
+            tensor([  0., 100.])
+        """
         return self._built_in_support(features.device).from_features(features, self._event_sizes)
 
     def _to_unit(self, x: Tensor) -> Tensor:
-        """The tensor scaled to the range from -1 to 1; by default as it is."""
+        """Scale values to the range from -1 to 1, for `to_unit`.
+
+        Args:
+            x: A tensor of the right shape, with any batch dims.
+
+        Returns:
+            A tensor of the same shape. By default that of the built-in base class, or else `x`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Speed(ts.Unbounded):
+            ...     def _to_unit(self, x):
+            ...         return x / (1 + x.abs())
+            >>> ts.to_unit(Speed((2,)), torch.tensor([0.0, 3.0]))
+            tensor([0.0000, 0.7500])
+        """
         return self._built_in_support(x.device).to_unit(x)  # type: ignore[no-any-return]
 
     def _from_unit(self, u: Tensor) -> Tensor:
-        """The inverse of `_to_unit`. The result is projected, so it need not be a member."""
+        """Undo `_to_unit`, for `from_unit`. A kind writes both hooks or neither.
+
+        Args:
+            u: A scaled tensor of the right shape, with any batch dims.
+
+        Returns:
+            The values. They are projected afterwards, so they need not be members.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Speed(ts.Unbounded):
+            ...     def _to_unit(self, x):
+            ...         return x / (1 + x.abs())
+            ...
+            ...     def _from_unit(self, u):
+            ...         return u / (1 - u.abs())
+            >>> ts.from_unit(Speed((2,)), torch.tensor([0.0, 0.75]))
+            tensor([0., 3.])
+        """
         return self._built_in_support(u.device).from_unit(u)  # type: ignore[no-any-return]
 
     def _param_dim(self) -> int:
-        """How many params the distribution of one value takes."""
+        """Count the params that the distribution of one value takes, for `param_dim`.
+
+        Returns:
+            The size of the last dim of what `_distribution` is given.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class FixedNoise(ts.Unbounded):
+            ...     def _param_dim(self):
+            ...         return 1  # only a mean
+            >>> ts.param_dim(FixedNoise((6,)))
+            6
+        """
         return self._built_in_support(HOST).param_dim(self._event_sizes)
 
     def _distribution(self, params: Tensor) -> Distribution:
-        """A distribution of one value for each vector along the last dim of `params`."""
+        """Make a distribution over the members from a network's output, for `distribution`.
+
+        In a kind that takes masks, it must give no probability to what `_param("mask", device)`
+        forbids, or build on `super()`. Under a mask, a hook that does not read it is refused.
+
+        Args:
+            params: The params of each value, along a last dim of size `_param_dim()`.
+
+        Returns:
+            Any torch distribution that gives one value for each vector of params. Its samples
+            must be members. Its `log_prob` gets only members, since all else scores `-inf`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class FixedNoise(ts.Unbounded):
+            ...     def _param_dim(self):
+            ...         return 1
+            ...
+            ...     def _distribution(self, params):
+            ...         return torch.distributions.Normal(params[..., 0], 0.1)
+            >>> ts.distribution(FixedNoise((2,)), torch.tensor([1.0, 2.0])).mode
+            tensor([1., 2.])
+        """
+        self._note_read("mask")
         support = self._built_in_support(params.device)
         return support.distribution(params, self._event_sizes, Call(fallback=0))
 
     def _enclosing_box(self) -> tuple[Any, Any] | None:
-        """The least and the greatest value of each element, as numbers or host tensors."""
+        """Give bounds around all members, for `diff`, and for conversions with `widen=True`.
+
+        Returns:
+            The least and the greatest value of each element, as numbers or as CPU tensors that
+            broadcast to the shape; or `None` if they are not known.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class Share(ts.Unbounded):
+            ...     def _faults(self, x):
+            ...         return [ts.Fault(~((x >= 0) & (x <= 1)), "is no share")]
+            ...
+            ...     def _enclosing_box(self):
+            ...         return 0.0, 1.0
+            >>> ts.diff(Share((2,)), ts.Bounded(0, 1, (2,))).compatible
+            True
+        """
         envelope = self._built_in_support(HOST).envelope()
-        return None if envelope is None else (envelope.low, envelope.high)
+        if envelope is None:
+            return None
+        return envelope.low, envelope.high
 
     def _param(self, name: str, device: torch.device) -> Any:
-        """A parameter as a tensor on `device`, as small as it broadcasts. Do not write to it.
+        """Read a `Param` inside a hook. Unlike reading the attribute, this makes no copy.
 
-        An optional one may be `None`. The mask has that of the present call applied, so it may
-        have further leading dims.
+        Args:
+            name: The name of the parameter.
+            device: Where the result is needed, usually the device of the value.
+
+        Returns:
+            A tensor that is as small as it broadcasts, or `None` for an optional parameter that
+            has no value. Do not write to it. The mask includes that of the present call, so it
+            may have further leading dims.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> class AtMost(ts.Bounded):
+            ...     def _rand(self, size, generator):
+            ...         return self._param("high", self.device).expand(size).clone()
+            >>> AtMost(0, [1, 2]).rand()
+            tensor([1., 2.])
         """
+        self._note_read(name)
+        return self._param_tensor(name, device)
+
+    def _note_read(self, name: str) -> None:
+        if self._params_read is not None:
+            self._params_read.append(name)
+
+    def _param_tensor(self, name: str, device: torch.device) -> Any:
+        """`_param` for the library's use, which does not count as a hook's reading it."""
         if self._edits is not None and (leaf := self._up_to_date()) is not self:
-            return leaf._param(name, device)
+            return leaf._param_tensor(name, device)
         param: Any = self._fields[name]
         value = getattr(self, param.slot)
         if value is None or (isinstance(value, Tensor) and value.device == device):
@@ -153,14 +382,14 @@ class Leaf(TensorSpec):
             return self._cache.params[name, device]
         return param.tensor(self, value, device)
 
-    # Meaning
+    # The support: the set of allowed values
 
     def _make_support(self, device: torch.device) -> Support:
         """What a built-in kind allows without its stored mask."""
         return Support(self, device)
 
     def _support_on(self, device: torch.device) -> Support:
-        """What the leaf allows. All code about values comes in by this gate."""
+        """The allowed values. All code about values starts here, so that edits are applied."""
         leaf = self if self._edits is None else self._up_to_date()
         if not (is_dynamo_compiling() or count_dispatch_modes()):
             support = leaf._cache.supports.get(device)
@@ -173,9 +402,9 @@ class Leaf(TensorSpec):
             return support
         # A stored mask on an accelerator is left out of the quick look-up above, so that every
         # call passes `_built_in_support`, which refuses it in a CUDA graph.
-        cache = leaf._cache
-        supports = cache.supports if support.mask is None or device == HOST else cache.masked
-        return supports.setdefault(device, support)
+        if support.mask is not None and device != HOST:
+            return leaf._cache.masked.setdefault(device, support)
+        return leaf._cache.supports.setdefault(device, support)
 
     def _built_in_support(self, device: torch.device) -> Support:
         """What the leaf would allow if no subclass overrode anything."""
@@ -189,10 +418,11 @@ class Leaf(TensorSpec):
             support = self._cache.unmasked[device]
         else:
             support = self._make_support(device)
-        if self._takes_masks and self._stored_mask is not None and not self._has_call_mask:
+        if not self._takes_masks or self._stored_mask is None:
+            return support
+        if not self._has_call_mask:
             self._refuse_capture(device)
-        mask = self._param("mask", device) if self._takes_masks else None
-        return support if mask is None else support.with_mask(mask)
+        return support.with_mask(self._param_tensor("mask", device))
 
     def _refuse_capture(self, device: torch.device) -> None:
         """A graph would go on reading the stored mask after `update_mask` has replaced it."""
@@ -217,7 +447,9 @@ class Leaf(TensorSpec):
 
     @property
     def _mask_ndim(self) -> int:
-        return len(self._mask_shape) if self._takes_masks else super()._mask_ndim
+        if self._takes_masks:
+            return len(self._mask_shape)
+        return super()._mask_ndim
 
     @property
     def _mask_shape(self) -> Shape:
@@ -250,50 +482,51 @@ class Leaf(TensorSpec):
     def clone(self) -> Self:
         if self._edits is not None:
             return self._copy()
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)  # the cache too: the same state has the same supports
-        return twin
+        result = object.__new__(type(self))
+        result.__dict__.update(self.__dict__)  # the cache too: the same state has the same supports
+        return result
 
     def _unedited_copy(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _edits=None, _cache=EMPTY)
-        return twin
+        result = object.__new__(type(self))
+        result.__dict__.update(self.__dict__, _edits=None, _cache=EMPTY)
+        return result
 
     def _is_at(
         self, device: torch.device | None, dtype: torch.dtype | None, floats_only: bool
     ) -> bool:
-        spared = floats_only and not self.dtype.is_floating_point
-        return (spared or dtype in (None, self.dtype)) and device in (None, self.device)
+        if floats_only and not self.dtype.is_floating_point:
+            dtype = None
+        return dtype in (None, self.dtype) and device in (None, self.device)
 
     def _convert(
         self, device: torch.device | None, dtype: torch.dtype | None, floats_only: bool
     ) -> Self:
-        twin = self._copy()
-        state = twin.__dict__
+        result = self._copy()
+        state = result.__dict__
         if device is not None:
             state["device"] = device
         if dtype is not None and (not floats_only or self.dtype.is_floating_point):
             state["dtype"] = dtype
-        twin._follow_dtype()
-        is_cast = twin.dtype is not self.dtype
+        result._follow_dtype()
+        is_cast = result.dtype is not self.dtype
         for param in self._params:
             value = state[param.slot]
             if is_cast and param.side is not None:
-                state[param.slot] = param.fit(twin, value)
-            elif isinstance(value, Tensor) and value.device != twin.device:
+                state[param.slot] = param.fit(result, value)
+            elif isinstance(value, Tensor) and value.device != result.device:
                 state[param.slot] = value.to(HOST)
         if is_cast:
-            twin._validate()
-        return twin
+            result._validate()
+        return result
 
     def _rebatch(self, op: ShapeOp) -> Self:
-        twin = super()._rebatch(op)
+        result = super()._rebatch(op)
         if op.old:
-            state = twin.__dict__
+            state = result.__dict__
             for param in self._params:
                 if isinstance(state[param.slot], Tensor):
                     state[param.slot] = param.rebatch(self, state[param.slot], op)
-        return twin
+        return result
 
     # Edits in place
 
@@ -313,8 +546,10 @@ class Leaf(TensorSpec):
         return self
 
     def _preview(self) -> Self:
+        if self._edits is None:
+            return self
         try:
-            return self if self._edits is None else self._edits.checked_copy(self)
+            return self._edits.checked_copy(self)
         except (ValueError, TypeError):
             return self
 
@@ -332,6 +567,8 @@ class Leaf(TensorSpec):
         self._open_edits().unchecked = True
 
     def _lend(self, param: Param[Any]) -> Tensor | None:
+        """What reading a parameter as an attribute gives: a copy whose changes are edits."""
+        self._note_read(param.name)
         edits = self._edits or Edits()
         tensor = edits.lend(self, param)
         if edits.loans and not is_tracing():
@@ -340,10 +577,10 @@ class Leaf(TensorSpec):
 
     def _with_mask(self, mask: Tensor | None) -> Self:
         """A copy for one call, whose mask may have further leading dims."""
-        twin = self._unedited_copy()
-        twin.__dict__.update(_stored_mask=mask, _cache=self._cache.without_mask())
-        twin.__dict__["_has_call_mask"] = True
-        return twin
+        result = self._unedited_copy()
+        result.__dict__.update(_stored_mask=mask, _cache=self._cache.without_mask())
+        result.__dict__["_has_call_mask"] = True
+        return result
 
     def _replace_mask(self, mask: Tensor | None) -> None:
         """Store a mask that fits, at once. What is derived from the other state stays cached."""
@@ -354,8 +591,10 @@ class Leaf(TensorSpec):
             if not (edits.loans or edits.unchecked):
                 object.__setattr__(self, "_edits", None)
         object.__setattr__(self, "_stored_mask", mask)
-        untraced = not is_dynamo_compiling() or self.device != HOST
-        object.__setattr__(self, "_cache", self._cache.without_mask() if untraced else EMPTY)
+        if is_dynamo_compiling() and self.device == HOST:  # reading the cache would tie code to it
+            object.__setattr__(self, "_cache", EMPTY)
+        else:
+            object.__setattr__(self, "_cache", self._cache.without_mask())
 
     # Values
 
@@ -381,6 +620,14 @@ class Leaf(TensorSpec):
     def one(self, shape: ShapeLike | None = None) -> Tensor:
         return torch.ones(size=self._full_shape(shape), dtype=self.dtype, device=self.device)
 
+    if TYPE_CHECKING:  # inherited methods, whose results are more exactly known for a leaf
+
+        def sample(self, shape: ShapeLike | None = None, **options: Any) -> Tensor: ...
+        def zeros(self, shape: ShapeLike | None = None) -> Tensor: ...
+        def ones(self, shape: ShapeLike | None = None) -> Tensor: ...
+        def enumerate(self, use_mask: bool = False) -> Tensor: ...
+        def __iter__(self) -> Iterator[Self]: ...
+
     def _full_shape(self, shape: ShapeLike | None) -> Shape:
         if shape is None:
             return concrete(self.shape)
@@ -401,7 +648,7 @@ class Leaf(TensorSpec):
         return super().is_in(val, mask)
 
     def _is_usual(self, val: Any) -> bool:
-        """Whether the value is a dense tensor of the right dtype, which the support may judge."""
+        """Whether the value is a dense tensor of the right dtype, which the support can check."""
         if not isinstance(val, Tensor) or val.dtype is not self.dtype or self._overrides:
             return False
         return val.layout is torch.strided and not val.is_nested
@@ -415,68 +662,20 @@ class Leaf(TensorSpec):
         return super().valid(val, mask, batch_dims)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        support = self._support_on(val.device if isinstance(val, Tensor) else HOST)
-        if not isinstance(val, Tensor):
-            return [Finding(Fault(None, f"is a {type(val).__name__}, not a tensor"))]
-        if val.is_nested:
-            return self._inspect_nested(val, mask, strict)
-        if val.layout != torch.strided:
-            return [Finding(Fault(None, "is a sparse tensor, not a dense one"))]
-        findings = []
-        if val.dtype is not self.dtype:
-            names = f"{dtype_name(val.dtype)}, not {dtype_name(self.dtype)}"
-            findings.append(Finding(Fault(None, f"has dtype {names}"), val))
-        if not ends_with(val.shape, self.shape):
-            shapes = f"{tuple(val.shape)}, which does not end in {tuple(self.shape)}"
-            return [*findings, Finding(Fault(None, f"has shape {shapes}"), val)]
-        if mask is not None:
-            support = support.restrict(mask)
-        if val.dtype is self.dtype:
-            return [Finding(fault, val) for fault in _all_faults(support, val, strict)]
-        if val.dtype in RANGES or val.dtype is torch.uint64:
-            findings += [Finding(fault, val) for fault in _faults_after_cast(support, val, strict)]
-        return findings
-
-    def _nested_rows(self, nested: Tensor, mask: Any) -> list[tuple[Self, Tensor, Any]]:
-        """The spec, the value and the mask of each row of a nested tensor."""
-        rows = nested.unbind()
-        specs, masks = [self] * len(rows), [mask] * len(rows)
-        if nested.ndim == self.ndim:  # the rows lie along the spec's first dim
-            if self.shape[0] not in (-1, len(rows)) or self.ndim <= self._event_dims:
-                raise SpecError(f"has {len(rows)} rows, but the shape is {tuple(self.shape)}")
-            specs = [self[i] for i in range(len(rows))]
-
-        def row_of(part: Any, position: int) -> Any:
-            x = as_tensor(part)
-            if x.ndim != nested.ndim - self.ndim + self._mask_ndim:
-                return part
-            return x.expand(len(rows), *x.shape[1:])[position]
-
-        if mask is not None:
-            masks = [map_arrays(mask, partial(row_of, position=i)) for i in range(len(rows))]
-        return list(zip(specs, rows, masks, strict=True))
-
-    def _inspect_nested(self, nested: Tensor, mask: Any, strict: bool) -> list[Finding]:
-        try:
-            rows = self._nested_rows(nested, mask)
-        except SpecError as error:
-            return [Finding(Fault(None, str(error)))]
-        return [
-            finding._replace(stacks=((0, i, len(rows)),))
-            for i, (spec, row, row_mask) in enumerate(rows)
-            for finding in spec._inspect(row, row_mask, strict)
-        ]
+        return inspect_value(self, val, mask, strict)
 
     def _value_shape(self, val: Any) -> Shape | None:
         if not isinstance(val, Tensor):
             return None
-        return (val.size(0), *[-1] * (val.ndim - 1)) if val.is_nested else val.shape
+        if val.is_nested:
+            return (val.size(0), *[-1] * (val.ndim - 1))
+        return val.shape
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
         x = val if type(val) is Tensor and val.dtype is self.dtype else as_tensor(val)
         support = self._support_on(x.device)
         if x.is_nested:
-            parts = self._nested_rows(x, mask)
+            parts = nested_rows(self, x, mask)
             rows = [spec._projected(row, Call(row_mask, fallback)) for spec, row, row_mask in parts]
             return torch.nested.as_nested_tensor(rows, layout=x.layout)
         if not ends_with(x.shape, self.shape):
@@ -520,24 +719,3 @@ class Leaf(TensorSpec):
         if safe:
             self.assert_is_in(val)
         return as_array(val)
-
-
-def _all_faults(support: Support, x: Tensor, strict: bool) -> list[Fault]:
-    x = widen(x)
-    return [*support.faults(x), *support.strict_faults(x)] if strict else support.faults(x)
-
-
-def _faults_after_cast(support: Support, val: Tensor, strict: bool) -> list[Fault]:
-    """The rules for the elements of a tensor whose dtype is not the spec's."""
-    given = val.view(torch.int64) if val.dtype is torch.uint64 else val
-    x = saturate(given, support.dtype)
-    changed = inexact(given, x)
-    if val.dtype is torch.uint64:
-        changed |= given < 0
-    faults = [Fault(changed, f"does not fit {dtype_name(support.dtype)}")]
-    for fault in _all_faults(support, x, strict):
-        # The cast has moved the elements that do not fit, so other rules do not speak of them.
-        if fault.bad is not None and fault.bad.ndim == changed.ndim:
-            fault = fault._replace(bad=fault.bad & ~changed)
-        faults.append(fault)
-    return faults

@@ -169,12 +169,10 @@ def _fits(given: Shape, full: Shape) -> bool:
 
 
 def unexpanded(mask: Tensor) -> Tensor:
-    """The mask with a single row wherever it is one row expanded, which then costs as one."""
-    return (
-        mask
-        if is_dynamo_compiling() or mask.is_contiguous() or is_tracing()
-        else unbroadcast(mask, keep=1)
-    )
+    """The mask with `expand` undone, so that a row which is repeated is worked on only once."""
+    if is_dynamo_compiling() or mask.is_contiguous() or is_tracing():
+        return mask
+    return unbroadcast(mask, keep=1)
 
 
 def unbroadcast(x: Tensor, keep: int = 0) -> Tensor:
@@ -186,5 +184,5 @@ def unbroadcast(x: Tensor, keep: int = 0) -> Tensor:
 
 
 def misfit(x: Tensor, mask: Tensor) -> str:
-    """What to say of a value over whose rows the rows of the mask do not broadcast."""
+    """The message for a mask whose rows do not broadcast to those of the value."""
     return f"has shape {tuple(x.shape)}, which does not suit a mask of shape {tuple(mask.shape)}"

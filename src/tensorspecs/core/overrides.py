@@ -1,4 +1,4 @@
-"""What a user's subclass overrides, so that no fast path or upper layer goes past it."""
+"""What a user's subclass overrides, so that no fast path or upper layer skips it."""
 
 import itertools
 import threading
@@ -24,7 +24,7 @@ OPTIONAL_HOOKS = (
     *FEATURE_HOOKS,
     *("_to_unit", "_from_unit", "_param_dim", "_distribution", "_enclosing_box"),
 )
-_OTHERS = ("_rand", "_project", "rand", "zero", "one", "project", "encode", "to_numpy")
+_OTHER_METHODS = ("_rand", "_project", "rand", "zero", "one", "project", "encode", "to_numpy")
 
 
 def is_ours(cls: type) -> bool:
@@ -46,7 +46,7 @@ def members_of(cls: type) -> dict[str, Any]:
 def find_overrides(cls: type) -> dict[str, int]:
     """The hooks and methods that `cls` has from users' classes, with their places in its MRO."""
     places = {}
-    for name in (*RULES, *OPTIONAL_HOOKS, *_OTHERS):
+    for name in (*RULES, *OPTIONAL_HOOKS, *_OTHER_METHODS):
         for place, base in enumerate(cls.__mro__):
             if name in vars(base):
                 if not is_ours(base) and not isinstance(vars(base)[name], Field):

@@ -6,11 +6,12 @@ written to, so derived specs share it freely.
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
@@ -31,7 +32,8 @@ from tensorspecs.core.shapes import Shape, concrete, expands_to
 if TYPE_CHECKING:
     from tensorspecs.core.leaf import Leaf
 
-T = TypeVar("T", bound=Tensor | None)
+#: What the parameter reads as: `Tensor`, or `Tensor | None` if it is optional.
+T = TypeVar("T", bound=Tensor | None, default=Any)
 #: A parameter as it is stored.
 Compact = Number | Tensor
 Role = Literal["lower", "upper", "sample", "mask", "int64"]
@@ -41,7 +43,10 @@ _SIDES = {"lower": -1, "sample": 0, "upper": 1}
 
 
 class Param(Field, Generic[T]):
-    """A tensor that broadcasts over the batch dims. As an attribute it reads at full shape.
+    """Declares a tensor of a kind, such as a bound or a mask, that broadcasts to the spec's shape.
+
+    It follows moves, casts and shape operations, and is printed, compared and saved. As an
+    attribute it reads at full shape; hooks read it with `_param`.
 
     Args:
         role: `"sample"` follows the samples' dtype, as do `"lower"` and `"upper"`, which round
@@ -50,6 +55,15 @@ class Param(Field, Generic[T]):
             they are the spec's event dims.
         default: The value when none is given. `None` makes the parameter optional.
         compare: Whether the value counts for equality.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> class Joint(ts.Unbounded):
+        ...     rest = ts.Param("sample", default=0.0)
+        >>> spec = Joint((3,))
+        >>> spec.rest = [0.0, 0.5, 1.0]
+        >>> spec[1:].double().rest
+        tensor([0.5000, 1.0000], dtype=torch.float64)
     """
 
     def __init__(
@@ -159,10 +173,12 @@ class Param(Field, Generic[T]):
         return _compact(_squeeze_repeats(value))
 
     def same(self, a: Any, b: Any) -> bool:
-        if not isinstance(a, Tensor) or not isinstance(b, Tensor):
-            return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
+        if isinstance(a, Tensor) != isinstance(b, Tensor):
+            return False
+        if not isinstance(a, Tensor):
+            return bool(a == b)
         if a is b or a.is_meta or b.is_meta:  # a meta tensor has no values to compare
-            return a.is_meta == b.is_meta
+            return bool(a.is_meta == b.is_meta)
         return same_tensor(a, b)
 
     def _number(self, value: Number, dtype: torch.dtype) -> Number:
@@ -228,8 +244,12 @@ def _strip(x: Tensor, keep: int = 0) -> Tensor:
 
 def _plain(number: Number) -> Number:
     """A built-in int or float, with no bool, no NumPy scalar and no negative zero."""
-    return float(number) + 0.0 if isinstance(number, float) else int(number)
+    if isinstance(number, float):
+        return float(number) + 0.0
+    return int(number)
 
 
 def _compact(x: Tensor) -> Compact:
-    return _plain(x.item()) if x.numel() == 1 else _strip(x).contiguous()
+    if x.numel() == 1:
+        return _plain(x.item())
+    return _strip(x).contiguous()

@@ -60,8 +60,10 @@ def _portable(name: str, value: Any) -> Any:
     if name == "shape":
         return tuple(value)
     tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None)
-    if name == "data_cls" and (value is dict or value is tensordict):
-        return "dict" if value is dict else "TensorDict"
+    if name == "data_cls" and value is dict:
+        return "dict"
+    if name == "data_cls" and value is tensordict:
+        return "TensorDict"
     return value
 
 
@@ -86,7 +88,7 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "T
 
 
 def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> "TensorSpec":
-    """Give a blank instance its fields and a user's attributes, trusting none of them."""
+    """Give a blank instance its fields and a user's attributes, after checking them."""
     spec._declare(fields)
     for name, value in extras.items():
         if not isinstance(name, str) or _is_reserved(spec, name):
@@ -125,17 +127,19 @@ def _pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
 
 
 def _unpack(packed: object) -> Tensor:
-    forms = tuple(map(type, packed)) if isinstance(packed, tuple) else ()
-    if isinstance(packed, tuple) and forms in ((str, tuple, bytes), (str, tuple, type(None))):
-        dtype, shape, data = as_dtype(packed[0]), as_shape(packed[1]), packed[2] or b""
-        if min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == len(data):
-            if not data:
-                return torch.empty(shape, dtype=dtype, device=HOST)
-            raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            if dtype is torch.bool:
-                return (raw != 0).reshape(shape)
-            return _little_endian(raw.view(dtype)).reshape(shape)
-    raise SpecError("one of its tensors is damaged")
+    damaged = SpecError("one of its tensors is damaged")
+    layouts = ((str, tuple, bytes), (str, tuple, type(None)))
+    if not isinstance(packed, tuple) or tuple(map(type, packed)) not in layouts:
+        raise damaged
+    dtype, shape, data = as_dtype(packed[0]), as_shape(packed[1]), packed[2] or b""
+    if -1 in shape or math.prod(shape) * dtype.itemsize != len(data):
+        raise damaged
+    if not data:
+        return torch.empty(shape, dtype=dtype, device=HOST)
+    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    if dtype is torch.bool:
+        return (raw != 0).reshape(shape)
+    return _little_endian(raw.view(dtype)).reshape(shape)
 
 
 def _little_endian(x: Tensor) -> Tensor:
@@ -151,7 +155,9 @@ def relocated(device: str) -> Any:
     failed load, so this reads the documented argument from the call itself.
     """
     frame = _torch_call("load")
-    target = None if frame is None else frame.f_locals["map_location"]
+    if frame is None:
+        return device
+    target = frame.f_locals["map_location"]
     if isinstance(target, dict):
         return target.get(device, device)
     if callable(target):
@@ -162,7 +168,9 @@ def relocated(device: str) -> Any:
 
 def _torch_call(name: str) -> FrameType | None:
     """The call of `torch.save` or `torch.load` within which this runs."""
-    frame, home = inspect.currentframe(), vars(torch.serialization)
-    while frame is not None and not (frame.f_globals is home and frame.f_code.co_name == name):
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is vars(torch.serialization) and frame.f_code.co_name == name:
+            return frame
         frame = frame.f_back
-    return frame
+    return None

@@ -33,16 +33,25 @@ def show(value: Any, dtype: torch.dtype | None = None) -> str:
     if isinstance(value, list):
         return f"[{', '.join(show(item, dtype) for item in value)}]"
     if isinstance(value, float) and dtype is not None and dtype.is_floating_point:
-        if value.is_integer() and abs(value) < 1e6:
-            return repr(value)
-        guesses = (float(f"{value:.{digits}g}") for digits in range(1, 18))
-        named = (g for g in guesses if torch.tensor(g, dtype=dtype, device="cpu").item() == value)
-        return repr(next(named, value))
+        return repr(_fewest_digits(value, dtype))
     if isinstance(value, torch.Size):
         return repr(tuple(value))
     if isinstance(value, (torch.dtype, torch.device)):
         return str(value).removeprefix("torch.")
-    return printable(value.__name__ if isinstance(value, type) else repr(value))
+    if isinstance(value, type):
+        return printable(value.__name__)
+    return printable(repr(value))
+
+
+def _fewest_digits(value: float, dtype: torch.dtype) -> float:
+    """The shortest decimal number that rounds to `value` in `dtype`."""
+    if value.is_integer() and abs(value) < 1e6:
+        return value
+    for digits in range(1, 18):
+        rounded = float(f"{value:.{digits}g}")
+        if torch.tensor(rounded, dtype=dtype, device="cpu").item() == value:
+            return rounded
+    return value
 
 
 def settings_of(spec: "TensorSpec") -> str:

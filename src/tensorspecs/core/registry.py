@@ -39,6 +39,17 @@ def register_kind(cls: K, name: str | None = None) -> K:
 
     Returns:
         The class.
+
+    Raises:
+        ValueError: If the name belongs to another class.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> @ts.register_kind
+        ... class Thermometer(ts.Unbounded):
+        ...     scale = ts.Static(str, default="Celsius")
+        >>> ts.from_json(ts.to_json(Thermometer((2,))))
+        Thermometer(shape=(2,), dtype=float32, device=cpu)
     """
     from tensorspecs.core.spec import TensorSpec
 
@@ -65,7 +76,10 @@ def find_kind(name: str) -> "type[TensorSpec] | None":
     """The kind of a name, whatever its case and its underscores."""
     if name in KINDS:
         return KINDS[name]
-    return next((kind for known, kind in KINDS.items() if _folded(known) == _folded(name)), None)
+    for known, kind in KINDS.items():
+        if _folded(known) == _folded(name):
+            return kind
+    return None
 
 
 def _folded(name: str) -> str:

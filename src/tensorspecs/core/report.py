@@ -17,13 +17,21 @@ from tensorspecs.core.shapes import Shape
 
 
 class Fault(NamedTuple):
-    """One rule of a spec, and where a value breaks it. Finding this never waits for a device.
+    """One rule of a spec, and where a value breaks it. A kind's `_faults` returns these.
 
     Attributes:
         bad: True where the rule is broken; its dims are leading dims of the value. `None` says
-            that the value is wrong as a whole, as with another dtype.
+            that the entire value is wrong, as with another dtype.
         reason: Completes "x[3] = 1.5 ...". A `{}` in it stands for `limit`.
         limit: The bound in question, as a number or a tensor that broadcasts to `bad`.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> class Small(ts.Unbounded):
+        ...     def _faults(self, x):
+        ...         return [ts.Fault(x.abs() > 2, "is further than {} from zero", 2)]
+        >>> print(Small((2,)).check(torch.tensor([1.0, -3.0])))
+        value[1] = -3.0 is further than 2 from zero (1 of 2 values)
     """
 
     bad: Tensor | None
@@ -90,7 +98,9 @@ class Finding(NamedTuple):
             index = tuple(member for _, member, _ in self.stacks[::-1])
             return [Violation(self.key, index, None, reason, 1)]
         count = 0 if bad.is_meta else int(bad.count_nonzero())
-        places = _first_places(bad, most) if count else []
+        if not count:
+            return []
+        places = _first_places(bad, most)
         return [self._violation(tuple(place), count, bad.shape) for place in places]
 
     def _violation(self, place: Shape, count: int, shape: torch.Size) -> "Violation":
@@ -99,7 +109,7 @@ class Finding(NamedTuple):
         if limit is not None:
             if isinstance(limit, Tensor):
                 limit = limit.expand(shape)[place]
-            reason = reason.format(show(limit, dtype))
+            reason = reason.replace("{}", show(limit, dtype))
         index = list(place)
         for dim, member, _ in self.stacks:
             index.insert(dim, member)
@@ -136,7 +146,9 @@ def _first_places(bad: Tensor, most: int) -> list[list[int]]:
 
 def _with_ndim(x: Tensor, ndim: int) -> Tensor:
     """`x` with trailing dims of size 1, if it has fewer than `ndim` dims."""
-    return x[(..., *[None] * (ndim - x.ndim))] if x.ndim < ndim else x
+    if x.ndim >= ndim:
+        return x
+    return x[(..., *[None] * (ndim - x.ndim))]
 
 
 def _at(value: Any, place: Shape) -> Any:
@@ -147,12 +159,11 @@ def _at(value: Any, place: Shape) -> Any:
     for i in place:
         if isinstance(value, tuple) or hasattr(value, "shape"):
             value = value[i]
-    return _short(value) if isinstance(value, Tensor) else value
-
-
-def _short(x: Tensor) -> Any:
-    """Python numbers, with a float32 0.1 as 0.1 rather than 0.10000000149011612."""
-    return float(show(x)) if x.ndim == 0 and x.is_floating_point() else x.tolist()
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim == 0 and value.is_floating_point():
+        return float(show(value))  # a float32 0.1 as 0.1 rather than 0.10000000149011612
+    return value.tolist()
 
 
 @dataclass(frozen=True)
@@ -161,18 +172,25 @@ class Violation:
 
     Attributes:
         key: The nested key of the entry, empty for a lone tensor.
-        index: The place in that entry, empty if the entry is wrong as a whole.
+        index: The place in that entry, empty if the entire entry is wrong.
         value: What stands there.
         reason: What is wrong with it.
-        count: How many values of the entry are wrong in this way. For an entry of a dataset that
-            is wrong as a whole, in how many files it is.
-        total: How many values were looked at, or `None` if the entry is wrong as a whole. If
-            an episode is wrong as a whole, `count` and `total` are numbers of episodes.
+        count: How many values of the entry are wrong in this way. If an entire entry of a
+            dataset is wrong, in how many files it is.
+        total: How many values were looked at, or `None` if the entire entry is wrong. If entire
+            episodes are wrong, `count` and `total` are numbers of episodes.
         file: In a dataset, the file or folder, as it was named.
         episode: In a dataset of episodes, the number of the episode.
         row: In a dataset, the row of the file or the step of the episode. `index` starts with it.
         label: The label of the element, if the spec has labels.
         unit: Its unit, if the spec has units.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> spec = ts.Composite(arm=ts.Bounded(0, 1, labels=["pan", "lift"]))
+        >>> (violation,) = spec.check({"arm": torch.tensor([0.5, 2.0])}).violations
+        >>> violation.key, violation.index, violation.label, violation.value, violation.reason
+        (('arm',), (1,), 'lift', 2.0, 'is above 1.0')
     """
 
     key: Key
@@ -245,8 +263,13 @@ class Unread:
 
     Attributes:
         file: The file or folder, as it was named.
-        reason: Why not.
-        episodes: The episodes concerned, if the fault lies with only some.
+        reason: Why it could not be checked.
+        episodes: The episodes concerned, if only some could not be read.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> print(ts.Unread("run.hdf5", "the file is cut short", episodes=(4, 5)))
+        run.hdf5, episodes 4, 5: the file is cut short
     """
 
     file: str
@@ -270,10 +293,21 @@ class Unread:
 class Report:
     """The result of a check. It is true if everything was read and nothing is wrong.
 
+    It prints with a line for each violation, and shows as a table in a notebook.
+
     Attributes:
         violations: What is wrong.
         unread: The parts of a dataset that could not be checked.
         rows: How many rows or steps of a dataset were checked; `None` for a single value.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> report = ts.Categorical(3).check(torch.tensor([0, 7, -1]))
+        >>> report.ok
+        False
+        >>> print(report)
+        value[2] = -1 is below 0 (1 of 3 values)
+        value[1] = 7 is above 2 (1 of 3 values)
     """
 
     violations: tuple[Violation, ...] = ()

@@ -19,7 +19,6 @@ class Within:
         high: The greatest allowed value, likewise.
 
     Example:
-        >>> import torch
         >>> import tensorspecs as ts
         >>> cash = torch.tensor([3.0, 50.0])
         >>> ts.Bounded(0, 10, ()).project(torch.tensor([20.0, 20.0]), mask=ts.Within(high=cash))
@@ -44,5 +43,5 @@ class PartlyWithin(Within):
 
 
 def is_number(limit: Any) -> bool:
-    """Whether a limit is the same everywhere, be it absent."""
+    """Whether a limit is a single number or `None`, rather than an array."""
     return limit is None or isinstance(limit, (int, float))

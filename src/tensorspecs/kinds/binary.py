@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorspecs.core.devices import DeviceLike
@@ -28,6 +29,11 @@ class Binary(Categorical):
         shape: By default `(n,)`. With `()`, a value is a single bit that has no dim.
         device: Where samples are made.
         dtype: By default int8.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.Binary(3).project(torch.tensor([0.2, 0.9, 5.0]))
+        tensor([0, 1, 1], dtype=torch.int8)
     """
 
     #: Whether a value is a single bit, so that every dim is a batch dim.
@@ -36,9 +42,9 @@ class Binary(Categorical):
     n_is_shape = Static(bool, default=False, compare=False)
 
     # These follow from the kind, so they are no part of its state and cannot be assigned.
-    n: Any = property(lambda self: 2)
-    start: Any = property(lambda self: 0)
-    provisional_n: Any = property(lambda self: None)
+    n: Any = property(lambda self: 2, doc="The number of categories of each bit, which is 2.")
+    start: Any = property(lambda self: 0, doc="The first category, which is 0.")
+    provisional_n: Any = property(lambda self: None, doc="Always `None`, as `n` is fixed.")
     _stored_n = 2
 
     def __init__(
@@ -60,7 +66,9 @@ class Binary(Categorical):
         return 0 if self.scalar or not self.shape else 1
 
     def _mask_tail(self) -> Shape:
-        return (self.shape[-1], 2) if self._event_dims else (2,)
+        if self._event_dims:
+            return (self.shape[-1], 2)
+        return (2,)
 
     def _read_mask(self, mask: Any) -> Tensor:
         return pair_flags(mask, self._mask_shape)
@@ -68,6 +76,5 @@ class Binary(Categorical):
     def _make_support(self, device: torch.device) -> Bits:
         return Bits(self, device, 2, 0)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The bits as an array."""
+    def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]:
         return np.asarray(super().to_numpy(val, safe))

@@ -24,9 +24,9 @@ class Bounded(Interval):
     """A tensor whose elements lie from `low` to `high`, both included.
 
     Args:
-        low: A number, or an array that broadcasts to the shape. It may be `-inf`.
-        high: Likewise; it may be `inf`.
-        shape: By default that of the bounds and the labels.
+        low: The lower bounds: a number, or an array that broadcasts to the shape. `-inf` will do.
+        high: The upper bounds, in the same form. `inf` will do.
+        shape: The shape of a sample, by default that of the bounds or of the labels.
         device: Where samples are made.
         dtype: By default torch's default float dtype. For an integer dtype, bounds round inward.
         domain: `"discrete"` makes int64 the default dtype.
@@ -34,7 +34,8 @@ class Bounded(Interval):
         units: The unit of each element of the last dim, or one for all.
 
     Example:
-        >>> Bounded(-1, 1, (3,)).project(torch.tensor([-5.0, 0.5, float("nan")]))
+        >>> import tensorspecs as ts
+        >>> ts.Bounded(-1, 1, (3,)).project(torch.tensor([-5.0, 0.5, float("nan")]))
         tensor([-1.0000,  0.5000,  0.0000])
     """
 
@@ -86,11 +87,25 @@ class Bounded(Interval):
 
 
 class BoundedContinuous(Bounded):
-    """The class of every Bounded with a floating dtype."""
+    """The class of every Bounded with a floating dtype. It takes the same arguments.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> isinstance(ts.Bounded(0, 9, (2,)), ts.BoundedContinuous)
+        True
+    """
 
 
 class BoundedDiscrete(Bounded):
-    """The class of every Bounded with an integer or bool dtype. Its default dtype is int64."""
+    """The class of every Bounded with an integer or bool dtype.
+
+    It takes the same arguments, and its default dtype is int64.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.BoundedDiscrete(0, 9, (2,)).dtype
+        torch.int64
+    """
 
     _domain = "discrete"
 

@@ -48,7 +48,8 @@ class Categorical(Discrete):
         start: The first category.
 
     Example:
-        >>> Categorical(3, start=10).rand(mask=[False, False, True])
+        >>> import tensorspecs as ts
+        >>> ts.Categorical(3, start=10).rand(mask=[False, False, True])
         tensor(12)
     """
 
@@ -92,7 +93,18 @@ class Categorical(Discrete):
         return (self._effective_n,)
 
     def set_provisional_n(self, n: int | None) -> None:
-        """Give a spec with `n=-1` its number of categories for now."""
+        """Give a spec with `n=-1` its present number of categories, in place.
+
+        Args:
+            n: The number of categories until the next call, or `None` if it is not known.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Categorical(-1)
+            >>> spec.set_provisional_n(3)
+            >>> spec.enumerate()
+            tensor([0, 1, 2])
+        """
         trial = self._copy()
         trial.provisional_n = n
         self._become(trial._up_to_date())
@@ -107,21 +119,54 @@ class Categorical(Discrete):
         self.n = box.n
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The categories as an array, or as a NumPy scalar if there is one."""
-        return super().to_numpy(val, safe)[()]
+        return super().to_numpy(val, safe)[()]  # a NumPy scalar if there are no dims
 
     def to_categorical_spec(self) -> Self:
-        """The spec itself."""
+        """Describe the categories by their numbers, as this kind already does.
+
+        Returns:
+            The spec itself.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Categorical(3).to_categorical_spec()
+            Categorical(n=3, shape=(), dtype=int64, device=cpu)
+        """
         return self
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:
-        """The categories as bool one-hots along a new last dim."""
+        """Convert a sample to one-hot vectors.
+
+        Args:
+            val: The sample, or a batch.
+            safe: Check first that it is a member.
+
+        Returns:
+            A sample of `to_one_hot_spec()`: bools, with a new last dim of size `n`.
+
+        Raises:
+            SpecError: If an element is not one of the categories.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Categorical(3).to_one_hot(torch.tensor(2))
+            tensor([False, False,  True])
+        """
         if safe:
             self.assert_is_in(val)
         return self.to_one_hot_spec()._unmasked_support(val.device).encode(val)  # type: ignore[no-any-return]
 
     def to_one_hot_spec(self) -> "OneHot":
-        """The OneHot of the same categories, mask and start."""
+        """Describe the categories as one-hot vectors.
+
+        Returns:
+            The OneHot with the same categories, mask and start.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Categorical(3, shape=(8,)).to_one_hot_spec()
+            OneHot(shape=(8, 3), dtype=bool, device=cpu)
+        """
         from tensorspecs.kinds.one_hot import OneHot
 
         spec = self._up_to_date()

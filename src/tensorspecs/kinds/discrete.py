@@ -10,16 +10,20 @@ from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import exactly
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.dtypes import widen
+from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import as_mask, is_grouped
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
+from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, broadcast, ends_with
+from tensorspecs.core.tracing import is_readable
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.counting import combinations, power_product
 from tensorspecs.supports.masked import Masked
+from tensorspecs.supports.numbers import Numbers
 
 
 class Discrete(Leaf):
@@ -37,12 +41,24 @@ class Discrete(Leaf):
     def _unmasked_support(self, device: torch.device) -> Any:
         """The support without the mask."""
         support = self._up_to_date()._built_in_support(device)
-        return support.categories if isinstance(support, Masked) else support
+        if isinstance(support, Masked):
+            return support.categories
+        return support
 
     def _read_mask(self, mask: Any) -> Any:
-        return self._unmasked_support(self.device).read_mask(mask) if is_grouped(mask) else mask
+        if is_grouped(mask):
+            return self._unmasked_support(self.device).read_mask(mask)
+        return mask
 
-    # These run only for a subclass, whose real fallback is put in afterwards.
+    def _require_value_shape(self, val: Tensor) -> None:
+        """Refuse a last dim of another size, whose elements would be read as other categories."""
+        if self._event_dims and not val.is_nested and not ends_with(val.shape, self.shape[-1:]):
+            raise SpecError(
+                f"the value has shape {tuple(val.shape)}, but the last dim of this "
+                f"{kind_of(self)} has size {self.shape[-1]}"
+            )
+
+    # These hooks run only for a subclass. `Hooks` then puts in the caller's fallback.
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         return self._built_in_support(self.device).draw(size, generator, fallback=0)
@@ -58,10 +74,24 @@ class Discrete(Leaf):
         return "discrete"
 
     def update_mask(self, mask: Any) -> None:
-        """Store a copy of the mask, or remove the stored one with `None`.
+        """Store a mask, which then applies to every call until it is replaced.
 
-        A mask is bools, or zeros and ones, with one flag per category in its last dim. A row may
-        allow nothing, as long as it is only used with a `fallback`.
+        A mask that changes at every step is better passed to each call as `mask=`.
+
+        Args:
+            mask: Bools, or zeros and ones, with a flag for each category in the last dim. It is
+                copied. `None` removes the stored mask. A row may allow nothing, as long as it is
+                only used with a `fallback`.
+
+        Raises:
+            SpecError: If the mask does not fit the spec's shape and categories.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Categorical(3)
+            >>> spec.update_mask([False, True, False])
+            >>> spec.rand((4,))
+            tensor([1, 1, 1, 1])
         """
         edits, spec = self._edits, self
         if edits is not None and not is_compiling() and edits.are_pending():
@@ -73,13 +103,27 @@ class Discrete(Leaf):
         self._replace_mask(mask)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The categories in the spec's dtype, even if a buffer has held them in another."""
+        # A buffer may have held the categories in another dtype.
         if not safe and isinstance(val, Tensor) and val.dtype is not self.dtype:
             val = exactly(val, self.dtype)
         return super().to_numpy(val, safe)
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
-        """The value as the numbers of its categories. With `safe`, a non-member raises."""
+        """Convert a sample to the numbers of its categories.
+
+        Args:
+            val: The sample, or a batch.
+            safe: Check first that it is a member. Without this check, a vector that is not one-hot
+                stands for its largest element.
+
+        Returns:
+            A sample of `to_categorical_spec()`. For a kind that is not one-hot, that is `val`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(3).to_categorical(torch.tensor([False, False, True]))
+            tensor(2)
+        """
         if safe:
             self.assert_is_in(val)
         return val
@@ -87,10 +131,16 @@ class Discrete(Leaf):
     def index(self, index: Tensor, tensor_to_index: Tensor) -> Tensor:
         if not isinstance(index, Tensor):
             raise SpecError(f"the index must be a sample, got a {type(index).__name__}")
-        columns = self._unmasked_support(index.device).columns(index)
-        ndim = max(tensor_to_index.ndim, columns.ndim)
-        table, columns = (x[(None,) * (ndim - x.ndim)] for x in (tensor_to_index, columns))
-        return table.take_along_dim(columns, -1)
+        self._require_value_shape(index)
+        categories = self._unmasked_support(index.device)
+        if isinstance(categories, Numbers) and is_readable(index):
+            for fault in categories.faults(widen(exactly(index, self.dtype))):
+                if fault.bad is not None:
+                    refuse_any(fault.bad, "element{} of the index is not one of the categories")
+        columns = torch.atleast_1d(categories.columns(index))
+        batch = broadcast(tensor_to_index.shape[:-1], columns.shape[:-1])
+        # Unlike `take_along_dim`, which wraps around, `gather` refuses a column that is not there.
+        return tensor_to_index.expand(*batch, -1).gather(-1, columns.expand(*batch, -1))
 
     def cardinality(self) -> int:
         if has_new_rules(self):
@@ -102,7 +152,9 @@ class Discrete(Leaf):
         categories = self._unmasked_support(HOST)
         ranks = support.ranks if use_mask and isinstance(support, Masked) else None
         sizes = categories.independent_sizes()
-        counts = sizes.flatten().tolist() if ranks is None else _common(ranks.count, sizes)
+        counts = sizes.flatten().tolist()
+        if ranks is not None:
+            counts = _allowed_per_group(ranks.count, sizes)
         total = self._check_enumerable(power_product(counts))
         shape = categories.index_shape(categories.sample_shape)
         indices = combinations(counts, HOST)
@@ -113,7 +165,7 @@ class Discrete(Leaf):
         return self._members_among(categories.values(indices.contiguous()).to(self.device))
 
 
-def _common(allowed: Tensor, sizes: Tensor) -> list[int]:
+def _allowed_per_group(allowed: Tensor, sizes: Tensor) -> list[int]:
     """How many categories each group of a value allows, which must be the same in all rows."""
     groups = sizes.numel()
     if groups > 1:

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Generator, Tensor
 
 from tensorspecs.core.devices import HOST
@@ -70,13 +71,13 @@ class Interval(Leaf):
         super()._complete()
 
     def _rebatch(self, op: ShapeOp) -> Self:
-        twin = super()._rebatch(op)
+        result = super()._rebatch(op)
         if op.old:
-            state = twin.__dict__
+            state = result.__dict__
             for field in self._text_fields:
                 if state[field.slot] is not None:
                     state[field.slot] = field.rebatch(state[field.slot], self.shape, op)
-        return twin
+        return result
 
     def _assign(self, field: Field, value: Any) -> None:
         if not isinstance(field, ElementText):
@@ -115,6 +116,10 @@ class Interval(Leaf):
     @space.setter
     def space(self, box: ContinuousBox) -> None:
         self.low, self.high = box._on_host()
+
+    if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
 
     def cardinality(self) -> int | float:
         if has_new_rules(self) and not self.dtype.is_floating_point:

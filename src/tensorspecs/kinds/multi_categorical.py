@@ -1,8 +1,9 @@
 """One category from each of several groups, as their numbers."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorspecs.core.arrays import as_int64, as_tensor
@@ -38,7 +39,8 @@ class MultiCategorical(Discrete):
         start: The first category of each element, broadcasting to the shape.
 
     Example:
-        >>> MultiCategorical([2, 3]).rand(mask=[0, 1, 0, 0, 1])
+        >>> import tensorspecs as ts
+        >>> ts.MultiCategorical([2, 3]).rand(mask=[0, 1, 0, 0, 1])
         tensor([1, 2])
     """
 
@@ -82,10 +84,10 @@ class MultiCategorical(Discrete):
         super()._complete()
 
     def _rebatch(self, op: ShapeOp) -> Self:
-        twin = super()._rebatch(op)
-        if twin._stored_nvec is not self._stored_nvec:
-            twin.__dict__["_nvec_summary"] = SizeSummary.of(twin._stored_nvec)
-        return twin
+        result = super()._rebatch(op)
+        if result._stored_nvec is not self._stored_nvec:
+            result.__dict__["_nvec_summary"] = SizeSummary.of(result._stored_nvec)
+        return result
 
     def _validate(self) -> None:
         if self._event_dims and self.shape[-1] < 0:
@@ -114,27 +116,68 @@ class MultiCategorical(Discrete):
         nvec = self._up_to_date()._param("nvec", HOST)
         return BoxList.from_nvec(nvec.expand(concrete(self.shape)))
 
+    if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+
     def to_categorical_spec(self) -> Self:
-        """The spec itself."""
+        """Describe the categories by their numbers, as this kind already does.
+
+        Returns:
+            The spec itself.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.MultiCategorical([2, 3]).to_categorical_spec().nvec
+            tensor([2, 3])
+        """
         return self
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Any:
-        """The categories as bool one-hots, side by side. Rows that differ in nvec are ragged."""
+        """Convert a sample to the one-hot vectors of its groups, side by side.
+
+        Args:
+            val: The sample, or a batch.
+            safe: Check first that it is a member.
+
+        Returns:
+            A sample of `to_one_hot_spec()`: bools, with a last dim of size `sum(nvec)`. If that
+            size differs between rows, the result is a nested tensor or a tuple of tensors.
+
+        Raises:
+            SpecError: If an element is not one of the categories.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.MultiCategorical([2, 3]).to_one_hot(torch.tensor([1, 0]))
+            tensor([False,  True,  True, False, False])
+        """
         if safe:
             self.assert_is_in(val)
+        self._require_value_shape(val)
         categories = self._unmasked_support(val.device)
         if not categories.has_common_groups:
             dim = val.ndim - self.ndim
             rows = zip(self.unbind(0), val.unbind(dim), strict=True)
             return join([row.to_one_hot(part) for row, part in rows], dim)
         indices = as_int64(val) - categories.first
+        if not self._event_dims:
+            indices = indices[..., None]
         one_hots = MultiOneHot(categories.independent_sizes(), device=val.device)
-        return one_hots._unmasked_support(val.device).encode(
-            indices if self._event_dims else indices[..., None]
-        )
+        return one_hots._unmasked_support(val.device).encode(indices)
 
     def to_one_hot_spec(self) -> Any:
-        """The MultiOneHot of the same groups, mask and start; a stack if the rows differ."""
+        """Describe the categories as one-hot vectors.
+
+        Returns:
+            The MultiOneHot with the same groups, mask and start, or a stack of those if `nvec` or
+            `start` differs between rows.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.MultiCategorical([2, 3]).to_one_hot_spec()
+            MultiOneHot(nvec=(2, 3), shape=(5,), dtype=bool, device=cpu)
+        """
         spec, categories = self._up_to_date(), self._unmasked_support(HOST)
         start = spec._param("start", HOST)
         if not categories.has_common_groups or start.ndim > spec._event_dims:

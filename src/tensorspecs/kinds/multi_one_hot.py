@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import NDArray
 
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.fields import Static
@@ -21,21 +22,28 @@ if TYPE_CHECKING:
 def _as_starts(start: Any) -> int | Shape:
     """One int if all groups start alike."""
     starts = as_sizes(start)
-    return starts if len(set(starts)) > 1 else next(iter(starts), 0)
+    if len(set(starts)) > 1:
+        return starts
+    return starts[0] if starts else 0
 
 
 @built_in
 class MultiOneHot(OneHot):
-    """One category from each group, as a last dim that holds the groups' one-hots in a row.
+    """One category from each of several groups, as their one-hot vectors side by side.
 
     Args:
         nvec: The number of categories of each group.
         shape: By default `(sum(nvec),)`. Its last dim is `sum(nvec)`.
         device: Where samples are made.
         dtype: By default bool.
-        use_register: Let `encode` give each new raw value the next free code of its group.
+        use_register: Let `encode` give each new raw value the next free position in its group.
         mask: The allowed categories, broadcasting to the shape.
         start: The first category of all groups, or of each.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.MultiOneHot([2, 3]).encode([1, 0])
+        tensor([False,  True,  True, False, False])
     """
 
     nvec = Static(as_sizes)
@@ -63,13 +71,19 @@ class MultiOneHot(OneHot):
         return list(self.nvec)
 
     def _starts(self) -> Shape:
-        return (self.start,) * len(self.nvec) if isinstance(self.start, int) else self.start
+        if isinstance(self.start, int):
+            return (self.start,) * len(self.nvec)
+        return tuple(self.start)
 
     def _make_support(self, device: torch.device) -> OneHots:
         return OneHots(self, device, self.nvec, self.start, side_by_side=True)
 
-    def to_categorical_spec(self) -> "MultiCategorical":
-        """The MultiCategorical of the same groups, mask and start."""
+    if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+
+    # A MultiCategorical is a Categorical by `register`, which type checkers do not see.
+    def to_categorical_spec(self) -> "MultiCategorical":  # type: ignore[override]
         from tensorspecs.kinds.multi_categorical import MultiCategorical
 
         spec = self._up_to_date()

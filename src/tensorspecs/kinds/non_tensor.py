@@ -97,11 +97,14 @@ class PythonData(TensorSpec):
     device = Static[torch.device | None](as_device, default=None)
 
     def _batch_shape(self, shape: ShapeLike | None) -> Shape:
-        return (*as_sample_shape(shape), *concrete(self.shape))
+        sample_shape = as_sample_shape(shape)
+        if min(sample_shape, default=0) < 0:
+            raise SpecError(f"the sizes of a sample cannot be negative, got {sample_shape}")
+        return (*sample_shape, *concrete(self.shape))
 
     def _refuse_mask(self, mask: Any) -> None:
         if mask is not None:
-            raise SpecError(f"a {kind_of(self)} takes no mask; only the categorical kinds do")
+            raise SpecError(f"a {kind_of(self)} takes no mask; leave its key out of the mask")
 
     def rand(
         self,
@@ -118,7 +121,7 @@ class PythonData(TensorSpec):
         return self.zero(shape)
 
     def type_check(self, value: Any, key: Any = None) -> None:
-        """Does nothing, as such data has no dtype."""
+        pass  # such data has no dtype
 
     def _value_shape(self, val: Any) -> Shape | None:
         return tuple(val.shape) if is_non_tensor(val) else None
@@ -160,7 +163,8 @@ class NonTensor(PythonData):
         feature_dims: How many trailing dims one payload stands for, by default all of `shape`.
 
     Example:
-        >>> NonTensor((), example_data={"level": 1}).rand().data
+        >>> import tensorspecs as ts
+        >>> ts.NonTensor((), example_data={"level": 1}).rand().data
         {'level': 1}
     """
 
@@ -197,8 +201,8 @@ class NonTensor(PythonData):
 
     def _filled(self, payload: Callable[[], Any], size: Shape) -> Any:
         """A batch in which each result of `payload` stands for the last `feature_dims` dims."""
-        stacked = max(len(size) - self.feature_dims, 0) if self.feature_dims else 0
-        if 0 in size[:stacked]:
+        stacked = max(len(size) - self.feature_dims, 0)
+        if not self.feature_dims or 0 in size[:stacked]:
             stacked = 0
         outer, inner = size[:stacked], size[stacked:]
         return wrap_each(lambda: wrap(payload(), inner, self.device), outer, self.device)
@@ -232,7 +236,21 @@ class NonTensor(PythonData):
         return wrap_each(iter(rows).__next__, (len(rows),), self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The payload; nested tuples of payloads for a batch, or if they differ."""
+        """Unwrap the data of a sample. This is the inverse of `encode`.
+
+        Args:
+            val: A NonTensorData or a NonTensorStack. Anything else is returned as it is.
+            safe: Check first that it is a member.
+
+        Returns:
+            The data. For a batch, or if the elements differ, nested tuples of it.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.NonTensor((), example_data="idle")
+            >>> spec.to_numpy(spec.rand()), spec.to_numpy(spec.rand((2,)))
+            ('idle', ('idle', 'idle'))
+        """
         if safe:
             self.assert_is_in(val)
         if not is_non_tensor(val):
@@ -242,8 +260,9 @@ class NonTensor(PythonData):
         if not hasattr(val, "tensordicts"):
             return val.data
         first, *others = list(payloads(val)) or [self._example()]
-        alike = all(same_value(first, other) for other in others)
-        return first if alike else as_tuples(payloads(val), val.shape)
+        if all(same_value(first, other) for other in others):
+            return first
+        return as_tuples(payloads(val), val.shape)
 
 
 @built_in

@@ -2,7 +2,7 @@
 
 import math
 from operator import add
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.supports.categories import check_capacity
 from tensorspecs.supports.one_hots import OneHots
 
-if TYPE_CHECKING:
-    from tensorspecs.kinds.multi_categorical import MultiCategorical
-
 
 @built_in
 class OneHot(Discrete):
@@ -38,7 +35,8 @@ class OneHot(Discrete):
         start: The category for which the first position stands.
 
     Example:
-        >>> OneHot(3).project(torch.tensor([0.1, 2.0, 0.5]), mask=[True, False, True])
+        >>> import tensorspecs as ts
+        >>> ts.OneHot(3).project(torch.tensor([0.1, 2.0, 0.5]), mask=[True, False, True])
         tensor([False, False,  True])
     """
 
@@ -95,7 +93,27 @@ class OneHot(Discrete):
         return OneHots(self, device, self.shape[-1], self.start)
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
-        """The one-hots of categories, or of raw values if the spec uses its register."""
+        """Convert the numbers of categories to one-hot vectors.
+
+        Args:
+            val: The categories. With `use_register`, any numbers or strings: each new one gets the
+                next free position.
+            ignore_device: Leave the result on the device of the data.
+            batch_dims: How many batch dims the data has.
+
+        Returns:
+            One-hot vectors with the spec's shape, dtype and device.
+
+        Raises:
+            SpecError: If a value is not one of the categories, or the register is full.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(3).encode(2)
+            tensor([False, False,  True])
+            >>> ts.OneHot(3, use_register=True).encode("left")
+            tensor([ True, False, False])
+        """
         spec, added = self._up_to_date(), None
         if spec.use_register:
             sizes, starts = spec._group_sizes(), spec._starts()
@@ -116,7 +134,21 @@ class OneHot(Discrete):
         return codes if ignore_device else codes.to(spec.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """The categories, or the raw values if the spec uses its register."""
+        """Convert one-hot vectors to their categories. This is the inverse of `encode`.
+
+        Args:
+            val: The sample, or a batch, on any device.
+            safe: Check first that it is a member.
+
+        Returns:
+            An array of categories, or a NumPy scalar for a single one. With `use_register`, the
+            values that `encode` was given.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(3).to_numpy(torch.tensor([[False, False, True], [True, False, False]]))
+            array([2, 0])
+        """
         categories: Any = as_array(self.to_categorical(val, safe))
         if self.use_register:
             categories = register.decode(categories - np.squeeze(self._starts()), self.registered)
@@ -124,20 +156,53 @@ class OneHot(Discrete):
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         val = super().to_categorical(val, safe)
+        self._require_value_shape(val)
         return self._unmasked_support(val.device).decode(val)  # type: ignore[no-any-return]
 
-    def to_categorical_spec(self) -> "Categorical | MultiCategorical":
-        """The Categorical of the same categories, mask and start."""
+    def to_categorical_spec(self) -> Categorical:
+        """Describe the categories by their numbers.
+
+        Returns:
+            The Categorical with the same categories, mask and start. A MultiOneHot gives a
+            MultiCategorical.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(3, shape=(8, 3)).to_categorical_spec()
+            Categorical(n=3, shape=(8,), dtype=int64, device=cpu)
+        """
         spec = self._up_to_date()
         mask = spec._stored_mask
         return Categorical(spec.n, spec.shape[:-1], spec.device, mask=mask, start=spec.start)
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:
-        """The value itself."""
+        """Convert a sample to one-hot vectors, which it already is.
+
+        Args:
+            val: The sample, or a batch.
+            safe: Check first that it is a member.
+
+        Returns:
+            `val` itself.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(2).to_one_hot(torch.tensor([False, True]))
+            tensor([False,  True])
+        """
         if safe:
             self.assert_is_in(val)
         return val
 
     def to_one_hot_spec(self) -> Self:
-        """The spec itself."""
+        """Describe the categories as one-hot vectors, as this kind already does.
+
+        Returns:
+            The spec itself.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.OneHot(3).to_one_hot_spec()
+            OneHot(shape=(3,), dtype=bool, device=cpu)
+        """
         return self

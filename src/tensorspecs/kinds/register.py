@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.errors import CategoryError, SpecError
+from tensorspecs.core.fields import same_value
 from tensorspecs.kinds.spaces import CategoricalBox
 
 #: For each group, its raw values. A register that has seen nothing is `()`.
@@ -76,5 +77,7 @@ def decode(codes: np.ndarray[Any, Any], register: Register) -> np.ndarray[Any, A
         raise CategoryError(
             "the register has no raw value for this code; encode it first"
         ) from None
-    mixed = len({isinstance(value, str) for value in raw}) > 1
-    return np.array(raw, dtype=object if mixed else None).reshape(np.shape(codes))
+    array = np.array(raw)
+    if not same_value(array.tolist(), raw):  # a common dtype would change some, such as 1 to "1"
+        array = np.array(raw, dtype=object)
+    return array.reshape(np.shape(codes))

@@ -1,8 +1,10 @@
 """A probability vector. It is written with the public hooks alone, as a user's kind is."""
 
 import math
+from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Generator, Tensor
 
 from tensorspecs.core.devices import DeviceLike
@@ -30,7 +32,8 @@ class Simplex(Leaf):
         dtype: A floating dtype.
 
     Example:
-        >>> Simplex(3).project(torch.tensor([1.0, 0.5, -3.0]))
+        >>> import tensorspecs as ts
+        >>> ts.Simplex(3).project(torch.tensor([1.0, 0.5, -3.0]))
         tensor([0.7500, 0.2500, 0.0000])
     """
 
@@ -78,13 +81,15 @@ class Simplex(Leaf):
 
     def _faults(self, x: Tensor) -> list[Fault]:
         total = self._total(x)
-        off = Fault(~self._sums_to_one(total), "sums to {} rather than 1", total)
-        return [Fault(x < 0, "is below {}", 0.0), off]
+        return [
+            Fault(x < 0, "is below {}", 0.0),
+            Fault(~self._sums_to_one(total), "sums to {} rather than 1", total),
+        ]
 
     def _project(self, x: Tensor) -> Tensor:
         cast = saturate(x, self.dtype)
         member = (cast >= 0).all(-1) & self._sums_to_one(self._total(cast))
-        v = saturate(x, at_least_single(torch.promote_types(cast.dtype, _floating(x)))).nan_to_num()
+        v = saturate(x, at_least_single(torch.promote_types(self.dtype, _floating(x)))).nan_to_num()
         # Whatever lies 1 or more below the largest weight becomes zero, so sums cannot overflow.
         v = (v - v.amax(-1, keepdim=True)).clamp(min=-1)
         ranks = torch.arange(1, self.n + 1, device=x.device)
@@ -101,6 +106,10 @@ class Simplex(Leaf):
 
     def _distribution(self, params: Tensor) -> LogDirichlet:
         return LogDirichlet(params, self.dtype)
+
+    if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
+
+        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
 
     def cardinality(self) -> float:
         return math.inf

@@ -10,25 +10,68 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.dtypes import round_inward
 from tensorspecs.core.params import same_tensor
 from tensorspecs.core.printing import show
 from tensorspecs.core.shapes import concrete
 
 
 class Box:
-    """The base class of the `.space` views."""
+    """The base class of `spec.space`, which shows the allowed values as code for TorchRL expects.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> isinstance(ts.Categorical(3).space, ts.Box)
+        True
+    """
 
     def to(self, dest: torch.dtype | DeviceLike) -> Self:
-        """A copy for another dtype or device."""
+        """Copy the box for another dtype or device. Only a ContinuousBox has either.
+
+        Args:
+            dest: The dtype or the device. For an integer dtype, bounds round inward.
+
+        Returns:
+            A new box. Writing to it changes no spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Bounded(0.5, 3.5, (2,)).space.to(torch.int64)
+            ContinuousBox(low=[1, 1], high=[3, 3])
+        """
         return self.clone()
 
     def clone(self) -> Self:
-        """A copy that is tied to no spec."""
+        """Copy the box.
+
+        Returns:
+            An equal box. Writing to it changes no spec.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Bounded(0, 1, (2,))
+            >>> spec.space.clone().high = 5
+            >>> spec.high
+            tensor([1., 1.])
+        """
         return copy.deepcopy(self)
 
 
 class ContinuousBox(Box):
-    """Lower and upper bounds. As the `.space` of a spec, it reads and writes that spec's."""
+    """Lower and upper bounds. As the `space` of a spec, it reads and writes that spec's bounds.
+
+    Args:
+        low: The lower bounds, which are copied.
+        high: The upper bounds, which are copied.
+        device: Where the copies are put, by default where the bounds are.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> spec = ts.Bounded(0, 1, (2,))
+        >>> spec.space.high = 5
+        >>> spec.space
+        ContinuousBox(low=[0.0, 0.0], high=[5.0, 5.0])
+    """
 
     _owner: Any
 
@@ -80,7 +123,9 @@ class ContinuousBox(Box):
 
     def to(self, dest: torch.dtype | DeviceLike) -> Self:
         owner = self._owner
-        if isinstance(owner, SimpleNamespace) or isinstance(dest, torch.dtype):
+        if isinstance(dest, torch.dtype):
+            return type(self)(round_inward(self.low, dest, -1), round_inward(self.high, dest, 1))
+        if isinstance(owner, SimpleNamespace):
             return type(self)(self.low.to(dest), self.high.to(dest))
         return self._view(owner.to(dest, copy=True))
 
@@ -88,7 +133,19 @@ class ContinuousBox(Box):
         return self.to(self.device)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        """The boxes along one dim."""
+        """Take the box apart along one dim.
+
+        Args:
+            dim: The dim to remove.
+
+        Returns:
+            A box for each index of that dim.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Bounded(0, [1, 2]).space.unbind(0)
+            (ContinuousBox(low=0.0, high=1.0), ContinuousBox(low=0.0, high=2.0))
+        """
         return tuple(map(type(self), self.low.unbind(dim), self.high.unbind(dim)))
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -107,7 +164,17 @@ class ContinuousBox(Box):
 
 @dataclass(frozen=True)
 class CategoricalBox(Box):
-    """A number of categories, and the codes that a OneHot's register has given out."""
+    """The `space` of a Categorical or a OneHot.
+
+    Attributes:
+        n: The number of categories.
+        register: For a OneHot with `use_register`, the position of each raw value seen so far.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.Categorical(3).space
+        CategoricalBox(n=3)
+    """
 
     n: int
     register: dict[Any, int] = field(default_factory=dict, compare=False, repr=False)
@@ -115,20 +182,50 @@ class CategoricalBox(Box):
 
 @dataclass(frozen=True)
 class BinaryBox(Box):
-    """A number of bits."""
+    """A number of bits, for code written for TorchRL. A Binary's `space` is a CategoricalBox.
+
+    Attributes:
+        n: The number of bits.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.BinaryBox(4).n
+        4
+    """
 
     n: int
 
 
 @dataclass
 class BoxList(Box):
-    """One box for each group of categories."""
+    """The `space` of a MultiCategorical or a MultiOneHot.
+
+    Attributes:
+        boxes: A box for each group of categories.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> [box.n for box in ts.MultiCategorical([2, 3]).space]
+        [2, 3]
+    """
 
     boxes: list[Any]
 
     @staticmethod
     def from_nvec(nvec: Tensor) -> "CategoricalBox | BoxList":
-        """Boxes nested from the last dim of `nvec` inward."""
+        """Make the boxes for numbers of categories.
+
+        Args:
+            nvec: The number of categories of each element.
+
+        Returns:
+            Nested lists of boxes, the outermost for the last dim; one box for a single number.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.BoxList.from_nvec(torch.tensor([2, 3]))
+            BoxList(boxes=[CategoricalBox(n=2), CategoricalBox(n=3)])
+        """
         if nvec.ndim == 0:
             return CategoricalBox(int(nvec))
         return BoxList([BoxList.from_nvec(part) for part in nvec.unbind(-1)])

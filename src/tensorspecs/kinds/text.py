@@ -46,7 +46,8 @@ class Text(PythonData):
         device: The device that samples are labelled with, if any.
 
     Example:
-        >>> Text(3, charset="ab").project("baxa")
+        >>> import tensorspecs as ts
+        >>> ts.Text(3, charset="ab").project("baxa")
         'baa'
     """
 
@@ -73,7 +74,8 @@ class Text(PythonData):
             raise SpecError("the charset is empty; give at least one character")
 
     def _random_data(self, shape: ShapeLike | None, generator: Generator | None) -> Any:
-        size, device = self._batch_shape(shape), generator.device if generator else HOST
+        size = self._batch_shape(shape)
+        device = generator.device if generator else HOST
 
         def draw(low: int, high: int, count: int) -> list[int]:
             return uniform.integers(low, high, (count,), torch.int64, device, generator).tolist()
@@ -85,11 +87,9 @@ class Text(PythonData):
         return wrap_all(strings, size, self.device)
 
     def zero(self, shape: ShapeLike | None = None) -> Any:
-        """Empty strings."""
         return wrap_all(itertools.repeat(""), self._batch_shape(shape), self.device)
 
     def one(self, shape: ShapeLike | None = None) -> Any:
-        """The charset's first character."""
         return wrap_all(itertools.repeat(self.charset[:1]), self._batch_shape(shape), self.device)
 
     def _inspect_elements(self, val: Any) -> list[Finding]:
@@ -111,7 +111,23 @@ class Text(PythonData):
         return cleaned + filler * (self.min_length - len(cleaned))
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        """Cut strings to length. The charset's first character pads, and replaces foreign ones."""
+        """Cut or pad strings to an allowed length, and replace characters outside the charset.
+
+        The first character of the charset serves as the padding and as the replacement.
+
+        Args:
+            val: A string, or a batch as `rand` or `encode` gives it.
+            mask: Must be `None`.
+            fallback: Has no effect.
+
+        Returns:
+            A member, in the form in which the value came.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Text(5, min_length=4, charset="_ab").project("bxa")
+            'b_a_'
+        """
         self._refuse_mask(mask)
         size = self._value_shape(val)
         if not ends_with(size or (), self.shape):
@@ -135,10 +151,26 @@ class Text(PythonData):
         return wrap_all(map(_as_string, rows), tuple(size), self.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        """A string, or nested tuples of strings."""
+        """Unwrap the strings of a sample. This is the inverse of `encode`.
+
+        Args:
+            val: A sample, a batch or a plain string.
+            safe: Check first that it is a member.
+
+        Returns:
+            A string, or nested tuples of strings for a batch.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Text(5)
+            >>> spec.to_numpy(spec.encode(["up", "down"], batch_dims=1))
+            ('up', 'down')
+        """
         if safe:
             self.assert_is_in(val)
-        return as_tuples(payloads(val), val.shape) if is_non_tensor(val) else val
+        if is_non_tensor(val):
+            return as_tuples(payloads(val), val.shape)
+        return val
 
     def cardinality(self) -> int:
         return geometric_sum(len(self.charset), self.min_length, self.max_length)

@@ -42,7 +42,7 @@ class Unbounded(Interval):
     """A tensor of any values of its dtype, NaN included.
 
     Floats are sampled from a standard normal and integers from the dtype's full range.
-    `.low` and `.high` read as the ends of that range. Bounds assigned to them are kept as a
+    `.low` and `.high` read as the ends of that range. Bounds assigned to them are stored as a
     hint, and play no part in sampling, membership or equality.
 
     Args:
@@ -52,6 +52,12 @@ class Unbounded(Interval):
         domain: `"discrete"` makes int64 the default dtype.
         labels: A name for each element of the last dim, such as the joints of an arm.
         units: The unit of each element of the last dim, or one for all.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> spec, value = ts.Unbounded((2,)), torch.tensor([1e30, float("nan")])
+        >>> spec.is_in(value), spec.check(value, strict=True).ok
+        (True, False)
     """
 
     low = _Hint("sample", default=None, compare=False)
@@ -80,11 +86,25 @@ class Unbounded(Interval):
 
 
 class UnboundedContinuous(Unbounded):
-    """The class of every Unbounded with a floating dtype."""
+    """The class of every Unbounded with a floating dtype. It takes the same arguments.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> isinstance(ts.Unbounded((2,)), ts.UnboundedContinuous)
+        True
+    """
 
 
 class UnboundedDiscrete(Unbounded):
-    """The class of every Unbounded with an integer or bool dtype. Its default dtype is int64."""
+    """The class of every Unbounded with an integer or bool dtype.
+
+    It takes the same arguments, and its default dtype is int64.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.UnboundedDiscrete((2,)).dtype
+        torch.int64
+    """
 
     _domain = "discrete"
 
