@@ -120,6 +120,9 @@ def projections():
         "integers": rl.Bounded(0, 3, (3,), dtype=torch.int64),
         "unbounded": rl.Unbounded(3),
         "category": rl.Categorical(3, (3,)),
+        "bytes": rl.Bounded(0, 3, (3,), dtype=torch.uint8),
+        "beyond float16": rl.Bounded(0, 100_000, (3,), dtype=torch.int64),
+        "one category": rl.Categorical(3, (1,)),
     }
     results = {}
     for name, spec in specs.items():
@@ -128,12 +131,22 @@ def projections():
             values = [0.3, 7, torch.nan] if dtype.is_floating_point else [-4, 1, 7]
             out = module(TensorDict(x=torch.tensor(values, dtype=torch.float64).to(dtype)))
             results[name, str(dtype)] = described(out["action"])
+    for name, spec, x in [
+        ("no last dim", rl.Unbounded(1), torch.tensor([1.7, -1.7])),
+        ("cast", rl.Unbounded(2, dtype=torch.int64), torch.tensor([1.7, -1.7])),
+        ("unknown n", rl.Categorical(-1), torch.tensor([0, 7])),
+    ]:
+        module = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=spec, safe=True)
+        results[name] = described(module(TensorDict(x=x))["action"])
     noisy = AdditiveGaussianModule(specs["box"])(TensorDict(action=torch.full((3,), torch.nan)))
     results["noise"] = described(noisy["action"])
     actor = Actor(torch.nn.Identity(), spec=specs["box"], safe=True)
     compiled = torch.compile(actor, backend="eager")
     out = compiled(TensorDict(observation=torch.tensor([torch.nan, -1, 5])))
     results["compiled"] = described(out["action"])
+    chooser = Actor(torch.nn.Identity(), spec=specs["category"], safe=True)
+    out = torch.compile(chooser, backend="eager")(TensorDict(observation=torch.tensor([1, -1, 5])))
+    results["compiled category"] = described(out["action"])
     return results
 
 
@@ -141,6 +154,7 @@ class Torque(rl.Categorical):
     def __init__(self):
         super().__init__(3)
         self.unit = "Nm"
+        self.dim = 2  # a name that TorchRL's stacks use too
 
 
 def checkpoint():
@@ -165,6 +179,7 @@ def use(loaded):
     assert loaded["specs"]["one_hot"].mask.tolist() == [False, True, True, False, True]
     assert loaded["box"].high.tolist() == [1, 2]
     assert (type(loaded["own"]), loaded["own"].unit, loaded["own"].n) == (Torque, "Nm", 3)
+    assert loaded["own"].dim == 2
     assert loaded["actor"](TensorDict(observation=torch.full((3,), 1e6)))["action"] in (-1, 2)
     check_env_specs(TransformedEnv(loaded["env"], StepCounter()))
 

@@ -89,6 +89,7 @@ def test_conversion_never_touches_the_device():
     ("part", "text"),
     [
         (dm.Array((), np.uint64), "no dtype uint64"),
+        (dm.Array((), np.complex64), "no dtype complex64; an array must hold real numbers"),
         (3, "expected a dm_env spec"),
         ({1: ()}, "key 1"),
     ],

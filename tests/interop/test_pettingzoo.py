@@ -99,5 +99,7 @@ def test_errors_say_what_to_do():
         ts.from_pettingzoo(Unlike((0, 1)))
     with pytest.raises(TypeError, match="use from_gymnasium"):
         ts.from_pettingzoo(gym.make("CartPole-v1"))
+    with pytest.raises(KeyError, match="no agent 'p'; agents= takes a list"):
+        ts.from_pettingzoo(pettingzoo.make("aec", "classic/tictactoe"), agents="player_1")
     with pytest.raises(ValueError, match="agents="):
         ts.from_pettingzoo(Unlike(()))

@@ -85,6 +85,32 @@ def test_what_torchrl_cannot_express_is_named_by_key(spec, cause):
         ts.to_torchrl(ts.Composite({("arm", "part"): spec}))
 
 
+def test_a_converted_spec_shares_no_memory_with_its_source():
+    def build():
+        return ts.Composite(
+            move=ts.Categorical(2, mask=[True, True]),
+            aim=ts.Bounded(0, [1, 2]),
+            pad=ts.MultiCategorical([2, 3]),
+            note=ts.NonTensor(example_data=["a"]),
+        )
+
+    ours = build()
+    theirs = ts.to_torchrl(ours)
+    back = ts.from_torchrl(theirs)
+    theirs["move"].mask[0] = False
+    theirs["aim"].space.high[0] = 5
+    theirs["pad"].nvec[0] = 9
+    theirs["note"].example_data.append("b")
+    assert ours == back == build()
+
+
+def test_arguments_the_wrong_way_round_are_refused():
+    with pytest.raises(ts.SpecError, match="expected a spec of tensorspecs, got a torchrl.data"):
+        ts.to_torchrl(rl.Binary(2))
+    with pytest.raises(ts.SpecError, match="a dict is none of TorchRL's kinds"):
+        ts.from_torchrl({})
+
+
 def test_a_torchrl_spec_for_an_absent_device_converts():
     theirs = rl.Composite(box=rl.Bounded(0, torch.arange(2.0)).expand(3, 2), shape=(3,))["box"]
     theirs.device = theirs.space.device = torch.device("cuda:7")

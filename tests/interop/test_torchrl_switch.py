@@ -38,6 +38,9 @@ assert box.project(torch.tensor([torch.nan]).double()) in box
 scores = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=rl.OneHot(2), safe=True)
 with pytest.raises(ts.SpecError, match="is NaN"):
     scores(TensorDict(x=torch.tensor([0, torch.nan])))
+arm = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=rl.Bounded(0, 1, (2,)), safe=True)
+with pytest.raises(ts.SpecError, match="shape"):  # TorchRL refuses it too
+    arm(TensorDict(x=torch.zeros(2, 1)))
 
 files = sorted(Path(sys.argv[1]).glob("*/kinds.pt"))
 assert len(files) > 10

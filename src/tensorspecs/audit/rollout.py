@@ -131,7 +131,7 @@ def _random_action(env: Any, mask: Any, generator: torch.Generator) -> Any:
 
 def _is_spec_of(spec: TensorSpec | None, space: Any) -> bool:
     try:
-        return spec == from_gymnasium(space, HOST)
+        return bool(spec == from_gymnasium(space, HOST))
     except SpecError:
         return False
 

@@ -1,4 +1,4 @@
-"""All tests of other libraries' versions. The README has the table of what old releases lack."""
+"""Every check of another library's version, and what old releases lack."""
 
 import re
 from functools import cache
@@ -13,7 +13,7 @@ Release = tuple[int, ...]
 #: The first and the last release of TorchRL that the switch supports.
 SWITCH_RELEASES = ((0, 11), (0, 15))
 
-_TORCH_OVERLOOKS_CONTEXT = torch.__version__.startswith("2.7.")
+_IS_TORCH_2_7 = torch.__version__.startswith("2.7.")
 
 #: What old releases lack, each with the package and the first release that is known to have it.
 FEATURES: dict[str, tuple[str, Release]] = {
@@ -32,29 +32,29 @@ FEATURES: dict[str, tuple[str, Release]] = {
 def has(feature: str) -> bool:
     """Whether the installed package has one of the `FEATURES`."""
     package, first = FEATURES[feature]
-    return _release(metadata.version(package)) >= first
+    return _parse(metadata.version(package)) >= first
 
 
 def needs(feature: str) -> str:
     """The end of an error about a feature that the installed package lacks."""
     package, first = FEATURES[feature]
-    return f"needs {package} {_named(first)} or later, not {metadata.version(package)}"
+    return f"needs {package} {_as_text(first)} or later, not {metadata.version(package)}"
 
 
 def default_device() -> torch.device:
     """Torch's default device. Torch 2.7 does not count `with torch.device(...)` as setting it."""
-    if _TORCH_OVERLOOKS_CONTEXT:
+    if _IS_TORCH_2_7:
         for mode in reversed(torch.overrides._get_current_function_mode_stack()):
             if type(mode).__name__ == "DeviceContext":
                 return torch.device(mode.device)
     return torch.get_default_device()
 
 
-def _release(version: str) -> Release:
+def _parse(version: str) -> Release:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def _named(release: Release) -> str:
+def _as_text(release: Release) -> str:
     return ".".join(map(str, release))
 
 
@@ -65,8 +65,8 @@ def require_torchrl_for_switch() -> None:
     except metadata.PackageNotFoundError:
         raise missing("torchrl", "torchrl") from None
     first, last = SWITCH_RELEASES
-    if not first <= _release(version)[:2] <= last:
+    if not first <= _parse(version)[:2] <= last:
         raise RuntimeError(
-            f"the switch supports TorchRL {_named(first)} to {_named(last)}, but {version} "
+            f"the switch supports TorchRL {_as_text(first)} to {_as_text(last)}, but {version} "
             "is installed; install one of those, or convert with from_torchrl and to_torchrl"
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from tensorspecs.containers import Composite, Stacked, Tuple
+from tensorspecs.containers import Composite, Stacked, StackedComposite, Tuple
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.optional import require
@@ -15,23 +15,35 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import (
     Form,
     NoFormError,
-    convert_all,
-    convert_each,
     fixed_shape,
     form_of,
-    give_up,
-    named_entries,
+    require_widen,
     torch_dtype,
 )
+from tensorspecs.interop.nests import convert_by_name, convert_by_position, convert_entries
 from tensorspecs.kinds import Bounded, Categorical, NonTensor, Text, Unbounded
 
+if TYPE_CHECKING:
+    from dm_env.specs import Array, StringArray
 
-def from_dm_env(nest: Any, device: DeviceLike | None = None) -> TensorSpec:
-    """The spec of a dm_env spec, or of a nest of them.
+
+@overload
+def from_dm_env(nest: Mapping[str, Any], device: DeviceLike | None = None) -> Composite: ...
+@overload
+def from_dm_env(nest: list[Any] | tuple[Any, ...], device: DeviceLike | None = None) -> Tuple: ...
+@overload
+def from_dm_env(nest: object, device: DeviceLike | None = None) -> TensorSpec: ...
+def from_dm_env(nest: object, device: DeviceLike | None = None) -> TensorSpec:
+    """Convert a dm_env spec, or a nest of them.
 
     Args:
-        nest: Mappings become Composites, and lists, tuples and named tuples become Tuples.
+        nest: A dm_env spec, or a mapping, list, tuple or named tuple of nests.
         device: Where samples are made, by default torch's default device.
+
+    Returns:
+        A Composite for a mapping, and a Tuple for a list or a tuple. An `Array` gives an
+        Unbounded, a `BoundedArray` a Bounded, a `DiscreteArray` a Categorical, and a
+        `StringArray` a NonTensor.
 
     Raises:
         TypeError: For any other object, a key that is no string, or uint64. It names the key.
@@ -41,78 +53,111 @@ def from_dm_env(nest: Any, device: DeviceLike | None = None) -> TensorSpec:
         >>> from_dm_env({"move": specs.DiscreteArray(3)})["move"].enumerate()
         tensor([0, 1, 2], dtype=torch.int32)
     """
-    spec = _spec(nest)
-    return spec if device is None else spec.to(device)
+    spec = _spec_of(nest)
+    if device is None:
+        return spec
+    return spec.to(device)
 
 
-def to_dm_env(spec: TensorSpec, *, widen: bool = False) -> Any:
-    """The dm_env specs, in dicts and tuples, of the values that the spec's `to_numpy` gives.
-
-    Args:
-        spec: The spec. Its device plays no part. An array in a Composite is named after its key.
-        widen: Leave out what dm_env cannot say, such as a stored mask, rather than raise.
-
-    Raises:
-        TypeError: For a spec that has no such form. It names the key.
-    """
-    specs = _specs()
-    if not isinstance(spec, TensorSpec):
-        raise NoFormError(f"expected a spec, got {spec!r:.60}")
-    inner = partial(to_dm_env, widen=widen)
-    if form := form_of(spec, widen):
-        return _array_spec(form)
-    if isinstance(spec, Composite):
-        return {
-            name: part.replace(name=name) if isinstance(part, specs.Array) else part
-            for name, part in convert_each(inner, named_entries(spec)).items()
-        }
-    if isinstance(spec, Tuple | Stacked):
-        return tuple(convert_all(inner, spec.specs if isinstance(spec, Tuple) else spec.members))
-    if isinstance(spec, Text):
-        give_up(widen, "a StringArray has no lengths or charset", "use a NonTensor of strings")
-        return specs.StringArray(fixed_shape(spec))
-    if isinstance(spec, NonTensor) and (string_type := _string_type(spec)):
-        return specs.StringArray(fixed_shape(spec), string_type)
-    hook = "give it the hook _enclosing_box, or " if isinstance(spec, Leaf) else ""
-    raise NoFormError(
-        f"dm_env has no form for a {kind_of(spec)}; {hook}use fixed arrays of numbers"
-    )
-
-
-def _specs() -> Any:
-    return require("dm_env.specs", "dm-env")
-
-
-def _spec(nest: Any) -> TensorSpec:
-    specs = _specs()
+def _spec_of(nest: Any) -> TensorSpec:
+    specs = _import_specs()
     match nest:
         case specs.StringArray():
             return NonTensor(nest.shape, example_data=nest.generate_value().tolist())
         case specs.DiscreteArray():
             return Categorical(nest.num_values, dtype=torch_dtype(nest.dtype))
         case specs.BoundedArray():
-            dtype = torch_dtype(nest.dtype)
-            return Bounded(nest.minimum, nest.maximum, nest.shape, dtype=dtype)
+            return Bounded(nest.minimum, nest.maximum, nest.shape, dtype=torch_dtype(nest.dtype))
         case specs.Array():
             return Unbounded(nest.shape, dtype=torch_dtype(nest.dtype))
         case Mapping():
-            return Composite(convert_each(_spec, nest.items()))
+            return Composite(convert_by_name(_spec_of, nest.items()))
         case list() | tuple():
-            return Tuple(convert_all(_spec, nest))
+            return Tuple(convert_by_position(_spec_of, nest))
     raise NoFormError(f"expected a dm_env spec, or a dict, list or tuple of them, got {nest!r:.60}")
 
 
+@overload
+def to_dm_env(
+    spec: Composite[Any] | StackedComposite, *, widen: bool = False
+) -> dict[str, Any]: ...
+@overload
+def to_dm_env(spec: Tuple, *, widen: bool = False) -> tuple[Any, ...]: ...
+@overload
+def to_dm_env(spec: Leaf, *, widen: bool = False) -> "Array": ...
+@overload
+def to_dm_env(spec: Text | NonTensor, *, widen: bool = False) -> "StringArray": ...
+@overload
+def to_dm_env(spec: TensorSpec, *, widen: bool = False) -> Any: ...
+def to_dm_env(spec: TensorSpec, *, widen: bool = False) -> Any:
+    """Convert a spec to the dm_env specs of the values that its `to_numpy` gives.
+
+    Args:
+        spec: The spec. Its device plays no part.
+        widen: Leave out what dm_env cannot express, such as a stored mask, rather than raise.
+            The result then allows more values than the spec.
+
+    Returns:
+        A dict for a Composite, with each array named after its key; a tuple for a Tuple, or for a
+        stack of unlike shapes; and otherwise one of dm_env's arrays.
+
+    Raises:
+        TypeError: For a spec that dm_env cannot express. It names the key.
+
+    Example:
+        >>> grip = to_dm_env(Composite(grip=Categorical(2)))["grip"]
+        >>> type(grip).__name__, grip.name, grip.num_values
+        ('DiscreteArray', 'grip', 2)
+    """
+    specs = _import_specs()
+    form = form_of(spec, widen)
+    if form is not None:
+        return _array_spec(form)
+
+    convert = partial(to_dm_env, widen=widen)
+    if isinstance(spec, Composite):
+        entries = convert_entries(convert, spec)
+        for name, entry in entries.items():
+            if isinstance(entry, specs.Array):
+                entries[name] = entry.replace(name=name)
+        return entries
+    if isinstance(spec, Tuple):
+        return tuple(convert_by_position(convert, spec.specs))
+    if isinstance(spec, Stacked):
+        return tuple(convert_by_position(convert, spec.members))
+    if isinstance(spec, Text):
+        loss = "a StringArray has no lengths or charset"
+        require_widen(widen, loss, "use a NonTensor of strings")
+        return specs.StringArray(fixed_shape(spec))
+    if isinstance(spec, NonTensor):
+        return specs.StringArray(fixed_shape(spec), _string_type(spec))
+
+    way_out = "use fixed arrays of numbers"
+    if isinstance(spec, Leaf):
+        way_out = f"give it the hook _enclosing_box, or {way_out}"
+    raise NoFormError(f"dm_env has no form for a {kind_of(spec)}; {way_out}")
+
+
 def _array_spec(form: Form) -> Any:
-    specs = _specs()
+    specs = _import_specs()
     if form.meaning == "unbounded":
         return specs.Array(form.shape, form.dtype)
-    if form.meaning == "categories" and not form.shape and form.dtype.kind != "b" and not form.low:
+    if form.is_integer_categories and form.shape == () and form.low == 0:
         return specs.DiscreteArray(int(form.high) + 1, form.dtype)
     return specs.BoundedArray(form.shape, form.dtype, form.low, form.high)
 
 
-def _string_type(spec: NonTensor) -> type | None:
-    """`str` or `bytes`, if the example is such strings, nested to the spec's shape."""
+def _string_type(spec: NonTensor) -> type:
+    """`str` or `bytes`: the type of the strings in the spec's example."""
     example = np.asarray(spec.example_data, dtype=object)
     types = set(map(type, example.flat))
-    return types.pop() if example.shape == spec.shape and types in ({str}, {bytes}) else None
+    if example.shape != spec.shape or types not in ({str}, {bytes}):
+        raise NoFormError(
+            f"dm_env has no form for a {kind_of(spec)}, unless its example_data is strings "
+            f"nested to its shape {tuple(spec.shape)}"
+        )
+    return types.pop()
+
+
+def _import_specs() -> Any:
+    return require("dm_env.specs", "dm-env")

@@ -1,18 +1,16 @@
 """Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from tensorspecs.containers import Stacked, StackedComposite, check_no_exclusive_keys
+from tensorspecs.containers import Stacked
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, dtype_name, widen
-from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
@@ -21,15 +19,13 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.kinds import OneHot, Unbounded
 
-T = TypeVar("T")
 Array = np.ndarray[Any, Any]
 
-_BOX_HOOK = "_enclosing_box"
 _TORCH_DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
 
 
 class NoFormError(SpecError, TypeError):
-    """Something that the other library has no way to say."""
+    """A spec that the other library cannot express, or an object of that library with no spec."""
 
 
 class Form(NamedTuple):
@@ -37,109 +33,143 @@ class Form(NamedTuple):
 
     Attributes:
         shape: Their shape.
-        low: Their least values, in their dtype and as small as they broadcast.
+        low: Their least values, in their dtype. It broadcasts to the shape.
         high: Their greatest values, likewise.
-        meaning: `"categories"`, `"bounded"` or `"unbounded"`.
+        meaning: Whether the numbers are categories, quantities within bounds, or any at all.
     """
 
     shape: Shape
     low: Array
     high: Array
-    meaning: str
+    meaning: Literal["categories", "bounded", "unbounded"]
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.low.dtype)
 
-    def bounds(self) -> tuple[Array, Array]:
+    @property
+    def is_integer_categories(self) -> bool:
+        """Whether these are categories in a dtype that the others' discrete spaces take."""
+        return self.meaning == "categories" and self.dtype != np.bool_
+
+    def full_bounds(self) -> tuple[Array, Array]:
         """`low` and `high` at full shape, in new arrays."""
         return np.full(self.shape, self.low), np.full(self.shape, self.high)
 
 
 def form_of(spec: TensorSpec, widen: bool) -> Form | None:
-    """The form of a spec whose values are one array of numbers in a known box, or else `None`."""
-    support = spec._support_on(HOST) if isinstance(spec, Leaf) else None
-    envelope = None if support is None else support.envelope()
-    if support is not None and envelope is None:
-        return None
-    if has_new_rules(spec):
-        give_up(widen, f"the rules of this {kind_of(spec)} would be lost", "convert it yourself")
-    if has_overridden(spec, "to_numpy"):
-        give_up(widen, f"this {kind_of(spec)} overrides to_numpy", "convert it yourself")
+    """The form of a spec whose values are one array of numbers in a known box, or else `None`.
+
+    Every conversion starts here, so this also refuses what is no spec, and a subclass whose
+    overrides would be lost.
+    """
+    if not isinstance(spec, TensorSpec):
+        raise NoFormError(f"expected a spec, got {spec!r:.60}")
+    if isinstance(spec, Leaf):
+        return _leaf_form(spec, widen)
+    _check_overrides(spec, widen)
     if isinstance(spec, Stacked):
-        return _stacked([form_of(member, widen) for member in spec.members], spec.dim)
-    if support is None or envelope is None:
+        return _stacked_form(spec, widen)
+    return None
+
+
+def _check_overrides(spec: TensorSpec, widen: bool) -> None:
+    way_out = "convert it yourself"
+    if has_new_rules(spec):
+        require_widen(widen, f"the rules of this {kind_of(spec)} would be lost", way_out)
+    if has_overridden(spec, "to_numpy"):
+        require_widen(widen, f"this {kind_of(spec)} overrides to_numpy", way_out)
+
+
+def _leaf_form(spec: Leaf, widen: bool) -> Form | None:
+    support = spec._support_on(HOST)
+    envelope = support.envelope()
+    if envelope is None:
         return None
+    _check_overrides(spec, widen)
     shape = fixed_shape(spec)
     if not envelope.certain:
-        _require_inside(spec, envelope)
-    if isinstance(spec, OneHot) or (support.categories and not has_overridden(spec, _BOX_HOOK)):
-        return _categories(spec, support, widen)
+        _require_members_inside(spec, envelope)
+    has_custom_box = has_overridden(spec, "_enclosing_box")
+    if isinstance(spec, OneHot) or (support.categories and not has_custom_box):
+        return _category_form(spec, support, widen)
+
     if spec.dtype is torch.bfloat16:
-        give_up(widen, "NumPy has no bfloat16", "cast the spec with .float()")
+        require_widen(widen, "NumPy has no bfloat16", "cast the spec with .float()")
     if not envelope.exact:
-        give_up(widen, f"bounds cannot say what a {kind_of(spec)} allows", "use a Bounded")
-    low, high = _numbers(envelope.low, spec.dtype), _numbers(envelope.high, spec.dtype)
-    is_unbounded = isinstance(spec, Unbounded) and not has_overridden(spec, _BOX_HOOK)
-    return Form(shape, low, high, "unbounded" if is_unbounded else "bounded")
+        require_widen(widen, f"bounds cannot say what a {kind_of(spec)} allows", "use a Bounded")
+    low, high = _bound_array(envelope.low, spec.dtype), _bound_array(envelope.high, spec.dtype)
+    if isinstance(spec, Unbounded) and not has_custom_box:
+        return Form(shape, low, high, "unbounded")
+    return Form(shape, low, high, "bounded")
 
 
-def _require_inside(spec: TensorSpec, envelope: Envelope) -> None:
+def _require_members_inside(spec: Leaf, envelope: Envelope) -> None:
     """Refuse an inherited box if a subclass's rules accept the values just beyond it."""
-    for bound, side in ((envelope.low, -1), (envelope.high, 1)):
+    least, greatest = RANGES[spec.dtype]
+    for bound, direction, dtype_end in ((envelope.low, -1, least), (envelope.high, 1, greatest)):
         edge = torch.as_tensor(bound, dtype=spec.dtype, device=HOST)
         if spec.dtype.is_floating_point:
-            beyond = edge.nextafter(torch.full_like(edge, side * math.inf))
+            beyond = edge.nextafter(torch.full_like(edge, direction * math.inf))
         else:
-            at_end = widen(edge) == RANGES[spec.dtype][side > 0]
-            beyond = (edge.long() + side * ~at_end).to(spec.dtype)
+            can_step = widen(edge) != dtype_end
+            beyond = (edge.long() + direction * can_step).to(spec.dtype)
         if not torch.equal(widen(beyond), widen(edge)) and spec.is_in(beyond.expand(spec.shape)):
             raise NoFormError(
                 f"this {kind_of(spec)} has members outside the box that it inherits; "
-                f"give it the hook {_BOX_HOOK}"
+                "give it the hook _enclosing_box"
             )
 
 
-def _categories(spec: Any, support: Support, widen: bool) -> Form:
+def _category_form(spec: Leaf, support: Support, widen: bool) -> Form:
     """The form of the categories' numbers, which is what `to_numpy` makes of one-hots too."""
-    categories, is_one_hot = support.categories, isinstance(spec, OneHot)
+    categories = support.categories
     if support.mask is not None:
-        give_up(widen, "a stored mask would be lost", "remove it with update_mask(None)")
-    if is_one_hot and spec.use_register:
-        raise NoFormError("a OneHot with use_register stands for any values; use a Categorical")
+        require_widen(widen, "a stored mask would be lost", "remove it with update_mask(None)")
+    dtype = spec.dtype
+    if isinstance(spec, OneHot):
+        if spec.use_register:
+            raise NoFormError("a OneHot with use_register stands for any values; use a Categorical")
+        dtype = torch.int64
     if categories.summary.fewest < 0:
         raise NoFormError("this Categorical has n=-1; call set_provisional_n(n) first")
     if categories.summary.fewest == 0:
         raise NoFormError(f"this {kind_of(spec)} has no categories; give it at least one")
-    dtype = torch.int64 if is_one_hot else spec.dtype
+
+    shape = tuple(categories.index_shape(spec.shape))
+    low, high = (_bound_array(end, dtype) for end in categories.ends)
     if dtype.is_floating_point:
-        give_up(widen, "categories in a floating dtype would become a range", "use .to(torch.long)")
-    low, high = (_numbers(end, dtype) for end in categories.ends)
-    meaning = "bounded" if dtype.is_floating_point else "categories"
-    return Form(tuple(categories.index_shape(spec.shape)), low, high, meaning)
+        loss = "categories in a floating dtype would become a range"
+        require_widen(widen, loss, "use .to(torch.long)")
+        return Form(shape, low, high, "bounded")
+    return Form(shape, low, high, "categories")
 
 
-def _stacked(members: list[Form | None], dim: int) -> Form | None:
-    forms = [form for form in members if form is not None]
-    if len(forms) < len(members) or len({form.shape for form in forms}) > 1:
+def _stacked_form(spec: Stacked, widen: bool) -> Form | None:
+    """The form of a stack whose members all give arrays of one shape."""
+    member_forms = [form_of(member, widen) for member in spec.members]
+    forms = [form for form in member_forms if form is not None]
+    if len(forms) < len(member_forms) or len({form.shape for form in forms}) > 1:
         return None
-    low, high = (np.stack(ends, dim) for ends in zip(*map(Form.bounds, forms), strict=True))
-    meanings = {form.meaning for form in forms}
-    return Form(low.shape, low, high, meanings.pop() if len(meanings) == 1 else "bounded")
+    lows, highs = zip(*(form.full_bounds() for form in forms), strict=True)
+    low, high = np.stack(lows, spec.dim), np.stack(highs, spec.dim)
+    if len({form.meaning for form in forms}) > 1:
+        return Form(low.shape, low, high, "bounded")
+    return Form(low.shape, low, high, forms[0].meaning)
 
 
-def _numbers(values: Any, dtype: torch.dtype) -> Array:
-    return as_array(torch.as_tensor(values, dtype=dtype, device=HOST))
+def _bound_array(bound: Any, dtype: torch.dtype) -> Array:
+    return as_array(torch.as_tensor(bound, dtype=dtype, device=HOST))
 
 
-def give_up(widen: bool, loss: str, way_out: str) -> None:
-    """Refuse to lose a part of a spec's meaning, unless the caller has agreed to it."""
+def require_widen(widen: bool, loss: str, way_out: str) -> None:
+    """Refuse to lose a part of a spec's meaning, unless the caller has passed `widen=True`."""
     if not widen:
         raise NoFormError(f"{loss}; {way_out}, or pass widen=True to allow more values")
 
 
 def fixed_shape(spec: TensorSpec) -> Shape:
-    """The spec's shape, which may have no dynamic dim."""
+    """The spec's shape. A dynamic dim is an error."""
     if -1 in spec.shape:
         raise NoFormError(
             f"the shape {tuple(spec.shape)} has a dynamic dim; fix its size, or use a Sequence"
@@ -147,43 +177,10 @@ def fixed_shape(spec: TensorSpec) -> Shape:
     return tuple(spec.shape)
 
 
-def named_entries(spec: Any) -> list[tuple[str, TensorSpec]]:
-    """The entries that the values of a Composite, or of a stack of them, have."""
-    if isinstance(spec, StackedComposite) and not check_no_exclusive_keys(spec, recurse=False):
-        raise NoFormError("the members of this stack differ in their keys; convert each member")
-    return [(name, entry) for name, entry in spec.items() if entry is not None]
-
-
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     """The supported dtype that holds the same values."""
-    if dtype.name not in _TORCH_DTYPES:
-        nearest = "int64" if dtype.kind == "u" else "float64"
-        raise NoFormError(f"specs have no dtype {dtype}; declare the values as {nearest}")
-    return _TORCH_DTYPES[dtype.name]
-
-
-@contextmanager
-def naming(*key: str) -> Iterator[None]:
-    """Add a nested key to any `SpecError` that arises."""
-    try:
-        yield
-    except SpecError as error:
-        for name in key[::-1]:
-            error = at_key(name, error)
-        raise error from None
-
-
-def convert_each(convert: Callable[[Any], T], parts: Iterable[tuple[Any, Any]]) -> dict[str, T]:
-    """Convert the parts of a nest by name, with the name added to any error."""
-    converted = {}
-    for name, part in parts:
-        if not isinstance(name, str):
-            raise NoFormError(f"the key {name!r} is not a string, as a spec's keys are; rename it")
-        with naming(name):
-            converted[str(name)] = convert(part)
-    return converted
-
-
-def convert_all(convert: Callable[[Any], T], parts: Iterable[Any]) -> list[T]:
-    """`convert_each` for parts that are known by their position."""
-    return list(convert_each(convert, ((str(i), part) for i, part in enumerate(parts))).values())
+    if dtype.name in _TORCH_DTYPES:
+        return _TORCH_DTYPES[dtype.name]
+    ways_out = {"u": "declare the values as int64", "f": "declare the values as float64"}
+    way_out = ways_out.get(dtype.kind, "an array must hold real numbers or bools")
+    raise NoFormError(f"specs have no dtype {dtype}; {way_out}")

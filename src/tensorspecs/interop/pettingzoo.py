@@ -1,56 +1,107 @@
 """The per-agent spaces of a PettingZoo environment as one spec."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, Literal, overload
 
 from tensorspecs.containers import Composite, StackedComposite
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.interop.forms import NoFormError, naming
+from tensorspecs.interop.forms import NoFormError
 from tensorspecs.interop.gymnasium import from_gymnasium
+from tensorspecs.interop.nests import errors_at_key
 
 _ROLES = ("observation", "action")
 
 
+@overload
+def from_pettingzoo(
+    env: Any,
+    device: DeviceLike | None = None,
+    *,
+    agents: Iterable[Hashable] | None = None,
+    stack: Literal[False] = False,
+) -> Composite: ...
+@overload
+def from_pettingzoo(
+    env: Any,
+    device: DeviceLike | None = None,
+    *,
+    agents: Iterable[Hashable] | None = None,
+    stack: Literal[True],
+) -> StackedComposite: ...
+@overload
+def from_pettingzoo(
+    env: Any,
+    device: DeviceLike | None = None,
+    *,
+    agents: Iterable[Hashable] | None = None,
+    stack: bool,
+) -> Composite | StackedComposite: ...
 def from_pettingzoo(
     env: Any,
     device: DeviceLike | None = None,
     *,
     agents: Iterable[Hashable] | None = None,
     stack: bool = False,
-) -> TensorSpec:
-    """The `"observation"` and `"action"` specs of all agents of an AEC or parallel environment.
+) -> Composite | StackedComposite:
+    """Describe the observations and actions of all agents of a PettingZoo environment.
 
-    Each of the two is a Composite by agent name, as in the dicts of the parallel API. An
-    `action_mask` array serves as a `mask=` just as the environment gives it.
+    An `action_mask` array serves as a `mask=` just as the environment gives it.
 
     Args:
-        env: The environment.
+        env: An AEC or a parallel environment.
         device: Where samples are made, by default torch's default device.
         agents: The agents to describe, by default `env.possible_agents`.
-        stack: Put the agents along a first dim instead, in a StackedComposite of which each
-            member has the two entries. The agents may then have any ids.
+        stack: Put the agents along a first dim instead of under their names. They may then have
+            ids of any type.
+
+    Returns:
+        A Composite with the entries `"observation"` and `"action"`, each a Composite by agent
+        name, as in the dicts of the parallel API. With `stack`, a StackedComposite with one
+        member for each agent, which has those two entries.
+
+    Raises:
+        TypeError: For a space that has no spec, or ids that are no strings without `stack`.
+
+    Example:
+        >>> import pettingzoo
+        >>> spec = from_pettingzoo(pettingzoo.make("aec", "classic/tictactoe"))
+        >>> list(spec["action"])
+        ['player_1', 'player_2']
+        >>> spec["action", "player_1"]
+        Categorical(n=9, shape=(), dtype=int64, device=cpu)
     """
     if not all(callable(getattr(env, f"{role}_space", None)) for role in _ROLES):
         raise NoFormError(
             f"expected a PettingZoo environment, whose spaces depend on the agent, got "
             f"{env!r:.60}; for a single space, use from_gymnasium"
         )
-    ids = list(getattr(env, "possible_agents", ()) if agents is None else agents)
+    if agents is None:
+        agents = getattr(env, "possible_agents", ())
+    ids = list(agents)
     if not ids:
         raise SpecError("there are no agents to describe; name them with agents=")
     if not stack and not all(isinstance(agent, str) for agent in ids):
         raise NoFormError(f"the agents {ids!r:.60} are not all strings; pass stack=True")
 
     def convert(role: str, agent: Hashable) -> TensorSpec:
-        with naming(role, str(agent)):
-            return from_gymnasium(getattr(env, f"{role}_space")(agent))
+        try:
+            space = getattr(env, f"{role}_space")(agent)
+        except KeyError as error:
+            raise KeyError(
+                f"the environment has no agent {agent!r}; agents= takes a list of its ids"
+            ) from error
+        with errors_at_key(role, str(agent)):
+            spec: TensorSpec = from_gymnasium(space)
+        return spec
 
-    spec: TensorSpec
+    spec: Composite | StackedComposite
     if stack:
-        members = ({role: convert(role, agent) for role in _ROLES} for agent in ids)
-        spec = StackedComposite(*map(Composite, members))
+        members = [Composite({role: convert(role, agent) for role in _ROLES}) for agent in ids]
+        spec = StackedComposite(*members)
     else:
         spec = Composite({role: {agent: convert(role, agent) for agent in ids} for role in _ROLES})
-    return spec if device is None else spec.to(device)
+    if device is None:
+        return spec
+    return spec.to(device)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorspecs import kinds
 from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
@@ -16,87 +16,115 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
 
+if TYPE_CHECKING:
+    import torchrl.data
+
+#: The module in which TorchRL defines its specs.
 MODULE = "torchrl.data.tensor_specs"
 
-# The kinds that both libraries have, each before any that it counts as an instance of.
 _CONTAINERS = (StackedComposite, Composite, Stacked, Choice)
 _DISCRETE = (MultiOneHot, OneHot, MultiCategorical, Binary, Categorical)
+#: The kinds that both libraries have, each before any that it counts as an instance of.
 KINDS: Any = (*_CONTAINERS, *_DISCRETE, kinds.NonTensor, kinds.Bounded, kinds.Unbounded)
 
 
-def from_torchrl(spec: Any) -> TensorSpec:
-    """Convert a spec of TorchRL's.
+def from_torchrl(spec: object) -> TensorSpec:
+    """Convert one of TorchRL's specs.
 
     Args:
-        spec: An instance of one of TorchRL's spec classes.
+        spec: An instance of one of TorchRL's spec classes. A subclass converts as its base does.
+            Under the switch it is a spec of this library already, and is returned as it is.
 
     Returns:
         A spec with the same values, masks, names, dynamic dims, locks and device.
 
     Raises:
         SpecError: If it is none of TorchRL's kinds.
+
+    Example:
+        >>> import torchrl.data
+        >>> from_torchrl(torchrl.data.Bounded(-1, 1, (2,)))
+        Bounded(low=-1, high=1, shape=(2,), dtype=float32, device=cpu)
     """
-    if isinstance(spec, TensorSpec):  # as it is when the switch is on
+    if isinstance(spec, TensorSpec):
         return spec
     theirs = require(MODULE, "torchrl")
-    kind = next((k for k in KINDS if isinstance(spec, getattr(theirs, k.__name__))), None)
-    if kind is None:
-        raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
-    if kind is Choice:  # TorchRL offers no public way to read the choices
-        choices = spec._choices  # noqa: SLF001
-        return Choice([from_torchrl(c) if isinstance(c, theirs.TensorSpec) else c for c in choices])
-    return _locked_like(spec, _rebuild(spec, kind, kind, from_torchrl))  # type: ignore[no-any-return]
+    for kind in KINDS:
+        if isinstance(spec, getattr(theirs, kind.__name__)):
+            return _from_kind(spec, kind)
+    raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
 
 
-def to_torchrl(spec: TensorSpec) -> Any:
+def _from_kind(spec: Any, kind: type) -> TensorSpec:
+    if kind is Choice:
+        their_base = require(MODULE, "torchrl").TensorSpec
+        choices = list(spec._choices)  # noqa: SLF001 (TorchRL has no public way to read them)
+        for position, choice in enumerate(choices):
+            if isinstance(choice, their_base):  # any other is non-tensor data
+                choices[position] = from_torchrl(choice)
+        return Choice(choices)
+    ours: TensorSpec = _rebuild(spec, kind, kind, from_torchrl)
+    if getattr(spec, "locked", False):
+        return ours._from_state(ours._state() | {"locked": True})
+    return ours
+
+
+def to_torchrl(spec: TensorSpec) -> "torchrl.data.TensorSpec":
     """Convert a spec to TorchRL's classes.
 
     Args:
-        spec: The spec, which is returned as it is if the switch is on.
+        spec: The spec. Under the switch it is returned as it is.
 
     Returns:
         TorchRL's spec with the same values, masks, names, dynamic dims, locks and device.
 
     Raises:
         SpecError: If TorchRL cannot express it. The message names the key.
+
+    Example:
+        >>> theirs = to_torchrl(Categorical(3))
+        >>> type(theirs), theirs.n
+        (<class 'torchrl.data.tensor_specs.Categorical'>, 3)
     """
     theirs = require(MODULE, "torchrl")
+    if not isinstance(spec, TensorSpec):
+        cls = type(spec)
+        raise SpecError(f"expected a spec of tensorspecs, got a {cls.__module__}.{cls.__name__}")
     if theirs.TensorSpec is TensorSpec:  # the switch is on
         return spec
     kind = shared_kind(spec)
     if has_new_rules(spec):
         raise SpecError(f"the rules of this {kind_of(spec)} would be lost; convert it yourself")
     if isinstance(spec, Choice):
-        return theirs.Choice([as_choice(choice, to_torchrl) for choice in spec.choices])
-    # A leaf keeps the full-size tensors that reading its bounds makes, so read those of a clone.
-    source = spec.clone() if isinstance(spec, Leaf) else spec
-    return _locked_like(spec, _rebuild(source, kind, getattr(theirs, kind.__name__), to_torchrl))
+        return theirs.Choice([torchrl_choice(choice, to_torchrl) for choice in spec.choices])
+    if isinstance(spec, (Leaf, kinds.NonTensor)):
+        spec = spec.clone()  # TorchRL's spec holds on to the very bounds, mask or data it is given
+    converted = _rebuild(spec, kind, getattr(theirs, kind.__name__), to_torchrl)
+    if getattr(spec, "locked", False):
+        converted.lock_(recurse=False)
+    return converted
 
 
 def kind_in_torchrl(cls: type) -> Any:
-    """The kind that both libraries have and that one of our classes is, or else `None`."""
+    """The one of `KINDS` from which a class of ours derives, or `None`."""
     return next((kind for kind in KINDS if issubclass(cls, kind)), None)
 
 
 def shared_kind(spec: TensorSpec) -> Any:
-    """As `kind_in_torchrl`, but what TorchRL cannot express of the spec itself is an error."""
+    """The spec's kind among `KINDS`, or an error if TorchRL cannot express it.
+
+    The specs inside a container are not looked at.
+    """
     kind = kind_in_torchrl(type(spec))
-    lacking = f"a kind like {kind_of(spec)}" if kind is None else _inexpressible(spec)
-    if lacking:
+    if kind is None:
+        raise SpecError(f"TorchRL has no way to express a kind like {kind_of(spec)}")
+    lacking = _feature_that_torchrl_lacks(spec)
+    if lacking is not None:
         raise SpecError(f"TorchRL has no way to express {lacking}")
     return kind
 
 
-def _locked_like(spec: Any, built: Any) -> Any:
-    if getattr(spec, "locked", False):
-        if isinstance(built, TensorSpec):
-            return built._from_state(built._state() | {"locked": True})
-        built.lock_(recurse=False)
-    return built
-
-
-def _inexpressible(spec: TensorSpec) -> str | None:
-    """What TorchRL lacks to express a spec of a kind that it has, if anything."""
+def _feature_that_torchrl_lacks(spec: TensorSpec) -> str | None:
     state = spec._state()
     if "start" in state and not spec._fields["start"].is_default(state["start"]):
         return "categories that do not start at 0"
@@ -106,10 +134,12 @@ def _inexpressible(spec: TensorSpec) -> str | None:
         return "data_cls=dict"
     if isinstance(spec, MultiCategorical) and spec.scalar:
         return "a MultiCategorical without a dim of groups; use a Categorical"
-    return "fixed data outside a Choice" if isinstance(spec, Constant) else None
+    if isinstance(spec, Constant):
+        return "fixed data outside a Choice"
+    return None
 
 
-def as_choice(spec: TensorSpec, convert: Callable[[TensorSpec], Any]) -> Any:
+def torchrl_choice(spec: TensorSpec, convert: Callable[[TensorSpec], Any]) -> Any:
     """One choice as TorchRL holds it: a converted spec, or for constants the data itself."""
     first: Any = spec
     while isinstance(first, Stacked):
@@ -117,18 +147,25 @@ def as_choice(spec: TensorSpec, convert: Callable[[TensorSpec], Any]) -> Any:
     if not isinstance(first, Constant):
         return convert(spec)
     if isinstance(spec, Stacked):
-        return join([as_choice(member, convert) for member in spec.members], spec.dim)
+        return join([torchrl_choice(member, convert) for member in spec.members], spec.dim)
     return spec.zero()
 
 
 def _rebuild(spec: Any, kind: type, target: Any, convert: Any) -> Any:
-    """A spec of the class `target`, through the public interface that both libraries share."""
+    """Build a spec of one library from the other's, through the interface that they share.
+
+    Args:
+        spec: The spec of either library.
+        kind: Its kind among `KINDS`.
+        target: The other library's class for that kind.
+        convert: Converts the specs inside a container.
+    """
     if kind in (Stacked, StackedComposite):
         built = target(*map(convert, spec.unbind(spec.stack_dim)), dim=spec.stack_dim)
     elif kind is Composite:
-        built = _composite(spec, target, convert)
+        built = _rebuild_composite(spec, target, convert)
     else:
-        arguments = _arguments(spec, kind)
+        arguments = _leaf_arguments(spec, kind)
         built = target(shape=spec.shape, device=spec.device, dtype=spec.dtype, **arguments)
     if kind is Categorical and spec.space.n < 0:
         with contextlib.suppress(RuntimeError):  # there is no provisional n
@@ -138,18 +175,22 @@ def _rebuild(spec: Any, kind: type, target: Any, convert: Any) -> Any:
     return built
 
 
-def _composite(spec: Any, target: Any, convert: Any) -> Any:
-    names = spec.names if any(spec.names) else None
-    options = {"data_cls": spec.data_cls, "step_mdp_static": spec.step_mdp_static, "names": names}
-    built = target(shape=spec.shape, device=spec.device, **options)
-    specs = dict(spec.items())
-    converted = map_entries(specs, lambda _, entry: convert(entry))
-    for name in specs:
+def _rebuild_composite(spec: Any, target: Any, convert: Any) -> Any:
+    built = target(
+        shape=spec.shape,
+        device=spec.device,
+        data_cls=spec.data_cls,
+        step_mdp_static=spec.step_mdp_static,
+        names=spec.names if any(spec.names) else None,
+    )
+    entries = dict(spec.items())
+    converted = map_entries(entries, lambda _, entry: convert(entry))
+    for name in entries:  # `converted` lacks the entries that are None
         built.set(name, converted.get(name))
     return built
 
 
-def _arguments(spec: Any, kind: type) -> dict[str, Any]:
+def _leaf_arguments(spec: Any, kind: type) -> dict[str, Any]:
     """What the constructor of a leaf takes beside the shape, the device and the dtype."""
     if kind is kinds.Bounded:
         if isinstance(spec, kinds.Bounded):
@@ -157,12 +198,15 @@ def _arguments(spec: Any, kind: type) -> dict[str, Any]:
         # TorchRL's public bounds visit the spec's device, which this machine may lack.
         return {"low": spec.space._low, "high": spec.space._high}  # noqa: SLF001
     if kind is kinds.NonTensor:
-        layout = {"batched": True} if spec.batched else {"feature_dims": spec.feature_dims}
-        return {"example_data": spec.example_data, **layout}
+        if spec.batched:
+            return {"example_data": spec.example_data, "batched": True}
+        return {"example_data": spec.example_data, "feature_dims": spec.feature_dims}
     if kind is MultiOneHot:
         return {"nvec": [box.n for box in spec.space], "use_register": spec.use_register}
     if kind is OneHot:
         return {"n": spec.n, "use_register": spec.use_register}
     if kind is MultiCategorical:
         return {"nvec": spec.nvec, "remove_singleton": spec.remove_singleton}
-    return {"n": spec.space.n} if kind is Categorical else {}
+    if kind is Categorical:
+        return {"n": spec.space.n}
+    return {}

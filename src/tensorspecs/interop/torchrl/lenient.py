@@ -17,23 +17,44 @@ from torch import Tensor
 from tensorspecs.containers import Composite, StackedComposite
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_array
+from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import SpecError, dotted, printable, refuse_any
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.kinds import Bounded, Categorical, MultiCategorical, MultiOneHot, NonTensor, OneHot
+from tensorspecs.kinds import (
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    MultiOneHot,
+    NonTensor,
+    OneHot,
+    Unbounded,
+)
 
-_WRAPPERS = ("jumanji", "lbforaging", "meltingpot", "pettingzoo", "smacv2")
-_PROJECTING = (
-    *("tensordict_module.common", "tensordict_module.exploration"),
-    *("planners.common", "planners.cem", "planners.mppi"),
+_ENVIRONMENT_MODULES = (
+    "gym_like",
+    "libs.jumanji",
+    "libs.lbforaging",
+    "libs.meltingpot",
+    "libs.pettingzoo",
+    "libs.smacv2",
+)
+_PROJECTING_MODULES = (
+    "tensordict_module.common",
+    "tensordict_module.exploration",
+    "planners.common",
+    "planners.cem",
+    "planners.mppi",
 )
 #: TorchRL's modules, each with the names that it uses only as methods of specs.
 CALLERS: dict[str, tuple[str, ...]] = {
-    "torchrl.envs.gym_like": ("encode", "to_numpy"),
-    **{f"torchrl.envs.libs.{name}": ("encode", "to_numpy") for name in _WRAPPERS},
-    **{f"torchrl.modules.{name}": ("project",) for name in _PROJECTING},
+    **{f"torchrl.envs.{name}": ("encode", "to_numpy") for name in _ENVIRONMENT_MODULES},
+    **{f"torchrl.modules.{name}": ("project",) for name in _PROJECTING_MODULES},
 }
+
+#: The dtypes that torch can neither clamp nor promote to another integer dtype.
+_UNCLAMPED = (torch.bool, torch.uint16, torch.uint32)
 
 #: For each environment, the keys about which it has warned.
 _WARNED: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
@@ -46,17 +67,11 @@ def redirect(code: CodeType, methods: tuple[str, ...]) -> CodeType:
     cannot ask who calls it under `torch.compile`.
     """
     names = tuple(f"_lenient_{name}" if name in methods else name for name in code.co_names)
-    constants = tuple(
-        redirect(constant, methods) if isinstance(constant, CodeType) else constant
-        for constant in code.co_consts
-    )
-    return code.replace(co_names=names, co_consts=constants)
-
-
-def add_methods() -> None:
-    """Give all specs the methods that redirected code calls."""
-    for method in (encode, to_numpy, project):
-        setattr(TensorSpec, f"_lenient_{method.__name__}", method)
+    constants = list(code.co_consts)
+    for position, constant in enumerate(constants):
+        if isinstance(constant, CodeType):  # a function or a class
+            constants[position] = redirect(constant, methods)
+    return code.replace(co_names=names, co_consts=tuple(constants))
 
 
 def encode(spec: Any, val: Any, *, ignore_device: bool = False) -> Any:
@@ -67,24 +82,27 @@ def encode(spec: Any, val: Any, *, ignore_device: bool = False) -> Any:
             for name, data in nested.nest(val).items()
         }
         return nested.tensordict(entries, spec.shape, None)
-    is_ready = isinstance(val, Tensor) and isinstance(spec, Leaf) and not isinstance(spec, OneHot)
+    if has_overridden(spec, "encode") or not isinstance(spec, Leaf):
+        return spec.encode(val, ignore_device=ignore_device)
+
+    # TorchRL returns a tensor as it is, unless it has to make one-hots of it.
+    stays_unchanged = isinstance(val, Tensor) and not isinstance(spec, OneHot)
     try:
-        x = spec.encode(val, ignore_device=ignore_device)
+        encoded = spec.encode(val, ignore_device=ignore_device)
     except SpecError as error:
-        if has_overridden(spec, "encode") or not isinstance(spec, Leaf):
-            raise
-        try:
-            x = val if is_ready else _coerce(spec, val, ignore_device)
-        except (ValueError, TypeError, RuntimeError):
-            raise error from None
+        if not stays_unchanged:
+            try:
+                encoded = _cast_and_reshape(spec, val, ignore_device)
+            except (ValueError, TypeError, RuntimeError):
+                raise error from None
         _warn_once(spec, error)
-    if is_ready and not has_overridden(spec, "encode"):
+    if stays_unchanged:
         return val
-    return x
+    return encoded
 
 
-def _coerce(spec: Leaf, val: Any, ignore_device: bool) -> Any:
-    if not isinstance(val, Tensor | int | float):
+def _cast_and_reshape(spec: Leaf, val: Any, ignore_device: bool) -> Any:
+    if not isinstance(val, (Tensor, int, float)):
         val = np.array(val)  # a copy, as torch refuses negative strides
     if isinstance(spec, OneHot):
         indices = torch.as_tensor(val).long()
@@ -103,6 +121,7 @@ def _warn_once(spec: TensorSpec, error: SpecError) -> None:
         key = f"data for {printable(str(agent))}"
     else:
         key = _key_of(spec, env.output_spec) or "data"
+    # Outside any environment, each kind warns once.
     warned = _WARNED.setdefault(type(spec) if env is None else env, set())
     if key not in warned:
         warned.add(key)
@@ -115,7 +134,7 @@ def _warn_once(spec: TensorSpec, error: SpecError) -> None:
 
 
 def _calling_env() -> tuple[Any, Any]:
-    """The environment whose method is running, and the agent at which it is, if it has agents."""
+    """The environment whose method is running, and its local variable `agent`, if any."""
     from torchrl.envs import EnvBase
 
     frame = inspect.currentframe()
@@ -127,7 +146,8 @@ def _calling_env() -> tuple[Any, Any]:
 
 
 def _key_of(spec: TensorSpec, output_spec: Any) -> str | None:
-    for (_, *key), entry in output_spec.items(True, True):  # such as "full_reward_spec", "reward"
+    # The first name of each key is that of a group, such as "full_reward_spec".
+    for (_, *key), entry in output_spec.items(include_nested=True, leaves_only=True):
         if entry is spec:
             return dotted(tuple(key))
     return None
@@ -158,30 +178,71 @@ def project(spec: Any, val: Any) -> Any:
         return nested.rebind(val, entries)
     if not isinstance(val, Tensor) or val.is_nested:
         return spec.project(val)
-    is_category = isinstance(spec, Categorical) and not isinstance(spec, MultiCategorical)
     is_custom = has_new_rules(spec) or has_overridden(spec, "project", "_project")
-    if not is_custom and val.is_floating_point():
-        if isinstance(spec, Bounded):
+    is_category = isinstance(spec, Categorical) and not isinstance(spec, MultiCategorical)
+    if not is_custom and _can_clamp(spec, val):
+        if isinstance(spec, Bounded) and _broadcasts_to(spec, val):
             return _clamp(spec, val.to(torch.promote_types(val.dtype, spec.dtype)))
         if is_category and spec._support_on(val.device).mask is None:
+            if spec.space.n < 0:  # TorchRL takes any value while the number is unknown
+                return val
             return _clamp(spec, val.round())
 
-    projected = spec.project(val)
-    if is_category and not is_custom:
-        projected = projected.to(val.dtype)
-    if not val.is_floating_point():
-        return projected
-    if projected.is_floating_point():
-        return projected.masked_fill(val.isnan(), torch.nan)
-    refuse_any(val.isnan(), "the element{} to be projected is NaN, which is near no category")
-    return projected
+    if not is_custom and isinstance(spec, Unbounded) and _broadcasts_to(spec, val):
+        projected = val.to(spec.dtype)
+    elif not is_custom and is_category:
+        projected = spec.project(val).to(val.dtype)
+    else:
+        projected = spec.project(val)
+    return _with_nans_of(val, projected)
+
+
+def _can_clamp(spec: TensorSpec, x: Tensor) -> bool:
+    return x.is_floating_point() or (x.dtype not in _UNCLAMPED and spec.dtype not in _UNCLAMPED)
+
+
+def _broadcasts_to(spec: Leaf, x: Tensor) -> bool:
+    """Whether the spec's shape expands to the tensor's, which is all that TorchRL asks."""
+    if x.ndim < spec.ndim:
+        return False
+    sizes = zip(spec.shape, x.shape[x.ndim - spec.ndim :], strict=True)
+    return all(size in (1, -1) or size == actual for size, actual in sizes)
 
 
 def _clamp(spec: Leaf, x: Tensor) -> Tensor:
+    """Clamp in the tensor's dtype. NaN stays NaN."""
     box: Any = spec._support_on(x.device).envelope()
-    return x.clamp_min(box.low).clamp_max(box.high)
+    low, high = box.low, box.high
+    # Torch refuses an integer bound that the tensor's dtype cannot hold.
+    least, greatest = RANGES[x.dtype]
+    if isinstance(low, int):
+        low = max(low, least)
+    if isinstance(high, int):
+        high = min(high, greatest)
+    return x.clamp_min(low).clamp_max(high)
+
+
+def _with_nans_of(original: Tensor, projected: Tensor) -> Tensor:
+    """Put the original's NaNs back, or raise if the projection's dtype cannot hold them."""
+    if not original.is_floating_point():
+        return projected
+    if projected.is_floating_point():
+        return projected.masked_fill(original.isnan(), torch.nan)
+    refuse_any(original.isnan(), "the element{} to be projected is NaN, which is near no category")
+    return projected
 
 
 def _is_plain_composite(spec: TensorSpec, method: str) -> bool:
+    """Whether the spec is a Composite that is no stack, and has not overridden the method."""
     is_dense = isinstance(spec, Composite) and not isinstance(spec, StackedComposite)
     return is_dense and not has_overridden(spec, method)
+
+
+#: The methods that redirected code calls.
+ATTRIBUTES: dict[type, dict[str, Any]] = {
+    TensorSpec: {
+        "_lenient_encode": encode,
+        "_lenient_to_numpy": to_numpy,
+        "_lenient_project": project,
+    }
+}

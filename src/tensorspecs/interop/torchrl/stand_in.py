@@ -20,8 +20,8 @@ class _NoDefault(enum.Enum):
     NO_DEFAULT = 1
 
 
-def names() -> dict[str, Any]:
-    """The contents of the module, with the names that only old pickles use."""
+def module_contents() -> dict[str, Any]:
+    """The names of TorchRL's module of specs, with those that only old pickles use."""
     parts = (kinds, containers, legacy)
     public = {name: getattr(part, name) for part in parts for name in part.__all__}
     return public | {
@@ -31,23 +31,22 @@ def names() -> dict[str, Any]:
     }
 
 
-def add_private_attributes() -> None:
-    """Give the specs the private attributes that TorchRL's other modules use."""
+#: The private attributes of specs that TorchRL's other modules use.
+ATTRIBUTES: dict[type, dict[str, Any]] = {
+    TensorSpec: {
+        "_device": property(lambda spec: spec.device),
+        "_safe_shape": property(lambda spec: torch.Size(concrete(spec.shape))),
+    },
+    containers.Composite: {"_specs": property(lambda spec: spec.entries)},
+    LazyStack: {"_specs": property(lambda spec: spec.members)},
+}
+
+
+def add_walk_into_stacks() -> None:
+    """Accept the `is_leaf` of tensordict's with which TorchRL asks for the members of stacks."""
     from tensordict.base import _NESTED_TENSORS_AS_LISTS
 
-    # With this `is_leaf` of tensordict's, TorchRL asks for the members of lazy stacks.
     CUSTOM_WALKS[id(_NESTED_TENSORS_AS_LISTS)] = _walk_into_stacks
-    additions: dict[type, dict[str, Any]] = {
-        TensorSpec: {
-            "_device": property(lambda spec: spec.device),
-            "_safe_shape": property(lambda spec: torch.Size(concrete(spec.shape))),
-        },
-        containers.Composite: {"_specs": property(lambda spec: spec.entries)},
-        LazyStack: {"_specs": property(lambda spec: spec.members)},
-    }
-    for cls, attributes in additions.items():
-        for name, value in attributes.items():
-            setattr(cls, name, value)
 
 
 def _walk_into_stacks(spec: Any, nested: bool, leaves_only: bool) -> Walk:
@@ -57,7 +56,7 @@ def _walk_into_stacks(spec: Any, nested: bool, leaves_only: bool) -> Walk:
     else:
         children = dict(spec.items())
     for name, child in children.items():
-        is_branch = isinstance(child, SpecMapping | LazyStack)
+        is_branch = isinstance(child, (SpecMapping, LazyStack))
         if nested and is_branch:
             for key, read in _walk_into_stacks(child, nested, leaves_only):
                 yield (name, *require_key(key)), read

@@ -10,6 +10,7 @@ from typing import Any
 from tensorspecs.core import versions
 from tensorspecs.interop.torchrl import lenient, pickles, stand_in
 from tensorspecs.interop.torchrl.convert import MODULE
+from tensorspecs.interop.torchrl.portable import rename_classes, write_torchrl_pickles
 
 #: The modules of `multiprocessing` and of joblib that prepare a spawned worker.
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn")
@@ -28,6 +29,19 @@ def install(portable: bool = False) -> None:
     Raises:
         RuntimeError: If it is too late, or TorchRL's release is not supported. Nothing has
             changed then.
+
+    Example:
+        It must come first in a program, so this example starts a new one.
+
+        >>> import subprocess, sys
+        >>> program = '''
+        ... from tensorspecs.interop.torchrl import install
+        ... install()
+        ... from torchrl.data import Bounded
+        ... print(Bounded)
+        ... '''
+        >>> print(subprocess.check_output([sys.executable, "-c", program], text=True).strip())
+        <class 'tensorspecs.kinds.bounded.Bounded'>
     """
     switch = next((finder for finder in sys.meta_path if isinstance(finder, _Switch)), None)
     if switch is None:
@@ -44,9 +58,9 @@ def install(portable: bool = False) -> None:
                 _pass_on_to_workers(switch, import_module(name))
     if portable:
         switch.portable = True
-        pickles.write_torchrl_pickles()
+        write_torchrl_pickles()
         if MODULE in sys.modules:
-            pickles.take_torchrl_names()
+            rename_classes()
 
 
 class _Switch(abc.MetaPathFinder, abc.Loader):
@@ -59,33 +73,40 @@ class _Switch(abc.MetaPathFinder, abc.Loader):
     ) -> ModuleSpec | None:
         if name == MODULE:
             return ModuleSpec(name, self)
-        found = PathFinder.find_spec(name, path) if name in lenient.CALLERS else None
+        if name not in lenient.CALLERS:
+            return None
+        found = PathFinder.find_spec(name, path)
         if found is not None and found.origin is not None:
             found.loader = _RedirectingLoader(name, found.origin)
         return found
 
     def exec_module(self, module: ModuleType) -> None:
-        stand_in.add_private_attributes()
-        lenient.add_methods()
-        pickles.accept_torchrl_pickles()
-        vars(module).update(stand_in.names())
+        for additions in (stand_in.ATTRIBUTES, lenient.ATTRIBUTES, pickles.ATTRIBUTES):
+            for cls, attributes in additions.items():
+                for name, value in attributes.items():
+                    setattr(cls, name, value)
+        stand_in.add_walk_into_stacks()
+        vars(module).update(stand_in.module_contents())
         if self.portable:
-            pickles.take_torchrl_names()
+            rename_classes()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that unpickles the switch installs it."""
         return install, (self.portable,)
 
 
 class _RedirectingLoader(SourceFileLoader):
-    """Changes the code in memory only, after Python has read or written its cache."""
+    """Makes a module's calls of specs lenient: in memory only, so Python's cache is unchanged."""
 
     def get_code(self, fullname: str) -> CodeType | None:
         code = super().get_code(fullname)
-        return code and lenient.redirect(code, lenient.CALLERS[fullname])
+        if code is None:
+            return None
+        return lenient.redirect(code, lenient.CALLERS[fullname])
 
 
 def _pass_on_to_workers(switch: _Switch, spawner: Any) -> None:
-    """A spawned worker unpickles its preparation data first, before it imports any user code.
+    """Add the switch to the data that a spawned worker unpickles before it imports user code.
 
     The function that gathers that data is undocumented, but there is no public hook so early.
     """
