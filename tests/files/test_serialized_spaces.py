@@ -67,10 +67,6 @@ THREE = isaac("python", "Discrete", value=3)
             spaces.Box(0, 9, (1,), np.uint8),
         ),
         (isaac("gymnasium", "Discrete", n=3), spaces.Discrete(3)),
-        (
-            isaac("gymnasium", "Discrete", n=3, start=5, dtype="int32"),
-            spaces.Discrete(3, start=5, dtype=np.int32),
-        ),
         (isaac("gymnasium", "MultiDiscrete", nvec=[2, 3]), spaces.MultiDiscrete([2, 3])),
         (
             isaac("gymnasium", "MultiDiscrete", nvec=[2, 3], start=[1, 0], dtype="int8"),
@@ -100,6 +96,11 @@ def test_a_space_from_isaac_lab(text, space, tmp_path):
 def test_a_whole_box_has_the_bounds_that_were_stored():
     spec = ts.from_json(serialize_space(spaces.Box(-np.inf, np.inf, (2,), np.int8)))
     assert spec == ts.Bounded(-128, 127, (2,), dtype=torch.int8)
+
+
+def test_a_discrete_from_isaac_lab_keeps_its_start_and_dtype():
+    text = isaac("gymnasium", "Discrete", n=3, start=5, dtype="int32")
+    assert_same(ts.from_json(text), ts.Categorical(3, start=5, dtype=torch.int32))
 
 
 @pytest.mark.parametrize(

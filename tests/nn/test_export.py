@@ -21,7 +21,12 @@ def export(model, inputs):
     # Torch takes a last dict for the keyword arguments, so an empty one follows the inputs.
     # The optimiser takes most of an export's time. The manual's example runs with it.
     return torch.onnx.export(
-        model.eval(), (*inputs, {}), dynamic_shapes=shapes, optimize=False, verbose=False
+        model.eval(),
+        (*inputs, {}),
+        dynamo=True,
+        dynamic_shapes=shapes,
+        optimize=False,
+        verbose=False,
     )
 
 

@@ -163,7 +163,7 @@ def test_all_compiles_as_one_graph():
         results = []
         for policy in (
             head(hidden, BID_RULES, 0),
-            ts.distribution(BIDS, by_key | {"bid": (hidden[:, 3:], 0.0)}, BID_RULES),
+            ts.distribution(BIDS, {**by_key, "bid": (hidden[:, 3:], 0.0)}, BID_RULES),
         ):
             action = policy.sample()
             results += [policy.log_prob(action), policy.given(action).entropy(), policy.mode["bid"]]

@@ -103,7 +103,7 @@ def test_parts_of_a_one_of_and_of_a_stack():
 def test_params_by_key_are_the_flat_ones(compiled):
     def score(move, loc, log_scale, grip, action):
         params = {"aim": (loc, log_scale), "move": move, ("arm", "grip"): grip}
-        return ts.distribution(SPEC, params | {("arm", "lift"): (0.5, -1)}).log_prob(action)
+        return ts.distribution(SPEC, {**params, ("arm", "lift"): (0.5, -1)}).log_prob(action)
 
     move, loc, grip = torch.randn(5, 3), torch.randn(5, 2), torch.randn(2)
     log_scale = torch.tensor([0.3], requires_grad=True)

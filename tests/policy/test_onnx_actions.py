@@ -33,7 +33,9 @@ class Call(torch.nn.Module):
 def export(function, inputs):
     rows = [{0: torch.export.Dim.DYNAMIC}] * 3
     model = Call(function).eval()
-    return torch.onnx.export(model, inputs, dynamic_shapes=rows, optimize=False, verbose=False)
+    return torch.onnx.export(
+        model, inputs, dynamo=True, dynamic_shapes=rows, optimize=False, verbose=False
+    )
 
 
 def assert_runs_alike(function, make_inputs):
