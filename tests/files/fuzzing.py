@@ -12,14 +12,17 @@ import pickletools
 import random
 import warnings
 import zipfile
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
+import onnx
 import torch
-from files import own_samples, torchrl_samples
+import yaml
+from files import own_samples, release_0_2, torchrl_samples
 
 import tensorspecs as ts
 from tensorspecs._unpickle import restore
+from tensorspecs.files.storing import is_spec_file
 
 ODD = [
     *(None, True, False, 0, 1, -1, -2, 3, 255, 2**31, 2**40, 2**62, 2**63, -(2**63), 10**400),
@@ -30,6 +33,26 @@ ODD = [
     *({"empty": [0, 2**62]}, {"empty": [2**40, 0]}, {"empty": [0]}, {"kind": "Tuple", "specs": []}),
 ]
 ODD_PICKLED = [b"", b"\xff" * 8, (), (2**40,), ("bool", (0, 2**62), None), ts.Bounded, ts.Leaf, int]
+JSON_MARKS = [b"[", b"{", b'"', b",", b"\\", b"-", b"e9", b"9" * 30, b"\0", b"\xff"]
+CONFIG_MARKS = [
+    *JSON_MARKS,
+    *(
+        b"\n",
+        b"\n  ",
+        b"\t",
+        b"#",
+        b": ",
+        b"- ",
+        b"? ",
+        b"|\n",
+        b"---\n",
+        b"'",
+        b'"""',
+        b"\xc2\xa0",
+    ),
+    *(b"&a ", b"*a ", b"<<: *a\n", b"<<: ", b"!!set ", b"!!int ", b"!!binary ", b"!!python/tuple "),
+    *(b"=", b".", b"[a]\n", b"[[a]]\n", b"2020-02-30", b"2020-01-01", b"1:30", b"0x", b"0", b"_"),
+]
 SPACES = [
     {"type": "Box", "dtype": "uint8", "shape": [2], "low": [0, 0], "high": [9, 255]},
     {"type": "Box", "dtype": "float32", "shape": [], "low": -math.inf, "high": math.inf},
@@ -42,6 +65,10 @@ SPACES = [
 ]
 
 
+def specs():
+    return [*own_samples.every_kind().values(), *release_0_2.labelled().values()]
+
+
 @cache
 def documents():
     nests = [
@@ -50,19 +77,25 @@ def documents():
         {"type": "python", "space": "Tuple", "value": [json.dumps(SPACES[6])]},
         {"observation_space": json.dumps(SPACES[0]), "action_space": SPACES[2]},
     ]
-    return [*map(ts.to_dict, own_samples.every_kind().values()), *SPACES, *nests]
+    return [*map(ts.to_dict, specs()), *SPACES, *nests]
 
 
 @cache
 def calls():
-    return [list(spec.__reduce__()[1]) for spec in own_samples.every_kind().values()]
+    return [list(spec.__reduce__()[1]) for spec in specs()]
+
+
+@cache
+def modules():
+    return [ts.nn.SpecModule(spec) for spec in specs()]
 
 
 @cache
 def checkpoints():
     files = [path.read_bytes() for path in sorted(torchrl_samples.FOLDER.glob("*/[cue]*.pt"))]
     files += [(torchrl_samples.FOLDER / v / "kinds.pt").read_bytes() for v in ("0.4.0", "0.15.0")]
-    for i, spec in enumerate(own_samples.every_kind().values()):
+    files += [(release_0_2.FOLDER / name).read_bytes() for name in ("portable.pt", "state_dict.pt")]
+    for i, spec in enumerate(specs()):
         content = {
             "spec": spec,
             "weights": torch.ones(2),
@@ -74,7 +107,7 @@ def checkpoints():
     return files
 
 
-def mutate_bytes(rng, data):
+def mutate_bytes(rng, data, marks=JSON_MARKS):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 8])):
         at, other, length = rng.randint(0, len(data)), rng.randint(0, len(data)), rng.randint(1, 20)
@@ -85,7 +118,7 @@ def mutate_bytes(rng, data):
                 (at + length, b""),
                 (len(data), b""),
                 (at, data[other : other + length] * rng.choice([1, 1, 300])),
-                (at, rng.choice([b"[", b"{", b'"', b",", b"\\", b"-", b"e9", b"9" * 30, b"\0"])),
+                (at, rng.choice(marks)),
             ]
         )
         data[at:end] = patch
@@ -154,8 +187,44 @@ def mutate_checkpoint(rng):
     return buffer.getvalue()
 
 
+def mutate_document(rng, write, marks=JSON_MARKS):
+    """The bytes of a document in which the data, the text or, seldom, nothing is changed."""
+    move = rng.random()
+    if move < 0.45:
+        return write(mutate_tree(rng, documents(), ODD)).encode(errors="replace")
+    text = write(rng.choice(documents())).encode()
+    return mutate_bytes(rng, text, marks) if move < 0.9 else text
+
+
+def toml_text(data):
+    def inline(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(pairs(value)) + "}"
+        if isinstance(value, list):
+            return "[" + ", ".join(map(inline, value)) + "]"
+        return repr(value) if isinstance(value, float) else json.dumps(value)
+
+    def pairs(table):
+        return [f"{json.dumps(k)} = {inline(v)}" for k, v in table.items() if v is not None]
+
+    return "\n".join(pairs(data))
+
+
+def module_state(rng):
+    """The bytes in which a module stores its spec."""
+    settings = rng.choice([{}, {}, {}, {"std": "state"}, rng.choice(ODD)])
+    return mutate_document(rng, lambda spec: json.dumps({"spec": spec, "settings": settings}))
+
+
+def metadata(rng):
+    keys = rng.sample(["spec", "action", "notes", "\x1b[2J"], rng.choice([0, 1, 1, 2]))
+    return {key: mutate_document(rng, json.dumps).decode(errors="replace") for key in keys}
+
+
 def load_bytes(rng, path, data):
     path.write_bytes(data)
+    if rng.random() < 0.2:
+        is_spec_file(str(path))  # which answers for any content, and never raises
     return ts.load(path, device=rng.choice([None, "cpu"]))
 
 
@@ -169,6 +238,47 @@ def fuzz_data(rng, path):
     return ts.from_dict(tree) if rng.random() < 0.5 else ts.from_json(json.dumps(tree))
 
 
+def fuzz_yaml(rng, path):
+    style = rng.choice([False, True, None])
+    text = mutate_document(rng, partial(yaml.safe_dump, default_flow_style=style), CONFIG_MARKS)
+    return load_bytes(rng, path.with_suffix(".yaml"), text)
+
+
+def fuzz_toml(rng, path):
+    return load_bytes(rng, path.with_suffix(".toml"), mutate_document(rng, toml_text, CONFIG_MARKS))
+
+
+def fuzz_safetensors(rng, path):
+    state = module_state(rng)
+    dtype, size = rng.choice(
+        [("U8", 1)] * 8 + [("BOOL", 1), ("F8_E4M3", 1), ("U16", 2), ("C64", 8)]
+    )
+    state = b"".join(bytes([byte]).ljust(size, b"\0") for byte in state)
+    tensor = {"dtype": dtype, "shape": [len(state) // size], "data_offsets": [0, len(state)]}
+    header = {"__metadata__": metadata(rng), "head._extra_state": tensor}
+    if rng.random() < 0.15:
+        header = mutate_tree(rng, [header], ODD)
+    text = json.dumps(header).encode()
+    content = len(text).to_bytes(8, "little") + text + state
+    return load_bytes(rng, path, mutate_bytes(rng, content) if rng.random() < 0.15 else content)
+
+
+def fuzz_onnx(rng, path):
+    model = onnx.ModelProto(ir_version=10)
+    onnx.helper.set_model_props(model, metadata(rng))
+    content = model.SerializeToString()
+    if rng.random() < 0.5:
+        content = mutate_bytes(rng, content)
+    return load_bytes(rng, path.with_suffix(".onnx"), content)
+
+
+def fuzz_module_state(rng, path):
+    state = torch.tensor(list(module_state(rng)), dtype=torch.uint8)
+    odd = [state.half(), state[None], state.to("meta"), state.to_sparse(), rng.choice(ODD)]
+    module = rng.choice(modules())
+    module.load_state_dict({"_extra_state": state if rng.random() < 0.8 else rng.choice(odd)})
+
+
 def fuzz_checkpoint(rng, path):
     return load_bytes(rng, path, mutate_checkpoint(rng))
 
@@ -178,11 +288,16 @@ def fuzz_restore(rng, path):
     return restore(*mutate_tree(rng, calls(), [*ODD, *ODD_PICKLED, endless]))
 
 
-#: Each reader, and what it may raise. `restore` is called by pickle, and knows of no file.
+#: Each reader, and what it may raise. Torch and pickle call the last two, which know of no file.
 TARGETS = {
     fuzz_text: ts.LoadError,
     fuzz_data: ts.LoadError,
+    fuzz_yaml: ts.LoadError,
+    fuzz_toml: ts.LoadError,
+    fuzz_safetensors: ts.LoadError,
+    fuzz_onnx: ts.LoadError,
     fuzz_checkpoint: ts.LoadError,
+    fuzz_module_state: ts.SpecError,
     fuzz_restore: ts.SpecError,
 }
 
@@ -199,7 +314,7 @@ def run_case(target, seed, path):
             if isinstance(error, ts.LoadError) and not (message.isprintable() and error.cause):
                 raise
             return False
-        if isinstance(result, ts.TensorSpec) and target in (fuzz_text, fuzz_data):
+        if isinstance(result, ts.TensorSpec) and target not in (fuzz_checkpoint, fuzz_restore):
             check_usable(result)
     return True
 
@@ -224,7 +339,7 @@ def main(seconds, seed=0):
     from collections import Counter
     from pathlib import Path
 
-    for corpus in (documents, calls, checkpoints):
+    for corpus in (documents, calls, modules, checkpoints):
         corpus()
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (held + 2**30, held + 2**30))
@@ -233,9 +348,9 @@ def main(seconds, seed=0):
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:
             seed += 1
-            for target in [*TARGETS, *[fuzz_text, fuzz_data, fuzz_restore] * 2]:
+            for turn, target in enumerate([*TARGETS, fuzz_text, fuzz_data, fuzz_restore]):
                 faulthandler.dump_traceback_later(30, exit=True)
-                case, start = f"{seed}.{counts.total() % 10}", time.process_time()
+                case, start = f"{seed}.{turn}", time.process_time()
                 try:
                     outcome = "read" if run_case(target, case, Path(folder, "x")) else "refused"
                 except Exception:
@@ -245,7 +360,8 @@ def main(seconds, seed=0):
                 slowest = max(slowest, time.process_time() - start)
     faulthandler.cancel_dump_traceback_later()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(*sorted(counts.items()), f"slowest {slowest:.2f} s, peak {peak} MiB", sep="\n")
+    print(*sorted(counts.items()), sep="\n")
+    print(f"{counts.total():,} cases, slowest {slowest:.2f} s, peak {peak} MiB")
     return any(outcome == "FAILED" for _, outcome in counts)
 
 

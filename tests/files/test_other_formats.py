@@ -13,6 +13,7 @@ import zipfile
 
 import h5py
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -290,3 +291,14 @@ def test_the_metadata_of_a_memmap_folder_is_named(tmp_path):
     TensorDict(x=torch.ones(2), batch_size=[2]).memmap(tmp_path)
     with pytest.raises(ts.LoadError, match="it is the meta.json of a TensorDict"):
         ts.load(tmp_path / "meta.json")
+
+
+def test_onnx_metadata_that_is_not_utf8_is_skipped_unless_it_is_a_spec(tmp_path):
+    model, path = onnx.ModelProto(), tmp_path / "policy.onnx"
+    spec = ts.Unbounded((1,), labels=["pan"])
+    onnx.helper.set_model_props(model, {"note": "{note", "arm": ts.to_json(spec)})
+    path.write_bytes(model.SerializeToString().replace(b"note", b"n\xf6te"))
+    assert ts.load(path) == spec
+    path.write_bytes(model.SerializeToString().replace(b"pan", b"p\xe4n"))
+    with pytest.raises(ts.LoadError, match="arm: byte .* is not UTF-8"):
+        ts.load(path)

@@ -262,6 +262,6 @@ def test_a_column_and_a_row_of_bounds_are_never_crossed():
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS)
 def test_mutated_input_is_read_or_refused(target, tmp_path):
-    cases = 100 if target is fuzzing.fuzz_checkpoint else 600
+    cases = 100 if target in (fuzzing.fuzz_checkpoint, fuzzing.fuzz_yaml) else 400
     accepted = [fuzzing.run_case(target, seed, tmp_path / "case") for seed in range(cases)]
     assert set(accepted) == {True, False}

@@ -45,7 +45,7 @@ def read_onnx(file: IO[bytes], device: torch.device | None) -> Any:
         model = onnx.load_model_from_string(file.read())
     except decode_error:
         raise LoadError("it is a damaged ONNX model; is it cut short?") from None
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    metadata = {_as_text(entry.key): entry.value for entry in model.metadata_props}
     specs = _specs_in_metadata(metadata, device, "ONNX")
     if not specs:
         raise LoadError(
@@ -55,6 +55,13 @@ def read_onnx(file: IO[bytes], device: torch.device | None) -> Any:
     return _one_or_all(specs)
 
 
+def _as_text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string field that is not valid UTF-8."""
+    if isinstance(field, bytes):
+        return field.decode(errors="replace")
+    return field
+
+
 def _one_or_all(specs: Specs) -> Any:
     if len(specs) == 1:
         return specs.popitem()[1]
@@ -62,11 +69,11 @@ def _one_or_all(specs: Specs) -> Any:
 
 
 def _specs_in_metadata(
-    metadata: Mapping[str, str], device: torch.device | None, format_name: str
+    metadata: Mapping[str, str | bytes], device: torch.device | None, format_name: str
 ) -> Specs:
     specs = {}
     for key, text in sorted(metadata.items()):
-        if key == "spec" or _is_meant_as_spec(text):
+        if key == "spec" or _is_meant_as_spec(_as_text(text)):
             try:
                 specs[key] = read_spec(translate_spaces(loads(text)), device)
             except LoadError as error:

@@ -30,7 +30,9 @@ def write_module_state(spec: TensorSpec, settings: Mapping[str, str]) -> Tensor:
 
 def is_module_state(value: object) -> bool:
     """Whether `write_module_state` made the value. A cast of all weights may have reached it."""
-    if not isinstance(value, Tensor) or value.ndim != 1 or value.is_meta:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return False
+    if value.ndim != 1 or value.is_meta:
         return False
     return value[: len(_SIGNATURE)].tolist() == list(_SIGNATURE)
 
