@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import tensorspecs as ts
 from tensorspecs.audit import chunks
 from tensorspecs.audit.places import Place
-from tensorspecs.audit.scan import Job
+from tensorspecs.audit.scan import Checker
 from tensorspecs.audit.sources import find_source
 from tensorspecs.audit.sources import source as sources
 from tensorspecs.audit.sources.disk import OpenFiles
@@ -186,7 +186,9 @@ def mixed_files():
 
 def test_partial_results_merge_alike_in_any_order():
     files = [name for name in mixed_files() if os.path.exists(name)]
-    jobs = [Job(Place(i, name), find_source(name), SPEC, False, 1) for i, name in enumerate(files)]
+    jobs = [
+        Checker(Place(i, name), find_source(name), SPEC, False, 1) for i, name in enumerate(files)
+    ]
     with OpenFiles() as opened:
         tallies = [job.scan(span) for job in jobs for span in job.divide(opened)]
     expected = ts.check_dataset(files, SPEC)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from audit.tables import cells
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -132,3 +133,13 @@ def test_a_cast_is_reported_at_the_leaves_alone():
     stack = torch.stack([Composite(x=Unbounded(2)), Composite(x=Unbounded(3))])
     for spec, keys in [(Composite(x=BOX), ["x"]), (stack, ["0.x", "1.x"])]:
         assert summary(spec, spec.double()) == [(key, "dtype", F) for key in keys]
+
+
+def test_a_notebook_shows_a_table_in_which_text_stays_text():
+    a = ts.Composite({"<b>": ts.Unbounded(1, labels=["<i>"]), "n": ts.Categorical(2)})
+    b = ts.Composite({"<b>": ts.Unbounded(1, labels=["&lt;"]), "n": ts.Categorical(3)})
+    assert cells(ts.diff(a, b))[1:] == [
+        ["<b>", "labels", "('<i>',)", "('&lt;',)", "breaking"],
+        ["n", "n", "2", "3", "compatible"],
+    ]
+    assert "no differences" in ts.diff(a, a)._repr_html_()

@@ -1,14 +1,16 @@
 """Faults planted in datasets that LeRobot wrote."""
 
 import json
-import shutil
 from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from audit.samples import LABELS, edit_episode, edit_json, set_value, unpack
+from audit.tables import cells
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks
@@ -64,14 +66,19 @@ def make_mean_stale(folder):
     file.write_text("\n".join(map(json.dumps, lines)))
 
 
+def write_video(file, frames, fps=30):
+    with av.open(str(file), "w") as video:
+        stream = video.add_stream("mpeg4", fps, width=64, height=64)
+        for _ in range(frames):
+            video.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")))
+        video.mux(stream.encode())
+
+
 def shorten_video(folder):
     file = last(folder, ".mp4")
-    with av.open(str(file)) as old, av.open("short.mp4", "w") as new:
-        stream = new.add_stream("mpeg4", 30, width=64, height=64)
-        for _ in range(old.streams.video[0].frames - 4):
-            new.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")))
-        new.mux(stream.encode())
-    shutil.move("short.mp4", file)
+    with av.open(str(file)) as video:
+        frames = video.streams.video[0].frames
+    write_video(file, frames - 4)
 
 
 FAULTS = {
@@ -233,3 +240,76 @@ def test_a_video_passes_only_a_spec_that_allows_every_frame(folder):
 def test_the_forms_of_names(names, labels):
     feature = Feature.parse("x", {"dtype": "float32", "shape": [2], "names": names})
     assert feature.spec().labels == labels
+
+
+def edit_table_of_episodes(folder, change):
+    (file,) = folder.glob("meta/episodes/*/*")
+    table = pq.ParquetFile(file).read()
+    rows = table.to_pylist()
+    change(rows)
+    pq.write_table(pa.Table.from_pylist(rows, table.schema), file)
+
+
+def test_timestamps_that_drift_slowly(folder, monkeypatch):
+    set_value(folder, 1, "timestamp", slice(None), np.arange(24) / 29.98)
+    for chunk_bytes in (2**22, 24 * 5, 24):
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+        (found,) = ts.check_dataset(folder).violations
+        # A frame takes 22 microseconds too long, so the fifth is the first to be 0.1 ms late.
+        assert (found.key, found.episode, found.row, found.count) == (("timestamp",), 1, 5, 1)
+
+
+def test_episodes_in_another_order_than_their_indices():
+    folder = unpack("so101_v3")
+    table = pq.ParquetFile(last(folder, ".parquet")).read()
+    swapped = pa.concat_tables([table[30:54], table[:30], table[54:]])
+    pq.write_table(swapped, last(folder, ".parquet"))
+    assert "episode 0: episode_index follows 1 in data/" in str(ts.check_dataset(folder))
+
+
+def test_files_in_another_order_than_their_episodes():
+    folder = unpack("so101_v3")
+    file = last(folder, ".parquet")
+    table = pq.ParquetFile(file).read()
+    pq.write_table(table[30:], file)
+    pq.write_table(table[:30], file.with_name("file-001.parquet"))
+    edit_table_of_episodes(folder, lambda rows: rows[0].update({"data/file_index": 1}))
+    (found,) = ts.check_dataset(folder).violations
+    assert (found.episode, "file-001" in found.reason) == (1, True)
+
+
+def test_an_episode_that_shows_the_frames_of_another():
+    folder = unpack("so101_v3")
+    clip = {f"videos/{CAMERA}/from_timestamp": 0.1, f"videos/{CAMERA}/to_timestamp": 0.9}
+    edit_table_of_episodes(folder, lambda rows: rows[1].update(clip))
+    (found,) = ts.check_dataset(folder).violations
+    assert (found.episode, found.reason) == (1, "shares frames of video with episode 0")
+
+
+@pytest.mark.parametrize(("fps", "reasons"), [(30, []), (15, ["has frames up to 0.667 s"])])
+def test_a_video_at_another_frame_rate(fps, reasons):
+    folder = unpack("so101_v2")
+    write_video(last(folder, ".mp4"), 21, fps)
+    assert [found.reason[:24] for found in ts.check_dataset(folder).violations] == reasons
+
+
+def test_lost_statistics_are_mentioned(folder):
+    next(folder.glob("meta/*stats.json*")).unlink()
+    with pytest.warns(UserWarning, match="no stored statistics to compare"):
+        assert ts.check_dataset(folder).ok
+
+
+def test_a_huge_camera_allocates_nothing(folder):
+    shape = [10**6, 10**6, 3]
+    edit_json(folder / "meta/info.json", lambda info: info["features"][CAMERA].update(shape=shape))
+    report = ts.check_dataset(folder)
+    assert (report.unread, report.violations[0].reason[:18]) == ((), "has frames of size")
+
+
+def test_a_notebook_shows_the_places_of_a_report_as_text(folder):
+    plant_nan(folder)
+    info = folder / "meta/info.json"
+    info.write_text(info.read_text().replace(LABELS[2], "<i>"))
+    _, unread, found = cells(ts.check_dataset([folder.rename("<b>"), "<u>"]))
+    assert (unread[0], unread[3]) == ("<u>", "not checked: does not exist")
+    assert found[:3] == ["<b>, episode 0, step 4", "observation.state[4, 2] (<i>)", "nan"]

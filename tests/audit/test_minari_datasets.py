@@ -166,3 +166,23 @@ def test_a_spec_may_name_the_infos_or_a_key_that_is_missing(tmp_path):
     spec = ts.Composite({"infos/clock": ts.Categorical(20, (1,)), "goal": ts.Binary(1)})
     found = ts.check_dataset(folder, spec).violations
     assert [(v.key, v.row) for v in found] == [(("goal",), None), (("infos/clock",), 20)]
+
+
+class Damped(ts.Composite):
+    """No torque may push the pendulum the way that it is already turning."""
+
+    def is_in(self, value):
+        pushes = value["observations"][..., 2] * value["actions"][..., 0] > 0
+        return super().is_in(value) and not pushes.any()
+
+
+def test_a_rule_across_entries_is_applied_to_each_step(tmp_path):
+    path = record(tmp_path, "Pendulum-v1")
+    pushes = [
+        (episode.id, step)
+        for episode in minari.MinariDataset(path / "data")
+        for step in np.flatnonzero(episode.observations[:-1, 2] * episode.actions[:, 0] > 0)
+    ]
+    found = ts.check_dataset(path, Damped(dict(ts.load(path).items()))).violations
+    assert [(violation.episode, violation.row) for violation in found] == pushes[:3]
+    assert (found[0].count, found[0].total) == (len(pushes), 60)

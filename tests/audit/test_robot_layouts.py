@@ -11,6 +11,7 @@ import pytest
 import torch
 import zarr
 from audit.samples import edit_json, unpack
+from PIL import Image
 
 import tensorspecs as ts
 from tensorspecs.audit import chunks
@@ -212,3 +213,65 @@ def test_a_parquet_column_that_is_no_tensor_hides_no_other(values, reason):
     )
     Path("a.parquet").write_bytes(Path("a.parquet").read_bytes()[:-9])
     assert "truncated" in str(ts.check_dataset("a.parquet"))
+
+
+def test_an_episode_without_rows_has_no_part_in_anything():
+    write_store(2, a=np.arange(1.0, 81).reshape(40, 2))
+    assert ts.stats("a.zarr")["a"].mean.tolist() == [40, 41]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda metadata: metadata.pop("shape"), "a has a damaged .zarray"),
+        (lambda metadata: metadata.update(chunks=[0, 1]), "a has a damaged description"),
+        (lambda metadata: metadata.update(shape=[40, 10**12]), "but lacks over"),
+        (
+            lambda metadata: metadata.update(shape=[40, 10**12], chunks=[10, 10**12]),
+            "a has a chunk",
+        ),
+    ],
+)
+def test_a_damaged_zarr_shape(change, reason):
+    write_store(2, a=rows(40), b=rows(40))
+    edit_json(Path("a.zarr/data/a/.zarray"), change)
+    report = ts.check_dataset("a.zarr")
+    assert (reason in report.unread[0].reason, report.rows) == (True, 40)
+
+
+def test_what_a_check_without_a_spec_cannot_read_is_mentioned():
+    torch.save({"x": torch.zeros(2), "y": [1.0, np.nan]}, "a.pt")
+    for function in (lambda path: ts.check_dataset(path, finite=True), ts.stats):
+        with pytest.warns(UserWarning, match="left out y, which is a list"):
+            function("a.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.complex64])
+def test_a_nan_is_found_in_a_dtype_that_no_spec_has(dtype):
+    torch.save({"x": torch.tensor([1, np.nan]).to(dtype)}, "a.pt")
+    assert [found.row for found in ts.check_dataset("a.pt", finite=True).violations] == [1]
+
+
+def test_images_of_another_size_are_found_whatever_the_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+    images = []
+    for size in ((4, 6), (6, 4)):
+        Image.new("RGB", size).save("a.png")
+        images.append({"bytes": Path("a.png").read_bytes(), "path": ""})
+    pq.write_table(pa.table({"camera": images}), "a.parquet")
+    assert "different sizes" in str(ts.check_dataset("a.parquet"))
+    with pytest.raises(ts.SpecError, match="different sizes"):
+        ts.stats("a.parquet")
+
+
+def test_an_hdf5_group_that_contains_itself_hides_nothing():
+    with h5py.File("a.h5", "w") as file:
+        file.update(x=rows(3) * np.nan, loop=file["/"])
+    report = ts.check_dataset("a.h5", finite=True)
+    assert report.unread[0].reason == "loop is a link to a group that contains it"
+    assert report.violations[0].count == 6
+
+
+def test_rows_that_take_no_storage_take_no_time():
+    np.save("a.npy", np.zeros((10**15, 0), "f4"))
+    assert ts.infer("a.npy") == ts.Unbounded(0)

@@ -3,6 +3,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ import torch
 from audit.clusters import local_cluster
 from audit.recording import record
 from audit.samples import LABELS, edit_values, set_value, unpack
+from audit.tables import cells
 from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -160,7 +162,7 @@ def test_what_is_ordinary_in_a_recording_is_not_unusual():
 
 
 def test_any_executor_gives_the_same(monkeypatch):
-    monkeypatch.setattr(sources, "MOST_EPISODES", 1)
+    monkeypatch.setattr(sources, "MAX_EPISODES", 1)
     folder = unpack("so101_v2")
     set_value(folder, 2, "action", slice(3, 5), 0)
     expected = ts.stats(folder), ts.check_dataset(folder)
@@ -207,3 +209,55 @@ def test_long_narrow_rows_have_numpys_moments():
     assert_allclose([found.mean, found.std], [np.nanmean(x, 0), np.nanstd(x, 0)], atol=1e-9)
     assert_array_equal([found.min, found.max], [np.nanmin(x, 0), np.nanmax(x, 0)])
     assert (found.std[1], found.count.tolist()) == (0, np.isfinite(x).sum(0).tolist())
+
+
+def test_two_spellings_of_a_key_are_one_array():
+    np.savez("a.npz", **{"arm/pos": np.zeros((3, 2))})
+    np.savez("b.npz", **{"arm.pos": np.full((1, 2), 8.0)})
+    with h5py.File("c.h5", "w") as file:
+        file["arm/pos"] = np.full((4, 2), 2.0)
+    found = ts.stats(".")
+    assert (list(found), found["arm", "pos"].mean.tolist()) == (["arm/pos"], [2, 2])
+    np.savez("a.npz", **{"arm/pos": np.zeros(3), "arm.pos": np.ones(3)})
+    with pytest.raises(ts.SpecError, match="stored twice"):
+        ts.stats("a.npz")
+
+
+def test_data_without_labels_does_not_hide_a_change_of_labels():
+    np.savez("a.npz", action=np.ones((3, 6), "f4"))
+    folder, other = unpack("so101_v2"), unpack("so101_v3")
+    info = other / "meta/info.json"
+    info.write_text(info.read_text().replace(LABELS[0], "base"))
+    with pytest.raises(ts.SpecError, match="label"):
+        ts.stats(["a.npz", folder, other], ignore="observation")
+
+
+def test_a_row_of_zeros_is_placed_in_the_first_dim():
+    for number, x in enumerate(RANDOM.normal(size=(3, 10, 4, 2))):
+        if number == 1:
+            x[7, 2] = 0
+        np.savez(f"episode_{number}.npz", x=x, y=np.ones((10, 4)))
+    found = ts.stats(".", batch_dims=2)
+    assert found.unusual[0].reason == "is all zeros in 1 of its 40 rows, first in row 7"
+    assert (found["x"].unusual, found["y"].unusual) == (found.unusual, ())
+
+
+def test_an_element_without_finite_values_leaves_the_error_of_the_others():
+    x = RANDOM.normal(size=(10_000, 2))
+    error = stats_of(x).quantile_error
+    x[:, 1] = np.nan
+    assert 0 < stats_of(x).quantile_error == error
+
+
+def test_the_tables_of_statistics_show_text_as_text():
+    np.savez("<u>.npz", **{"<b>": [[1.0, 5.0], [3.0, np.nan]]})
+    arm = ts.Unbounded(2, labels=["<i>", "a&b\x1b"], units="</td>")
+    found = ts.stats("<u>.npz", ts.Composite({"<b>": arm}))
+    assert cells(found) == [
+        ["key", "element", "mean", "std", "min", "max", "histogram"],
+        ["<b>", "<i> (</td>)", "2", "1", "1", "3", "█        █"],
+        ["<b>", "a&b\\x1b (</td>)", "5", "0", "5", "5", ""],
+        ["unusual"],
+        ["<u>.npz: <b> has values that are not finite, which are left out: 1"],
+    ]
+    assert str(found).splitlines()[2].split() == ["<b>", "a&b\\x1b", "(</td>)", *"5055"]

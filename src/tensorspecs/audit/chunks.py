@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.names import flat_name
-from tensorspecs.audit.sources.columns import Column, DataError, columns
+from tensorspecs.audit.sources.columns import Column, columns
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.shapes import Shape
 from tensorspecs.kinds.non_tensor import wrap, wrap_each
@@ -15,9 +16,9 @@ from tensorspecs.kinds.non_tensor import wrap, wrap_each
 #: The most of one array in a chunk: little enough to be checked while it is in the CPU's cache.
 CHUNK_BYTES = 2**22
 #: The most of all arrays together.
-MOST_CHUNK_BYTES = 2**24
-#: How the names of entries begin that may have one more row, for the state after the last action.
-OBSERVED = ("obs", "state", "info")
+MAX_CHUNK_BYTES = 2**24
+#: Entries with these prefixes may have one more row, for the state after the last action.
+OBSERVATION_PREFIXES = ("obs", "state", "info")
 
 
 def verify(tree: Any) -> None:
@@ -25,9 +26,9 @@ def verify(tree: Any) -> None:
     _map(tree, lambda column: column.verify(), ())
 
 
-def is_named(key: Key, beginnings: tuple[str, ...]) -> bool:
-    """Whether a part of the key begins in one of these ways."""
-    return any(part.startswith(beginnings) for part in flat_name(key).lower().split("."))
+def is_named(key: Key, prefixes: tuple[str, ...]) -> bool:
+    """Whether a part of the key starts with one of the prefixes."""
+    return any(part.startswith(prefixes) for part in flat_name(key).lower().split("."))
 
 
 def batch_shape(tree: Any, batch_dims: int) -> Shape:
@@ -44,7 +45,7 @@ def batch_shape(tree: Any, batch_dims: int) -> Shape:
         keys_by_batch.setdefault(column.shape[:batch_dims], []).append(key)
     if len(keys_by_batch) == 2:
         shorter, longer = sorted(keys_by_batch)
-        if longer == (shorter[0] + 1, *shorter[1:]) and _are_final(
+        if longer == (shorter[0] + 1, *shorter[1:]) and _have_final_observation(
             keys_by_batch[longer], keys_by_batch[shorter]
         ):
             return shorter
@@ -57,11 +58,16 @@ def batch_shape(tree: Any, batch_dims: int) -> Shape:
     return next(iter(keys_by_batch), (0,) * batch_dims)
 
 
-def _are_final(longer: list[Key], shorter: list[Key]) -> bool:
+def _have_final_observation(longer: list[Key], shorter: list[Key]) -> bool:
     """Whether the longer arrays are all the observations, rather than some having lost a row."""
     if any(is_named(key[:1], ("obs",)) for key in shorter):
         return False
-    return all(is_named(key, OBSERVED) for key in longer)
+    return all(is_named(key, OBSERVATION_PREFIXES) for key in longer)
+
+
+def has_values(tree: Any) -> bool:
+    """Whether any array has values to read."""
+    return any(column.has_values for _, column in columns(tree))
 
 
 def measure(tree: Any, batch_dims: int) -> tuple[int, int]:
@@ -74,26 +80,35 @@ def measure(tree: Any, batch_dims: int) -> tuple[int, int]:
 
 
 def _row_bytes(tree: Any) -> int:
+    if not has_values(tree):
+        return 0
     return max(sum(column.row_bytes for _, column in columns(tree)), 1)
 
 
 def split(tree: Any, rows: range) -> Iterator[range]:
     """The rows of each chunk."""
-    widest = max((column.row_bytes for _, column in columns(tree)), default=0)
-    step = max(min(MOST_CHUNK_BYTES // _row_bytes(tree), CHUNK_BYTES // max(widest, 1)), 1)
+    if has_values(tree):
+        widest = max(column.row_bytes for _, column in columns(tree))
+        step = min(MAX_CHUNK_BYTES // _row_bytes(tree), CHUNK_BYTES // max(widest, 1))
+    else:
+        step = len(rows)  # no file size limits the number of such rows
     gaps = {row for _, column in columns(tree) for row in column.gaps(rows) if row in rows}
-    cuts = sorted({*rows[::step], *gaps, rows.stop})
+    cuts = sorted({*rows[:: max(step, 1)], *gaps, rows.stop})
     for start, stop in pairwise(cuts):
         yield range(start, stop)
 
 
 def read(tree: Any, rows: range, failures: dict[Key, str] | None = None) -> Any:
-    """Some rows of all arrays as a value. Given `failures`, a bad one is noted there and `None`."""
+    """Some rows of all arrays, as nested dicts of tensors.
+
+    An unreadable array raises, unless `failures` is given. The reason then goes there, and the
+    array becomes `None`.
+    """
     return _map(tree, lambda column: _wrapped(column.read(rows.start, rows.stop)), (), failures)
 
 
 def read_all(tree: Any) -> Any:
-    """The entire arrays as a value."""
+    """All rows of all arrays, as nested dicts of tensors."""
 
     def read_column(column: Column) -> Any:
         length = column.shape[0] if column.shape else 0

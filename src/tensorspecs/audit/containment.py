@@ -55,8 +55,10 @@ def field_fits(name: str, a: Any, b: Any) -> bool:
     old, new = a._state()[name], b._state()[name]
     if isinstance(a, Text) and name in _TEXT_RULES:
         return bool(_TEXT_RULES[name](old, new))
-    if isinstance(a, Bounded) and name in ("low", "high"):
-        return _at_most(new, old) if name == "low" else _at_most(old, new)
+    if isinstance(a, Bounded) and name == "low":
+        return _at_most(new, old)
+    if isinstance(a, Bounded) and name == "high":
+        return _at_most(old, new)
     if not isinstance(a, Leaf):
         return type(a) is NonTensor
     if _has_meta_mask(a) or _has_meta_mask(b):
@@ -105,18 +107,20 @@ def _mask_fits(a: Support, b: Support) -> bool:
     """Whether the mask of `b` allows each category of `a` that it has a flag for."""
     if b.mask is None:
         return True
-    ours, theirs = list[int](), list[int]()
+    flags_a, flags_b = list[int](), list[int]()
     try:
         for (numbers_a, at_a), (numbers_b, at_b) in zip(_runs(a), _runs(b), strict=True):
             shared = range(
                 max(numbers_a.start, numbers_b.start), min(numbers_a.stop, numbers_b.stop)
             )
-            ours += [at_a + number - numbers_a.start for number in shared]
-            theirs += [at_b + number - numbers_b.start for number in shared]
+            flags_a += [at_a + number - numbers_a.start for number in shared]
+            flags_b += [at_b + number - numbers_b.start for number in shared]
     except (SpecError, RuntimeError, ValueError):  # the groups do not pair up
         return False
-    paired = len(a.shape) - a.batch_ndim == len(b.shape) - b.batch_ndim
-    return paired and _at_most(True if a.mask is None else a.mask[..., ours], b.mask[..., theirs])
+    if len(a.shape) - a.batch_ndim != len(b.shape) - b.batch_ndim:
+        return False
+    allowed = True if a.mask is None else a.mask[..., flags_a]
+    return _at_most(allowed, b.mask[..., flags_b])
 
 
 def _runs(support: Support) -> list[tuple[range, int]]:

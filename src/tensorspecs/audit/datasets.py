@@ -1,25 +1,21 @@
 """Checking files against a spec, in this process or on any executor."""
 
-import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 
 from tensorspecs.audit.entries import leaves_of, without
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.names import Ignore
-from tensorspecs.audit.places import Place
-from tensorspecs.audit.scan import Job
-from tensorspecs.audit.sources import as_paths, find_source, list_files
-from tensorspecs.audit.sources.columns import DataError, why
+from tensorspecs.audit.scan import Checker
+from tensorspecs.audit.scan_episodes import EpisodeChecker
+from tensorspecs.audit.sources import PathLike, as_paths, find_source, list_files
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import Source, Span
 from tensorspecs.audit.tally import Tally
-from tensorspecs.audit.work import give_notices, run
+from tensorspecs.audit.work import for_workers, give_notices, run
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
-
-PathLike = str | os.PathLike[str]
 
 NO_SPEC = "brings no spec of its own; give one, or pass finite=True (--finite) to find NaN"
 
@@ -36,7 +32,7 @@ def check_dataset(
     finite: bool = False,
     ignore: str | Iterable[str | Key] = (),
 ) -> Report:
-    """What is wrong with a dataset, which is read a few rows at a time and never changed.
+    """Check the files of a dataset against a spec. They are streamed, and never changed.
 
     Args:
         source: A path or several: .npy, .npz, .safetensors, .pt, HDF5 and Parquet files, zarr
@@ -44,83 +40,86 @@ def check_dataset(
             datasets, and folders of any of these.
         spec: The spec of one row, which must have exactly its shape. Minari and LeRobot datasets
             bring one. Without any, the rows must only be readable and finite.
-        executor: Spreads the work, with the same result. Its workers must see the same paths.
-        strict: As for `TensorSpec.check`.
+        executor: A process pool or any other executor that shares the work. The report is the
+            same. Its workers must see the same paths.
+        strict: Also report keys that the spec lacks, and NaN or infinity anywhere.
         progress: Is called now and then with the bytes done and the bytes in all.
         batch_dims: How many leading dims of every array count rows. With 0, a file is one row.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
         finite: Also report NaN and infinity where the spec allows them.
-        ignore: Keys to leave out of the spec and the data. They may have wildcards.
+        ignore: A key, or a list of keys, to leave out of the spec and the data. They may have
+            wildcards.
 
     Returns:
         A report with exact counts, and the first three places at which each key breaks each rule.
         It is `ok` only if every value that the spec names was read and checked. A file that cannot
         be read raises nothing: it is listed in `unread`.
 
+    Raises:
+        TypeError: If `source` is not made of paths, or `spec` is not a spec.
+        ValueError: If `source` is an empty list, or `batch_dims` is negative.
+
     Example:
         >>> import numpy as np, tempfile
-        >>> from tensorspecs import Bounded
+        >>> import tensorspecs as ts
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.save(f"{folder}/x.npy", np.float32([[0, 1], [0, 5]]))
-        ...     report = check_dataset(f"{folder}/x.npy", Bounded(0, 1, (2,)))
+        ...     report = ts.check_dataset(f"{folder}/x.npy", ts.Bounded(0, 1, (2,)))
+        >>> report.ok, report.rows
+        (False, 2)
         >>> (found,) = report.violations
-        >>> found.index, found.reason
-        ((1, 1), 'is above 1.0')
+        >>> found.index, found.value, found.reason
+        ((1, 1), 5.0, 'is above 1.0')
     """
-    if not isinstance(spec, TensorSpec | None):
-        raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")
+    spec = for_workers(spec)
     if not isinstance(batch_dims, int) or batch_dims < 0:
         raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
-    if spec is not None:
-        spec = spec.to("cpu")  # data is read on the host, and a worker may have no other device
 
     total, ignored = Tally(), Ignore(ignore)
-    parts: list[tuple[Job, Span]] = []
-    watched: list[tuple[Job, OpenFiles]] = []
+    parts: list[tuple[Checker, Span]] = []
+    watched: list[tuple[Checker, OpenFiles]] = []
     paths = as_paths(source)
-    named = set(paths)
+    given_paths = set(paths)
     for place in list_files(paths, total.notices):
-        try:
+        with total.skipping(place):
             with OpenFiles() as files:
                 found = find_source(place.file, episodes, spec)
-                its_spec = _spec_for(found, spec, ignored)
-                if its_spec is None:
-                    if found.needs_spec and not finite and place.file in named:
+                row_spec = _spec_for(found, spec, ignored)
+                if row_spec is None:
+                    if found.needs_spec and not finite and place.file in given_paths:
                         raise DataError(NO_SPEC)
                     total.notices.add("without a spec, values are only checked to be finite")
-                its_finite = finite or found.always_finite or its_spec is None
-                job = Job(place, found, its_spec, strict, batch_dims, its_finite, ignored)
-                parts += [(job, span) for span in job.divide(files)]
-            watched.append((job, files))
-        except Exception as error:  # each format's library has its errors for damaged files
-            total.skip(place, why(error))
+                needs_finite = finite or found.always_finite or row_spec is None
+                kind = EpisodeChecker if found.separate_entries else Checker
+                checker = kind(place, found, row_spec, strict, batch_dims, needs_finite, ignored)
+                spans = checker.divide(files)
+            parts += [(checker, span) for span in spans]
+            watched.append((checker, files))
 
-    tallies: dict[Place, Tally] = defaultdict(Tally)
-    for job, result in run(parts, executor, progress):
+    tallies = {checker.place: Tally() for checker, _ in watched}
+    for checker, result in run(parts, executor, progress):
         if isinstance(result, DataError):
-            tallies[job.place].skip(job.place, str(result))
+            tallies[checker.place].skip(checker.place, str(result))
         else:
-            tallies[job.place].merge(result)
-    for job, files in watched:
-        tally = tallies[job.place]
-        try:
+            tallies[checker.place].merge(result)
+    for checker, files in watched:
+        tally = tallies[checker.place]
+        with tally.skipping(checker.place):
             files.require_unchanged()
-            job.source.conclude(job.place, tally)
-        except Exception as error:
-            tally.skip(job.place, why(error))
+            checker.source.conclude(checker.place, tally)
         total.merge(tally)
     give_notices(total.notices)
     return total.report()
 
 
 def _spec_for(source: Source, given: TensorSpec | None, ignore: Ignore) -> TensorSpec | None:
+    """The given spec, or else the dataset's, without the ignored keys."""
     spec = source.spec if given is None else given
     if spec is None or not ignore:
         return spec
-    ignored = [key for key, _ in leaves_of(spec) if key and key in ignore]
-    rest: TensorSpec | None = without(spec, {}, ignored)[0]
-    kept = dict(leaves_of(rest))
-    for key, _ in leaves_of(spec):
-        if key not in kept and key not in ignore:
-            raise DataError("cannot be checked: only a Composite can have an entry ignored")
+    keys = [key for key, _ in leaves_of(spec)]
+    rest: TensorSpec | None = without(spec, {}, [key for key in keys if key and key in ignore])[0]
+    remaining = dict(leaves_of(rest))
+    if any(key not in remaining and key not in ignore for key in keys):
+        raise DataError("cannot be checked: only a Composite can have an entry ignored")
     return rest

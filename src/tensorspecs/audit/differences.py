@@ -5,23 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from tensorspecs.audit.containment import field_fits, kind_fits
+from tensorspecs.audit.diff_text import first_change, first_text_change, kind_or_none, outline
 from tensorspecs.audit.policy_fit import dtype_keeps_meaning, field_keeps_meaning
 from tensorspecs.containers import Choice, Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.tree import Tree
-from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import widen
+from tensorspecs.core import html
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.fields import Child
-from tensorspecs.core.labels import TEXT_FIELDS, ElementText, Texts, as_text_array, texts_of
+from tensorspecs.core.labels import TEXT_FIELDS, ElementText, texts_of
 from tensorspecs.core.overrides import VERDICTS, has_new_rules, has_overridden
-from tensorspecs.core.printing import MOST_VALUES, kind_of, show
+from tensorspecs.core.printing import kind_of, show
 from tensorspecs.core.registry import base_kind
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -44,6 +40,12 @@ class Difference:
             `for_policy`, to leave the meaning of trained weights as it was.
         index: For parameters too large to print, the first element at which they differ. `a` and
             `b` are then the values there.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> (change,) = ts.diff(ts.Categorical(3), ts.Categorical(4))
+        >>> change.what, change.a, change.b, change.compatible
+        ('n', '3', '4', True)
     """
 
     key: Key
@@ -54,15 +56,36 @@ class Difference:
     index: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        what = self.what + (str(list(self.index)) if self.index else "")
+        key, what, _, _, verdict = cells_of(self)
         sides = " -> ".join(side for side in (self.a, self.b) if side is not None)
-        verdict = "compatible" if self.compatible else "breaking"
-        return f"{dotted(self.key) or 'spec'}: {what} {sides} ({verdict})"
+        return f"{key}: {what} {sides} ({verdict})"
+
+
+def cells_of(difference: Difference) -> list[str]:
+    """The difference as a row of a table: its key, what changed, both sides and the verdict."""
+    what = difference.what
+    if difference.index:
+        what += str(list(difference.index))
+    verdict = "compatible" if difference.compatible else "breaking"
+    return [dotted(difference.key) or "spec", what, difference.a or "", difference.b or "", verdict]
 
 
 @dataclass(frozen=True)
 class Diff:
-    """All differences between two specs. Like any collection, it is true unless it is empty."""
+    """All differences between two specs. Like any collection, it is true unless it is empty.
+
+    Attributes:
+        differences: Each `Difference`. Iterating over the `Diff` gives them too.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> old = ts.Composite(move=ts.Categorical(3))
+        >>> changes = ts.diff(old, ts.Composite(move=ts.Categorical(2)))
+        >>> len(changes), changes.compatible
+        (1, False)
+        >>> print(changes)
+        move: n 3 -> 2 (breaking)
+    """
 
     differences: tuple[Difference, ...] = ()
 
@@ -80,9 +103,19 @@ class Diff:
     def __str__(self) -> str:
         return "\n".join(map(str, self.differences)) or "no differences"
 
+    def _repr_html_(self) -> str:
+        if not self.differences:
+            caption = "no differences"
+        elif self.compatible:
+            caption = "compatible"
+        else:
+            caption = "breaking"
+        header = ["key", "what", "first", "second", "verdict"]
+        return html.table(header, [cells_of(row) for row in self.differences], caption)
+
 
 def diff(a: TensorSpec, b: TensorSpec, for_policy: bool = False) -> Diff:
-    """Every difference between two specs, and whether data valid for `a` stays valid for `b`.
+    """List how two specs differ, and whether data that is valid for `a` stays valid for `b`.
 
     It reports what `==` compares, and also the order of keys, which features follow.
 
@@ -96,11 +129,12 @@ def diff(a: TensorSpec, b: TensorSpec, for_policy: bool = False) -> Diff:
         The differences, which are the same with and without `for_policy`, and their verdicts.
 
     Example:
-        >>> from tensorspecs import Bounded
-        >>> print(diff(Bounded(-1, 1, (2,)), Bounded(-2, 0.5, (2,))))
+        >>> import tensorspecs as ts
+        >>> old = ts.Bounded(-1, 1, (2,))
+        >>> print(ts.diff(old, ts.Bounded(-2, 0.5, (2,))))
         spec: low -1.0 -> -2.0 (compatible)
         spec: high 1.0 -> 0.5 (breaking)
-        >>> print(diff(Bounded(-1, 1, (2,)), Bounded(-2, 1, (2,)), for_policy=True))
+        >>> print(ts.diff(old, ts.Bounded(-2, 1, (2,)), for_policy=True))
         spec: low -1.0 -> -2.0 (breaking)
     """
     for spec in (a, b):
@@ -114,7 +148,9 @@ def diff(a: TensorSpec, b: TensorSpec, for_policy: bool = False) -> Diff:
 
 def _policy_batch_dims(spec: TensorSpec) -> int:
     """How many of the spec's dims are batch dims to features and distributions by default."""
-    return spec.ndim if spec.domain == "composite" else 0
+    if spec.domain == "composite":
+        return spec.ndim
+    return 0
 
 
 class _Comparison:
@@ -170,23 +206,23 @@ class _Comparison:
     def _compare(self, a: Any, b: Any, key: Key) -> None:
         if a is None or b is None:
             if a is not b:
-                sides = _kind(a), _kind(b)
+                sides = kind_or_none(a), kind_or_none(b)
                 self._note(key, "kind", sides, b is None, _is_empty(a) and _is_empty(b))
             return
         start = len(self.differences)
         if _have_like_members(a, b):
-            self._members(a, b, key)
+            self._compare_members(a, b, key)
         else:
-            self._specs(a, b, key)
+            self._compare_specs(a, b, key)
         may_refuse_anything = has_overridden(a, *VERDICTS) or has_overridden(b, *VERDICTS)
         if may_refuse_anything and self._batch_dims is None:
             self._mark_breaking(range(start, len(self.differences)))
 
-    def _specs(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_specs(self, a: Any, b: Any, key: Key) -> None:
         same_kind = base_kind(type(a)) is base_kind(type(b))
         if not same_kind:
             self._note(key, "kind", (kind_of(a), kind_of(b)), _other_kind_fits(a, b), False)
-        self._shapes(a, b, key)
+        self._compare_shapes(a, b, key)
         if a.dtype != b.dtype and _has_dtype(a) and _has_dtype(b):
             self._note(
                 key, "dtype", (show(a.dtype), show(b.dtype)), False, dtype_keeps_meaning(a, b)
@@ -194,12 +230,12 @@ class _Comparison:
         if a.device != b.device:
             self._note(key, "device", (show(a.device), show(b.device)), True, True)
         if same_kind:
-            self._settings(a, b, key)
-        self._texts(a, b, key)
+            self._compare_settings(a, b, key)
+        self._compare_texts(a, b, key)
         if (same_kind and isinstance(a, Tree)) or (_is_dense(a) and _is_dense(b)):
-            self._keys(a, b, key)
+            self._compare_keys(a, b, key)
 
-    def _shapes(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_shapes(self, a: Any, b: Any, key: Key) -> None:
         if _is_dense(a) and _is_dense(b):  # only the shapes of the entries bind a value
             fits = -1 not in a.shape or a.shape == b.shape
         else:
@@ -217,22 +253,22 @@ class _Comparison:
                 same_rows = False
             self._note(key, "shape", (show(a.shape), show(b.shape)), fits, same_rows)
 
-    def _settings(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_settings(self, a: Any, b: Any, key: Key) -> None:
         """Compare the fields that are particular to a kind."""
-        ours, theirs = a._state(), b._state()
+        in_a, in_b = a._state(), b._state()
         for name, field in a._fields.items():
-            old, new = ours[name], theirs[name]
+            old, new = in_a[name], in_b[name]
             is_noted = name in ("shape", "dtype", "device") or isinstance(field, ElementText)
             is_entries = isinstance(field, Child) and isinstance(a, Tree)
             if is_noted or is_entries or not field.compare or field.same(old, new):
                 continue
             if isinstance(field, Child):
                 fits = isinstance(a, Choice) and _other_kind_fits(a, b)
-                sides = _outline(old), _outline(new)
+                sides = outline(old), outline(new)
                 self._note(key, name, sides, fits, self._choices_keep_meaning(a, b))
                 continue
             fits = _option_fits(name, old, new) if isinstance(a, Tree) else field_fits(name, a, b)
-            index, old, new = _first_change(old, new)
+            index, old, new = first_change(old, new)
             sides = show(old, a.dtype), show(new, b.dtype)
             self._note(key, name, sides, fits, field_keeps_meaning(name, a, b), index)
 
@@ -245,37 +281,37 @@ class _Comparison:
             for difference in _Comparison(old, new, self._batch_dims).differences
         )
 
-    def _texts(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_texts(self, a: Any, b: Any, key: Key) -> None:
         """Compare labels and units. Data whose elements now mean something else no longer fits."""
         for name in TEXT_FIELDS:
             old, new = texts_of(a, name), texts_of(b, name)
             if not ElementText().same(old, new):
-                index, sides = _first_text_change(old, new)
+                index, sides = first_text_change(old, new)
                 self._note(key, name, sides, old is None or new is None, False, index)
 
-    def _keys(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_keys(self, a: Any, b: Any, key: Key) -> None:
         is_padded = isinstance(a, PaddedTree)
-        ours, theirs = (spec._item_specs() if is_padded else spec._entries() for spec in (a, b))
-        order = [n for n in ours if n in theirs], [n for n in theirs if n in ours]
+        in_a, in_b = (spec._item_specs() if is_padded else spec._entries() for spec in (a, b))
+        order = [n for n in in_a if n in in_b], [n for n in in_b if n in in_a]
         if order[0] != order[1]:
-            filled = [[name for name in names if not _is_empty(ours[name])] for names in order]
+            filled = [[name for name in names if not _is_empty(in_a[name])] for names in order]
             sides = show(order[0]), show(order[1])
             self._note(key, "key order", sides, True, filled[0] == filled[1])
-        for name, spec in ours.items():
-            if name not in theirs:  # an extra key is ignored, but not a branch or an edge
+        for name, spec in in_a.items():
+            if name not in in_b:  # an extra key is ignored, but not a branch or an edge
                 harmless = _is_empty(spec) and not is_padded
-                self._note((*key, name), "missing", (_outline(spec), None), not is_padded, harmless)
+                self._note((*key, name), "missing", (outline(spec), None), not is_padded, harmless)
             elif is_padded:
-                self._apart(spec, theirs[name], (*key, name), (0, 0))
+                self._compare_separately(spec, in_b[name], (*key, name), (0, 0))
             else:
-                self._compare(spec, theirs[name], (*key, name))
-        for name, spec in theirs.items():
-            if name not in ours:
+                self._compare(spec, in_b[name], (*key, name))
+        for name, spec in in_b.items():
+            if name not in in_a:
                 is_optional = _is_empty(spec)
                 harmless = is_optional and not is_padded
-                self._note((*key, name), "added", (None, _outline(spec)), is_optional, harmless)
+                self._note((*key, name), "added", (None, outline(spec)), is_optional, harmless)
 
-    def _members(self, a: Any, b: Any, key: Key) -> None:
+    def _compare_members(self, a: Any, b: Any, key: Key) -> None:
         dim = a.dim if isinstance(a, LazyStack) else b.dim
         old_dims, new_dims = self._batch_dims or (0, 0)
         if kind_of(a) != kind_of(b):  # members of different shapes give no single tensor
@@ -285,12 +321,12 @@ class _Comparison:
             self._note(key, "kind", (kind_of(a), kind_of(b)), fits, are_rows)
         self._dropped_dims.append(())
         member_dims = old_dims - int(dim < old_dims), new_dims - int(dim < new_dims)
-        ours, theirs = (s.members if isinstance(s, LazyStack) else s.unbind(dim) for s in (a, b))
-        for position, (old, new) in enumerate(zip(ours, theirs, strict=True)):
-            self._apart(old, new, (*key, str(position)), member_dims)
+        in_a, in_b = (s.members if isinstance(s, LazyStack) else s.unbind(dim) for s in (a, b))
+        for position, (old, new) in enumerate(zip(in_a, in_b, strict=True)):
+            self._compare_separately(old, new, (*key, str(position)), member_dims)
 
-    def _apart(self, a: Any, b: Any, key: Key, batch_dims: tuple[int, int]) -> None:
-        """Compare parts whose leading dims their container lays down."""
+    def _compare_separately(self, a: Any, b: Any, key: Key, batch_dims: tuple[int, int]) -> None:
+        """Compare parts that may not drop leading dims, since their container fixes those."""
         dims = None if self._batch_dims is None else batch_dims
         self.differences += _Comparison(a, b, dims, key, may_drop_dims=False).differences
 
@@ -303,10 +339,8 @@ def _has_unchanged_shape(a: Any, b: Any) -> bool:
     """Whether any entry has one shape in both specs, so that other batch dims change its rows."""
     if isinstance(a, PaddedTree) or isinstance(b, PaddedTree):
         return bool(a.shape == b.shape)
-    ours, theirs = a._entries(), b._entries()
-    pairs = [
-        (ours[n], theirs[n]) for n in ours if ours[n] is not None and theirs.get(n) is not None
-    ]
+    in_a, in_b = a._entries(), b._entries()
+    pairs = [(in_a[n], in_b[n]) for n in in_a if in_a[n] is not None and in_b.get(n) is not None]
     return a.shape == b.shape or any(_has_unchanged_shape(old, new) for old, new in pairs)
 
 
@@ -353,45 +387,3 @@ def _option_fits(name: str, old: Any, new: Any) -> bool:
     if name in ("max_len", "max_nodes", "max_edges"):
         return new is None or (old is not None and old <= new)
     return name in ("data_cls", "stack")
-
-
-def _first_change(old: Any, new: Any) -> tuple[Shape, Any, Any]:
-    """Two values; or if one is too large to print, where they first differ and the values there."""
-    if old is None or new is None or not any(map(_is_elided, (old, new))):
-        return (), old, new
-    pair = [
-        v.to(HOST) if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64, device=HOST)
-        for v in (old, new)
-    ]
-    try:
-        x, y = torch.broadcast_tensors(*pair)
-        index = tuple((widen(x) != widen(y)).nonzero()[0].tolist())
-    except (RuntimeError, IndexError):  # they differ in shape, or only beyond float64
-        return (), old, new
-    old, new = (z[index] if isinstance(v, Tensor) else v for z, v in ((x, old), (y, new)))
-    return index, old, new
-
-
-def _first_text_change(old: Texts | None, new: Texts | None) -> tuple[Shape, tuple[str, str]]:
-    """`_first_change` for labels or units, with the two sides as text."""
-    x, y = as_text_array(old), as_text_array(new)
-    if x.shape != y.shape or x.size <= MOST_VALUES:
-        return (), (show(old), show(new))
-    index = tuple(np.argwhere(x != y)[0].tolist())
-    return index, (show(x[index]), show(y[index]))
-
-
-def _is_elided(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_meta and show(value).startswith("<")
-
-
-def _kind(spec: Any) -> str:
-    return "None" if spec is None else kind_of(spec)
-
-
-def _outline(specs: Any) -> str:
-    """A spec or a list of them on one line, without the children of containers."""
-    if isinstance(specs, list):
-        return f"[{', '.join(map(_outline, specs))}]"
-    text = repr(specs)
-    return f"{kind_of(specs)}(shape={show(specs.shape)})" if "\n" in text else text

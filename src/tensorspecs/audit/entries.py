@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tensorspecs.audit.names import SEPARATOR
 from tensorspecs.containers import Composite, Graph, OneOf, Sequence, StackedComposite, Tuple
 from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
@@ -32,22 +33,23 @@ def leaves_of(spec: TensorSpec | None, key: Key = ()) -> Iterator[tuple[Key, Ten
 
 
 def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[Any, Any]:
-    """Copies of a spec, if there is one, and of nested dicts, that lack some entries.
+    """Copies of a spec, which may be `None`, and of nested dicts, without some keys.
 
-    Only a Composite can lose an entry, so any other container goes entirely with one of its own.
-    If that is the spec itself, no tree is left, and `None` stands for it.
+    Only a Composite can lose an entry. Any other container that holds one of the keys is removed
+    entirely, and if that is the spec itself, the result is `(None, None)`.
     """
+    can_lose_entries = spec is None or (isinstance(spec, Composite) and has_fixed_entries(spec))
     inner_keys: dict[str, list[Key]] = {}
     for key in keys:
-        if not key or not (
-            spec is None or (isinstance(spec, Composite) and has_fixed_entries(spec))
-        ):
+        if not key or not can_lose_entries:
             return None, None
         inner_keys.setdefault(key[0], []).append(key[1:])
     if not inner_keys:
         return spec, tree
     entries, tree = entries_of(spec), dict(tree)
-    rest: Any = None if spec is None else spec.clone()  # which keeps the rules of a subclass
+    rest: Any = None
+    if spec is not None:
+        rest = spec.clone()  # which keeps the rules of a subclass
     for name, inner in inner_keys.items():
         entry_spec, tree[name] = without(entries.get(name), tree.get(name, {}), inner)
         if tree[name] is None:
@@ -57,3 +59,8 @@ def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[An
         elif name in entries:
             rest[name] = entry_spec
     return rest, tree
+
+
+def has_any_group(spec: TensorSpec, groups: tuple[str, ...]) -> bool:
+    """Whether a key of the spec, flat or nested, lies in one of these top-level groups."""
+    return any(SEPARATOR.split(name)[0] in groups for name in entries_of(spec))

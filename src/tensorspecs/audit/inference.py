@@ -1,10 +1,10 @@
 """A spec from data."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import overload
 
 import torch
 
@@ -12,29 +12,53 @@ from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.sources import as_paths, find_source, list_files
 from tensorspecs.audit.sources.columns import Undecoded
 from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.stream import Rows, Stream, naming
+from tensorspecs.audit.stream import Rows, Stream, errors_naming
 from tensorspecs.audit.summaries import Entries, Numbers, Summariser, Summary, merged
 from tensorspecs.audit.work import give_notices
+from tensorspecs.containers import Composite
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError, at_key
 from tensorspecs.core.spec import TensorSpec
 
 
+@overload
 def infer(
-    data: Any,
+    data: Mapping[str, object],
+    batch_dims: int = 1,
+    *,
+    episodes: str | None = None,
+    ignore: str | Iterable[str | Key] = (),
+    per_element: bool = False,
+) -> Composite: ...
+
+
+@overload
+def infer(
+    data: object,
+    batch_dims: int = 1,
+    *,
+    episodes: str | None = None,
+    ignore: str | Iterable[str | Key] = (),
+    per_element: bool = False,
+) -> TensorSpec: ...
+
+
+def infer(
+    data: object,
     batch_dims: int = 1,
     *,
     episodes: str | None = None,
     ignore: str | Iterable[str | Key] = (),
     per_element: bool = False,
 ) -> TensorSpec:
-    """A spec that contains the data: a first draft, as data shows only some of what is allowed.
+    """Make a spec that contains the data. It is a draft: data shows only some of what is allowed.
 
     Args:
         data: A tensor, an array, or a nested mapping or TensorDict of them. Or a path or a list of
             paths that `check_dataset` reads, whose data is streamed.
         batch_dims: How many leading dims count samples, and so are no part of the spec's shape.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
-        ignore: Keys to leave out. They may have wildcards.
+        ignore: A key, or a list of keys, to leave out. They may have wildcards.
         per_element: Give each element of a Bounded its own bounds.
 
     Returns:
@@ -46,12 +70,14 @@ def infer(
         SpecError: If no spec describes the data, or some of a file cannot be read.
 
     Example:
-        >>> import torch
-        >>> infer(torch.tensor([[0.25, -0.93], [0.5, 0.97]]))
+        >>> import tensorspecs as ts
+        >>> ts.infer(torch.tensor([[0.25, -0.93], [0.5, 0.97]]))
         Bounded(low=-1, high=1, shape=(2,), dtype=float32, device=cpu)
+        >>> ts.infer({"move": torch.tensor([0, 3, 1])})["move"]
+        Categorical(n=4, shape=(), dtype=int64, device=cpu)
     """
-    if batch_dims < 0:
-        raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims}")
+    if not isinstance(batch_dims, int) or batch_dims < 0:
+        raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
     if isinstance(data, Iterator):  # such as Path.glob gives
         data = list(data)
     items = data if isinstance(data, list | tuple | set | frozenset) else [data]
@@ -65,7 +91,7 @@ def infer(
     total, ignored = None, Ignore(ignore)
     notices: set[str] = set()
     for place in list_files(as_paths(items), notices):
-        with naming(place.file):
+        with errors_naming(place.file):
             stream = Stream(place, find_source(place.file, episodes), None, batch_dims, ignored)
             for summary in _summarise_source(stream, per_element, notices):
                 total = summary if total is None else merged(total, summary)
@@ -78,16 +104,12 @@ def _summarise_source(stream: Stream, per_element: bool, notices: set[str]) -> I
     """A summary for each block."""
     with OpenFiles() as watched:
         spans = stream.divide(watched)
+    summarise = partial(_summarise_array, batch_dims=stream.batch_dims, per_element=per_element)
     total = 0
     for span in spans:
         for _, rows, arrays in stream.blocks(span, notices):
             total += rows
-            yield _nested(
-                {
-                    array.key: _summarise_array(array, stream.batch_dims, per_element)
-                    for array in arrays
-                }
-            )
+            yield _nested({array.key: summarise(array) for array in arrays})
     watched.require_unchanged()
     stream.source.verify_counts(total)
 
@@ -95,13 +117,11 @@ def _summarise_source(stream: Stream, per_element: bool, notices: set[str]) -> I
 def _summarise_array(array: Rows, batch_dims: int, per_element: bool) -> Summary:
     column = array.column
     if isinstance(column, Undecoded):
-        return Numbers(
-            column.shape[batch_dims:], torch.uint8, torch.device("cpu"), 1, 0, 255, one_hot=False
-        )
+        shape = column.shape[batch_dims:]
+        return Numbers(shape, torch.uint8, HOST, count=1, low=0, high=255, one_hot=False)
     try:
-        summary = reduce(
-            merged, (Summariser(batch_dims, per_element).of(x) for _, x in array.chunks())
-        )
+        parts = (Summariser(batch_dims, per_element).of(x) for _, x in array.chunks())
+        summary = reduce(merged, parts)
     except SpecError as error:
         raise reduce(lambda inner, name: at_key(name, inner), array.key[::-1], error) from None
     if isinstance(summary, Numbers):

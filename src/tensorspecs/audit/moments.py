@@ -11,7 +11,7 @@ Array = np.ndarray[Any, Any]
 #: How many values are converted to float64 at a time, within the CPU's cache.
 TILE_VALUES = 2**16
 #: From about this many elements on, NumPy reduces rows quickly.
-WIDE = 512
+FAST_WIDTH = 512
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Moments:
 
     count: Array
     mean: Array
-    #: The sum of the squared distances from the mean, which unlike plain squares does not cancel.
-    scatter: Array
+    #: The sum of the squared distances from the mean. A sum of plain squares would lose digits.
+    squared_deviations: Array
     low: Array
     high: Array
 
@@ -29,21 +29,22 @@ class Moments:
     def of(cls, rows: Array) -> "Moments":
         """The moments of at least one row, given as an array of two dims."""
         width = rows.shape[1]
-        abreast = WIDE // max(width, 1)
-        if abreast > 1 and len(rows) >= 4 * abreast:  # lay several rows side by side
-            stop = len(rows) // abreast * abreast
-            moments = cls.of(rows[:stop].reshape(-1, abreast * width)).pooled(
-                (abreast, width), (0,)
-            )
-            return moments if stop == len(rows) else moments.merged(cls.of(rows[stop:]))
-        step = max(TILE_VALUES // max(rows.shape[1], 1), 16)
+        copies = FAST_WIDTH // max(width, 1)
+        if copies > 1 and len(rows) >= 4 * copies:  # lay several rows side by side
+            stop = len(rows) // copies * copies
+            wide = cls.of(rows[:stop].reshape(-1, copies * width))
+            moments = wide.pooled((copies, width), (0,))
+            if stop == len(rows):
+                return moments
+            return moments.merged(cls.of(rows[stop:]))
+        step = max(TILE_VALUES // max(width, 1), 16)
         tiles = (_of_tile(rows[start : start + step]) for start in range(0, len(rows), step))
         return reduce(cls.merged, tiles)
 
     @property
     def std(self) -> Array:
         """The standard deviation of the values themselves, without Bessel's correction."""
-        std: Array = np.sqrt(self.scatter / np.maximum(self.count, 1))
+        std: Array = np.sqrt(self.squared_deviations / np.maximum(self.count, 1))
         return std
 
     @property
@@ -60,7 +61,7 @@ class Moments:
         return Moments(
             count,
             self.mean + shift * share,
-            self.scatter + other.scatter + self.count * share * shift * shift,
+            self.squared_deviations + other.squared_deviations + self.count * share * shift * shift,
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
         )
@@ -74,8 +75,9 @@ class Moments:
         low = self.low.reshape(shape).min(dims, keepdims=True)
         high = self.high.reshape(shape).max(dims, keepdims=True)
         mean = np.where(low == high, low, mean)
-        scatter = (self.scatter.reshape(shape) + counts * (means - mean) * (means - mean)).sum(dims)
-        return Moments(*(np.ravel(part) for part in (count, mean, scatter, low, high)))
+        shifts = means - mean
+        squares = (self.squared_deviations.reshape(shape) + counts * shifts * shifts).sum(dims)
+        return Moments(*(np.ravel(part) for part in (count, mean, squares, low, high)))
 
 
 @np.errstate(all="ignore")
@@ -87,10 +89,8 @@ def _of_tile(rows: Array) -> Moments:
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         skipped = ~np.isfinite(x)
         count -= skipped.sum(0)
-        low, high = (
-            x.min(0, where=~skipped, initial=np.inf),
-            x.max(0, where=~skipped, initial=-np.inf),
-        )
+        low = x.min(0, where=~skipped, initial=np.inf)
+        high = x.max(0, where=~skipped, initial=-np.inf)
         x[skipped] = 0
     mean = x.sum(0) / np.maximum(count, 1)
     mean = np.where(low == high, low, mean)  # so that a constant has a spread of exactly 0

@@ -29,8 +29,9 @@ class Boundaries(NamedTuple):
         starts = self.starts[first : last + 1].tolist()
         episodes, steps = self.episodes[first:last].tolist(), self.first_steps[first:last].tolist()
         for episode, step, start, stop in zip(episodes, steps, starts, starts[1:], strict=False):
-            shift = step - start
-            yield episode, range(max(start, rows.start) + shift, min(stop, rows.stop) + shift)
+            if start < stop:  # an episode may have no rows
+                shift = step - start
+                yield episode, range(max(start, rows.start) + shift, min(stop, rows.stop) + shift)
 
 
 class Place(NamedTuple):

@@ -19,7 +19,7 @@ def dtype_keeps_meaning(a: Any, b: Any) -> bool:
 
 
 def field_keeps_meaning(name: str, a: Any, b: Any) -> bool:
-    """Whether a field that differs between two specs of a kind is nothing to trained weights."""
+    """Whether a field that differs between two specs of a kind is harmless to trained weights."""
     field = a._fields[name]
     if not isinstance(field, Param):
         return a.domain == "composite" and name in ("data_cls", "stack")

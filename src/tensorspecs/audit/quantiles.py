@@ -5,17 +5,15 @@ second value moves to the next level, where it counts double. That shifts any ra
 weight of one value of the level, and these shifts are added up.
 """
 
-from typing import Any
-
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from tensorspecs.audit.moments import Array
 
 #: How many values of each element a level holds, unless that gives more than `LEVEL_VALUES` in all.
 CAPACITY = 4096
 LEVEL_VALUES = 2**21
 #: Rows with more elements than this get no quantiles.
-MOST_ELEMENTS = 2**14
+MAX_ELEMENTS = 2**14
 
 
 class Sketch:

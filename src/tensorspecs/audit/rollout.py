@@ -11,13 +11,13 @@ from tensorspecs.audit.entries import entries_of
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.sources.columns import decoded, is_supported
 from tensorspecs.audit.sources.minari import ALIASES, OUTCOMES
-from tensorspecs.audit.tally import Tally
+from tensorspecs.audit.tally import Tally, entry_violation
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.report import Report, Violation
+from tensorspecs.core.report import Report
 from tensorspecs.core.shapes import ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.gymnasium import from_gymnasium, is_space_of_strings
@@ -55,7 +55,7 @@ def check_rollout(
         return tally.report()
     for key in specs:
         if ALIASES.get(key, key) not in STEP_KEYS:
-            tally.note(Violation((key,), (), None, "is missing", 1), start)
+            tally.note(entry_violation((key,), "is missing"), start)
     specs.setdefault("rewards", Unbounded((), HOST, torch.float64))
 
     # The spec of a space of strings lets any data pass, so the space itself is asked.
@@ -75,7 +75,7 @@ def check_rollout(
                 _check((key,), entry_spec, value, Place(0, name, episode, step), strict, tally)
         if step_key == "observations" and checks_strings:
             for path in _refused_strings(env.observation_space, value, ("observations",)):
-                violation = Violation(path, (), None, "is not in its space", 1, row=step)
+                violation = entry_violation(path, "is not in its space", step)
                 tally.note(violation, Place(0, name, episode, step))
         if step_key == "rewards":
             tally.rows += 1
@@ -152,7 +152,7 @@ def _check(
     """Check one value, entry by entry, so that a malformed entry hides no other."""
 
     def note(key: Key, reason: str) -> None:
-        tally.note(Violation(key, (), None, reason, 1, row=place.row), place)
+        tally.note(entry_violation(key, reason, place.row), place)
 
     if not isinstance(spec, Composite | Tuple):
         try:

@@ -6,37 +6,25 @@ from typing import Any
 
 from tensorspecs.audit import chunks
 from tensorspecs.audit.entries import entries_of, has_fixed_entries, without
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.names import SEPARATOR, Ignore
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
-    DataError,
     Group,
     Objects,
+    SkippedObjects,
     Tree,
     columns,
 )
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.kinds.non_tensor import NonTensor, wrap
+from tensorspecs.kinds.non_tensor import NonTensor
 from tensorspecs.kinds.text import Text
 
-#: Groups that by custom hold no rows, such as the weights of D4RL's policies.
-NOTES = ("meta", "metadata")
-
-
-class Unseen(Column):
-    """Stands in for Python objects where any would do, so that they need not be loaded."""
-
-    itemsize = 1
-
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
-
-    def read(self, start: int, stop: int) -> Any:
-        return wrap(None, self.shape_of_rows(start, stop), None)
+#: Groups that usually hold no rows, such as the weights of D4RL's policies.
+METADATA_GROUPS = ("meta", "metadata")
 
 
 def select_in_file(spec: TensorSpec, tree: Tree) -> Any:
@@ -55,32 +43,30 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
     if spec is None:
         return None
     if isinstance(tree, Objects) and type(spec) is NonTensor:
-        return Unseen(tree.shape)
+        return SkippedObjects(tree)
     if isinstance(tree, Column):
-        return tree.fitted(tuple(spec.shape))
+        return tree.as_described_by(tuple(spec.shape))
     if isinstance(spec, Leaf | NonTensor | Text):
         return {}
     if not has_fixed_entries(spec):
-        return opened(tree)
+        return open_all(tree)
 
     entries = entries_of(spec)
     members = Group(_members(tree, entries, _by_prefix(entries), ""))
-    spare = dict.fromkeys(name for name in members if name not in entries)
-    spare_by_prefix = _by_prefix(spare)
+    unnamed = dict.fromkeys(name for name in members if name not in entries)
+    unnamed_by_prefix = _by_prefix(unnamed)
     selected = {}
     for name, entry_spec in entries.items():
         if name in members:
             selected[name] = None if entry_spec is None else select(entry_spec, members[name])
             continue
-        flat_names = [full for full in spare_by_prefix.get(name, ()) if full in spare]
-        if flat_names:
-            nested = (
-                (full[len(name) + 1 :], partial(members.__getitem__, full)) for full in flat_names
-            )
+        below = [flat for flat in unnamed_by_prefix.get(name, ()) if flat in unnamed]
+        if below:
+            nested = ((flat[len(name) + 1 :], partial(members.__getitem__, flat)) for flat in below)
             selected[name] = select(entry_spec, Group(nested))
-        for full in flat_names:
-            del spare[full]
-    return selected | spare
+        for flat in below:
+            del unnamed[flat]
+    return selected | unnamed
 
 
 def _by_prefix(names: Iterable[str]) -> dict[str, list[str]]:
@@ -100,18 +86,19 @@ def _members(
 ) -> Iterator[tuple[str, Callable[[], Tree]]]:
     """The members of a tree. A group that the spec names only in flat keys gives its members."""
     for name in tree:
-        full = prefix + name
-        if full in flat_keys and full not in entries and isinstance(group := tree[name], Mapping):
-            yield from _members(group, entries, flat_keys, flat_keys[full][0][: len(full) + 1])
+        path = prefix + name
+        if path in flat_keys and path not in entries and isinstance(group := tree[name], Mapping):
+            with_separator = flat_keys[path][0][: len(path) + 1]
+            yield from _members(group, entries, flat_keys, with_separator)
         else:
-            yield full, partial(tree.__getitem__, name)
+            yield path, partial(tree.__getitem__, name)
 
 
-def opened(tree: Tree) -> Tree:
+def open_all(tree: Tree) -> Tree:
     """The tree with each member opened once, rather than for each chunk."""
     if isinstance(tree, Column):
         return tree
-    return {name: opened(branch) for name, branch in tree.items()}
+    return {name: open_all(branch) for name, branch in tree.items()}
 
 
 def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
@@ -127,46 +114,49 @@ def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
     return bool(named)
 
 
-def not_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
+def without_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
     """The tree without the ignored entries, which are never opened."""
     if not ignore or isinstance(tree, Column):
         return tree
 
     def member(name: str) -> Tree:
-        return not_ignored(tree[name], ignore, (*key, name))
+        return without_ignored(tree[name], ignore, (*key, name))
 
     return Group((name, partial(member, name)) for name in tree if (*key, name) not in ignore)
 
 
 def select_rows(tree: Tree, notices: set[str]) -> Any:
-    """For want of a spec, the arrays that hold rows. A notice names each other array."""
-    tree = with_dims(tree)
+    """The arrays that hold rows, when no spec names any. A notice names each other array."""
+    tree = without_scalars(tree)
     lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
-    of_steps = {key for key in lengths if chunks.is_named(key, ("obs", "action"))}
-    of_notes = {key for key in lengths if key and SEPARATOR.split(key[0])[0] in NOTES}
-    candidates = (of_steps - of_notes) or (lengths.keys() - of_notes) or lengths.keys()
+    step_keys = {key for key in lengths if chunks.is_named(key, ("obs", "action"))}
+    metadata_keys = {
+        key for key in lengths if key and SEPARATOR.split(key[0])[0] in METADATA_GROUPS
+    }
+    candidates = (step_keys - metadata_keys) or (lengths.keys() - metadata_keys) or lengths.keys()
     rows = max((lengths[key] for key in candidates), default=0)
 
-    # A length near that of the others is more likely damage, which reading the rows reports.
-    others = []
+    left_out = []
     for key, length in lengths.items():
-        if key in of_notes:
-            is_other = length != rows
+        if key in metadata_keys:
+            holds_rows = length == rows
         else:
-            is_other = key not in of_steps and not rows / 2 <= length <= rows * 2
-        if is_other:
-            others.append(key)
+            # A length near that of the others is more likely damage, which reading reports.
+            holds_rows = key in step_keys or rows / 2 <= length <= rows * 2
+        if not holds_rows:
+            left_out.append(key)
             notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
-    return with_dims(without(None, tree, others)[1])
+    _, tree = without(None, tree, left_out)
+    return without_scalars(tree)
 
 
-def with_dims(tree: Any) -> Any:
+def without_scalars(tree: Any) -> Any:
     """The tree without single values, such as a version, and with all objects left unread."""
     if isinstance(tree, Objects):
-        return Unseen(tree.shape)
+        return SkippedObjects(tree)
     if isinstance(tree, Column):
         return tree
-    branches = {name: with_dims(branch) for name, branch in tree.items()}
+    branches = {name: without_scalars(branch) for name, branch in tree.items()}
     return {
         name: branch
         for name, branch in branches.items()

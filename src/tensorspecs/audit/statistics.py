@@ -1,6 +1,5 @@
 """The statistics of a dataset, by element."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -10,159 +9,214 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.audit.array_stats import ArrayStats
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.moments import Array
 from tensorspecs.audit.names import Ignore, flat_name
 from tensorspecs.audit.places import Place
-from tensorspecs.audit.profiles import Profile, Survey, Surveyor
-from tensorspecs.audit.quantiles import MOST_ELEMENTS, quantile
-from tensorspecs.audit.sources import as_paths, find_source, list_files
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.quantiles import MAX_ELEMENTS, quantile
+from tensorspecs.audit.sources import PathLike, as_paths, find_source, list_files
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import Span
-from tensorspecs.audit.stream import naming
+from tensorspecs.audit.stats_lines import HEADINGS, lines_of
+from tensorspecs.audit.stats_scan import PartialStats, StatsCollector
+from tensorspecs.audit.stream import errors_naming
 from tensorspecs.audit.unusual import Unusual, find_unusual
-from tensorspecs.audit.work import give_notices, run
-from tensorspecs.core.errors import Key, SpecError, dotted
+from tensorspecs.audit.work import for_workers, give_notices, run
+from tensorspecs.core import html
+from tensorspecs.core.errors import Key, SpecError, dotted, printable
 from tensorspecs.core.spec import TensorSpec
 
-PathLike = str | os.PathLike[str]
+_HEADER = ["key", "element", *HEADINGS, "histogram"]
 
 
 class Stats:
-    """What `stats` gives: the statistics of one array, or of several, which are found by key.
+    """The statistics of one array, or of several by key. Only `stats` makes them.
 
     `stats["arm", "pos"]`, `stats["arm"]["pos"]` and `stats["arm.pos"]` are the same. An array's
     statistics are float64 tensors with the shape of a row. They describe the finite values of each
     element, and are NaN for an element that has none. Iteration gives the key of each array.
+    `print` and a notebook show a table.
 
     Attributes:
         rows: How many rows or steps were read.
-        unusual: The warnings about episodes that differ grossly from the rest, each with its
-            `file`, `episode`, `key` and `reason`.
+        unusual: The warnings about episodes in which these arrays differ grossly from the rest,
+            each with its `file`, `episode`, `key` and `reason`.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> import tensorspecs as ts
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.savez(f"{folder}/day1.npz", pos=[[0, 10], [4, 30]], reward=[1.0, np.nan])
+        ...     stats = ts.stats(folder)
+        >>> print(stats["pos"])
+        key  element  mean  std  min  max
+        pos  [0]      2     2    0    4
+        pos  [1]      20    10   10   30
+        >>> stats["pos"].std
+        tensor([ 2., 10.], dtype=torch.float64)
+        >>> stats["reward"].count
+        tensor(1)
     """
 
     rows: int
     unusual: tuple[Unusual, ...]
-
-    def __init__(
-        self, profiles: dict[Key, Profile], rows: int, unusual: tuple[Unusual, ...]
-    ) -> None:
-        self._profiles, self.rows, self.unusual = profiles, rows, unusual
+    #: By their keys below this level. The statistics of one array have it under `()`.
+    _arrays: dict[Key, ArrayStats]
 
     def __getitem__(self, key: str | Key) -> "Stats":
-        profiles = self._by_prefix.get(flat_name(key))
-        if profiles is None:
+        arrays = self._by_prefix.get(flat_name(key))
+        if arrays is None:
             raise KeyError(f"there are no statistics for {key!r}, only for {list(self)!r:.400}")
-        return Stats(profiles, self.rows, self.unusual)
+        return _make_stats(arrays, self.rows, self.unusual)
 
     @cached_property
-    def _by_prefix(self) -> dict[str, dict[Key, Profile]]:
-        found: dict[str, dict[Key, Profile]] = {}
-        for key, profile in self._profiles.items():
+    def _by_prefix(self) -> dict[str, dict[Key, ArrayStats]]:
+        found: dict[str, dict[Key, ArrayStats]] = {}
+        for key, array in self._arrays.items():
             parts = tuple(flat_name(key).split("."))
             for depth in range(1, len(parts) + 1):
-                found.setdefault(flat_name(parts[:depth]), {})[parts[depth:]] = profile
+                found.setdefault(flat_name(parts[:depth]), {})[parts[depth:]] = array
         return found
 
     def __contains__(self, key: str | Key) -> bool:
         return flat_name(key) in self._by_prefix
 
     def __iter__(self) -> Iterator[str | Key]:
-        return (key[0] if len(key) == 1 else key for key in self._profiles)
+        return (key[0] if len(key) == 1 else key for key in self._arrays)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stats):
             return NotImplemented
         if (self.rows, self.unusual, list(self)) != (other.rows, other.unusual, list(other)):
             return False
-        pairs = zip(_numbers(self._profiles), _numbers(other._profiles), strict=False)
+        pairs = zip(_numbers(self._arrays), _numbers(other._arrays), strict=False)
         return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
     def __repr__(self) -> str:
-        shapes = [f"{dotted(key) or 'value'}: {p.shape}" for key, p in self._profiles.items()]
+        shapes = [f"{dotted(key) or 'value'}: {array.shape}" for key, array in self._arrays.items()]
         return f"Stats({', '.join(shapes)}; {self.rows} rows, {len(self.unusual)} unusual)"
 
-    @property
-    def _profile(self) -> Profile:
-        if () not in self._profiles:
-            raise SpecError(f"these are statistics by key; choose one of {list(self)!r:.400}")
-        return self._profiles[()]
+    def __str__(self) -> str:
+        rows = [_HEADER[:-1], *([*map(printable, row[:-1])] for row in self._table_rows())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *(f"warning: {found}" for found in self.unusual)])
 
-    def _tensor(self, values: Array) -> Tensor:
-        values = np.where(self._profile.moments.count > 0, values, np.nan)
-        return torch.from_numpy(values.reshape(self._profile.shape))
+    def _repr_html_(self) -> str:
+        text = html.table(_HEADER, self._table_rows(), f"{self.rows:,} rows")
+        if self.unusual:
+            text += html.table(["unusual"], [[found] for found in self.unusual])
+        return text
+
+    def _table_rows(self) -> Iterator[list[str]]:
+        for array in self._arrays.values():
+            for name, numbers, histogram in lines_of(array):
+                yield [dotted(array.key) or "value", name.removeprefix("[]"), *numbers, histogram]
+
+    @property
+    def _array(self) -> ArrayStats:
+        if () not in self._arrays:
+            raise SpecError(f"these are statistics by key; choose one of {list(self)!r:.400}")
+        return self._arrays[()]
+
+    def _as_tensor(self, values: Array) -> Tensor:
+        values = np.where(self._array.moments.count > 0, values, np.nan)
+        return torch.from_numpy(values.reshape(self._array.shape))
 
     @property
     def count(self) -> Tensor:
-        """The number of finite values, as int64."""
-        return torch.from_numpy(self._profile.moments.count.reshape(self._profile.shape).copy())
+        """The number of finite values of each element, as int64."""
+        return torch.from_numpy(self._array.moments.count.reshape(self._array.shape).copy())
 
     @property
     def mean(self) -> Tensor:
-        """The mean."""
-        return self._tensor(self._profile.moments.mean)
+        """The mean of each element."""
+        return self._as_tensor(self._array.moments.mean)
 
     @property
     def std(self) -> Tensor:
-        """The standard deviation without Bessel's correction, as NumPy and LeRobot have it."""
-        return self._tensor(self._profile.moments.std)
+        """The standard deviation of each element with `correction=0`, as in NumPy and LeRobot."""
+        return self._as_tensor(self._array.moments.std)
 
     @property
     def min(self) -> Tensor:
-        """The least value."""
-        return self._tensor(self._profile.moments.low)
+        """The minimum of each element."""
+        return self._as_tensor(self._array.moments.low)
 
     @property
     def max(self) -> Tensor:
-        """The greatest value."""
-        return self._tensor(self._profile.moments.high)
+        """The maximum of each element."""
+        return self._as_tensor(self._array.moments.high)
 
     @property
     def quantile_error(self) -> float:
-        """The most by which a quantile is off, as a share of the values. 0 means exact."""
-        sketch, profile = self._profile.sketch, self._profile
-        if sketch is None:
+        """The largest possible error of `quantile`, measured in `q`. 0 means exact."""
+        array = self._array
+        if array.sketch is None:
             return 1.0
-        counts = profile.moments.count.reshape(profile.shape).sum(profile.pooled_dims)
-        return min(sketch.error / max(int(counts.min()), 1), 1.0)
+        counts = np.ravel(array.moments.count.reshape(array.shape).sum(array.pooled_dims))
+        if not counts.any():
+            return 0.0
+        return min(array.sketch.error / int(counts[counts > 0].min()), 1.0)
 
     def quantile(self, q: float) -> Tensor:
-        """The value below which the share `q` of each element's values lies.
+        """The `q`-th quantile of each element, interpolated as by `torch.quantile`.
 
         Args:
             q: From 0 to 1. The result is the true quantile for a `q` within `quantile_error` of it.
 
         Returns:
-            A tensor with the shape of a row. For a uint8 image it has one value for each channel,
-            and size 1 in all other dims.
+            A float64 tensor with the shape of a row. For a uint8 image it has one value for each
+            channel, and size 1 in all other dims.
+
+        Raises:
+            SpecError: If these are the statistics of several arrays, or of rows with more than
+                16,384 elements that are no uint8 images.
+
+        Example:
+            >>> import numpy as np, tempfile
+            >>> import tensorspecs as ts
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.save(f"{folder}/x.npy", [[0, 10], [4, 30]])
+            ...     stats = ts.stats(folder)
+            >>> stats.quantile(0.25), stats.quantile_error
+            (tensor([ 1., 15.], dtype=torch.float64), 0.0)
         """
         if not 0 <= q <= 1:
             raise ValueError(f"q must lie between 0 and 1, got {q!r}")
-        profile = self._profile
+        array = self._array
         values = quantile(*self._sample, q)
         if q in (0, 1):
-            moments = profile.moments.pooled(profile.shape, profile.pooled_dims)
+            moments = array.moments.pooled(array.shape, array.pooled_dims)
             values = np.where(moments.count > 0, moments.high if q else moments.low, np.nan)
-        return torch.from_numpy(values.reshape(profile.sketch_shape))
+        return torch.from_numpy(values.reshape(array.sketch_shape))
 
     @cached_property
     def _sample(self) -> tuple[Array, Array]:
-        if self._profile.sketch is None:
-            raise SpecError(f"rows of more than {MOST_ELEMENTS:,} elements have no quantiles")
-        return self._profile.sketch.sample()
+        if self._array.sketch is None:
+            raise SpecError(f"rows of more than {MAX_ELEMENTS:,} elements have no quantiles")
+        return self._array.sketch.sample()
 
 
-def _numbers(profiles: dict[Key, Profile]) -> Iterator[Array]:
-    for profile in profiles.values():
-        yield np.array(profile.shape)
-        yield from vars(profile.moments).values()
-        if profile.sketch is not None:
-            yield from profile.sketch.sample()
+def _make_stats(arrays: dict[Key, ArrayStats], rows: int, unusual: Iterable[Unusual]) -> Stats:
+    made, keys = Stats(), {array.key for array in arrays.values()}
+    made._arrays, made.rows = arrays, rows  # noqa: SLF001
+    made.unusual = tuple(found for found in unusual if found.key in keys)
+    return made
 
 
-def profiles_of(found: Stats) -> dict[Key, Profile]:
+def arrays_of(found: Stats) -> dict[Key, ArrayStats]:
     """All that is known of each array, for printing."""
-    return found._profiles  # noqa: SLF001
+    return found._arrays  # noqa: SLF001
+
+
+def _numbers(arrays: dict[Key, ArrayStats]) -> Iterator[Array]:
+    for array in arrays.values():
+        yield np.array(array.shape)
+        yield from vars(array.moments).values()
+        if array.sketch is not None:
+            yield from array.sketch.sample()
 
 
 def stats(
@@ -175,17 +229,18 @@ def stats(
     episodes: str | None = None,
     ignore: str | Iterable[str | Key] = (),
 ) -> Stats:
-    """The statistics of each element of a dataset, which is read a few rows at a time.
+    """Compute the statistics of each element of a dataset, which is streamed.
 
     Args:
         source: A path or several, as for `check_dataset`.
         spec: Chooses the arrays, and gives their keys, labels and units. By default, all arrays of
             numbers that hold rows are read. Videos are left out, with a warning.
-        executor: Spreads the work, with the same result to the last digit.
+        executor: A process pool or any other executor that shares the work. The result is the same
+            to the last digit.
         progress: Is called now and then with the bytes done and the bytes in all.
         batch_dims: How many leading dims of every array count rows.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
-        ignore: Keys to leave out. They may have wildcards.
+        ignore: A key, or a list of keys, to leave out. They may have wildcards.
 
     Returns:
         The statistics by key, and the episodes that are unusual.
@@ -195,48 +250,47 @@ def stats(
 
     Example:
         >>> import numpy as np, tempfile
+        >>> import tensorspecs as ts
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     np.savez(f"{folder}/day1.npz", action=[[0.0, 10.0], [4.0, 30.0]])
-        ...     found = stats(folder)
-        >>> found["action"].mean.tolist(), found["action"].quantile(0.25).tolist()
-        ([2.0, 20.0], [1.0, 15.0])
+        ...     np.savez(f"{folder}/day2.npz", action=[[2.0, 50.0]])
+        ...     stats = ts.stats(folder)
+        >>> stats.rows, stats["action"].mean
+        (3, tensor([ 2., 30.], dtype=torch.float64))
     """
-    if not isinstance(spec, TensorSpec | None):
-        raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")
+    spec = for_workers(spec)
     if not isinstance(batch_dims, int) or batch_dims < 1:
         raise SpecError(f"batch_dims counts the dims of rows, so it cannot be {batch_dims!r}")
-    if spec is not None:
-        spec = spec.to("cpu")  # a worker may have no other device
 
-    total, ignored = Survey(), Ignore(ignore)
-    parts: list[tuple[Surveyor, Span]] = []
-    watched: list[tuple[Surveyor, OpenFiles]] = []
+    total, ignored = PartialStats(), Ignore(ignore)
+    parts: list[tuple[StatsCollector, Span]] = []
+    watched: list[tuple[StatsCollector, OpenFiles]] = []
     for place in list_files(as_paths(source), total.notices):
-        with naming(place.file), OpenFiles() as files:
-            job = Surveyor(
-                place, find_source(place.file, episodes, spec), spec, batch_dims, ignored
-            )
-            parts += [(job, span) for span in job.divide(files)]
-        watched.append((job, files))
+        with errors_naming(place.file), OpenFiles() as files:
+            found = find_source(place.file, episodes, spec)
+            collector = StatsCollector(place, found, spec, batch_dims, ignored)
+            parts += [(collector, span) for span in collector.divide(files)]
+        watched.append((collector, files))
 
-    rows: Counter[int] = Counter()
-    for job, result in run(parts, executor, progress):
-        with naming(job.place.file):
+    rows: Counter[Place] = Counter()
+    for collector, result in run(parts, executor, progress):
+        with errors_naming(collector.place.file):
             if isinstance(result, DataError):
                 raise result
             total.merge(result)
-            rows[job.place.shard] += result.rows
-    for job, files in watched:
-        with naming(job.place.file):
+            rows[collector.place] += result.rows
+    for collector, files in watched:
+        with errors_naming(collector.place.file):
             files.require_unchanged()
-            job.source.verify_counts(rows[job.place.shard])
+            collector.source.verify_counts(rows[collector.place])
     give_notices(total.notices)
-    if not total.profiles:
+    if not total.arrays:
         raise SpecError("the data holds no rows of numbers")
 
+    arrays = {array.key: array for array in total.arrays.values()}
     unusual: list[tuple[Place, Unusual]] = []
-    for key, profile in total.profiles.items():
-        unusual += find_unusual(key, profile.traces, len(profile.moments.count))
-        profile.traces = {}
-    unusual.sort(key=lambda found: (found[0].shard, found[0].episode or 0))
-    return Stats(total.profiles, total.rows, tuple(found for _, found in unusual))
+    for key, array in arrays.items():
+        unusual += find_unusual(key, array.episodes, len(array.moments.count))
+        array.episodes = {}  # a large dataset's summaries would fill the result
+    unusual.sort(key=lambda pair: (pair[0].shard, pair[0].episode or 0))
+    return _make_stats(arrays, total.rows, (warning for _, warning in unusual))

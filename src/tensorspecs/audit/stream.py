@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorspecs.audit import chunks
+from tensorspecs.audit.errors import DataError, explain
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.places import Place
-from tensorspecs.audit.selection import not_ignored, select_in_file, select_rows, with_dims
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Tree, columns, why
+from tensorspecs.audit.selection import (
+    select_in_file,
+    select_rows,
+    without_ignored,
+    without_scalars,
+)
+from tensorspecs.audit.sources.columns import Broken, Column, Tree, columns
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import Block, Source, Span
 from tensorspecs.core.errors import Key, SpecError, printable
@@ -47,27 +53,25 @@ class Stream:
 
     def divide(self, files: OpenFiles) -> list[Span]:
         """The spans of the source."""
-        return self.source.spans(
-            files, lambda tree: chunks.measure(self._select(tree, set()), self.batch_dims)
-        )
+        return self.source.spans(files, self._measure)
+
+    def _measure(self, tree: Tree) -> tuple[int, int]:
+        return chunks.measure(self._select(tree, set()), self.batch_dims)
 
     def blocks(self, span: Span, notices: set[str]) -> Iterator[tuple[Place, int, list[Rows]]]:
         """For each block of a span, where it is, its number of rows, and its arrays."""
         with OpenFiles() as files:
             for block in self.source.read(files, span):
-                place = self.place._replace(boundaries=block.boundaries)
-                if block.episode is not None:
-                    place = place._replace(episode=block.episode)
                 try:
                     rows, arrays = self._arrays(block, notices)
                 except DataError as error:
                     if block.episode is None:
                         raise
                     raise DataError(f"episode {block.episode}: {error}") from None
-                yield place, rows, arrays
+                yield block.place_in(self.place), rows, arrays
 
     def _select(self, tree: Tree, notices: set[str]) -> Any:
-        tree = not_ignored(tree, self.ignore)
+        tree = without_ignored(tree, self.ignore)
         if self.spec is None:
             return select_rows(tree, notices)
         selected = select_in_file(self.spec, tree)
@@ -79,7 +83,7 @@ class Stream:
         if isinstance(block.arrays, Broken) and block.rows is None:
             raise DataError(block.arrays.reason)
         if self.source.separate_entries:
-            return len(block.rows or ()), list(self._entries(block))
+            return len(block.rows or ()), list(self._separate_entries(block))
         tree, rows = self._select(block.arrays, notices), block.rows
         for key, column in columns(tree):
             if isinstance(column, Broken):
@@ -89,17 +93,19 @@ class Stream:
         length = chunks.batch_shape(tree, self.batch_dims)[0]
         arrays = []
         for key, column in columns(tree):
-            stop = column.shape[0] if rows.stop == length else rows.stop  # a final observation
+            stop = rows.stop
+            if stop == length:
+                stop = column.shape[0]  # which includes a final observation
             arrays.append(Rows(key, column, range(rows.start, stop)))
         return len(rows), arrays
 
-    def _entries(self, block: Block) -> Iterator[Rows]:
+    def _separate_entries(self, block: Block) -> Iterator[Rows]:
         if isinstance(block.arrays, Broken):
             raise DataError(block.arrays.reason)
-        arrays = not_ignored(block.arrays, self.ignore)
+        arrays = without_ignored(block.arrays, self.ignore)
         assert isinstance(arrays, Mapping)
         if self.spec is None:
-            tree = with_dims(
+            tree = without_scalars(
                 {name: arrays[name] for name in arrays if name not in self.source.optional}
             )
         else:
@@ -116,9 +122,9 @@ class Stream:
 
 
 @contextmanager
-def naming(file: str) -> Iterator[None]:
+def errors_naming(file: str) -> Iterator[None]:
     """Turn any failure to read a file into a `SpecError` of one line that names it."""
     try:
         yield
     except Exception as error:  # each format's library has its errors for damaged files
-        raise SpecError(printable(f"{file}: {why(error)}")) from error
+        raise SpecError(printable(f"{file}: {explain(error)}")) from error

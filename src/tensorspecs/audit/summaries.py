@@ -1,4 +1,4 @@
-"""All that the choice of a spec for some data rests on, in a form that adds up over chunks."""
+"""What `infer` needs to know of data to choose its spec, in a form that adds up over chunks."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,8 +21,8 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
 
-#: Integers from 0 up to below this, one to a row, are taken for categories.
-MOST_CATEGORIES = 256
+#: A single integer in each row is taken for a category if all lie in this many from 0 on.
+MAX_CATEGORIES = 256
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Numbers:
     high: Number = -math.inf
     nan: bool = False
     one_hot: bool = True
-    #: The least and the greatest value of each element, stacked, if they are asked for.
-    ends: Tensor | None = None
+    #: With `per_element`, the minimum and the maximum of each element, stacked.
+    extremes: Tensor | None = None
     labels: tuple[str, ...] | None = None
 
     def merged(self, other: "Numbers") -> "Numbers":
@@ -48,12 +48,14 @@ class Numbers:
         if self.labels and other.labels and self.labels != other.labels:
             both = f"{list(self.labels)} and {list(other.labels)}"
             raise SpecError(f"the data is labelled both {both}")
-        ends = None
-        if self.ends is not None and other.ends is not None and self.shape == other.shape:
-            lows, highs = torch.stack([self.ends, other.ends], 1)
-            ends = torch.stack([lows.amin(0), highs.amax(0)])
+        extremes = labels = None
+        if self.shape == other.shape:
+            labels = self.labels or other.labels
+            if self.extremes is not None and other.extremes is not None:
+                lows, highs = torch.stack([self.extremes, other.extremes], 1)
+                extremes = torch.stack([lows.amin(0), highs.amax(0)])
         return Numbers(
-            _common(self.shape, other.shape),
+            _common_shape(self.shape, other.shape),
             self.dtype,
             self.device,
             self.count + other.count,
@@ -61,8 +63,8 @@ class Numbers:
             max(self.high, other.high),
             self.nan or other.nan,
             self.one_hot and other.one_hot,
-            ends,
-            (self.labels or other.labels) if self.shape == other.shape else None,
+            extremes,
+            labels,
         )
 
     def spec(self) -> TensorSpec:
@@ -80,22 +82,21 @@ class Numbers:
             return Binary(None, shape, device, dtype)
         if dtype is torch.uint8 and len(shape) > 1:  # an image
             return Bounded(0, 255, shape, device, dtype)
-        if shape in ((), (1,)) and self.low >= 0 and self.high < MOST_CATEGORIES:
+        if shape in ((), (1,)) and self.low >= 0 and self.high < MAX_CATEGORIES:
             return Categorical(int(self.high) + 1, shape, device, dtype)
         return self._bounded(int, int)
 
     def _bounded(self, lower: Callable[[Any], Number], upper: Callable[[Any], Number]) -> Bounded:
         low: Any = lower(self.low)
         high: Any = upper(self.high)
-        if self.ends is not None and self.shape:
-            lows, highs = self.ends.flatten(1).tolist()
+        if self.extremes is not None and self.shape:
+            lows, highs = self.extremes.flatten(1).tolist()
             # An element that is always infinite has no bound on the finite side.
             lows = [-math.inf if x == math.inf else lower(x) for x in lows]
             highs = [math.inf if x == -math.inf else upper(x) for x in highs]
             dtype = torch.float64 if self.dtype.is_floating_point else self.dtype
-            low, high = torch.tensor([lows, highs], dtype=dtype, device="cpu").reshape(
-                2, *self.shape
-            )
+            bounds = torch.tensor([lows, highs], dtype=dtype, device="cpu")
+            low, high = bounds.reshape(2, *self.shape)
         return Bounded(low, high, self.shape, self.device, self.dtype, labels=self.labels)
 
 
@@ -106,7 +107,7 @@ class Objects:
     shape: Shape = ()
 
     def merged(self, other: "Objects") -> "Objects":
-        return Objects(_common(self.shape, other.shape))
+        return Objects(_common_shape(self.shape, other.shape))
 
     def spec(self) -> TensorSpec:
         return NonTensor(self.shape)
@@ -142,7 +143,7 @@ def merged(a: Any, b: Any) -> Summary:
     return both
 
 
-def _common(a: Shape, b: Shape) -> Shape:
+def _common_shape(a: Shape, b: Shape) -> Shape:
     """The shape that is dynamic where the two differ."""
     if len(a) != len(b):
         raise SpecError(f"the data has the shapes {a} and {b}, which differ in ndim")
@@ -214,9 +215,8 @@ class Summariser:
         summary = _numbers(x, shape)
         if not self.per_element or not summary.count:
             return summary
-        return replace(
-            summary, ends=torch.stack(widen(x.detach()).reshape(-1, *shape).aminmax(dim=0))
-        )
+        rows = widen(x.detach()).reshape(-1, *shape)
+        return replace(summary, extremes=torch.stack(rows.aminmax(dim=0)))
 
 
 def _is_numeric(data: Any) -> bool:
@@ -245,7 +245,7 @@ def _numbers(x: Tensor, shape: Shape) -> Numbers:
     if not x.numel() or x.is_meta:
         return Numbers(shape, dtype, x.device)
     x = widen(x.detach())
-    low, high = (end.item() for end in x.aminmax())
+    low, high = (extreme.item() for extreme in x.aminmax())
     if math.isnan(low):
         return Numbers(shape, dtype, x.device, nan=True)
     bits = not dtype.is_floating_point and bool(shape) and (low, high) == (0, 1)

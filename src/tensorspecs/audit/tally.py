@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fractions import Fraction
@@ -11,20 +12,26 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tensorspecs.audit.errors import explain
 from tensorspecs.audit.moments import Moments
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.row_shapes import remove_misshapen
 from tensorspecs.core.dtypes import RANGES
-from tensorspecs.core.errors import Key
+from tensorspecs.core.errors import Key, printable
 from tensorspecs.core.labels import Texts
 from tensorspecs.core.nested import entry, is_tree, names_of
 from tensorspecs.core.report import Finding, Report, Unread, Violation, any_occurs
 from tensorspecs.core.spec import TensorSpec
 
 #: How many places are listed for each rule that a key breaks.
-FIRST_FEW = 3
+MAX_EXAMPLES = 3
 #: The one rule of `strict` that is not about finite values.
 NOT_IN_SPEC = "is not in the spec"
+
+
+def entry_violation(key: Key, reason: str, row: int | None = None) -> Violation:
+    """A violation by an entire entry, such as a wrong shape, rather than by one of its values."""
+    return Violation(key, (), None, printable(reason), 1, row=row)
 
 
 class _Kind(IntEnum):
@@ -34,8 +41,9 @@ class _Kind(IntEnum):
     ENTRY = 0
     #: Values, against the spec.
     VALUES = 1
-    #: Values, against what the dataset says of itself.
+    #: Values, against the dataset's metadata.
     INSPECTED = 2
+    #: Entire episodes, as by their lengths.
     EPISODES = 3
 
 
@@ -47,7 +55,7 @@ class _Example(NamedTuple):
 
 
 @dataclass
-class _Breach:
+class _BrokenRule:
     """All that is known about one rule of one key."""
 
     count: int = 0
@@ -57,10 +65,11 @@ class _Breach:
     def add(self, count: int, shards: set[int], examples: list[_Example]) -> None:
         self.count += count
         self.shards |= shards
-        self.examples = sorted([*self.examples, *examples], key=lambda e: e.order)[:FIRST_FEW]
+        self.examples = sorted([*self.examples, *examples], key=lambda example: example.order)
+        del self.examples[MAX_EXAMPLES:]
 
     def could_list(self, order: tuple[int, int, tuple[int, ...]]) -> bool:
-        return len(self.examples) < FIRST_FEW or order < self.examples[-1].order
+        return len(self.examples) < MAX_EXAMPLES or order < self.examples[-1].order
 
 
 @dataclass
@@ -70,13 +79,13 @@ class Tally:
     rows: int = 0
     episodes: int = 0
     #: By key, kind, and the rule's wording before a limit is filled in.
-    breaches: dict[tuple[Key, _Kind, str], _Breach] = field(default_factory=dict)
+    broken_rules: dict[tuple[Key, _Kind, str], _BrokenRule] = field(default_factory=dict)
     #: How many elements of each key were checked against the spec, and against the metadata.
     elements: Counter[Key] = field(default_factory=Counter)
     inspected: Counter[Key] = field(default_factory=Counter)
     #: The episodes, by the position and name of the file and the reason.
     unread: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
-    #: Of entries whose statistics are stored, by the position of the file and the entry's name.
+    #: The moments of entries whose statistics are stored, by the file's position and the name.
     moments: dict[tuple[int, str], Moments] = field(default_factory=dict)
     #: Whatever else an inspector counts.
     counts: Counter[str] = field(default_factory=Counter)
@@ -112,28 +121,41 @@ class Tally:
         elif strict or not is_member:
             findings = spec._findings(chunk, None, strict)
         if not is_member and not any_occurs(findings):
-            self.note(Violation((), (), None, "is refused by the is_in of its spec", 1), place)
+            self.note(entry_violation((), "is refused by the is_in of its spec"), place)
 
-        judged, structural, under = set(), set(), _elements_under(elements)
+        checked, structural = set(), set()
+        under = _elements_under(elements)
         for found in findings:
-            if found.fault.bad is not None:
+            if not found.is_structural():
                 if labels and found.labels is None:
                     found = found._replace(labels=labels.get(found.key))
                 self._count(found, _Kind.VALUES, place, under[found.key])
-                judged.add(found.key)
+                checked.add(found.key)
             elif found.key not in misshapen:
                 self.note(found.violations()[0], place)
                 structural.add(found.key)
-        for key in structural - judged:
+        for key in structural - checked:
             elements.pop(key, None)  # no value of it was looked at
         self.elements.update(elements)
+
+    def check_across_entries(self, spec: TensorSpec, chunk: Any, place: Place) -> None:
+        """Record where a container's own rules refuse a chunk whose entries are already counted."""
+        for found in spec._findings(chunk, None, False):
+            if found.key:
+                continue
+            if found.is_structural():
+                self.note(found.violations()[0], place)
+            else:
+                self.note_values(found, place)
+        self.inspected[()] += math.prod(spec.valid(chunk).shape)
 
     def note(self, violation: Violation, place: Place) -> None:
         """Record an entry whose structure is wrong: its dtype, its shape or its absence."""
         self._add((violation.key, _Kind.ENTRY, violation.reason), 0, violation, place)
 
-    def note_episode(self, rule: str, violation: Violation, place: Place) -> None:
+    def note_episode(self, rule: str, violation: Violation, place: Place, episode: int) -> None:
         """Record an episode that breaks a rule. The reason may differ from episode to episode."""
+        place = place._replace(episode=episode)
         self._add((violation.key, _Kind.EPISODES, rule), 1, violation, place)
 
     def note_values(self, found: Finding, place: Place) -> None:
@@ -145,8 +167,8 @@ class Tally:
     ) -> None:
         located = dataclasses.replace(violation, file=place.file, episode=place.episode)
         order = (place.shard, place.episode or 0, violation.index)
-        breach = self.breaches.setdefault(rule, _Breach())
-        breach.add(count, {place.shard}, [_Example(order, located, Fraction())])
+        broken = self.broken_rules.setdefault(rule, _BrokenRule())
+        broken.add(count, {place.shard}, [_Example(order, located, Fraction())])
 
     def _count(self, found: Finding, kind: _Kind, place: Place, elements: int) -> None:
         bad = found.fault.bad
@@ -154,16 +176,24 @@ class Tally:
         count = int(bad.count_nonzero())
         if not count:
             return
-        breach = self.breaches.setdefault((found.key, kind, found.fault.reason), _Breach())
+        broken = self.broken_rules.setdefault((found.key, kind, found.fault.reason), _BrokenRule())
         judged = bad.numel() * math.prod(members for _, _, members in found.stacks)
         episode, row = place.locate(place.row or 0)
         examples = []
-        if breach.could_list((place.shard, episode or 0, (row,))):
-            for violation in found.violations(FIRST_FEW):
+        if broken.could_list((place.shard, episode or 0, (row,))):
+            for violation in found.violations(MAX_EXAMPLES):
                 located = _located(violation, place)
                 order = (place.shard, located.episode or 0, located.index)
                 examples.append(_Example(order, located, Fraction(judged, elements or judged)))
-        breach.add(count, set(), examples)
+        broken.add(count, set(), examples)
+
+    @contextmanager
+    def skipping(self, place: Place) -> Iterator[None]:
+        """Record any failure to read as unread data, and go on after the `with` block."""
+        try:
+            yield
+        except Exception as error:  # each format's library has its errors for damaged files
+            self.skip(place, explain(error))
 
     def skip(self, place: Place, reason: str) -> None:
         """Record a file, or an episode of it, that could not be read."""
@@ -172,7 +202,7 @@ class Tally:
             episodes.add(place.episode)
 
     def add_moments(self, entry: tuple[int, str], moments: Moments) -> None:
-        """Add some rows of an entry. Unlike all else, their order shows in the last digits."""
+        """Add some rows of an entry. Unlike with counts, the order affects the last digits."""
         if entry in self.moments:
             moments = self.moments[entry].merged(moments)
         self.moments[entry] = moments
@@ -187,8 +217,8 @@ class Tally:
         self.notices |= other.notices
         for name, moments in other.moments.items():
             self.add_moments(name, moments)
-        for rule, theirs in other.breaches.items():
-            ours = self.breaches.setdefault(rule, _Breach())
+        for rule, theirs in other.broken_rules.items():
+            ours = self.broken_rules.setdefault(rule, _BrokenRule())
             ours.add(theirs.count, theirs.shards, theirs.examples)
         for cause, episodes in other.unread.items():
             self.unread.setdefault(cause, set()).update(episodes)
@@ -196,19 +226,19 @@ class Tally:
     def report(self) -> Report:
         """The violations in the order of their keys, and the unread files in the order given."""
         violations, under = [], _elements_under(self.elements)
-        for (key, kind, _), breach in sorted(self.breaches.items()):
-            first = breach.examples[0]
+        for (key, kind, _), broken in sorted(self.broken_rules.items()):
+            first = broken.examples[0]
             if kind is _Kind.ENTRY:
-                violations.append(dataclasses.replace(first.violation, count=len(breach.shards)))
+                violations.append(dataclasses.replace(first.violation, count=len(broken.shards)))
                 continue
             total = {
                 _Kind.VALUES: round(first.density * under[key]),
                 _Kind.INSPECTED: self.inspected[key],
-                _Kind.EPISODES: max(self.episodes, breach.count),
+                _Kind.EPISODES: max(self.episodes, broken.count),
             }[kind]
             violations += [
-                dataclasses.replace(example.violation, count=breach.count, total=total)
-                for example in breach.examples
+                dataclasses.replace(example.violation, count=broken.count, total=total)
+                for example in broken.examples
             ]
         unread = [
             Unread(file, reason, tuple(sorted(episodes)))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, Protocol
 
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.sources.source import Span
 from tensorspecs.core.errors import printable
+from tensorspecs.core.spec import TensorSpec
 
 Progress = Callable[[int, int], object]
 
@@ -22,6 +23,15 @@ class Scanner(Protocol):
 
     def scan(self, span: Span, advance: Callable[[float], None] = ...) -> Any:
         """The result for a span. Bad data never raises."""
+
+
+def for_workers(spec: TensorSpec | None) -> TensorSpec | None:
+    """The user's spec on the CPU, where data is read. A worker may have no other device."""
+    if spec is None:
+        return None
+    if not isinstance(spec, TensorSpec):
+        raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")
+    return spec.to("cpu")
 
 
 def give_notices(notices: Iterable[str]) -> None:
@@ -46,11 +56,11 @@ def run(
     advance(0)
     results: Iterator[Any]
     if executor is None:
-        results = (job.scan(span, advance) for job, span in parts)
+        results = (scanner.scan(span, advance) for scanner, span in parts)
     else:
         results = _run_on(executor, parts)
-    for (job, span), result in zip(parts, results, strict=True):
-        yield job, result
+    for (scanner, span), result in zip(parts, results, strict=True):
+        yield scanner, result
         done += span.size
         advance(0)
 
@@ -58,9 +68,9 @@ def run(
 def _run_on(executor: Executor, parts: list[tuple[Scanner, Span]]) -> Iterator[Any]:
     pending: deque[Future[Any]] = deque()
     try:
-        for job, span in parts:
+        for scanner, span in parts:
             try:
-                pending.append(executor.submit(type(job).scan, job, span))
+                pending.append(executor.submit(type(scanner).scan, scanner, span))
             except BrokenExecutor as error:
                 pending.append(Future())
                 pending[-1].set_exception(error)
@@ -68,7 +78,7 @@ def _run_on(executor: Executor, parts: list[tuple[Scanner, Span]]) -> Iterator[A
             try:
                 result = pending[0].result()
             except Exception as error:  # `scan` raises nothing, so the fault is the worker's
-                result = _lost(error)
+                result = _worker_failure(error)
             pending.popleft()
             yield result
     finally:
@@ -76,7 +86,7 @@ def _run_on(executor: Executor, parts: list[tuple[Scanner, Span]]) -> Iterator[A
             future.cancel()
 
 
-def _lost(error: Exception) -> DataError:
+def _worker_failure(error: Exception) -> DataError:
     # Dask's error for this is known by name, so that Dask need not be imported.
     if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
         cause = "died"

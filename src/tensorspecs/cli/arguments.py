@@ -107,10 +107,10 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _add_reading_arguments(command: ArgumentParser, fewest_batch_dims: int) -> None:
+def _add_reading_arguments(command: ArgumentParser, min_batch_dims: int) -> None:
     command.add_argument(
         "--batch-dims",
-        type=_at_least(fewest_batch_dims),
+        type=_at_least(min_batch_dims),
         default=1,
         metavar="N",
         help="how many leading dims of every array count rows (default 1)",

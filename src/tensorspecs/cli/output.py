@@ -20,8 +20,9 @@ from rich.text import Text
 from rich.tree import Tree
 
 from tensorspecs.audit import Diff
+from tensorspecs.audit.differences import cells_of
 from tensorspecs.audit.work import Notice
-from tensorspecs.core.errors import dotted, printable
+from tensorspecs.core.errors import printable
 from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report, Violation
 from tensorspecs.core.spec import TensorSpec
@@ -30,6 +31,14 @@ from tensorspecs.files.declaration import named_children
 
 def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def wide_console() -> Console:
+    """Standard output, which wraps at the edge of a terminal and never in a pipe."""
+    console = _console()
+    if not console.is_terminal:
+        console.width = sys.maxsize >> 32
+    return console
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -75,7 +84,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: None
         return
     with Progress(console=console, transient=True) as bar:
-        task = bar.add_task("checking", total=None)
+        task = bar.add_task("reading", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
@@ -84,10 +93,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 def print_spec(spec: TensorSpec) -> None:
     """The spec as a tree."""
-    console = _console()
-    if not console.is_terminal:
-        console.width = sys.maxsize >> 32  # a pipe has no edge at which to wrap
-    console.print(_tree(Text(), spec))
+    wide_console().print(_tree(Text(), spec))
 
 
 def _tree(label: Text, spec: TensorSpec | None) -> Tree:
@@ -176,14 +182,9 @@ def _table(differences: Diff, judged: str) -> Table:
     for title in ("key", "what", "first", "second", judged):
         table.add_column(title, overflow="fold")
     for row in differences:
-        what = row.what
-        if row.index:
-            what += str(list(row.index))
-        verdict = _text("breaking", "red")
-        if row.compatible:
-            verdict = _text("compatible", "green")
-        sides = _text(row.a or ""), _text(row.b or "")
-        table.add_row(_text(dotted(row.key), "bold"), _text(what), *sides, verdict)
+        key, *middle, verdict = cells_of(row)
+        colour = "green" if row.compatible else "red"
+        table.add_row(_text(key, "bold"), *map(_text, middle), _text(verdict, colour))
     return table
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorspecs.audit.errors import DataError, explain
 from tensorspecs.audit.names import natural_order
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.sources.aloha import AlohaFile
-from tensorspecs.audit.sources.columns import DataError, why
 from tensorspecs.audit.sources.d4rl import D4rlFile
 from tensorspecs.audit.sources.diffusion_policy import DiffusionPolicyStore
 from tensorspecs.audit.sources.groups import GroupEpisodes
@@ -31,6 +31,8 @@ from tensorspecs.audit.sources.zarr import ZarrStore
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import LoadError
 from tensorspecs.files.signatures import USE_INFER
+
+PathLike = str | os.PathLike[str]
 
 #: The first that recognises a path reads it, so a layout comes before the format that it lies in.
 SOURCES: tuple[type[Source], ...] = (
@@ -74,7 +76,7 @@ def find_source(name: str, episodes: str | None = None, spec: TensorSpec | None 
     if episodes is not None:
         return GroupEpisodes.matching(source, episodes)
     if spec is not None:
-        return source.fitted(spec)
+        return source.as_described_by(spec)
     return source
 
 
@@ -84,7 +86,7 @@ def spec_of_dataset(name: str) -> TensorSpec:
         source = _detect(Path(name).absolute())
         spec = None if source is None else source.spec
     except Exception as error:  # each format's library has its errors for damaged files
-        raise LoadError(why(error), source=name) from error
+        raise LoadError(explain(error), source=name) from error
     if spec is None:
         raise LoadError(f"it is a directory that holds no spec; {USE_INFER}", source=name)
     return spec
@@ -99,7 +101,7 @@ def _detect(path: Path) -> Source | None:
 
 
 def list_files(names: list[str], notices: set[str]) -> list[Place]:
-    """The sources that the names stand for: a folder of no known layout, for all the data in it."""
+    """The place of each source. A folder of no known layout is replaced by the data in it."""
     places: list[Place] = []
     for name in names:
         others: list[str] = []
@@ -109,12 +111,19 @@ def list_files(names: list[str], notices: set[str]) -> list[Place]:
         if not files:
             places.append(Place(len(places), name))
         elif others:
-            listed = ", ".join(others[:3]) + (" and more" if len(others) > 3 else "")
+            listed = ", ".join(others[:3])
+            if len(others) > 3:
+                listed += " and more"
             notices.add(f"left out files of no known format: {listed}")
         for file in files:
-            numbered = re.fullmatch(r"episode[_-]?(\d+)", Path(file).stem)
-            places.append(Place(len(places), file, int(numbered[1]) if numbered else None))
+            places.append(Place(len(places), file, _episode_number(file)))
     return places
+
+
+def _episode_number(file: str) -> int | None:
+    if numbered := re.fullmatch(r"episode[_-]?(\d+)", Path(file).stem):
+        return int(numbered[1])
+    return None
 
 
 def _data_in(folder: str, others: list[str], seen: set[Path]) -> Iterator[str]:

@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tensorspecs.audit.sources.columns import Column, DataError, Group, Tree
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Column, Group, Tree
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.hdf5 import Hdf5File, has_layout, tree_of
 from tensorspecs.audit.sources.hdf5_storage import open_file
-from tensorspecs.audit.sources.images import image_column, image_shape
+from tensorspecs.audit.sources.images import image_column
 from tensorspecs.core.shapes import Shape
 
 ACTION, POSITIONS = "action", "observations/qpos"
@@ -22,9 +23,7 @@ class AlohaFile(Hdf5File):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        if has_layout(
-            path, lambda file: "sim" in file.attrs and ACTION in file and POSITIONS in file
-        ):
+        if has_layout(path, _is_aloha):
             return cls(path)
         return None
 
@@ -36,6 +35,10 @@ class AlohaFile(Hdf5File):
         if not file.attrs.get("compress"):
             return tree_of(file, files)
         return _with_cameras(tree_of(file, files), ("observations", "images"))
+
+
+def _is_aloha(file: Any) -> bool:
+    return "sim" in file.attrs and ACTION in file and POSITIONS in file
 
 
 def _with_cameras(tree: Tree, path: tuple[str, ...]) -> Tree:
@@ -60,8 +63,9 @@ class _Camera(Column):
 
     def __init__(self, stored: Column) -> None:
         self._stored = stored
-        self.shape = (stored.shape[0], *image_shape(self._bytes(slice(0, 1))[0], "hdf5"))
-        self._frames = image_column(self._bytes, self.shape, "hdf5")
+        first = self._bytes(slice(0, 1))[0]
+        self._frames = image_column(self._bytes, stored.shape[0], first, "hdf5")
+        self.shape = self._frames.shape
 
     def _bytes(self, rows: slice) -> Any:
         return self._stored.read(rows.start, rows.stop).numpy()
@@ -72,8 +76,10 @@ class _Camera(Column):
     def verify(self) -> None:
         self._stored.verify()
 
-    def fitted(self, row_shape: Shape) -> Column:
-        return self._stored if len(row_shape) == 1 else self
+    def as_described_by(self, row_shape: Shape) -> Column:
+        if len(row_shape) == 1:
+            return self._stored
+        return self
 
 
 def _camera(stored: Tree) -> Tree:

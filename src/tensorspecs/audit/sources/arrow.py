@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from tensorspecs.audit.sources.columns import STRING_BYTES, Column, DataError, Objects, Sliced
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import STRING_BYTES, Column, Objects, Sliced
 from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 
@@ -39,11 +40,8 @@ def arrow_column(array: Any, row_shape: Shape | None) -> Column:
         shape, element = (element.list_size,), element.value_type
         if row_shape is not None and math.prod(row_shape) == shape[0]:
             shape = row_shape
-    if types.is_string(element):
-        itemsize = STRING_BYTES
-    elif types.is_integer(element) or types.is_floating(element) or types.is_boolean(element):
-        itemsize = max(element.bit_width // 8, 1)
-    else:
+    itemsize = itemsize_of_type(element)
+    if itemsize is None:
         return Objects(f"has the type {element}, which no spec has", (len(array),))
 
     def fetch(rows: slice) -> Any:
@@ -54,3 +52,13 @@ def arrow_column(array: Any, row_shape: Shape | None) -> Column:
         return values.to_numpy(zero_copy_only=False).reshape(len(part), *shape)
 
     return Sliced(fetch, (len(array), *shape), itemsize)
+
+
+def itemsize_of_type(element: Any) -> int | None:
+    """What a number or a string of an Arrow type counts as in memory. Other types give `None`."""
+    types = require("pyarrow", "parquet").types
+    if types.is_string(element) or types.is_large_string(element):
+        return STRING_BYTES
+    if types.is_integer(element) or types.is_floating(element) or types.is_boolean(element):
+        return max(int(element.bit_width) // 8, 1)
+    return None

@@ -1,7 +1,6 @@
 """What every source gives: trees of arrays that are read a few rows at a time."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,29 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.audit.errors import DataError
+from tensorspecs.core.errors import Key
 from tensorspecs.core.shapes import Shape
+from tensorspecs.kinds.non_tensor import wrap
 
 #: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
 STRING_BYTES = 4096
 #: The most that is read ahead for one array.
 READ_AHEAD_BYTES = 2**26
-
-
-class DataError(ValueError):
-    """Data that cannot be read. The message is one line for the user, without the file's name."""
-
-
-def why(error: BaseException) -> str:
-    """The cause of a failed read, on one line."""
-    text = " ".join(str(error).split())
-    if isinstance(error, DataError | SpecError | ImportError):
-        return text
-    if isinstance(error, FileNotFoundError):
-        return "does not exist"
-    if isinstance(error, OSError) and error.errno:
-        return f"cannot be read: {os.strerror(error.errno)}"
-    return f"cannot be read: {type(error).__name__}: {text:.200}"
 
 
 class Column(ABC):
@@ -57,9 +42,14 @@ class Column(ABC):
         """Where unreadable parts of some rows begin and end, so that they hide no other rows."""
         return ()
 
-    def fitted(self, row_shape: Shape) -> "Column":
+    def as_described_by(self, row_shape: Shape) -> "Column":
         """The column as a spec of this shape describes it, if it can be read in several ways."""
         return self
+
+    @property
+    def has_values(self) -> bool:
+        """Whether reading it gives any value of the file."""
+        return 0 not in self.shape
 
     @property
     def row_bytes(self) -> int:
@@ -120,6 +110,22 @@ class Broken(Column):
 
 class Objects(Broken):
     """Data that is neither numbers nor strings. Only a NonTensor can describe it, unread."""
+
+
+class SkippedObjects(Column):
+    """Stands in for `Objects` where any would do, so that they need not be loaded."""
+
+    itemsize = 1
+
+    def __init__(self, objects: Objects) -> None:
+        self.shape, self.reason = objects.shape, objects.reason
+
+    @property
+    def has_values(self) -> bool:
+        return False
+
+    def read(self, start: int, stop: int) -> Any:
+        return wrap(None, self.shape_of_rows(start, stop), None)
 
 
 @dataclass
@@ -218,12 +224,16 @@ def in_memory(array: Any) -> Column:
 
 def is_supported(dtype: np.dtype[Any]) -> bool:
     """Whether torch has the dtype, or it is one of strings."""
-    return dtype.kind in "SU" or (dtype.kind in "biuf" and dtype.itemsize <= 8)
+    if dtype.kind in "SU":
+        return dtype.itemsize > 0
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
 def itemsize_of(dtype: np.dtype[Any]) -> int:
     """What an element of the dtype counts as in memory."""
-    return STRING_BYTES if dtype.kind in "SUOT" else dtype.itemsize
+    if dtype.kind in "SUOT":
+        return STRING_BYTES
+    return dtype.itemsize
 
 
 def decoded(data: Any) -> Any:

@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from tensorspecs.audit import chunks
-from tensorspecs.audit.entries import entries_of
-from tensorspecs.audit.names import SEPARATOR
+from tensorspecs.audit.entries import has_any_group
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.places import Boundaries
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Group, Tree
+from tensorspecs.audit.sources.columns import Broken, Column, Group, Tree
 from tensorspecs.audit.sources.disk import OpenFiles, zip_names
 from tensorspecs.audit.sources.source import Block, Source, Span
 from tensorspecs.audit.sources.zarr import ZarrStore
@@ -32,8 +32,8 @@ class DiffusionPolicyStore(ZarrStore):
             return store
         return None
 
-    def fitted(self, spec: TensorSpec) -> Source:
-        if any(SEPARATOR.split(name)[0] in ("data", "meta") for name in entries_of(spec)):
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if has_any_group(spec, ("data", "meta")):
             return ZarrStore(self.path, self.root)
         return self
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.errors import DataError
 from tensorspecs.files.signatures import START_BYTES
 
 ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
@@ -56,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DataError(f"has lost its {path.name}")
     try:
         data = json.loads(path.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         data = None
     if not isinstance(data, dict):
         raise DataError(f"has a damaged {path.name}")

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.names import natural_order
-from tensorspecs.audit.sources.columns import Broken, DataError, Objects, Tree
+from tensorspecs.audit.sources.columns import Broken, Objects, Tree
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import (
     ArraySource,

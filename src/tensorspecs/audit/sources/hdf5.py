@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
-    DataError,
     Group,
     Objects,
     ReadAhead,
@@ -49,10 +49,12 @@ def has_layout(path: Path, test: Callable[[Any], bool]) -> bool:
         return test(open_file(path, files))
 
 
-def tree_of(node: Any, files: OpenFiles) -> Tree:
-    """An h5py group or dataset as a tree."""
+def tree_of(node: Any, files: OpenFiles, parents: tuple[Any, ...] = ()) -> Tree:
+    """An h5py group or dataset as a tree. `parents` are the groups through which it was reached."""
     if isinstance(node, Mapping):
-        return Group((name, partial(_member, node, name, files)) for name in node)
+        if node in parents:
+            return Broken("is a link to a group that contains it")
+        return Group((name, partial(_member, node, name, files, parents)) for name in node)
     if getattr(node, "shape", None) is None:
         return Broken("is a broken link, or holds no array")
     column = Dataset(node, files)
@@ -65,8 +67,8 @@ def tree_of(node: Any, files: OpenFiles) -> Tree:
     return column
 
 
-def _member(group: Any, name: str, files: OpenFiles) -> Tree:
-    return tree_of(group.get(name), files)
+def _member(group: Any, name: str, files: OpenFiles, parents: tuple[Any, ...]) -> Tree:
+    return tree_of(group.get(name), files, (*parents, group))
 
 
 class Dataset(Column):
@@ -78,7 +80,9 @@ class Dataset(Column):
         self.itemsize = itemsize_of(dataset.dtype.base)
         self._dataset, self._files = dataset, files
         self._sources = open_sources(dataset, files)
-        self._ahead = ReadAhead(self, dataset.chunks[0]) if dataset.chunks else None
+        self._ahead = None
+        if dataset.chunks:
+            self._ahead = ReadAhead(self, dataset.chunks[0])
 
     def verify(self) -> None:
         for dataset in (self._dataset, *self._sources):

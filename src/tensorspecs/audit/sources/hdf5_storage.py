@@ -9,12 +9,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.core.optional import require
 
 #: Virtual datasets may draw on each other, but deeper than this they are taken for a circle.
-MOST_LEVELS = 16
+MAX_LEVELS = 16
 
 
 def open_file(path: Path, files: OpenFiles, extra: str = "hdf5") -> Any:
@@ -52,7 +52,7 @@ def open_sources(dataset: Any, files: OpenFiles, level: int = 0) -> list[Any]:
     """The datasets that a virtual one draws on. They stay open, so that HDF5 can open them too."""
     if not dataset.is_virtual:
         return []
-    if level == MOST_LEVELS:
+    if level == MAX_LEVELS:
         raise DataError("is a virtual dataset that draws on itself")
     h5s = require("h5py", "hdf5").h5s
     sources = []

@@ -6,33 +6,48 @@ from typing import Any
 
 import numpy as np
 
-from tensorspecs.audit.sources.columns import DataError, Sliced
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Sliced
 from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 
+#: Neither format compresses further, so a header that claims more is damaged.
+MAX_PIXELS_PER_BYTE = 10_000
+INVALID = "holds an image that is no valid JPEG or PNG"
 
-def image_column(fetch: Callable[[slice], Any], shape: Shape, extra: str) -> Sliced:
-    """The decoded images, given a function that fetches the bytes of some rows."""
+
+def image_column(fetch: Callable[[slice], Any], length: int, first: Any, extra: str) -> Sliced:
+    """The decoded images, which must all have the shape of the first.
+
+    Args:
+        fetch: Gives the bytes of each of some rows.
+        length: The number of rows.
+        first: The bytes of the first row.
+        extra: The extra that installs Pillow for this format.
+    """
+    shape: Shape = _decoded(first, extra).shape
 
     def decode(rows: slice) -> Any:
-        frames = [_decoded(data, extra) for data in fetch(rows)]
-        if len({frame.shape for frame in frames}) > 1:
-            raise DataError("holds images of different sizes")
+        frames = []
+        for data in fetch(rows):
+            frames.append(_decoded(data, extra))
+            if frames[-1].shape != shape:
+                raise DataError(f"holds images of different sizes: {shape} and {frames[-1].shape}")
         return np.stack(frames)
 
-    return Sliced(decode, shape, 1)
-
-
-def image_shape(data: Any, extra: str) -> Shape:
-    """The shape of the image in some bytes."""
-    return tuple(_decoded(data, extra).shape)
+    return Sliced(decode, (length, *shape), 1)
 
 
 def _decoded(data: Any, extra: str) -> Any:
     if data is None:
         raise DataError("holds an image without its bytes; a path to another file is not followed")
-    image = require("PIL.Image", extra)
+    pillow = require("PIL.Image", extra)
     try:
-        return np.asarray(image.open(io.BytesIO(bytes(data)), formats=["JPEG", "PNG"]))
-    except (OSError, SyntaxError):  # Pillow's error for some damaged PNGs
-        raise DataError("holds an image that is no valid JPEG or PNG") from None
+        stored = memoryview(data).tobytes()
+        image = pillow.open(io.BytesIO(stored), formats=["JPEG", "PNG"])
+        if image.width * image.height > MAX_PIXELS_PER_BYTE * len(stored):
+            raise DataError(INVALID)
+        return np.asarray(image)
+    # Pillow raises a SyntaxError for some damaged PNGs.
+    except (OSError, SyntaxError, TypeError, ValueError, pillow.DecompressionBombError):
+        raise DataError(INVALID) from None

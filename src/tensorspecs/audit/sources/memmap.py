@@ -14,10 +14,10 @@ from urllib.parse import unquote
 import numpy as np
 import torch
 
+from tensorspecs.audit.errors import DataError, parsing
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
-    DataError,
     Group,
     Objects,
     Raw,
@@ -49,6 +49,7 @@ class MemmapFolder(ArraySource):
         return _folder(self.path, (), files)
 
 
+@parsing(META)
 def _folder(path: Path, outer_batch: Shape, files: OpenFiles) -> Tree:
     """The entries of a folder, which lies in a TensorDict of the given batch size."""
     if (path / INNER / META).exists():
@@ -65,26 +66,30 @@ def _folder(path: Path, outer_batch: Shape, files: OpenFiles) -> Tree:
     listed = list(path.iterdir())
     by_name = {file.name: file for file in listed} | {unquote(file.name): file for file in listed}
 
+    @parsing(META)
     def branch(name: str) -> Tree:
         if "type" not in meta[name]:
-            return _tensor(by_name.get(f"{name}.memmap"), meta[name], batch, files)
+            return _tensor(by_name.get(f"{name}.memmap"), meta[name], files)
         if name not in by_name:
             raise DataError("has lost its folder")
         return _folder(by_name[name], batch, files)
 
-    return Group((name, partial(branch, name)) for name in meta if isinstance(meta[name], dict))
+    names = [name for name in meta if isinstance(meta[name], dict)]
+    for name in names:  # first, as nothing else limits the number of rows of a string
+        if "shape" in meta[name] and not meta[name].get("is_nested"):
+            _require_batch(tuple(meta[name]["shape"]), batch, f"{name} ")
+    return Group((name, partial(branch, name)) for name in names)
 
 
-def _require_batch(shape: Shape, batch: Shape) -> None:
+def _require_batch(shape: Shape, batch: Shape, subject: str = "") -> None:
     if shape[: len(batch)] != batch:
-        raise DataError(f"has the shape {shape}, but {META} gives the batch size {batch}")
+        raise DataError(f"{subject}has the shape {shape}, but {META} gives the batch size {batch}")
 
 
-def _tensor(file: Path | None, entry: dict[str, Any], batch: Shape, files: OpenFiles) -> Column:
+def _tensor(file: Path | None, entry: dict[str, Any], files: OpenFiles) -> Column:
     shape, dtype = tuple(entry["shape"]), vars(torch).get(entry["dtype"].removeprefix("torch."))
     if entry.get("is_nested") or not isinstance(dtype, torch.dtype):
         raise DataError("is a nested tensor or has an unknown dtype; save a dense one")
-    _require_batch(shape, batch)
     if 0 in shape:  # tensordict writes no file for it
         return in_memory(torch.empty(shape, dtype=dtype, device="cpu"))
     if file is None:

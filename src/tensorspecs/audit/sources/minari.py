@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tensorspecs.audit.entries import entries_of
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.sources.arrow import arrow_column, read_table
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Tree, columns
+from tensorspecs.audit.sources.columns import Broken, Column, Tree, columns
 from tensorspecs.audit.sources.disk import OpenFiles, json_keys, read_json
 from tensorspecs.audit.sources.hdf5 import tree_of
 from tensorspecs.audit.sources.hdf5_storage import open_file, require_written
@@ -34,7 +35,7 @@ ALIASES = {"observation": "observations", "action": "actions", "reward": "reward
 #: These releases stored every Discrete as int32 in Arrow, whatever the dtype of the space.
 INT32_VERSIONS = ("0.5.0", "0.5.1")
 #: If more episodes than this are missing, only their count is reported.
-MOST_MISSING = 10_000
+MAX_MISSING = 10_000
 
 Episode = tuple[Mapping[str, Tree], int]
 
@@ -59,7 +60,7 @@ class Minari(EpisodeSource):
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """What the dataset says of itself: up to Minari 0.4, in attributes of its main file."""
+        """The metadata, which up to Minari 0.4 lies in attributes of the main file."""
         if not (self.path / METADATA).exists():
             attributes = _attributes(self.path)
             if _are_minari_keys(set(attributes)):
@@ -80,7 +81,7 @@ class Minari(EpisodeSource):
 
     def episodes(self) -> list[int]:
         numbers, stated = self._stored_episodes(), self.metadata.get("total_episodes")
-        if isinstance(stated, int) and stated <= len(numbers) + MOST_MISSING:
+        if isinstance(stated, int) and stated <= len(numbers) + MAX_MISSING:
             numbers.update(range(stated))
         if not numbers:
             raise DataError("has no episodes")
@@ -143,10 +144,9 @@ class Minari(EpisodeSource):
             if b"shape" not in notes:
                 return arrow_column(array, None)
             return arrow_column(array, tuple(int(n) for n in notes[b"shape"].split(b",") if n))
-        if arrow.types.is_binary(array.type):
-            return image_column(
-                lambda rows: array[rows].to_pylist(), (len(array), *space.shape), "minari"
-            )
+        if arrow.types.is_binary(array.type) and len(array):
+            first = array[0].as_py()
+            return image_column(lambda rows: array[rows].to_pylist(), len(array), first, "minari")
         narrowed = self.metadata.get("minari_version") in INT32_VERSIONS
         if narrowed and isinstance(space, Categorical) and arrow.types.is_int32(array.type):
             array = array.cast(str(space.dtype).removeprefix("torch."))
@@ -214,7 +214,8 @@ def _hdf5_tree(node: Any, space: Any, files: OpenFiles) -> Tree:
             tree[name] = _hdf5_tree(member, spaces.get(name), files)
         return tree
     # Older datasets have raw images and no flag that says so, but only JPEGs have too few dims.
-    if space.ndim in (2, 3) and min(space.shape[:2]) >= 32 and node.ndim in (1, 2):
+    is_image = space.ndim in (2, 3) and min(space.shape[:2]) >= 32
+    if is_image and node.ndim in (1, 2) and len(node):
         require_written(node, files)
-        return image_column(node.__getitem__, (len(node), *space.shape), "minari")
+        return image_column(node.__getitem__, len(node), node[0], "minari")
     return tree_of(node, files)

@@ -9,9 +9,9 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.lib import format as npy
 
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.sources.columns import (
     Column,
-    DataError,
     Objects,
     Raw,
     ReadAhead,

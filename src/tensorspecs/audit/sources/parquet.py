@@ -9,17 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorspecs.audit.sources.columns import (
-    STRING_BYTES,
-    Column,
-    DataError,
-    Group,
-    Objects,
-    Tree,
-    decoded,
-)
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.arrow import itemsize_of_type
+from tensorspecs.audit.sources.columns import Column, Group, Objects, Tree, decoded
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes
-from tensorspecs.audit.sources.images import image_column, image_shape
+from tensorspecs.audit.sources.images import image_column
 from tensorspecs.audit.sources.source import ArraySource
 from tensorspecs.core.errors import Key
 from tensorspecs.core.optional import require
@@ -30,8 +24,8 @@ EXTRA = "parquet"
 MAGIC = b"PAR1"
 #: How much of a column's stored bytes is held at a time, however large its row groups are.
 BUFFER_BYTES = 2**20
-#: How many rows are decoded at a time while rows are only being skipped.
-FEWEST_ROWS = 64
+#: At least this many rows are decoded at a time, so that skipping to a row is quick.
+MIN_ROWS = 64
 
 
 class ParquetFile(ArraySource):
@@ -73,9 +67,11 @@ class Table:
     def __init__(self, path: Path, files: OpenFiles) -> None:
         self.file = open_parquet(path, files)
         metadata = self.file.metadata
-        sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
+        groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         #: The first row of each row group, and then the number of rows.
-        self.starts = list(accumulate(sizes, initial=0))
+        self.starts = list(accumulate((group.num_rows for group in groups), initial=0))
+        if self.starts[-1] != metadata.num_rows or any(group.num_rows < 0 for group in groups):
+            raise DataError("is a damaged Parquet file: its counts of rows disagree")
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -105,10 +101,11 @@ class Table:
         if {field.name for field in kind} != {"bytes", "path"} or not len(self):
             return self._group(kind, key)
         stream = _Stream(self, (*key, "bytes"))  # an image, as Hugging Face's datasets stores it
-        shape = (len(self), *image_shape(stream.first()[0].as_py(), EXTRA))
-        return image_column(
-            lambda rows: stream.take(rows.start, rows.stop).to_pylist(), shape, EXTRA
-        )
+
+        def fetch(rows: slice) -> Any:
+            return stream.take(rows.start, rows.stop).to_pylist()
+
+        return image_column(fetch, len(self), stream.first()[0].as_py(), EXTRA)
 
     def _column(self, kind: Any, key: Key) -> Column:
         types, stream = require("pyarrow", EXTRA).types, _Stream(self, key)
@@ -118,11 +115,8 @@ class Table:
             kind = kind.value_type
         if types.is_dictionary(kind):
             kind = kind.value_type
-        if types.is_string(kind) or types.is_large_string(kind):
-            itemsize = STRING_BYTES
-        elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-            itemsize = max(kind.bit_width // 8, 1)
-        else:
+        itemsize = itemsize_of_type(kind)
+        if itemsize is None:
             return Objects(f"has the type {kind}, which no spec has", (len(self),))
         if None in sizes and len(self):
             array = stream.first()
@@ -151,7 +145,7 @@ class _Stream:
         arrays, self._arrays = self._arrays, None  # after a failure, the next read starts anew
         if arrays is None or start != self._row:
             group = bisect.bisect_right(self._table.starts, start) - 1
-            arrays = self._table.stream(self._key, group, max(stop - start, FEWEST_ROWS))
+            arrays = self._table.stream(self._key, group, max(stop - start, MIN_ROWS))
             self._row, self._rest = self._table.starts[group], ()
         parts = []
         try:
@@ -178,10 +172,8 @@ class _Values(Column):
     def read(self, start: int, stop: int) -> Any:
         if self._last[1] is None or self._last[0] != range(start, stop):
             values = self._flat(self._stream.take(start, stop))
-            self._last = (
-                range(start, stop),
-                decoded(values.reshape(self.shape_of_rows(start, stop))),
-            )
+            values = decoded(values.reshape(self.shape_of_rows(start, stop)))
+            self._last = range(start, stop), values
         return self._last[1]
 
     def _flat(self, array: Any) -> Any:

@@ -11,15 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.audit.sources.columns import (
-    Broken,
-    DataError,
-    Group,
-    Objects,
-    Tree,
-    in_memory,
-    require_size,
-)
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Broken, Group, Objects, Tree, in_memory, require_size
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes, open_zip, zip_names
 from tensorspecs.audit.sources.source import ArraySource, Measure, Span
 from tensorspecs.core.nested import is_non_tensor, is_ragged

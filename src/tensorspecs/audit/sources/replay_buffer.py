@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from tensorspecs.audit.sources.columns import Column, DataError, Tree
+from tensorspecs.audit.errors import DataError, parsing
+from tensorspecs.audit.sources.columns import Column, Tree
 from tensorspecs.audit.sources.disk import OpenFiles, read_json
 from tensorspecs.audit.sources.memmap import INNER, META, MemmapFolder
 from tensorspecs.audit.sources.source import ArraySource
@@ -34,6 +35,7 @@ class ReplayStorage(ArraySource):
     def open(self, files: OpenFiles) -> Tree:
         return _first_rows(MemmapFolder(self.path).open(files), self._filled_rows(files))
 
+    @parsing("description of its storage or its writer")
     def _filled_rows(self, files: OpenFiles) -> int:
         length = read_json(files.watch(self.storage / STORAGE_META)).get("len")
         folder = self.storage / INNER if (self.storage / INNER).is_dir() else self.storage
@@ -42,24 +44,25 @@ class ReplayStorage(ArraySource):
         writer = read_json(files.watch(writer_file)) if writer_file.exists() else {}
 
         # A storage of several dims counts the elements of them all, but does not say how many dims
-        # it has. The writer counts rows, and without it the reading with the most rows is safest.
-        readings = []
+        # it has. The writer counts rows, and without it the candidate with most rows is safest.
+        candidates = []
         for ndim in range(1, len(batch) + 1):
             per_row = max(math.prod(batch[1:ndim]), 1)
             if isinstance(length, int) and length % per_row == 0:
-                readings.append(length // per_row)
-        readings = [rows for rows in readings if writer.get("cursor", 0) <= rows <= batch[0]]
-        if not readings:
+                candidates.append(length // per_row)
+        candidates = [rows for rows in candidates if writer.get("cursor", 0) <= rows <= batch[0]]
+        if not candidates:
             raise DataError(
                 f"has a len of {length!r:.40} in its {STORAGE_META}, which disagrees with "
                 f"its batch size {tuple(batch)} or with its writer"
             )
-        if writer.get("write_count") in readings:
+        if writer.get("write_count") in candidates:
             return int(writer["write_count"])
         # Old writers give no count. Their cursor is at the end of the rows, unless all are filled.
-        return next(
-            (rows for rows in readings if rows in (writer.get("cursor"), batch[0])), readings[0]
-        )
+        for rows in candidates:
+            if rows in (writer.get("cursor"), batch[0]):
+                return rows
+        return candidates[0]
 
 
 def _first_rows(tree: Tree, rows: int) -> Tree:

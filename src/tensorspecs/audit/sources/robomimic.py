@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from tensorspecs.audit.entries import entries_of
-from tensorspecs.audit.names import SEPARATOR
-from tensorspecs.audit.sources.columns import Broken, DataError
+from tensorspecs.audit.entries import has_any_group
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Broken
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.groups import GroupEpisodes
 from tensorspecs.audit.sources.hdf5 import Hdf5File, has_layout
@@ -27,8 +27,8 @@ class Robomimic(GroupEpisodes):
             return cls(path, Hdf5File(path), f"data/{DEMOS}")
         return None
 
-    def fitted(self, spec: TensorSpec) -> Source:
-        if any(SEPARATOR.split(name)[0] in ("data", "mask") for name in entries_of(spec)):
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if has_any_group(spec, ("data", "mask")):
             return self.inner
         return self
 

@@ -4,7 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tensorspecs.audit.sources.columns import Column, DataError, Group, Sliced, Tree, in_memory
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Column, Group, Sliced, Tree, in_memory
 from tensorspecs.audit.sources.disk import OpenFiles, first_bytes
 from tensorspecs.audit.sources.source import ArraySource
 from tensorspecs.core.optional import require

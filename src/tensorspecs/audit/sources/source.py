@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+from tensorspecs.audit.errors import explain
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.places import Boundaries, Place
-from tensorspecs.audit.sources.columns import Broken, Column, Tree, why
+from tensorspecs.audit.sources.columns import Broken, Column, Tree
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.tally import Tally
 from tensorspecs.core.spec import TensorSpec
@@ -16,7 +17,7 @@ from tensorspecs.core.spec import TensorSpec
 #: About how much data a span has. Each span opens its files anew, which also bounds how much of a
 #: memory-mapped file is resident.
 SPAN_BYTES = 2**27
-MOST_EPISODES = 256
+MAX_EPISODES = 256
 
 #: Gives the number of rows that will be read from the arrays of a file, and the bytes of each.
 Measure = Callable[[Tree], tuple[int, int]]
@@ -48,15 +49,22 @@ class Block(NamedTuple):
     #: In a dataset of several files, the one that holds the arrays.
     file: str | None = None
 
+    def place_in(self, source: Place) -> Place:
+        """Where the block lies, given the place of its source."""
+        place = source._replace(boundaries=self.boundaries)
+        if self.episode is None:
+            return place
+        return place._replace(episode=self.episode)
+
 
 class Inspector:
-    """Holds the data of a span to what the dataset says of itself. This one finds nothing."""
+    """Compares the data of a span with the dataset's metadata. This one finds nothing."""
 
-    def begin(self, block: Block) -> Mapping[str, Column]:
+    def begin_block(self, block: Block) -> Mapping[str, Column]:
         """The columns that it needs to see of the next block."""
         return {}
 
-    def see(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
+    def inspect_rows(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
         """Inspect the next rows of those columns. One that could not be read is `None`."""
 
     def finish(self) -> None:
@@ -80,7 +88,7 @@ class Source(ABC):
     optional: ClassVar[tuple[str, ...]] = ()
     #: Whether each entry of an episode has a length of its own, which the source has verified.
     separate_entries: ClassVar[bool] = False
-    #: Whether a check without a spec is taken for a mistake, unless it asks for finite values.
+    #: Whether a check that has neither a spec nor `finite=True` is refused as a likely mistake.
     needs_spec: ClassVar[bool] = True
     #: Whether NaN and infinity are reported even if nobody asks.
     always_finite: ClassVar[bool] = False
@@ -95,8 +103,8 @@ class Source(ABC):
         """The spec that the dataset brings, if any."""
         return None
 
-    def fitted(self, spec: TensorSpec) -> "Source":
-        """The source as the spec describes it, which may be by the names of the plain format."""
+    def as_described_by(self, spec: TensorSpec) -> "Source":
+        """The source to read with this spec, whose keys may be those of the underlying file."""
         return self
 
     @abstractmethod
@@ -117,7 +125,7 @@ class Source(ABC):
         return Inspector()
 
     def conclude(self, place: Place, tally: Tally) -> None:
-        """Add to the tally of all spans what only the entire dataset shows."""
+        """Run the checks that need the entire dataset, given the tally of all its spans."""
         self.verify_counts(None if tally.unread else tally.rows)
 
 
@@ -133,7 +141,7 @@ class ArraySource(Source):
 
     def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
         rows, row_bytes = measure(self.open(files))
-        if rows == 0 or not self.seekable:
+        if row_bytes == 0 or not self.seekable:
             return [Span(range(rows), max(rows * row_bytes, 1))]
         return _split(range(rows), row_bytes, SPAN_BYTES // row_bytes)
 
@@ -168,17 +176,17 @@ class EpisodeSource(Source):
             try:
                 arrays, steps = open_episode(number)
             except Exception as error:  # one bad episode must not hide the next
-                yield Block(Broken(why(error)), range(0), number)
+                yield Block(Broken(explain(error)), range(0), number)
             else:
                 yield Block(arrays, range(steps), number)
 
 
 def split_episodes(numbers: Sequence[int], bytes_each: int) -> list[Span]:
     """The spans of episodes that are opened one by one."""
-    return _split(numbers, bytes_each, min(SPAN_BYTES // bytes_each, MOST_EPISODES))
+    return _split(numbers, bytes_each, min(SPAN_BYTES // bytes_each, MAX_EPISODES))
 
 
-def _split(numbers: Sequence[int], bytes_each: int, most: int) -> list[Span]:
-    step = max(most, 1)
+def _split(numbers: Sequence[int], bytes_each: int, max_length: int) -> list[Span]:
+    step = max(max_length, 1)
     pieces = (numbers[start : start + step] for start in range(0, len(numbers), step))
     return [Span(piece, len(piece) * bytes_each) for piece in pieces]

@@ -7,6 +7,7 @@ So each array's metadata is read here before zarr opens it, and each chunk is lo
 import contextlib
 import itertools
 import json
+import math
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from tensorspecs.audit.errors import DataError, parsing
 from tensorspecs.audit.sources.columns import (
+    READ_AHEAD_BYTES,
     Column,
-    DataError,
     Group,
     Objects,
     ReadAhead,
@@ -38,6 +40,8 @@ CODECS = {
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
     *("bytes", "transpose", "vlen-utf8"),
 }
+#: An array that lacks more chunks than this is unread as a whole.
+MAX_LOST_CHUNKS = 1000
 LOST_CHUNK = "lacks a chunk: it is lost, or held only the fill value and was never written"
 
 
@@ -112,8 +116,11 @@ class _Store:
         try:
             metadata: dict[str, Any] = json.loads(text)
             version = metadata["zarr_format"]
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise DataError(f"has a damaged {name.name}, so it is no zarr store") from None
+        is_array = name.name == ".zarray" or metadata.get("node_type") == "array"
+        if is_array != ("shape" in metadata):
+            raise DataError(f"has a damaged {name.name}")  # an array must not pass for a group
         if version not in (2, 3):
             raise DataError(f"has the zarr format {version!r:.20}, and only 2 and 3 are known")
         return metadata
@@ -124,33 +131,57 @@ class _Store:
             return Group(
                 (name, partial(self.tree, folder / name)) for name in self._folders_in(folder)
             )
-        codecs = [
-            metadata.get("compressor"),
-            *(metadata.get("filters") or ()),
-            *metadata.get("codecs", ()),
-        ]
-        for codec in filter(None, codecs):
-            name = str(codec.get("id", codec.get("name")))
-            if name == "sharding_indexed":
-                raise DataError("is sharded, so its lost chunks cannot be told")
-            if name.removeprefix("numcodecs.") not in CODECS:
-                raise DataError(f"has the unknown codec {name!r:.40}")
+        with parsing("description of a zarr array"):
+            return self._array(folder, metadata)
+
+    def _array(self, folder: PurePosixPath, metadata: dict[str, Any]) -> Column:
+        _require_known_codecs(metadata)
+        path, version = "/".join(folder.parts), metadata["zarr_format"]
         array = require("zarr", "zarr").open_array(
-            self.zarr_store,
-            path="/".join(folder.parts),
-            mode="r",
-            zarr_format=metadata["zarr_format"],
+            self.zarr_store, path=path, mode="r", zarr_format=version
         )
         if array.dtype.kind not in "OT" and not is_supported(array.dtype):
             return Objects(f"has the dtype {array.dtype}, which no spec has", array.shape)
         return _Array(array, self, folder)
+
+    def count_files(self, folder: PurePosixPath) -> int:
+        """At least as many as the files in a folder and below it."""
+        if self._archive is None:
+            return sum(len(names) for _, _, names in os.walk(self._path / folder))
+        return len(self._archive.namelist())
+
+
+def _require_known_codecs(metadata: dict[str, Any]) -> None:
+    filters = metadata.get("filters") or ()
+    for codec in filter(None, [metadata.get("compressor"), *filters, *metadata.get("codecs", ())]):
+        name = str(codec.get("id", codec.get("name")))
+        if name == "sharding_indexed":
+            raise DataError("is sharded, so its lost chunks cannot be told")
+        if name.removeprefix("numcodecs.") not in CODECS:
+            raise DataError(f"has the unknown codec {name!r:.40}")
 
 
 class _Array(Column):
     def __init__(self, array: Any, store: _Store, folder: PurePosixPath) -> None:
         self.shape, self.itemsize = tuple(array.shape), itemsize_of(array.dtype)
         self._array, self._store, self._folder = array, store, folder
-        self._ahead = ReadAhead(self, array.chunks[0]) if self.shape else None
+        self._ahead = None
+        #: The number of chunks along each dim.
+        self._grid = [-(-size // n) for size, n in zip(self.shape, array.chunks, strict=True)]
+        if self.shape:
+            self._ahead = ReadAhead(self, array.chunks[0])
+        if self.has_values:
+            self._require_plausible_shape()
+
+    def _require_plausible_shape(self) -> None:
+        """Refuse a damaged shape before it costs a long search for chunks, or much memory."""
+        needed = math.prod(self._grid)
+        if needed > MAX_LOST_CHUNKS and not self._has_chunk(tuple(n - 1 for n in self._grid)):
+            lost = needed - self._store.count_files(self._folder)
+            if lost > MAX_LOST_CHUNKS:
+                raise DataError(f"has the shape {self.shape}, but lacks over {lost:,} chunks of it")
+        if self.row_bytes > READ_AHEAD_BYTES:
+            self._fetch((0,) * len(self.shape))  # fails unless the chunk has the stated size
 
     def gaps(self, rows: range) -> Iterable[int]:
         for first in self._lost_rows(rows):
@@ -158,10 +189,9 @@ class _Array(Column):
 
     def _lost_rows(self, rows: range) -> Iterator[int]:
         """The first row of each layer of chunks that lacks one."""
-        height, *sizes = self._array.chunks
-        across = [
-            range(-(-size // chunk)) for size, chunk in zip(self.shape[1:], sizes, strict=True)
-        ]
+        height, across = self._array.chunks[0], [range(n) for n in self._grid[1:]]
+        if not self.has_values:
+            return
         for layer in range(rows.start // height, -(-rows.stop // height)):
             if not all(map(self._has_chunk, itertools.product([layer], *across))):
                 yield layer * height
@@ -174,7 +204,7 @@ class _Array(Column):
             if not self._has_chunk(()):
                 raise DataError(LOST_CHUNK)
             return decoded(self._fetch(()))
-        if list(self._lost_rows(range(start, stop))):
+        if next(self._lost_rows(range(start, stop)), None) is not None:
             raise DataError(LOST_CHUNK)
         return decoded(self._ahead.slice(self._fetch, start, stop))
 

@@ -10,13 +10,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tensorspecs.audit import chunks
+from tensorspecs.audit.errors import DataError, explain
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.places import Boundaries, Place
 from tensorspecs.audit.sources import source
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Group, Tree, Undecoded, why
+from tensorspecs.audit.sources.columns import STRING_BYTES, Broken, Column, Group, Tree, Undecoded
 from tensorspecs.audit.sources.disk import OpenFiles, json_keys
-from tensorspecs.audit.sources.lerobot.inspection import FrameInspector, inspect_totals
+from tensorspecs.audit.sources.lerobot.inspection import FrameInspector
 from tensorspecs.audit.sources.lerobot.metadata import INFO, Episode, Metadata
+from tensorspecs.audit.sources.lerobot.totals import inspect_totals
 from tensorspecs.audit.sources.parquet import Table
 from tensorspecs.audit.sources.source import Block, Inspector, Measure, Source, Span
 from tensorspecs.audit.tally import Tally
@@ -68,7 +70,7 @@ class LeRobot(Source):
                     files.watch(self.path / clip.file)
             batch.append(file)
             size += path.stat().st_size if path.is_file() else 0
-            if size >= source.SPAN_BYTES // 2 or len(batch) == source.MOST_EPISODES:
+            if size >= source.SPAN_BYTES // 2 or len(batch) == source.MAX_EPISODES:
                 spans.append(Span(range(len(batch)), max(size, 1), batch))
                 batch, size = [], 0
         if batch:
@@ -89,7 +91,7 @@ class LeRobot(Source):
                 by_file.setdefault(episode.file, []).append(episode)
             return [DataFile(name, by_file[name]) for name in sorted(by_file)]
         if not stored:
-            self.metadata.episodes()
+            self.metadata.episodes()  # raises, as nothing can be checked
         return [DataFile(name, None) for name in sorted(stored)]
 
     def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
@@ -98,11 +100,10 @@ class LeRobot(Source):
                 try:
                     blocks = [self._block(file, opened)]
                 except Exception as error:  # one bad file must not hide the next
-                    broken = Broken(f"{file.name} {why(error)}")
-                    numbers = [episode.number for episode in file.episodes or ()]
-                    blocks = [Block(broken, None, number) for number in numbers] or [
-                        Block(broken, None)
-                    ]
+                    broken = Broken(f"{file.name} {explain(error)}")
+                    blocks = [Block(broken, None)]
+                    if file.episodes:
+                        blocks = [Block(broken, None, episode.number) for episode in file.episodes]
                 yield from blocks
 
     def _block(self, file: DataFile, files: OpenFiles) -> Block:
@@ -121,12 +122,8 @@ class LeRobot(Source):
 
         names = dict.fromkeys([*stored, *self.metadata.videos])
         arrays = Group((name, partial(member, name)) for name in names)
-        return Block(
-            arrays,
-            range(len(table)),
-            boundaries=_boundaries(arrays.get("episode_index")),
-            file=file.name,
-        )
+        boundaries = _boundaries(arrays.get("episode_index"))
+        return Block(arrays, range(len(table)), boundaries=boundaries, file=file.name)
 
     def verify_counts(self, rows: int | None) -> None:
         self.metadata.episodes()
@@ -144,12 +141,13 @@ def _boundaries(numbers: "Tree | None") -> Boundaries:
     """The episodes as the rows themselves give them, which the metadata may contradict."""
     if not isinstance(numbers, Column) or len(numbers.shape) != 1:
         raise DataError("has no episode_index")
+    if numbers.itemsize == STRING_BYTES:
+        raise DataError("has strings for its episode_index")
     starts: list[int] = []
     episodes: list[int] = []
     for rows in chunks.split(numbers, range(numbers.shape[0])):
-        chunk = (
-            chunks.read({"episode_index": numbers}, rows)["episode_index"].numpy().astype(np.int64)
-        )
+        chunk = chunks.read({"episode_index": numbers}, rows)["episode_index"]
+        chunk = chunk.numpy().astype(np.int64)
         for row in (0, *(np.flatnonzero(chunk[1:] != chunk[:-1]) + 1).tolist()):
             if not episodes or episodes[-1] != chunk[row]:
                 starts.append(rows.start + row)

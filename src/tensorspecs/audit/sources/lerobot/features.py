@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorspecs.audit.sources.columns import Broken, Column, DataError, Tree
+from tensorspecs.audit.array_stats import MAX_CHANNELS
+from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.sources.columns import Broken, Column, Tree
 from tensorspecs.core.dtypes import RANGES, dtype_name
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
@@ -16,7 +18,6 @@ from tensorspecs.kinds import Binary, Bounded, NonTensor, Unbounded
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 DTYPES = {dtype_name(dtype): dtype for dtype in (*RANGES, torch.bool)}
 CAMERAS = ("image", "video")
-MOST_CHANNELS = 4
 
 
 class Feature(NamedTuple):
@@ -43,10 +44,10 @@ class Feature(NamedTuple):
     @property
     def is_channels_first(self) -> bool:
         """Whether a camera is declared as (channels, height, width)."""
-        return len(self.shape) == 3 and self.shape[0] <= MOST_CHANNELS < self.shape[2]
+        return len(self.shape) == 3 and self.shape[0] <= MAX_CHANNELS < self.shape[2]
 
     @property
-    def picture_size(self) -> Shape:
+    def frame_size(self) -> Shape:
         """The height and width of a camera."""
         return self.shape[1:] if self.is_channels_first else self.shape[:2]
 
@@ -65,9 +66,9 @@ class Feature(NamedTuple):
         if not isinstance(stored, Column) or isinstance(stored, Broken):
             return stored
         if self.dtype == "image" and len(self.shape) == 3:
-            return _Pictures(stored, self.is_channels_first)
+            return _Images(stored, self.is_channels_first)
         if not self.shape and stored.shape[1:] in ((), (1,)):
-            return _Single(stored, ())
+            return _Scalars(stored, ())
         if stored.shape[1:] == self.shape:
             stored.labels = self.labels
         return stored
@@ -86,7 +87,7 @@ def _labels(names: Any, size: int) -> tuple[str, ...] | None:
 
 
 @dataclass
-class _Single(Column):
+class _Scalars(Column):
     """One value for each row, which a spec may describe with the shape `()` or `(1,)`."""
 
     stored: Column
@@ -98,22 +99,20 @@ class _Single(Column):
     def read(self, start: int, stop: int) -> Any:
         return self.stored.read(start, stop).reshape(-1, *self.row_shape)
 
-    def fitted(self, row_shape: Shape) -> Column:
-        return _Single(self.stored, row_shape) if row_shape == (1,) else self
+    def as_described_by(self, row_shape: Shape) -> Column:
+        return _Scalars(self.stored, row_shape) if row_shape == (1,) else self
 
 
 @dataclass
-class _Pictures(Column):
+class _Images(Column):
     """Decoded images with a dim for their channels, even if there is just one."""
 
     stored: Column
     channels_first: bool
 
     def __post_init__(self) -> None:
-        self.shape, self.itemsize = (
-            tuple(self._arranged(torch.empty(self.stored.shape, device="meta")).shape),
-            1,
-        )
+        self.shape = tuple(self._arranged(torch.empty(self.stored.shape, device="meta")).shape)
+        self.itemsize = self.stored.itemsize
 
     def read(self, start: int, stop: int) -> Any:
         return self._arranged(self.stored.read(start, stop))

@@ -1,32 +1,26 @@
-"""Holding the frames of a dataset to its metadata: indices, timestamps, videos and statistics."""
+"""Comparing the frames of a span with the metadata: episodes, statistics, counters and videos."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from tensorspecs.audit.entries import leaves_of
-from tensorspecs.audit.moments import Array, Moments
+from tensorspecs.audit.errors import parsing
+from tensorspecs.audit.moments import Moments
 from tensorspecs.audit.names import Ignore, flat_name
 from tensorspecs.audit.places import Place
-from tensorspecs.audit.sources.columns import STRING_BYTES, Broken, Column, DataError, why
+from tensorspecs.audit.sources.columns import STRING_BYTES, Broken, Column
+from tensorspecs.audit.sources.lerobot.counters import CounterInspector
 from tensorspecs.audit.sources.lerobot.features import BOOKKEEPING, DTYPES
 from tensorspecs.audit.sources.lerobot.metadata import Episode, Metadata
 from tensorspecs.audit.sources.lerobot.stored_stats import StoredStats
-from tensorspecs.audit.sources.lerobot.videos import read_video
+from tensorspecs.audit.sources.lerobot.videos import inspect_videos
 from tensorspecs.audit.sources.source import Block, Inspector
-from tensorspecs.audit.tally import Tally
-from tensorspecs.core.errors import printable
-from tensorspecs.core.report import Fault, Finding, Violation
+from tensorspecs.audit.tally import Tally, entry_violation
+from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.spec import TensorSpec
-
-#: By how many seconds a timestamp may be off, as in LeRobot, beside its own rounding.
-TIME_TOLERANCE = 1e-4
 
 
 class FrameInspector(Inspector):
@@ -48,15 +42,15 @@ class FrameInspector(Inspector):
         self.lengths: dict[int, int] = {}
         self.listed: dict[int, Episode] = {}
         self.stats: dict[str, StoredStats] = {}
-        #: For each counter, by how much it was off in the row before the chunk.
-        self.offsets: dict[str, float] = {}
+        self.counters = CounterInspector(metadata, tally)
         #: In version 2.1, the episode of the file, and the moments and number of its rows so far.
         self.episode: Episode | None = None
         self.moments: dict[str, tuple[Moments, int]] = {}
-        with _reported(place, tally):
-            self.stats = _parse_stats(metadata, metadata.stats(), place, tally, ignore)
+        if not metadata.has_file_per_episode:
+            with tally.skipping(place):
+                self.stats = self._parse_stats(metadata.stats(), place)
 
-    def begin(self, block: Block) -> Mapping[str, Column]:
+    def begin_block(self, block: Block) -> Mapping[str, Column]:
         assert block.boundaries is not None
         assert block.file is not None
         assert isinstance(block.arrays, Mapping)
@@ -65,10 +59,9 @@ class FrameInspector(Inspector):
         self.tally.counts.update(listed_files=bool(episodes), rows=int(block.boundaries.starts[-1]))
         self.listed = {episode.number: episode for episode in episodes or ()}
         if episodes is not None:
-            lengths = Counter[int]()
-            for number, steps in block.boundaries.runs(range(block.boundaries.starts[-1])):
-                lengths[number] += len(steps)
-            self._inspect_lengths(block.file, lengths)
+            runs = list(block.boundaries.runs(range(block.boundaries.starts[-1])))
+            self._inspect_lengths(block.file, runs)
+            self._inspect_order(block.file, [number for number, _ in runs])
         if self.metadata.has_file_per_episode:
             self._begin_episode(episodes[0] if episodes else None)
 
@@ -87,32 +80,35 @@ class FrameInspector(Inspector):
                 needed[name] = column
             elif flat_name(name) not in self.named:  # or else the spec's check has said so
                 reason = "is missing, or is not what info.json declares"
-                self.tally.note(Violation((name,), (), None, reason, 1), self.place)
+                self.tally.note(entry_violation((name,), reason), self.place)
         return needed
 
-    def _inspect_lengths(self, file: str, lengths: Mapping[int, int]) -> None:
+    def _inspect_lengths(self, file: str, runs: list[tuple[int, range]]) -> None:
+        lengths = Counter[int]()
+        for number, steps in runs:
+            lengths[number] += len(steps)
         for number in {**self.listed, **lengths}:
-            found = lengths.get(number, 0)
             if number not in self.listed:
                 self.tally.episodes += 1
-                self._note(
-                    number,
-                    "episode_index",
-                    "unlisted",
-                    f"is in {file}, where the metadata does not list it",
-                )
+                reason = f"is in {file}, where the metadata does not list it"
+                self._note(number, "episode_index", "unlisted", reason)
                 continue
-            self.lengths[number] = found
+            found = self.lengths[number] = lengths[number]
             stated = self.listed[number].length
             if found != stated:
-                rule = "length" if found else "lost"
-                self._note(
-                    number, "length", rule, f"is {found} rows, but the metadata says {stated}"
-                )
+                reason = f"is {found} rows, but the metadata says {stated}"
+                self._note(number, "length", "length" if found else "lost", reason)
 
-    def see(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
+    def _inspect_order(self, file: str, numbers: list[int]) -> None:
+        """LeRobot finds the rows of an episode by position, whatever their `index` says."""
+        listed = [number for number in numbers if number in self.listed]
+        misplaced = {later: earlier for earlier, later in pairwise(listed) if later < earlier}
+        for number, earlier in misplaced.items():
+            self._note(number, "episode_index", "position", f"follows {earlier} in {file}")
+
+    def inspect_rows(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
         values = {name: x for name, x in values.items() if x is not None}
-        self._inspect_counters(place, rows, values)
+        self.counters.inspect(place, rows, values, self.listed)
         for name, x in values.items():
             self.tally.inspected[name,] += x.numel()
             faults = []
@@ -126,60 +122,6 @@ class FrameInspector(Inspector):
                 labels = self.metadata.features[name].labels
                 self.tally.note_values(Finding(fault, x, (name,), labels=labels), place)
 
-    def _inspect_counters(self, place: Place, rows: range, values: Mapping[str, Tensor]) -> None:
-        values = {name: x for name, x in values.items() if name in BOOKKEEPING and x.ndim == 1}
-        runs = list(place.runs(rows))
-        steps = np.concatenate([np.arange(run.start, run.stop) for _, run in runs])
-        frames = steps
-        if "frame_index" in values:
-            frames = values["frame_index"].numpy()
-            self._follow(place, "frame_index", values, steps, steps, "is not its step {}")
-        if "index" in values and all(number in self.listed for number, _ in runs):
-            firsts = [self.listed[number].indices.start for number, _ in runs if number is not None]
-            indices = steps + np.repeat(firsts, [len(run) for _, run in runs])
-            self._follow(
-                place, "index", values, indices, steps, "is not {}, as the metadata has it"
-            )
-        if "timestamp" in values:
-            times = frames / self.metadata.fps
-            reason = f"is not {{}}, the time of its frame at {self.metadata.fps:g} fps"
-            self._follow(place, "timestamp", values, times, steps, reason, TIME_TOLERANCE)
-        tasks = self.metadata.info.get("total_tasks")
-        if "task_index" in values and isinstance(tasks, int):
-            x = values["task_index"]
-            if x.numpy().min() < 0 or x.numpy().max() >= tasks:
-                fault = Fault((x < 0) | (x >= tasks), f"is not among the {tasks} of total_tasks")
-                self.tally.note_values(Finding(fault, x, ("task_index",)), place)
-
-    def _follow(
-        self,
-        place: Place,
-        name: str,
-        values: Mapping[str, Tensor],
-        expected: Array,
-        steps: Array,
-        reason: str,
-        tolerance: float = 0,
-    ) -> None:
-        """Report where a counter leaves its course, and not each later row that is as far off."""
-        x = values[name]
-        offsets = x.numpy() - expected
-        last, self.offsets[name] = self.offsets.get(name, 0), offsets[-1]
-        if -tolerance <= offsets.min() and offsets.max() <= tolerance:
-            return
-        allowed: Any = tolerance
-        if x.is_floating_point():
-            allowed = tolerance + abs(expected) * torch.finfo(x.dtype).eps
-        before = np.where(steps == 0, 0, np.concatenate([[last], offsets[:-1]]))
-        with np.errstate(invalid="ignore"):
-            bad = (
-                np.isfinite(offsets)
-                & (abs(offsets) > allowed)
-                & ~(abs(offsets - before) <= allowed)
-            )
-        fault = Fault(torch.from_numpy(bad), reason, torch.from_numpy(expected).to(x.dtype))
-        self.tally.note_values(Finding(fault, x, (name,)), place)
-
     def _add_moments(self, name: str, moments: Moments, rows: int) -> None:
         if not self.metadata.has_file_per_episode:
             self.tally.add_moments((self.place.shard, name), moments)
@@ -191,21 +133,23 @@ class FrameInspector(Inspector):
 
     def _begin_episode(self, episode: Episode | None) -> None:
         self.episode, self.stats = episode, {}
-        if episode is not None and episode.stats is not None:
-            place = self.place._replace(episode=episode.number)
-            with _reported(place, self.tally):
+        if episode is None:
+            return
+        place = self.place._replace(episode=episode.number)
+        with self.tally.skipping(place), parsing("line in meta/episodes_stats.jsonl"):
+            stored = {}
+            if episode.stats is not None:
                 stored = json.loads(episode.stats)["stats"]
-                self.stats = _parse_stats(self.metadata, stored, place, self.tally, self.ignore)
+            self.stats = self._parse_stats(stored, place)
 
     def _end_episode(self) -> None:
         for name, (moments, rows) in self.moments.items():
             assert self.episode is not None
             if rows != self.lengths[self.episode.number]:  # some are unread
                 continue
-            place = self.place._replace(episode=self.episode.number)
             feature = self.metadata.features[name]
             for rule, violation in self.stats[name].stale(name, feature, moments, rows, rows):
-                self.tally.note_episode(rule, violation, place)
+                self.tally.note_episode(rule, violation, self.place, self.episode.number)
         self.moments = {}
 
     def finish(self) -> None:
@@ -213,102 +157,21 @@ class FrameInspector(Inspector):
         episodes = [episode for listed in self.files.values() for episode in listed or ()]
         self.tally.episodes += len(episodes)
         for name in self.metadata.videos:
-            if flat_name(name) not in self.named:
-                continue
-            by_file: dict[str, list[Episode]] = {}
-            for episode in episodes:
-                by_file.setdefault(episode.clips[name].file, []).append(episode)
-            for file, shown in by_file.items():
-                self._inspect_video(name, file, shown)
-
-    def _inspect_video(self, name: str, file: str, episodes: list[Episode]) -> None:
-        try:
-            video = read_video(self.metadata.folder / file)
-        except Exception as error:  # one bad video must not hide the next
-            reason = why(error) if isinstance(error, ImportError) else f"{file} {why(error)}"
-            for episode in episodes:
-                self.tally.skip(self.place._replace(episode=episode.number), reason)
-            return
-        size = self.metadata.features[name].picture_size
-        for episode in episodes:
-            frames = video.count_frames(episode.clips[name], self.metadata.fps)
-            rows = self.lengths.get(episode.number) or episode.length
-            if frames != rows:
-                self._note(
-                    episode.number, name, "frames", f"has {frames} frames of video for {rows} rows"
-                )
-            if video.size != size:
-                self._note(
-                    episode.number, name, "size", f"has frames of size {video.size}, not {size}"
-                )
+            if flat_name(name) in self.named:
+                inspect_videos(self.metadata, name, episodes, self.lengths, self.place, self.tally)
 
     def _note(self, episode: int, name: str, rule: str, reason: str) -> None:
-        violation = Violation((name,), (), None, printable(reason), 1)
-        self.tally.note_episode(rule, violation, self.place._replace(episode=episode))
+        self.tally.note_episode(rule, entry_violation((name,), reason), self.place, episode)
 
-
-def inspect_totals(metadata: Metadata, place: Place, tally: Tally) -> None:
-    """Inspect what needs all rows, or none: the totals, and the statistics of version 3."""
-
-    def compare(name: str, found: int, what: str) -> None:
-        stated = metadata.info.get(name)
-        if stated != found:
-            reason = f"is {stated!r:.40} in info.json, but {found} {what} are listed"
-            tally.note(Violation((name,), (), None, reason, 1), place)
-
-    with _reported(place, tally):
-        compare("total_tasks", metadata.count_tasks(), "tasks")
-    episodes = metadata.episodes()
-    compare("total_episodes", len(episodes), "episodes")
-    compare("total_frames", sum(episode.length for episode in episodes), "frames")
-    start, previous = 0, -1
-    for episode in episodes:
-        its_place = place._replace(episode=episode.number)
-        if episode.number != previous + 1:
-            reason = f"is listed where {previous + 1} is due"
-            tally.note_episode(
-                "order", Violation(("episode_index",), (), None, reason, 1), its_place
-            )
-        found = episode.indices
-        if (found.start, found.stop) != (start, start + episode.length):
-            due = f"from {start} to {start + episode.length}"
-            reason = f"runs from {found.start} to {found.stop} in the metadata, not {due}"
-            tally.note_episode("range", Violation(("index",), (), None, reason, 1), its_place)
-        start, previous = found.stop, episode.number
-
-    if not tally.moments or tally.counts["listed_files"] < len(
-        {episode.file for episode in episodes}
-    ):
-        return  # the stored statistics describe rows that were not seen
-    longest, stats = max((episode.length for episode in episodes), default=0), metadata.stats()
-    for (_, name), moments in tally.moments.items():
-        feature, rows = metadata.features[name], tally.counts["rows"]
-        stored = StoredStats.parse(name, stats[name], feature)
-        for _, violation in stored.stale(name, feature, moments, rows, longest):
-            tally.note(violation, place)
-
-
-def _parse_stats(
-    metadata: Metadata, stored: Mapping[str, Any], place: Place, tally: Tally, ignore: Ignore
-) -> dict[str, StoredStats]:
-    """The statistics that a policy may be normalised by. No policy uses those of the indices."""
-    stats = {}
-    for name, feature in metadata.features.items():
-        if (
-            name in stored
-            and feature.dtype in DTYPES
-            and name not in BOOKKEEPING
-            and name not in ignore
-        ):
-            with _reported(place, tally):
+    def _parse_stats(self, stored: Mapping[str, Any], place: Place) -> dict[str, StoredStats]:
+        """The statistics that a policy may be normalised by. None uses those of the indices."""
+        stats = {}
+        for name, feature in self.metadata.features.items():
+            if feature.dtype not in DTYPES or name in BOOKKEEPING or name in self.ignore:
+                continue
+            if name not in stored:
+                self.tally.notices.add(f"found no stored statistics to compare {name} with")
+                continue
+            with self.tally.skipping(place):
                 stats[name] = StoredStats.parse(name, stored[name], feature)
-    return stats
-
-
-@contextmanager
-def _reported(place: Place, tally: Tally) -> Iterator[None]:
-    """Metadata that cannot be read is unread, and the inspection goes on without it."""
-    try:
-        yield
-    except DataError as error:
-        tally.skip(place, str(error))
+        return stats

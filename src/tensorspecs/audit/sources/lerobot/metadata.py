@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from tensorspecs.audit.sources.columns import DataError
+from tensorspecs.audit.errors import DataError, parsing
 from tensorspecs.audit.sources.disk import OpenFiles, read_json
 from tensorspecs.audit.sources.lerobot.features import Feature
 from tensorspecs.audit.sources.parquet import open_parquet
@@ -53,25 +53,18 @@ class Metadata:
             )
         self.has_file_per_episode = version == "v2.1"
         features, self.fps = self.info.get("features"), self.info.get("fps", 0)
-        if (
-            not isinstance(features, dict)
-            or not isinstance(self.fps, int | float)
-            or not self.fps > 0
-        ):
+        has_fps = isinstance(self.fps, int | float) and 0 < self.fps < math.inf
+        if not isinstance(features, dict) or not has_fps:
             raise DataError("has no valid features or fps in the info.json of LeRobot")
         self.features = {name: Feature.parse(name, declared) for name, declared in features.items()}
         self.videos = [name for name, feature in self.features.items() if feature.dtype == "video"]
 
     def episodes(self) -> list[Episode]:
         """The table of episodes."""
-        try:
+        with parsing("table of episodes, or paths in its info.json that do not suit it"):
             if self.has_file_per_episode:
                 return list(self._episodes_in_lines())
             return list(self._episodes_in_tables())
-        except DataError:
-            raise
-        except (KeyError, TypeError, ValueError, ArithmeticError, OSError):
-            raise DataError("has a damaged table of episodes") from None
 
     def _episodes_in_lines(self) -> Iterator[Episode]:
         stats = {}
@@ -80,17 +73,15 @@ class Metadata:
                 stats[json.loads(line)["episode_index"]] = line
         rows = [json.loads(line) for line in self._lines("meta/episodes.jsonl")]
         start = 0
-        for number, length in sorted(
-            (int(row["episode_index"]), int(row["length"])) for row in rows
-        ):
+        lengths = sorted((int(row["episode_index"]), int(row["length"])) for row in rows)
+        for number, length in lengths:
             fields = {"episode_chunk": number // self.info["chunks_size"], "episode_index": number}
             clips = {
                 key: Clip(self._path("video_path", video_key=key, **fields)) for key in self.videos
             }
             file = self._path("data_path", **fields)
-            yield Episode(
-                number, length, file, range(start, start + length), clips, stats.get(number)
-            )
+            indices = range(start, start + length)
+            yield Episode(number, length, file, indices, clips, stats.get(number))
             start += length
 
     def _episodes_in_tables(self) -> Iterator[Episode]:
@@ -104,12 +95,12 @@ class Metadata:
         for table in tables:
             with OpenFiles() as files:
                 file = self._parquet(table, files)
-                names = [
-                    name
-                    for name in file.schema_arrow.names
-                    if not name.startswith(("stats/", "tasks"))
-                ]
-                rows = file.read(names, use_threads=False).to_pylist()
+                unneeded = ("stats/", "tasks")
+                names = [name for name in file.schema_arrow.names if not name.startswith(unneeded)]
+                try:
+                    rows = file.read(names, use_threads=False).to_pylist()
+                except OSError:
+                    raise DataError("has a damaged table of episodes") from None
             for row in rows:
                 clips = {}
                 for key in self.videos:
@@ -135,18 +126,18 @@ class Metadata:
             return int(self._parquet(self.folder / "meta/tasks.parquet", files).metadata.num_rows)
 
     def stats(self) -> dict[str, Any]:
-        """The statistics of the entire dataset, which version 2.1 does not store."""
+        """The statistics of the entire dataset, which only version 3 stores."""
         path = self.folder / "meta/stats.json"
-        if self.has_file_per_episode or not path.exists():
+        if not path.exists():
             return {}
         return read_json(path)
 
     def _lines(self, name: str) -> list[str]:
         if not (self.folder / name).is_file():
             raise DataError(f"has lost its {name}")
-        return [
-            line for line in (self.folder / name).read_text("utf-8-sig").split("\n") if line.strip()
-        ]
+        with parsing(name):
+            text = (self.folder / name).read_text("utf-8-sig")
+        return [line for line in text.split("\n") if line.strip()]
 
     def _parquet(self, path: Path, files: OpenFiles) -> Any:
         try:
@@ -167,4 +158,6 @@ class Metadata:
 
 def _plain(field: Any) -> str | int:
     """A column of integers that passed through pandas may have become one of floats."""
-    return field if isinstance(field, str) else int(field)
+    if isinstance(field, str):
+        return field
+    return int(field)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from tensorspecs.audit import chunks
-from tensorspecs.audit.sources.columns import Column, DataError, Group, Tree, in_memory
+from tensorspecs.audit.errors import DataError, parsing
+from tensorspecs.audit.sources.columns import Column, Group, Tree, in_memory
 from tensorspecs.audit.sources.disk import OpenFiles, read_json
 from tensorspecs.audit.sources.safetensors import SafetensorsFile
 from tensorspecs.audit.sources.source import ArraySource
@@ -24,6 +25,7 @@ class LeRobotNormalizer(ArraySource):
     def detect(cls, path: Path) -> Self | None:
         return cls(path) if (path / CONFIG).is_file() else None
 
+    @parsing(CONFIG)
     def open(self, files: OpenFiles) -> Tree:
         stored = {path.name: path for path in self.path.iterdir()}  # so no name leads elsewhere
         members = []

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.moments import Array, Moments
-from tensorspecs.audit.sources.columns import DataError
 from tensorspecs.audit.sources.lerobot.features import Feature
 from tensorspecs.core.report import Fault, Violation
 
@@ -37,7 +37,7 @@ class StoredStats(NamedTuple):
         """The statistics of a feature, from JSON."""
         try:
             arrays = np.array([stored[field] for field in cls._fields[:4]], np.float64)
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, OverflowError):
             raise DataError(f"has damaged statistics for {name}") from None
         shape = arrays.shape[1:]
         while shape[:1] == (1,):
@@ -63,17 +63,10 @@ class StoredStats(NamedTuple):
             return torch.from_numpy(array).reshape(self.shape)
 
         wide, finite = x.double(), x.isfinite()
+        below, above = finite & (wide < shaped(low)), finite & (wide > shaped(high))
         return [
-            Fault(
-                finite & (wide < shaped(low)),
-                "is below the stored min {}",
-                shaped(self.min).to(x.dtype),
-            ),
-            Fault(
-                finite & (wide > shaped(high)),
-                "is above the stored max {}",
-                shaped(self.max).to(x.dtype),
-            ),
+            Fault(below, "is below the stored min {}", shaped(self.min).to(x.dtype)),
+            Fault(above, "is above the stored max {}", shaped(self.max).to(x.dtype)),
         ]
 
     @np.errstate(all="ignore")

@@ -1,12 +1,15 @@
-"""The number and size of a video's frames, from its container. Nothing is decoded."""
+"""Comparing videos with their episodes, from the containers alone. Nothing is decoded."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorspecs.audit.sources.columns import DataError
-from tensorspecs.audit.sources.lerobot.metadata import Clip
+from tensorspecs.audit.errors import DataError, explain
+from tensorspecs.audit.places import Place
+from tensorspecs.audit.sources.lerobot.metadata import Clip, Episode, Metadata
+from tensorspecs.audit.tally import Tally, entry_violation
 from tensorspecs.core.optional import require
 
 DAMAGED = "is truncated, damaged or no MP4 video"
@@ -20,13 +23,68 @@ class Video(NamedTuple):
     #: The time of each frame in seconds, in order.
     times: np.ndarray[Any, Any]
 
-    def count_frames(self, clip: Clip, fps: float) -> int:
-        """The frames of a clip, whose ends are rounded to the nearest frame."""
+    def times_in(self, clip: Clip, fps: float) -> np.ndarray[Any, Any]:
+        """The times of a clip's frames. Its ends are rounded to the nearest frame."""
         start, end = self.times.searchsorted([clip.start - 0.5 / fps, clip.end - 0.5 / fps])
-        return int(end - start)
+        return self.times[start:end]
 
 
-def read_video(path: Path) -> Video:
+def inspect_videos(
+    metadata: Metadata,
+    name: str,
+    episodes: list[Episode],
+    lengths: Mapping[int, int],
+    place: Place,
+    tally: Tally,
+) -> None:
+    """Inspect one camera in some episodes, given the numbers of rows that they really have."""
+    by_file: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        by_file.setdefault(episode.clips[name].file, []).append(episode)
+    for file, shown in by_file.items():
+        try:
+            video = _read_video(metadata.folder / file)
+        except Exception as error:  # one bad video must not hide the next
+            reason = explain(error)
+            if not isinstance(error, ImportError):
+                reason = f"{file} {reason}"
+            for episode in shown:
+                tally.skip(place._replace(episode=episode.number), reason)
+            continue
+        previous = None
+        for episode in sorted(shown, key=lambda episode: episode.clips[name].start):
+            rows = lengths.get(episode.number) or episode.length
+            for rule, reason in _faults(video, metadata, name, episode, previous, rows):
+                tally.note_episode(rule, entry_violation((name,), reason), place, episode.number)
+            previous = episode
+
+
+def _faults(
+    video: Video,
+    metadata: Metadata,
+    name: str,
+    episode: Episode,
+    previous: Episode | None,
+    rows: int,
+) -> Iterator[tuple[str, str]]:
+    """Each rule that an episode's clip breaks, with the reason. `previous` has the clip before."""
+    clip, fps = episode.clips[name], metadata.fps
+    times = video.times_in(clip, fps)
+    if len(times) != rows:
+        yield "frames", f"has {len(times)} frames of video for {rows} rows"
+    elif rows:
+        # LeRobot finds a frame by its time, not by its number.
+        error = abs(times - times[0] - np.arange(rows) / fps).max()
+        if error > 0.5 / fps:
+            yield "rate", f"has frames up to {error:.3g} s from their times at {fps:g} fps"
+    size = metadata.features[name].frame_size
+    if video.size != size:
+        yield "size", f"has frames of size {video.size}, not {size}"
+    if previous is not None and clip.start < previous.clips[name].end - 0.5 / fps:
+        yield "overlap", f"shares frames of video with episode {previous.number}"
+
+
+def _read_video(path: Path) -> Video:
     """Read all packets of a video, since the count in its header survives a truncation."""
     av = require("av", "lerobot")
     if not path.is_file():
