@@ -15,6 +15,7 @@ from tensorspecs.files.errors import LoadError, brief, check_depth, located
 from tensorspecs.files.limits import MAX_BYTES
 from tensorspecs.interop.torchrl.attributes import Reader, stored_device
 from tensorspecs.interop.torchrl.convert import MODULE
+from tensorspecs.interop.torchrl.pickles import FURTHER_FIELDS
 
 _OTHER_NAMES: dict[type[TensorSpec], str] = {
     kinds.Bounded: "BoundedContinuous BoundedDiscrete BoundedTensorSpec",
@@ -41,9 +42,6 @@ _BOXES = ("ContinuousBox", "CategoricalBox", "DiscreteBox", "BinaryBox", "BoxLis
 STAND_INS = [
     stand_in(name) for name in (*KINDS, *[f"{MODULE}.{box}" for box in _BOXES], "builtins.getattr")
 ]
-
-#: The attribute in which `install(portable=True)` stores the fields that TorchRL lacks.
-_FURTHER_FIELDS = "_further_fields"
 
 #: What one spec takes from the budget, in which one element of a tensor costs 1.
 _SPEC_COST = 128
@@ -89,9 +87,9 @@ class Converter(Reader):
     def read(self, kind: type[TensorSpec], state: Any) -> TensorSpec:
         """Also restore the labels and units that a portable pickle holds."""
         spec = super().read(kind, state)
-        if _FURTHER_FIELDS not in state:
+        if FURTHER_FIELDS not in state:
             return spec
-        stored = self._get(state, _FURTHER_FIELDS, dict)
+        stored = self._get(state, FURTHER_FIELDS, dict)
         texts = {name: stored[name] for name in TEXT_FIELDS if name in stored}
         return kind._from_state(spec._state() | texts)
 
