@@ -199,3 +199,26 @@ def test_a_clone_and_its_original_do_not_share_an_edit(edited):
     assert pair[edited].is_in(value)
     assert not pair[1 - edited].is_in(value)
     assert pair[edited].clone().is_in(value)
+
+
+def test_a_nan_in_one_leaf_of_a_bundle_is_projected_to_the_member_nearest_zero():
+    spec = ts.Composite(a=ts.Bounded(1, [2, 3]), b=ts.Bounded(-1, [4, 5]), data_cls=dict)
+    for rows in (1, 1024):  # few elements and many are searched for a NaN in different ways
+        value = {"a": torch.full((rows, 2), 9.0), "b": torch.full((rows, 2), -math.inf)}
+        value["a"][-1, 1] = math.nan
+        projected = spec.project(value)
+        assert projected["a"][-1].tolist() == [2, 1]
+        assert projected["b"][-1].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("number", [-1, 3, 2**40])
+def test_a_number_that_is_no_category_has_no_feature_in_a_tree(number):
+    spec = ts.Composite(a=ts.Categorical(3), b=ts.Categorical(2))
+    value = {"a": torch.tensor([2, number]), "b": torch.tensor([0, 1])}
+    assert ts.to_features(spec, value).tolist() == [[0, 0, 1, 1, 0], [0, 0, 0, 0, 1]]
+
+
+def test_the_features_of_a_scalar_leaf_do_not_share_its_table():
+    spec, value = ts.Composite(a=ts.Categorical(2)), {"a": torch.tensor(1)}
+    ts.to_features(spec, value).zero_()
+    assert ts.to_features(spec, value).tolist() == [0, 1]

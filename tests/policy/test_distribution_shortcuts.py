@@ -84,6 +84,22 @@ def test_a_leaf_scores_as_the_plain_code_does(seed):
     assert_same_as_plain(spec, params.requires_grad_(), random_mask(rng, (4,), dims))
 
 
+@pytest.mark.parametrize("spec", [ts.Categorical(18), ts.MultiCategorical([5, 6, 40])], ids=str)
+def test_a_large_batch_of_categories_scores_as_the_plain_code_does(spec):
+    params = 20 * torch.randn(300, ts.param_dim(spec), generator=torch.Generator().manual_seed(0))
+    assert_same_as_plain(spec, params.requires_grad_(), params.detach().sin() > -0.8)
+
+
+@pytest.mark.parametrize("spec", [ts.Categorical(5), ts.MultiCategorical([5, 6])], ids=str)
+@pytest.mark.parametrize("number", [-1, 5, 7, 2**40])
+def test_a_number_that_is_no_category_scores_minus_infinity(spec, number):
+    value = spec.zero((2,))
+    value.view(2, -1)[1, 0] = number
+    scores = ts.distribution(spec, torch.zeros(2, ts.param_dim(spec))).log_prob(value)
+    assert scores.exp().tolist() == pytest.approx([1 / spec.cardinality(), 0])
+    assert scores[1] == -INF
+
+
 @pytest.mark.parametrize(
     "spec",
     [ts.Categorical(9), ts.Unbounded(3), *[ts.Bounded(*ends, (3,)) for ends in RANGES]],

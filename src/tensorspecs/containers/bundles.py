@@ -6,9 +6,11 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.core.arrays import has_nan
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape
@@ -79,23 +81,35 @@ class Bundle:
         self._are_scalars = not any(member.row for member in members)
         #: The members that are no vectors, each with its place among all members.
         self._reshaped = [(i, m.row) for i, m in enumerate(members) if len(m.row) != 1]
+        self._matrices = [(i, row) for i, row in self._reshaped if row]
+        self._is_floating = members[0].spec.dtype.is_floating_point
         self._pick = itemgetter(*self.slots)
 
     def take_over(self, other: "Bundle") -> None:
         """Keep what a bundle of the same leaves in the same slots has worked out so far."""
-        for name in ("spec", "_columns"):
+        for name in ("spec", "_columns", "_clamp_limits"):
             if name in vars(other):
                 vars(self)[name] = vars(other)[name]
 
     @cached_property
-    def _columns(self) -> list[tuple[int, Any, Shape]]:
-        """Each member's slot, its index into a joined value, and its row if that has many dims."""
-        columns, start = [], 0
+    def _columns(self) -> Callable[[Any], tuple[Any, ...]]:
+        """Cuts a joined array into a view for each member."""
+        indices, start = [], 0
         for member, width in zip(self.members, self.widths, strict=True):
-            index = ..., slice(start, start + width) if member.row else start
-            columns.append((member.slots[0], index, member.row if len(member.row) > 1 else ()))
+            indices.append((..., slice(start, start + width) if member.row else start))
             start += width
-        return columns
+        return itemgetter(*indices)
+
+    @cached_property
+    def _clamp_limits(self) -> list[tuple[int, Any, Any]] | None:
+        """Each member's slot and `clamp_limits`, if all have some."""
+        found = []
+        for member in self.members:
+            limits = member.spec._support_on(HOST).clamp_limits
+            if limits is None:
+                return None
+            found.append((member.slots[0], *limits))
+        return found
 
     @cached_property
     def spec(self) -> Leaf:
@@ -108,22 +122,23 @@ class Bundle:
 
     def gather(self, values: Sequence[Any]) -> Tensor:
         """The value of `spec`, from the values of all slots."""
-        parts = list(self._pick(values))
+        parts = self._pick(values)
         if self._are_scalars:
             return torch.stack(parts, -1)
-        for i, row in self._reshaped:
-            parts[i] = parts[i].flatten(-len(row)) if row else parts[i].unsqueeze(-1)
+        if self._reshaped:
+            parts = list(parts)
+            for i, row in self._reshaped:
+                parts[i] = parts[i].flatten(-len(row)) if row else parts[i].unsqueeze(-1)
         return torch.cat(parts, -1)
 
     def scatter(self, x: Tensor, values: list[Any]) -> None:
         """The inverse of `gather`. The parts are contiguous, and share no storage."""
         if x.is_cpu and x.dtype is not torch.bfloat16:  # NumPy copies small arrays sooner
-            array, from_numpy = x.numpy(), torch.from_numpy
-            for slot, columns, row in self._columns:
-                part = array[columns].copy()
-                values[slot] = from_numpy(part.reshape(part.shape[:-1] + row) if row else part)
-            return
-        if self._are_scalars:
+            arrays = list(map(np.ndarray.copy, self._columns(x.numpy())))
+            for i, row in self._matrices:
+                arrays[i] = arrays[i].reshape(arrays[i].shape[:-1] + row)
+            parts = list(map(torch.from_numpy, arrays))
+        elif self._are_scalars:
             parts = list(torch.unbind_copy(x, -1))  # type: ignore[call-overload, func-returns-value]
         else:
             parts = list(torch.split_with_sizes_copy(x, self.widths, -1))  # type: ignore[call-overload, func-returns-value]
@@ -131,6 +146,23 @@ class Bundle:
                 parts[i] = parts[i].unflatten(-1, row) if row else parts[i].squeeze(-1)
         for slot, part in zip(self.slots, parts, strict=True):
             values[slot] = part
+
+    def clamp_each(self, values: list[Any]) -> bool:
+        """Project the members' values on the host one by one, if a clamp is all that it takes.
+
+        There a clamp costs less than cutting a member out of a joined result.
+
+        Returns:
+            Whether the values have been replaced by their projections.
+        """
+        limits = self._clamp_limits
+        if limits is None:
+            return False
+        if self._is_floating and has_nan(self.gather(values)):  # which a clamp would leave
+            return False
+        for slot, low, high in limits:
+            values[slot] = values[slot].clamp(low, high)
+        return True
 
 
 Step = Single | Bundle

@@ -6,7 +6,7 @@ tree's plain code takes over, which also words the errors.
 
 import math
 from collections.abc import Callable, Hashable
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,10 +26,8 @@ T = TypeVar("T")
 #: On the host, copying leaves together pays only up to this many elements of an average leaf.
 _MOST_JOINED_ELEMENTS = 1024
 
-_CACHE, _EDITS = attrgetter("_cache"), attrgetter("_edits")
 _TUPLE_SETTINGS = attrgetter("shape", "device")
 _COMPOSITE_SETTINGS = attrgetter("shape", "device", "data_cls", "_dim_names")
-_TENSOR_FORM = attrgetter("__class__", "dtype", "shape", "layout")
 
 
 class Node:
@@ -51,18 +49,19 @@ class Node:
         self.is_dict = in_dict or (not self.is_tuple and tree.data_cls is dict)
         #: The names of the entries that have a spec, in order.
         self.blank: dict[str, Any] = dict.fromkeys(tree._known_entries())
-        self._names, self._specs = list(tree._entries()), list(tree._entries().values())
+        self._names, self._items = list(tree._entries()), list(tree._entries().items())
         self._read_settings = _TUPLE_SETTINGS if self.is_tuple else _COMPOSITE_SETTINGS
         self._settings = self._read_settings(tree)
 
     def is_current(self, tree: Any) -> bool:
         """Whether the spec still has the same settings and the very same entries."""
         entries = tree._entries()
-        return (
-            list(entries) == self._names
-            and all(map(is_, entries.values(), self._specs))
-            and self._read_settings(tree) == self._settings
-        )
+        if list(entries) != self._names or self._read_settings(tree) != self._settings:
+            return False
+        for name, spec in self._items:  # noqa: SIM110  (a loop is quicker than `all`)
+            if entries[name] is not spec:
+                return False
+        return True
 
 
 class Reading(NamedTuple):
@@ -104,7 +103,7 @@ class Plan:
             self._leaf_forms: list[tuple[Any, ...]] = earlier._leaf_forms
         else:
             self._leaf_forms, earlier = [self._form(spec) for spec in self._leaf_specs], None
-        self._caches = list(map(_CACHE, self._leaf_specs))
+        self._caches = [(leaf, leaf._cache) for leaf in self._leaf_specs]
         self._other_forms = [self._form(spec) for spec in self._others]
         self.is_on_host = all(spec.device == HOST for spec in self._leaf_specs)
         self.has_only_leaves = not self._others
@@ -122,8 +121,10 @@ class Plan:
         leaves = other._leaf_specs
         if not (self.has_only_leaves and len(leaves) == len(other.slots)):
             return False
-        is_same_state = not any(map(_EDITS, leaves)) and list(map(_CACHE, leaves)) == self._caches
-        return is_same_state and self.shape == other.shape
+        if len(leaves) != len(self._caches) or self.shape != other.shape:
+            return False
+        pairs = zip(leaves, self._caches, strict=True)
+        return all(leaf._edits is None and leaf._cache is cache for leaf, (_, cache) in pairs)
 
     def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
         tree._validate()
@@ -152,19 +153,23 @@ class Plan:
         for node in self.nodes:
             if not node.is_current(tree if node.spec is None else node.spec):
                 return False
-        leaves = self._leaf_specs
-        if any(map(_EDITS, leaves)):
-            for leaf in leaves:
-                leaf._up_to_date()
         if self._others and list(map(self._form, self._others)) != self._other_forms:
             return False
-        if list(map(_CACHE, leaves)) == self._caches:
-            return True
-        # A leaf that runs alone may get a new mask at every step, which must not cost a new plan.
-        for leaf, cache, form in zip(leaves, self._caches, self._leaf_forms, strict=True):
+        for leaf, cache in self._caches:
+            if leaf._edits is not None or leaf._cache is not cache:
+                return self._outlives_edits()
+        return True
+
+    def _outlives_edits(self) -> bool:
+        """Apply the leaves' edits, and tell whether the plan still holds.
+
+        A leaf that runs alone may get a new mask at every step, which must not cost a new plan.
+        """
+        for (leaf, cache), form in zip(self._caches, self._leaf_forms, strict=True):
+            leaf._up_to_date()
             if leaf._cache is not cache and (form[0] is not None or self._form(leaf) != form):
                 return False
-        self._caches = list(map(_CACHE, leaves))
+        self._caches = [(leaf, leaf._cache) for leaf in self._leaf_specs]
         return True
 
     def derive(self, make: Callable[["Plan", K], T], key: K) -> T:
@@ -216,28 +221,33 @@ class Plan:
         if found is None:
             return None
         values, dicts, tensordicts = found
-        tensors = values if self.has_only_leaves else [values[s.slots[0]] for s in self._leaves]
-        try:
-            forms = list(map(_TENSOR_FORM, tensors))
-        except (AttributeError, RuntimeError):  # no tensor, or a nested one
+        leaf = self._leaves[0]
+        first = values[leaf.slots[0]]
+        if not isinstance(first, Tensor) or first.is_nested:
             return None
-        shape = tuple(forms[0][2])
-        batch = shape[: max(len(shape) - len(self._leaves[0].row), 0)]
-        device = tensors[0].device
-        cls = Tensor if device == HOST else forms[0][0]  # a back end may have a class of its own
-        if forms != self.derive(Plan._tensor_forms, (cls, batch)):
+        batch, forms = self.derive(Plan._tensor_forms, first.shape)
+        if forms is None:
             return None
+        device, strided = first.device, torch.strided
+        cls = Tensor if device == HOST else type(first)  # a back end may have a class of its own
+        for slot, dtype, shape in forms:
+            x = values[slot]
+            if not (type(x) is cls and x.dtype is dtype and x.layout is strided):
+                return None
+            if x.shape != shape:
+                return None
         if self._others:
-            for slot, part in zip(self.slots, values, strict=True):
-                if not slot.is_leaf and slot.spec._value_shape(part) != (*batch, *slot.row):
+            for other, part in zip(self.slots, values, strict=True):
+                if not other.is_leaf and other.spec._value_shape(part) != (*batch, *other.row):
                     return None
         return Reading(values, batch, device, dicts, tensordicts)
 
-    def _tensor_forms(self, key: tuple[type, Shape]) -> list[tuple[Any, ...]] | None:
-        cls, batch = key
+    def _tensor_forms(self, first: Shape) -> tuple[Shape, list[tuple[int, Any, Shape]] | None]:
+        """The batch that the first leaf's value shows, and each leaf's slot, dtype and shape."""
+        batch = tuple(first[: max(len(first) - len(self._leaves[0].row), 0)])
         if not ends_with(batch, self.shape):
-            return None
-        return [(cls, s.spec.dtype, (*batch, *s.row), torch.strided) for s in self._leaves]
+            return batch, None
+        return batch, [(s.slots[0], s.spec.dtype, (*batch, *s.row)) for s in self._leaves]
 
     def rebind(self, dicts: list[dict[str, Any]], values: list[Any]) -> None:
         """Put new values of the slots into the entries of the nodes."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.bundles import Bundle
 from tensorspecs.containers.plan import Plan, Reading
 from tensorspecs.core.arrays import AS_NUMPY
 from tensorspecs.core.call import Call
@@ -67,13 +68,17 @@ def valid(plan: Plan, value: Any, batch_dims: int | None) -> Tensor | None:
 
 def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
     values, batch, device = reading.values, reading.batch, reading.device
-    result = None
-    for step in plan.steps(batch, device == HOST):
+    on_host, result = device == HOST, None
+    for step in plan.steps(batch, on_host):
         if step.is_leaf:
             support = step.spec._support_on(device)
             if support.allows_all:
                 continue
-            rows = support.holds(step.gather(values), batch_dims)
+            x = step.gather(values)
+            # On the host, to find that all rows are members takes a third of the time.
+            if on_host and support.quick_test is not None and support.quick_test(x):
+                continue
+            rows = support.holds(x, batch_dims)
         else:
             rows = step.spec.valid(step.gather(values), batch_dims=batch_dims).to(device)
         result = rows if result is None else result & rows
@@ -88,15 +93,18 @@ def project(plan: Plan, value: Any, fallback: Any) -> bool:
     if reading is None or any(tree.is_locked for tree in reading.tensordicts):
         return False
     values, device = reading.values, reading.device
-    projected = list(values)
-    for step in plan.steps(reading.batch, device == HOST):
+    on_host = device == HOST
+    for step in plan.steps(reading.batch, on_host):
         support = step.spec._support_on(device)
-        if not support.allows_all:
-            x = step.gather(values)
-            if step.is_joined and x.requires_grad:  # which would spread to all of the bundle
-                return False
-            step.scatter(support.nearest(x, fallback), projected)
-    plan.rebind(reading.dicts, projected)
+        if support.allows_all:
+            continue
+        if on_host and isinstance(step, Bundle) and step.clamp_each(values):
+            continue
+        x = step.gather(values)
+        if step.is_joined and x.requires_grad:  # which would spread to all of the bundle
+            return False
+        step.scatter(support.nearest(x, fallback), values)
+    plan.rebind(reading.dicts, values)
     return True
 
 

@@ -17,6 +17,8 @@ from tensorspecs.core.tracing import is_readable
 #: The NumPy dtype of every supported dtype that has one.
 AS_NUMPY = {dtype: np.dtype(dtype_name(dtype)) for dtype in RANGES if dtype is not torch.bfloat16}
 
+_SHARED_DTYPES = frozenset(AS_NUMPY.values())
+
 
 def as_tensor(data: Any) -> Tensor:
     """Numbers, lists or an array as a tensor of the same values, sharing memory if it can."""
@@ -26,6 +28,11 @@ def as_tensor(data: Any) -> Tensor:
         return data
     if is_compiling():
         return torch.as_tensor(data, device=HOST)
+    if type(data) is np.ndarray and data.dtype in _SHARED_DTYPES and data.flags.carray:
+        try:
+            return torch.from_numpy(data)
+        except ValueError:  # a reversed dim of size 1 counts as contiguous
+            pass
     if is_object_array(data):
         data = present_rows(data)
     if isinstance(data, (list, tuple)) and data and all(isinstance(x, Tensor) for x in data):
@@ -89,7 +96,7 @@ def as_array(x: Tensor) -> np.ndarray[Any, Any]:
         raise TypeError(f"expected a tensor, got a {type(x).__name__}")
     if x.dtype is torch.bfloat16:
         x = x.float()
-    return x.detach().cpu().numpy()
+    return x.numpy(force=True)
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -148,6 +155,13 @@ def tensor_of(value: Any, shape: Shape) -> Tensor:
             f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"
         )
     return x
+
+
+def has_nan(x: Tensor) -> bool:
+    """Whether a readable tensor holds a NaN. For many elements, `inf` beside `-inf` counts too."""
+    if x.numel() < 4096:
+        return not torch.equal(x, x)
+    return math.isnan(x.detach().sum().item())
 
 
 def flat(x: Tensor, shape: Shape) -> Tensor:

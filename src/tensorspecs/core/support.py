@@ -102,6 +102,11 @@ class Support:
         """The nearest member to a tensor of the right shape and any dtype."""
         raise NotImplementedError
 
+    @derived
+    def clamp_limits(self) -> tuple[Any, Any] | None:
+        """With which `clamp` gives `nearest`, for a tensor of the right dtype that has no NaN."""
+        return None
+
     def envelope(self) -> Envelope | None:
         """A box around the members, if one is known."""
         return None

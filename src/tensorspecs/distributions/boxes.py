@@ -62,12 +62,14 @@ class FloatBox:
             self.squash = Squash(*ends, known, Tanh)
         else:
             known = Regions.of(*open_ends(*host_bounds, dtype))
-            self.squash = Squash(*ends, known, _choose_tanh(host_bounds, known.closed, low))
+            self.squash = Squash(*ends, known, _choose_tanh(host_bounds, known.closed))
             self.is_unbounded = low.dtype is dtype and not occurs(
                 (host_bounds[0] > smallest) | (host_bounds[1] < largest) | known.point
             )
-        #: The log-density of the standard Normal at 0. Torch takes a tensor sooner than a number.
+        #: The standard Normal's log-density at 0, and its entropy. Torch takes a tensor sooner
+        #: than a number.
         self.log_peak = low.new_full((), -LOG_ROOT_2PI)
+        self.standard_entropy = low.new_full((), LOG_ROOT_2PI + 0.5)
         #: The lower and the upper tail; `None` if no element has a bound.
         self.tails: tuple[Tail, Tail] | None = None
         if self.squash.has_bounds:
@@ -88,9 +90,7 @@ class FloatBox:
         return Tail(torch.where(exists, bound, math.nan), start, log_width)
 
 
-def _choose_tanh(
-    host_bounds: tuple[Any, Any], closed: Any, like: Tensor
-) -> Callable[[Tensor, Tensor], Tanh]:
+def _choose_tanh(host_bounds: tuple[Any, Any], closed: Any) -> Callable[[Tensor, Tensor], Tanh]:
     """The map with the shortest formulas that suit all `closed` ranges of a box."""
     if is_tracing():
         return Tanh
@@ -100,8 +100,7 @@ def _choose_tanh(
     if not is_ordinary(low, high):
         return Tanh
     avoids_zero = bool((torch.minimum(low.abs(), high.abs()) > 1e-4 * (high - low)).all())
-    in_double = avoids_zero and like.is_cpu and like.dtype is torch.float32
-    return partial(OrdinaryTanh, in_double=in_double, is_centred=torch.equal(low, -high))
+    return partial(OrdinaryTanh, avoids_zero=avoids_zero, is_centred=torch.equal(low, -high))
 
 
 def log_least_positive(dtype: torch.dtype) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import hardtanh
 
+from tensorspecs.core.arrays import has_nan
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution, draw_noise, refuse_nan
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _LARGE_GROUP = 1024
 #: A log-probability whose mass is zero even in float64.
 _NO_MASS = -1000.0
+_MANY_MASSES, _LOG2_E = 4096, math.log2(math.e)
 
 
 class MaskedCategorical(LeafDistribution):
@@ -54,7 +56,7 @@ class MaskedCategorical(LeafDistribution):
             return
         self._normalise([log_softmax(table) for table in self._logits])
         # One NaN or +inf, or nothing but -inf, makes every log-probability of its group NaN.
-        if can_look and not math.isnan(self._packed.detach().sum().item()):
+        if can_look and not has_nan(self._packed):
             self._is_regular = True
             if mask is not None and call.fallback is not None:
                 grid.fallback_indices(call.fallback, self._batch_shape)  # refuses a bad one
@@ -159,16 +161,30 @@ class MaskedCategorical(LeafDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         x = self.read(value)
-        index = self._grid.member_indices(x) if self._is_regular else None
-        if index is not None:
-            found = self._look_up(index)
-            return found.squeeze(-1) if self._tables.is_single else found.sum(-1)
+        if self._is_regular and self._grid.has_index_values(x):
+            scores = self._score_members(x)
+            if scores is not None:
+                return scores
         index = self._grid.indices(x)
         found = self._look_up(index.clamp(min=0))
         found = torch.where(index < 0, found.detach() - math.inf, found)  # a NaN stays
         if self._empty is not None and self._fallback_index is not None:
             found = found.masked_fill(self._empty & (index == self._fallback_index), 0)
         return found.sum(-1)
+
+    def _score_members(self, indices: Tensor) -> Tensor | None:
+        """The same scores sooner, if the host finds that every index is that of a category."""
+        grid = self._grid
+        if len(self._row) != 1:
+            indices = indices.reshape(*indices.shape[: indices.ndim - len(self._row)], grid.count)
+        if self._tables.is_single:
+            try:
+                return self._look_up(indices).squeeze(-1)
+            except RuntimeError:  # on the host, `gather` checks its indices
+                return None
+        if not torch.equal(indices.clamp(*grid.index_limits), indices):
+            return None
+        return self._look_up(indices).sum(-1)
 
     def _look_up(self, index: Tensor) -> Tensor:
         """The log-probability of one category of each group."""
@@ -180,7 +196,8 @@ class MaskedCategorical(LeafDistribution):
 
     def entropy(self) -> Tensor:
         # The floor keeps `-inf` from a mass of zero. This clamp has the quickest gradient.
-        return -(self._packed.exp() * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)
+        masses = _exp_on_host(self._packed) if self._is_regular else self._packed.exp()
+        return -(masses * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)
 
     def _kl(self, other: Self) -> Tensor:
         p, q = self.log_masses, other.log_masses
@@ -230,10 +247,15 @@ def inverse_cdf(logits: Tensor, u: Tensor) -> Tensor:
 
 def search_on_host(log_masses: Tensor, u: Tensor) -> Tensor:
     """`inverse_cdf` for normalised logits on the host, which adds in order and has float64."""
-    cdf = log_masses.exp().cumsum(-1, dtype=torch.float64)
+    cdf = _exp_on_host(log_masses).cumsum(-1, dtype=torch.float64)
     # The first category to reach a positive height has some mass.
     height = (u * cdf[..., -1:]).clamp_min_(1e-300)
     return torch.searchsorted(cdf.contiguous(), height)
+
+
+def _exp_on_host(x: Tensor) -> Tensor:
+    """`exp`. For many elements `exp2` is up to four times as quick, above all with `-inf`."""
+    return x.exp() if x.numel() < _MANY_MASSES else (x * _LOG2_E).exp2()
 
 
 def _finite(log_masses: Tensor) -> Tensor:

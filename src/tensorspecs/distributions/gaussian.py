@@ -66,6 +66,7 @@ class MeanSoftplus:
         variances = [like.new_full((), 2 * (scale / gain) ** 2) for scale in self._SCALES]
         weights = [like.new_full((), weight / 2) for weight in self._WEIGHTS]
         self._twice_variances, self._half_weights = torch.stack(variances), torch.stack(weights)
+        self._log_heights = (self._half_weights / _ROOT_PI).log()
 
     def __call__(self, loc: Tensor, scale: Tensor) -> Tensor:
         if needs_only_backward(loc, scale):
@@ -80,14 +81,11 @@ class MeanSoftplus:
         """The mean, its derivative by `loc`, and the `bells` and `spread` of each component."""
         # The components lie along a new first dim, which keeps the inner loops long.
         column = (-1, *[1] * loc.ndim)
-        weights = self._half_weights.view(column)
-        spread = torch.add(self._twice_variances.view(column), scale * scale, alpha=2).sqrt()
-        ratio = loc / spread
-        negative = -ratio
-        slope = (negative.erfc() * weights).sum(0)
-        bells = (negative * ratio).exp() * weights
-        mean = torch.add(loc * slope, (bells * spread).sum(0), alpha=1 / _ROOT_PI)
-        return mean, slope, bells, spread
+        spread = torch.addcmul(self._twice_variances.view(column), scale, scale, value=2).sqrt()
+        ratio = -loc / spread
+        slope = (ratio.erfc() * self._half_weights.view(column)).sum(0)
+        bells = torch.addcmul(self._log_heights.view(column), ratio, ratio, value=-1).exp()
+        return torch.addcmul((bells * spread).sum(0), loc, slope), slope, bells, spread
 
 
 class _ClosedForm(torch.autograd.Function):
@@ -97,12 +95,12 @@ class _ClosedForm(torch.autograd.Function):
     def forward(ctx: Any, f: MeanSoftplus, loc: Tensor, scale: Tensor) -> Tensor:
         mean, slope, bells, spread = f.terms(loc, scale)
         ctx.f = f
-        ctx.save_for_backward(loc, scale, slope, bells.div_(spread).sum(0))
+        ctx.save_for_backward(loc, scale, slope, bells.div_(spread).sum(0).mul_(scale + scale))
         return mean
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        loc, scale, slope, bend = ctx.saved_tensors
+        loc, scale, by_loc, by_scale = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted
             return None, *gradients(ctx.f.plain, (loc, scale), grad)
-        return None, grad * slope, grad * scale * bend * (2 / _ROOT_PI)
+        return None, grad * by_loc, grad * by_scale

@@ -18,7 +18,6 @@ from tensorspecs.distributions.squash import Identity, OrdinaryTanh
 
 #: Log-scales are clamped to this size, which keeps densities and their gradients finite.
 _LOG_SCALE_LIMIT = 10
-_STANDARD_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
 def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -48,7 +47,7 @@ def _are_moderate(params: Tensor) -> bool:
     """Whether the host can see that all params are finite, and that none needs clamping."""
     if not (is_readable(params) and params.numel()):
         return False
-    least, most = params.detach().aminmax()
+    least, most = (params.detach() if params.requires_grad else params).aminmax()
     return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
 
 
@@ -95,6 +94,9 @@ class SquashedNormal(MappedNormal):
         box = self._box
         if box.is_unbounded:
             return z
+        only = self._squash.only
+        if type(only) is OrdinaryTanh and only.in_double:
+            return saturate(only.forward(z), box.dtype)
         # Unlike a projection, this leaves the NaN of a diverged network as it is.
         return saturate(self._squash.forward(z).clamp(box.low, box.high), box.dtype)
 
@@ -104,8 +106,9 @@ class SquashedNormal(MappedNormal):
         noise = draw_noise(torch.randn, shape, loc.dtype, loc.device, generator)
         z = torch.addcmul(loc, noise, self._scale)
         sample = self._values(z)
-        # A record that held the sample would keep it alive. Without a squash it needs no `z`.
-        self._rsamples.remember(sample, (noise, noise if sample is z else z))
+        if torch.is_grad_enabled():
+            # A record that held the sample would keep it alive. Without a squash it needs no `z`.
+            self._rsamples.remember(sample, (noise, noise if sample is z else z))
         return sample
 
     def adopt(self, sample: Tensor, joined: Self, joined_sample: Tensor, elements: slice) -> None:
@@ -162,7 +165,7 @@ class SquashedNormal(MappedNormal):
         else:
             return None
         total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-        return total if math.isfinite(total.detach().sum().item()) else None
+        return total if math.isfinite(total.sum().item()) else None
 
     def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
         """The log-densities, with that of a value on a bound replaced.
@@ -183,7 +186,7 @@ class SquashedNormal(MappedNormal):
         return torch.where(on_bound, log_mass - log_width, density)
 
     def entropy(self) -> Tensor:
-        terms = self._log_scale + _STANDARD_ENTROPY
+        terms = self._log_scale + self._box.standard_entropy
         if type(self._squash.only) is not Identity:
             terms = terms + self._squash.mean_log_slope(self._loc, self._scale)
         return self._sum(terms)

@@ -166,16 +166,18 @@ class OrdinaryTanh(Tanh):
     Args:
         low: The lower bounds.
         high: The upper bounds.
-        in_double: Whether to squash float32 in float64, which has digits to spare unless a bound
-            is near zero.
+        avoids_zero: Whether no bound is near zero. Then float64 has digits to spare for squashing
+            float32.
         is_centred: Whether every range is symmetric about zero.
     """
 
-    def __init__(self, low: Tensor, high: Tensor, in_double: bool, is_centred: bool) -> None:
+    def __init__(self, low: Tensor, high: Tensor, avoids_zero: bool, is_centred: bool) -> None:
         super().__init__(low, high)
-        self.is_centred = is_centred
+        self.avoids_zero, self.is_centred = avoids_zero, is_centred
+        #: Whether `forward` works in float64, so that no rounding takes it beyond a bound.
+        self.in_double = avoids_zero and low.is_cpu and low.dtype is torch.float32
         self._doubles: tuple[Tensor, Tensor] | None = None
-        if in_double:
+        if self.in_double:
             self._doubles = (high.double() + low.double()) / 2, (high.double() - low.double()) / 2
         self._minus_log_radius = -self._log_radius
 
@@ -186,8 +188,9 @@ class OrdinaryTanh(Tanh):
 
     def inverse_inside(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`inverse`, except that the log-slope is not finite on or beyond a bound."""
-        # This is radius / cosh(z). The product under one root could underflow.
-        mean_distance = (x - self.low).sqrt() * (self.high - x).sqrt()
+        below, above = x - self.low, self.high - x
+        # This is radius / cosh(z). Next to a bound of zero, the product could underflow.
+        mean_distance = (below * above).sqrt() if self.avoids_zero else below.sqrt() * above.sqrt()
         offset = x if self.is_centred else x - self._centre - self._centre_error
         z = (offset / mean_distance).asinh()
         return z, torch.add(self._minus_log_radius, mean_distance.log(), alpha=2)

@@ -11,6 +11,8 @@ from tensorspecs.core.tracing import is_tracing
 #: One table serves all groups if padding makes it at most this many times as large as they are.
 #: An accelerator pays more for the kernels of a further table, and less for padding.
 _MOST_PADDING_ON_HOST, _MOST_PADDING = 1.5, 8
+#: The host's softmax is several times slower for lines that do not fill a vector register.
+_VECTOR_WIDTH = 8
 
 
 class Tables:
@@ -57,14 +59,14 @@ class Tables:
         width, most = sum(listed), max(listed)
         allowance = _MOST_PADDING_ON_HOST if device.type == "cpu" else _MOST_PADDING
         if len(listed) * most <= allowance * width:
-            return Tables.padded(sizes.to(device), most, width)
+            return Tables.padded(sizes.to(device), _line_width(most), width)
         classes: dict[int, list[int]] = {}
         for group, size in enumerate(listed):  # up to 8 categories, up to 16, up to 32, ...
             classes.setdefault(max((size - 1).bit_length(), 3), []).append(group)
         offsets = sizes.cumsum(0) - sizes
         shapes, columns, order, line_widths = [], [], [], []
         for groups in classes.values():
-            widest = max(listed[group] for group in groups)
+            widest = _line_width(max(listed[group] for group in groups))
             shapes.append((len(groups), widest))
             columns.append(_columns(sizes[groups], offsets[groups], widest, width))
             order += groups
@@ -123,6 +125,11 @@ class Tables:
         if self._lines is None:
             return joined
         return joined.index_select(-2, self._lines)
+
+
+def _line_width(most: int) -> int:
+    """How wide to make a padded table whose largest group has this size."""
+    return _VECTOR_WIDTH if _VECTOR_WIDTH // 2 <= most < _VECTOR_WIDTH else most
 
 
 def _columns(sizes: Tensor, offsets: Tensor, most: int, padding: int) -> Tensor:

@@ -83,7 +83,10 @@ class Head(SpecModule):
         return distribution(self.spec, params, mask, fallback)
 
     def _with_log_scales(self, outputs: Tensor, log_scale: Tensor) -> Tensor:
-        sources = {False: outputs, True: log_scale.expand(*outputs.shape[:-1], -1)}
+        log_scale = log_scale.expand(*outputs.shape[:-1], -1)
+        if len(self._runs) == 2:  # all log-scales come last
+            return torch.cat([outputs, log_scale], -1)
+        sources = {False: outputs, True: log_scale}
         used = {False: 0, True: 0}
         parts = []
         for is_learned, length in self._runs:

@@ -106,23 +106,22 @@ class Normalize(SpecModule):
 
     def forward(self, batch: Any) -> Any:
         """The normalised value. A container comes back as a shallow copy."""
-
-        def normalize(stats: RunningStats, x: Tensor, in_use: Tensor | None) -> Tensor:
-            y = stats(x.to(at_least_single(self._result_dtype(x))))
-            if self.clip is not None:
-                y = y.clamp(-self.clip, self.clip)
-            return self._result(y, x, in_use)
-
-        return self._map(self.spec, batch, normalize)
+        return self._map(self.spec, batch, self._normalize)
 
     def inverse(self, normalized: Any) -> Any:
         """The value before normalising, neither clamped nor rounded: an image stays floating."""
+        return self._map(self.spec, normalized, self._restore)
 
-        def restore(stats: RunningStats, y: Tensor, in_use: Tensor | None) -> Tensor:
-            x = stats.inverse(y.to(at_least_single(self._result_dtype(y))))
-            return self._result(x, y, in_use)
+    def _normalize(self, stats: RunningStats, x: Tensor, in_use: Tensor | None) -> Tensor:
+        is_plain = in_use is None and x.dtype is torch.float32
+        y = stats.normalize(x if is_plain else x.to(at_least_single(self._result_dtype(x))))
+        if self.clip is not None:
+            y = y.clamp(-self.clip, self.clip)
+        return y if is_plain else self._result(y, x, in_use)
 
-        return self._map(self.spec, normalized, restore)
+    def _restore(self, stats: RunningStats, y: Tensor, in_use: Tensor | None) -> Tensor:
+        x = stats.inverse(y.to(at_least_single(self._result_dtype(y))))
+        return self._result(x, y, in_use)
 
     def _result_dtype(self, x: Tensor) -> torch.dtype:
         if x.is_floating_point():

@@ -70,20 +70,18 @@ class RunningStats(torch.nn.Module):
 
     # Scaling
 
-    def forward(self, x: Tensor) -> Tensor:
+    def normalize(self, x: Tensor) -> Tensor:
         """Normalise floats, in their dtype."""
-        offset, scale, shift = self._scaling(x.dtype)
-        y = (x - offset) / scale
-        return y if self.mode == "mean_std" else y - shift
+        y = (x - self.offset.to(dtype=x.dtype)) / self._scale_as(x.dtype)
+        return y if self.mode == "mean_std" else y - self.shift.to(x.dtype)
 
     def inverse(self, y: Tensor) -> Tensor:
-        """The inverse of `forward`."""
-        offset, scale, shift = self._scaling(y.dtype)
-        return (y + shift) * scale + offset
+        """The inverse of `normalize`."""
+        return (y + self.shift.to(y.dtype)) * self._scale_as(y.dtype) + self.offset.to(y.dtype)
 
-    def _scaling(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    def _scale_as(self, dtype: torch.dtype) -> Tensor:
         # Autograd saves the scale, which an update before the backward pass would overwrite.
-        return self.offset.to(dtype), self.scale.to(dtype, copy=True), self.shift.to(dtype)
+        return self.scale.to(dtype=dtype, copy=True)
 
     def _set_scaling(self, quantiles: Tensor | None) -> None:
         if self.mode == "mean_std":

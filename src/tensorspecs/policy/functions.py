@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from tensorspecs.containers.dependent import has_functions
-from tensorspecs.core.arrays import as_tensor
+from tensorspecs.core.arrays import as_tensor, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -55,6 +56,9 @@ def to_features(
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if not dtype.is_floating_point:
         raise TypeError(f"features are floats, so dtype cannot be {dtype}")
+    if batch_dims is None and isinstance(spec, Leaf) and -1 not in spec.shape:
+        x = tensor_of(x, spec.shape)
+        return spec._support_on(x.device).to_features(x, tuple(spec.shape), dtype)
     if batch_dims is None and isinstance(spec, TensorSpec):
         features: Tensor | None = spec._shortcut(joined_features.to_features, x, dtype)
         if features is not None:
@@ -138,10 +142,12 @@ def distribution(
     is_usual = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_usual and params.element_size() < 4:
         params = as_tensor(params).float()
-    if is_usual and batch_dims is None and isinstance(spec, TensorSpec):
-        joined = spec._shortcut(joined_distribution, spec, params, mask, fallback)
-        if joined is not None:
-            return joined  # type: ignore[no-any-return]
+    if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
+        mask = as_tensor(mask)
+    if is_usual and batch_dims is None:
+        quick = _quick_distribution(spec, params, mask, fallback)
+        if quick is not None:
+            return quick
     if isinstance(params, tuple):  # rows of flat params; only in a mapping is it a pair
         params = list(params)
     layout = layout_of(spec, batch_dims)
@@ -153,11 +159,27 @@ def distribution(
         return Dependent(layout, params, template, Call(mask, fallback))
     if not (is_usual and params.shape[-1] == layout.param_dim()):
         params = flat_params(layout, params, device_of(params) or HOST)
-    if isinstance(mask, np.ndarray):  # read once, as environments give one at every step
-        mask = as_tensor(mask)
     if mask is not None or layout.batch_shape:
         params = _with_full_batch(params, layout, mask)
     return layout.distribution(params, Call(mask, fallback))
+
+
+def _quick_distribution(spec: Any, params: Tensor, mask: Any, fallback: Any) -> Distribution | None:
+    """`distribution` without a layout, if flat params and the mask fit as they are."""
+    if not isinstance(spec, Leaf):
+        if not isinstance(spec, TensorSpec):
+            return None
+        return spec._shortcut(joined_distribution, spec, params, mask, fallback)  # type: ignore[no-any-return]
+    support, row = spec._support_on(params.device), tuple(spec.shape)
+    if -1 in row or params.shape[-1] != support.param_dim(row):
+        return None
+    if mask is not None:
+        categories = support.categories
+        is_flat = isinstance(mask, Tensor) and mask.shape == params.shape
+        if not (is_flat and categories is not None and len(categories.mask_shape) == 1):
+            return None
+        support = support.restrict(mask)
+    return support.distribution(params, row, Call(mask, fallback))
 
 
 def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:

@@ -93,16 +93,17 @@ class Grid:
         """For each group of a value, the index of its category, or -1 if it has none."""
         return self.categories.indices(x, self)
 
-    def member_indices(self, x: Tensor) -> Tensor | None:
-        """`indices` sooner, if the host can see that `x` is a member and holds its own indices."""
-        categories = self.categories
-        if not (categories.holds_indices and x.dtype is torch.int64 and is_readable(x)):
-            return None
-        if not torch.equal(x.clamp(*categories.ends), x):
-            return None
-        if len(self.row) == 1:
-            return x
-        return x.reshape(*x.shape[: x.ndim - len(self.row)], self.count)
+    def has_index_values(self, x: Tensor) -> bool:
+        """Whether the host can read `x`, and takes its elements for indices as they are."""
+        return self.categories.holds_indices and x.dtype is torch.int64 and is_readable(x)
+
+    @derived
+    def index_limits(self) -> tuple[Any, Any]:
+        """The least and the greatest index of each group: two ints, or two vectors."""
+        if self.categories.summary.fewest == self.most:
+            return 0, self.most - 1
+        sizes = self.groups().sizes
+        return torch.zeros_like(sizes), sizes - 1
 
     def fallback_indices(self, fallback: Any, batch: Shape) -> Tensor:
         """The `indices` of a fallback, which broadcast over the batch. A bad one is refused."""

@@ -135,6 +135,10 @@ class Numbers(Categories):
             self.require_members()
         return saturate(x, torch.int64).clamp(*self.ends).to(self.dtype)
 
+    @derived
+    def clamp_limits(self) -> tuple[Any, Any] | None:
+        return self.ends if self.dtype is torch.int64 and self.summary.fewest > 0 else None
+
     def envelope(self) -> Envelope:
         return Envelope(*self.ends, integers=True, exact=self.summary.fewest != 0)
 

@@ -146,6 +146,10 @@ class Range(Support):
         x = x.nan_to_num(0.0, math.inf, -math.inf)
         return x.clamp(low, high) if is_tracing() else x.clamp_(low, high)
 
+    @derived
+    def clamp_limits(self) -> tuple[Any, Any] | None:
+        return self.limits if self.bounds[0].dtype is self.dtype else None
+
     def envelope(self) -> Envelope:
         return Envelope(self.low, self.high, not self.dtype.is_floating_point, exact=True)
 
