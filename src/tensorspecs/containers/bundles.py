@@ -108,7 +108,8 @@ class Bundle:
             limits = member.spec._support_on(HOST).clamp_limits
             if limits is None:
                 return None
-            found.append((member.slots[0], *limits))
+            low, high = limits
+            found.append((member.slots[0], low, high))
         return found
 
     @cached_property
