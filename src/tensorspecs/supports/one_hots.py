@@ -1,5 +1,6 @@
 """The support of OneHot and MultiOneHot: the last dim has a single one for each group."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,12 @@ class OneHots(Categories):
     def holds(self, x: Tensor, batch_dims: int) -> Tensor:
         rows = self._is_one_hot(x if x.dtype is torch.bool else widen(x))
         return rows.flatten(batch_dims).all(-1) if rows.ndim > batch_dims else rows
+
+    @derived
+    def quick_test(self) -> Callable[[Tensor], bool] | None:
+        if self.dtype is not torch.bool:
+            return None
+        return lambda x: bool(self.holds(x, 0))  # `faults` would be given a copy in int64
 
     def _is_one_hot(self, x: Tensor) -> Tensor:
         groups, is_bool = self.groups, x.dtype is torch.bool

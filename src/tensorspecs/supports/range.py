@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import flat, tensor_of
+from tensorspecs.core.arrays import flat, has_nan, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, at_least_single, cast_number, saturate, widen
@@ -19,7 +19,7 @@ from tensorspecs.core.params import Compact
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_tracing
+from tensorspecs.core.tracing import derived, is_readable, is_tracing
 from tensorspecs.core.within import Within
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
@@ -141,6 +141,10 @@ class Range(Support):
             x = saturate(x, dtype)
         if not dtype.is_floating_point:
             return widen(x).clamp(low, high).to(dtype)
+        if is_readable(x):  # the host looks for a NaN sooner than it replaces one
+            clamped = x.clamp(low, high)
+            if not has_nan(clamped):
+                return clamped
         if self.is_uniform:  # this order needs one new tensor rather than two
             return x.clamp(low, high).nan_to_num_(min(max(0.0, low), high), math.inf, -math.inf)
         x = x.nan_to_num(0.0, math.inf, -math.inf)
