@@ -96,7 +96,7 @@ def as_array(x: Tensor) -> np.ndarray[Any, Any]:
         raise TypeError(f"expected a tensor, got a {type(x).__name__}")
     if x.dtype is torch.bfloat16:
         x = x.float()
-    return x.numpy(force=True)
+    return x.detach().cpu().numpy()
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
