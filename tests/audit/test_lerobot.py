@@ -313,3 +313,16 @@ def test_a_notebook_shows_the_places_of_a_report_as_text(folder):
     _, unread, found = cells(ts.check_dataset([folder.rename("<b>"), "<u>"]))
     assert (unread[0], unread[3]) == ("<u>", "not checked: does not exist")
     assert found[:3] == ["<b>, episode 0, step 4", "observation.state[4, 2] (<i>)", "nan"]
+
+
+def test_a_spec_that_suits_the_data_does_not_excuse_the_metadata(folder):
+    spec = ts.load(folder)
+    edit_json(
+        folder / "meta/info.json", lambda info: info["features"]["timestamp"].update(shape=[2])
+    )
+    assert "timestamp is missing, or is not what" in str(ts.check_dataset(folder, spec))
+
+
+def test_options_that_check_nothing_are_refused(folder):
+    assert "names no array" in str(ts.check_dataset(folder, ts.Composite(action=None)))
+    assert str(ts.check_dataset(folder, batch_dims=0)).endswith("batch_dims must be at least 1")

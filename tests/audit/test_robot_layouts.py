@@ -275,3 +275,12 @@ def test_an_hdf5_group_that_contains_itself_hides_nothing():
 def test_rows_that_take_no_storage_take_no_time():
     np.save("a.npy", np.zeros((10**15, 0), "f4"))
     assert ts.infer("a.npy") == ts.Unbounded(0)
+
+
+@pytest.mark.parametrize("function", [ts.check_dataset, ts.stats])
+def test_an_array_that_one_episode_has_lost_is_mentioned(function):
+    path = unpack("robomimic.hdf5")
+    with h5py.File(path, "a") as file:
+        del file["data/demo_1/rewards"]
+    with pytest.warns(UserWarning, match="only some files or episodes have rewards$"):
+        function(path)

@@ -8,6 +8,7 @@ from tensorspecs.audit.errors import DataError
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.scan import Checker
 from tensorspecs.audit.scan_episodes import EpisodeChecker
+from tensorspecs.audit.selection import notice_uneven_names
 from tensorspecs.audit.sources import PathLike, as_paths, find_source, list_files
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import Source, Span
@@ -47,8 +48,8 @@ def check_dataset(
         batch_dims: How many leading dims of every array count rows. With 0, a file is one row.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
         finite: Also report NaN and infinity where the spec allows them.
-        ignore: A key, or a list of keys, to leave out of the spec and the data. They may have
-            wildcards.
+        ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
+            may have wildcards.
 
     Returns:
         A report with exact counts, and the first three places at which each key breaks each rule.
@@ -108,13 +109,16 @@ def check_dataset(
             files.require_unchanged()
             checker.source.conclude(checker.place, tally)
         total.merge(tally)
+    notice_uneven_names(total.name_sets, total.notices)
     give_notices(total.notices)
     return total.report()
 
 
 def _spec_for(source: Source, given: TensorSpec | None, ignore: Ignore) -> TensorSpec | None:
     """The given spec, or else the dataset's, without the ignored keys."""
-    spec = source.spec if given is None else given
+    spec = given
+    if spec is None:
+        spec = source.spec
     if spec is None or not ignore:
         return spec
     keys = [key for key, _ in leaves_of(spec)]

@@ -291,7 +291,10 @@ class _Comparison:
 
     def _compare_keys(self, a: Any, b: Any, key: Key) -> None:
         is_padded = isinstance(a, PaddedTree)
-        in_a, in_b = (spec._item_specs() if is_padded else spec._entries() for spec in (a, b))
+        if is_padded:
+            in_a, in_b = a._item_specs(), b._item_specs()
+        else:
+            in_a, in_b = a._entries(), b._entries()
         order = [n for n in in_a if n in in_b], [n for n in in_b if n in in_a]
         if order[0] != order[1]:
             filled = [[name for name in names if not _is_empty(in_a[name])] for names in order]
@@ -321,8 +324,8 @@ class _Comparison:
             self._note(key, "kind", (kind_of(a), kind_of(b)), fits, are_rows)
         self._dropped_dims.append(())
         member_dims = old_dims - int(dim < old_dims), new_dims - int(dim < new_dims)
-        in_a, in_b = (s.members if isinstance(s, LazyStack) else s.unbind(dim) for s in (a, b))
-        for position, (old, new) in enumerate(zip(in_a, in_b, strict=True)):
+        pairs = zip(_members_along(a, dim), _members_along(b, dim), strict=True)
+        for position, (old, new) in enumerate(pairs):
             self._compare_separately(old, new, (*key, str(position)), member_dims)
 
     def _compare_separately(self, a: Any, b: Any, key: Key, batch_dims: tuple[int, int]) -> None:
@@ -366,6 +369,12 @@ def _have_like_members(a: Any, b: Any) -> bool:
         and not isinstance(spec, Choice)  # it picks once for all its rows
         for spec in (a, b)
     )
+
+
+def _members_along(spec: Any, dim: int) -> Any:
+    if isinstance(spec, LazyStack):
+        return spec.members
+    return spec.unbind(dim)
 
 
 def _is_regular(spec: Any) -> bool:

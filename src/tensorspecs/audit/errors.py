@@ -6,6 +6,9 @@ from contextlib import contextmanager
 
 from tensorspecs.core.errors import SpecError
 
+NOTHING_NAMED = "was not checked, as the spec names no array with values in it"
+STEPS_ARE_ROWS = "has episodes of steps, so batch_dims must be at least 1"
+
 
 class DataError(ValueError):
     """Data that cannot be read. The message is one line for the user, without the file's name."""

@@ -58,7 +58,8 @@ def infer(
             paths that `check_dataset` reads, whose data is streamed.
         batch_dims: How many leading dims count samples, and so are no part of the spec's shape.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
-        ignore: A key, or a list of keys, to leave out. They may have wildcards.
+        ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
+            may have wildcards.
         per_element: Give each element of a Bounded its own bounds.
 
     Returns:
@@ -80,7 +81,9 @@ def infer(
         raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
     if isinstance(data, Iterator):  # such as Path.glob gives
         data = list(data)
-    items = data if isinstance(data, list | tuple | set | frozenset) else [data]
+    items = [data]
+    if isinstance(data, list | tuple | set | frozenset):
+        items = list(data)
     if not all(isinstance(item, str | os.PathLike) for item in items):
         if episodes is not None:
             raise SpecError("episodes is a pattern for the groups of a file, not of data in memory")
@@ -88,13 +91,15 @@ def infer(
     if batch_dims == 0:
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
 
-    total, ignored = None, Ignore(ignore)
-    notices: set[str] = set()
+    total: Summary | None = None
+    notices, ignored = set[str](), Ignore(ignore)
     for place in list_files(as_paths(items), notices):
         with errors_naming(place.file):
             stream = Stream(place, find_source(place.file, episodes), None, batch_dims, ignored)
             for summary in _summarise_source(stream, per_element, notices):
-                total = summary if total is None else merged(total, summary)
+                if total is not None:
+                    summary = merged(total, summary)
+                total = summary
     assert total is not None
     give_notices(notices)
     return total.spec()

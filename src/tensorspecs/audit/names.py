@@ -1,7 +1,7 @@
 """The names of entries and files, as people write them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from tensorspecs.core.errors import Key
@@ -20,6 +20,14 @@ def flat_name(key: str | Key) -> str:
 def natural_order(name: str) -> list[str | int]:
     """A key for sorting that puts `demo_2` before `demo_10`."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Some names for a message of one line."""
+    listed = ", ".join(names[:3])
+    if len(names) > 3:
+        return f"{listed} and more"
+    return listed
 
 
 class Ignore:

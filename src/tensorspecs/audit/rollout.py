@@ -114,7 +114,9 @@ def _action_mask(env: Any, observation: Any, info: Any) -> Any:
         method = env.get_wrapper_attr("action_masks")
     except AttributeError:
         return None
-    return method() if callable(method) else None
+    if callable(method):
+        return method()
+    return None
 
 
 def _random_action(env: Any, mask: Any, generator: torch.Generator) -> Any:

@@ -11,8 +11,8 @@ from torch import Tensor
 from tensorspecs.audit import chunks
 from tensorspecs.audit.differences import diff
 from tensorspecs.audit.entries import leaves_of, without
-from tensorspecs.audit.errors import DataError
-from tensorspecs.audit.names import Ignore
+from tensorspecs.audit.errors import NOTHING_NAMED, STEPS_ARE_ROWS, DataError
+from tensorspecs.audit.names import Ignore, flat_name
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.selection import (
     is_one_sample,
@@ -40,8 +40,6 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Bounded, NonTensor, Unbounded
-
-NOTHING_NAMED = "was not checked, as the spec names no array with values in it"
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class Checker:
             return 0, 0
         rows, row_bytes = chunks.measure(selected, self.batch_dims)
         if not chunks.has_values(selected):
-            raise DataError(NOTHING_NAMED)
+            raise self._nothing_to_check()
         return rows, row_bytes
 
     def _is_one_sample(self, spec: TensorSpec | None, selected: Any) -> bool:
@@ -96,6 +94,8 @@ class Checker:
             selected = open_all(arrays)
         else:
             selected = select_rows(arrays, tally.notices)
+        if self.spec is None:
+            tally.name_sets.add(frozenset(flat_name(key) for key, _ in columns(selected)))
 
         leaves = dict(leaves_of(self.spec))
         left_out, errors = [], []
@@ -144,6 +144,8 @@ class Checker:
         if not wanted:
             self._scan_sample(spec, selected, place, tally)
             return
+        if self.batch_dims == 0:
+            raise DataError(STEPS_ARE_ROWS)
 
         batch = chunks.batch_shape(selected, self.batch_dims)
         inspected = inspector.begin_block(block)
@@ -168,10 +170,13 @@ class Checker:
         self._check_value(spec, chunks.read_all(selected), place, tally, 0)
         if chunks.has_values(selected):
             tally.rows += 1
-        elif spec is None:
-            raise DataError("holds no arrays")
         elif not tally.broken_rules:
-            raise DataError(NOTHING_NAMED)
+            raise self._nothing_to_check()
+
+    def _nothing_to_check(self) -> DataError:
+        if self.spec is None:
+            return DataError("holds no arrays of numbers or strings")
+        return DataError(NOTHING_NAMED)
 
     def _scan_final_observations(
         self, spec: TensorSpec | None, selected: Any, row: int, place: Place, tally: Tally

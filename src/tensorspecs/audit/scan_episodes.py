@@ -5,10 +5,10 @@ from typing import Any
 
 from tensorspecs.audit import chunks
 from tensorspecs.audit.entries import entries_of
-from tensorspecs.audit.errors import DataError
+from tensorspecs.audit.errors import NOTHING_NAMED, STEPS_ARE_ROWS, DataError
 from tensorspecs.audit.names import SEPARATOR
 from tensorspecs.audit.places import Place
-from tensorspecs.audit.scan import NOTHING_NAMED, Checker
+from tensorspecs.audit.scan import Checker
 from tensorspecs.audit.selection import select, without_ignored
 from tensorspecs.audit.sources.columns import Column, columns
 from tensorspecs.audit.sources.disk import OpenFiles
@@ -26,7 +26,7 @@ class EpisodeChecker(Checker):
         if not isinstance(self.spec, Composite) or not entries_of(self.spec):
             raise DataError("has episodes, so its spec must be a Composite of their entries")
         if self.batch_dims == 0:
-            raise DataError("has episodes of steps, so batch_dims must be at least 1")
+            raise DataError(STEPS_ARE_ROWS)
         return super().divide(files)
 
     def _scan_block(
@@ -44,7 +44,9 @@ class EpisodeChecker(Checker):
         selected = select(self.spec, arrays)
 
         for name in {**entries, **selected}:
-            tree = {name: selected[name]} if name in selected else {}
+            tree = {}
+            if name in selected:
+                tree[name] = selected[name]
             if name in entries:
                 self._scan_entry(Composite({name: entries[name]}), tree, place, tally)
             elif name in self.source.implied:

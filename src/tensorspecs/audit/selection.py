@@ -7,7 +7,7 @@ from typing import Any
 from tensorspecs.audit import chunks
 from tensorspecs.audit.entries import entries_of, has_fixed_entries, without
 from tensorspecs.audit.errors import DataError
-from tensorspecs.audit.names import SEPARATOR, Ignore
+from tensorspecs.audit.names import SEPARATOR, Ignore, first_few
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
@@ -55,10 +55,12 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
     members = Group(_members(tree, entries, _by_prefix(entries), ""))
     unnamed = dict.fromkeys(name for name in members if name not in entries)
     unnamed_by_prefix = _by_prefix(unnamed)
-    selected = {}
+    selected: dict[str, Any] = {}
     for name, entry_spec in entries.items():
         if name in members:
-            selected[name] = None if entry_spec is None else select(entry_spec, members[name])
+            selected[name] = None  # without opening an entry whose spec is None
+            if entry_spec is not None:
+                selected[name] = select(entry_spec, members[name])
             continue
         below = [flat for flat in unnamed_by_prefix.get(name, ()) if flat in unnamed]
         if below:
@@ -148,6 +150,14 @@ def select_rows(tree: Tree, notices: set[str]) -> Any:
             notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
     _, tree = without(None, tree, left_out)
     return without_scalars(tree)
+
+
+def notice_uneven_names(name_sets: set[frozenset[str]], notices: set[str]) -> None:
+    """Name the arrays that some files or episodes lack, which no spec is there to report."""
+    if len(name_sets) > 1:
+        uneven = frozenset.union(*name_sets) - frozenset.intersection(*name_sets)
+        names = [name or "an array without a name" for name in sorted(uneven)]
+        notices.add(f"only some files or episodes have {first_few(names)}")
 
 
 def without_scalars(tree: Any) -> Any:

@@ -15,6 +15,7 @@ from tensorspecs.audit.moments import Array
 from tensorspecs.audit.names import Ignore, flat_name
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.quantiles import MAX_ELEMENTS, quantile
+from tensorspecs.audit.selection import notice_uneven_names
 from tensorspecs.audit.sources import PathLike, as_paths, find_source, list_files
 from tensorspecs.audit.sources.disk import OpenFiles
 from tensorspecs.audit.sources.source import Span
@@ -240,7 +241,8 @@ def stats(
         progress: Is called now and then with the bytes done and the bytes in all.
         batch_dims: How many leading dims of every array count rows.
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
-        ignore: A key, or a list of keys, to leave out. They may have wildcards.
+        ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
+            may have wildcards.
 
     Returns:
         The statistics by key, and the episodes that are unusual.
@@ -283,6 +285,7 @@ def stats(
         with errors_naming(collector.place.file):
             files.require_unchanged()
             collector.source.verify_counts(rows[collector.place])
+    notice_uneven_names(total.name_sets, total.notices)
     give_notices(total.notices)
     if not total.arrays:
         raise SpecError("the data holds no rows of numbers")

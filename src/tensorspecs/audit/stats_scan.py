@@ -29,6 +29,8 @@ class PartialStats:
     rows: int = 0
     #: By flat name, since one file may have `arm/pos` where another has the group `arm`.
     arrays: dict[str, ArrayStats] = field(default_factory=dict)
+    #: The distinct sets of flat names that the files and episodes have.
+    name_sets: set[frozenset[str]] = field(default_factory=set)
     notices: set[str] = field(default_factory=set)
 
     def add(self, later: ArrayStats) -> None:
@@ -44,6 +46,7 @@ class PartialStats:
     def merge(self, later: "PartialStats") -> None:
         """Add later rows of all arrays."""
         self.rows += later.rows
+        self.name_sets |= later.name_sets
         self.notices |= later.notices
         for array in later.arrays.values():
             self.add(array)
@@ -60,7 +63,7 @@ class StatsCollector(Stream):
         try:
             for place, rows, arrays in self.blocks(span, found.notices):
                 found.rows += rows
-                self._verify_keys(leaves, [array.key for array in arrays], found.notices)
+                self._verify_keys(leaves, [array.key for array in arrays], found)
                 for array in arrays:
                     if self.spec is None or isinstance(leaves.get(array.key), Leaf):
                         self._collect(array, leaves.get(array.key), place, found)
@@ -69,15 +72,17 @@ class StatsCollector(Stream):
         return found
 
     def _verify_keys(
-        self, leaves: Mapping[Key, TensorSpec], keys: list[Key], notices: set[str]
+        self, leaves: Mapping[Key, TensorSpec], keys: list[Key], found: PartialStats
     ) -> None:
         by_name: dict[str, Key] = {}
         for key in keys:
             if by_name.setdefault(flat_name(key), key) != key:
                 raise chunks.error_at(key, "is stored twice, under two spellings of its name")
+        found.name_sets.add(frozenset(by_name))
         for key, spec in leaves.items():
             if not isinstance(spec, Leaf):
-                notices.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")
+                kind = type(spec).__name__
+                found.notices.add(f"left out {dotted(key)}, as a {kind} has no statistics")
             elif flat_name(key) not in by_name and key not in self.ignore:
                 raise chunks.error_at(key, "is missing")
 
@@ -89,7 +94,7 @@ class StatsCollector(Stream):
             found.notices.add(f"left out {dotted(key)}, as videos are not decoded")
             return
         if isinstance(column, SkippedObjects):
-            found.notices.add(f"left out {dotted(key)}, which {column.reason}")
+            found.notices.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
             return
         if column.itemsize == STRING_BYTES or not column.has_values:
             return

@@ -187,7 +187,9 @@ class Summariser:
                 if not isinstance(name, str):
                     raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
             names = [name for name in names_of(data) if (*key, name) not in self.ignore]
-            shape = tuple(data.shape[self.batch_dims :]) if is_batched_tree(data) else ()
+            shape: Shape = ()
+            if is_batched_tree(data):
+                shape = tuple(data.shape[self.batch_dims :])
             return Entries(
                 _each(names, lambda name: self.of(entry(data, name), (*key, name))), shape
             )
@@ -197,7 +199,9 @@ class Summariser:
             return Objects()
         if isinstance(data, list | tuple) and len({getattr(x, "shape", ()) for x in data}) > 1:
             raise SpecError("the tensors differ in shape; pad them, or make them a nested tensor")
-        return self._of_tensor(data if isinstance(data, Tensor) else as_tensor(data))
+        if not isinstance(data, Tensor):
+            data = as_tensor(data)
+        return self._of_tensor(data)
 
     def _of_tensor(self, x: Tensor) -> Numbers:
         batch_dims = self.batch_dims

@@ -89,6 +89,8 @@ class Tally:
     moments: dict[tuple[int, str], Moments] = field(default_factory=dict)
     #: Whatever else an inspector counts.
     counts: Counter[str] = field(default_factory=Counter)
+    #: Without a spec, the distinct sets of flat names that the files and episodes have.
+    name_sets: set[frozenset[str]] = field(default_factory=set)
     notices: set[str] = field(default_factory=set)
 
     def check(
@@ -214,6 +216,7 @@ class Tally:
         self.elements.update(other.elements)
         self.inspected.update(other.inspected)
         self.counts.update(other.counts)
+        self.name_sets |= other.name_sets
         self.notices |= other.notices
         for name, moments in other.moments.items():
             self.add_moments(name, moments)

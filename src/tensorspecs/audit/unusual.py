@@ -160,5 +160,7 @@ def _other_scales(episodes: Mapping[Place, EpisodeSummary]) -> Iterator[tuple[Pl
     places = list(sizes)
     for i in np.flatnonzero(smaller | larger).tolist():
         ratio = float(np.median(ratios[i][ratios[i] > 0]))
-        size = f"{1 / ratio:.0f} times smaller" if smaller[i] else f"{ratio:.0f} times larger"
+        size = f"{ratio:.0f} times larger"
+        if smaller[i]:
+            size = f"{1 / ratio:.0f} times smaller"
         yield places[i], f"is on another scale: about {size} than in the other episodes"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorspecs.audit.errors import DataError, explain
-from tensorspecs.audit.names import natural_order
+from tensorspecs.audit.names import first_few, natural_order
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.sources.aloha import AlohaFile
 from tensorspecs.audit.sources.d4rl import D4rlFile
@@ -111,10 +111,7 @@ def list_files(names: list[str], notices: set[str]) -> list[Place]:
         if not files:
             places.append(Place(len(places), name))
         elif others:
-            listed = ", ".join(others[:3])
-            if len(others) > 3:
-                listed += " and more"
-            notices.add(f"left out files of no known format: {listed}")
+            notices.add(f"left out files of no known format: {first_few(others)}")
         for file in files:
             places.append(Place(len(places), file, _episode_number(file)))
     return places

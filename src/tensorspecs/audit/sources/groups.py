@@ -59,7 +59,9 @@ class GroupEpisodes(Source):
             if key[:-1] not in opened:
                 opened[key[:-1]] = member(key[:-1])
             group = opened[key[:-1]]
-            return group[key[-1]] if isinstance(group, Mapping) else group
+            if isinstance(group, Mapping):
+                return group[key[-1]]
+            return group
 
         for number, key in zip(span.numbers, span.detail, strict=True):
             yield Block(member(key), None, number)

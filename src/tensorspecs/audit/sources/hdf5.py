@@ -34,7 +34,9 @@ class Hdf5File(ArraySource):
             return cls(path)
         # The signature may also lie behind a block of the user's, where the library looks for it.
         if path.is_file() and path.suffix.lower() in (".h5", ".hdf5"):
-            return cls(path) if require("h5py", "hdf5").is_hdf5(path) else None
+            if require("h5py", "hdf5").is_hdf5(path):
+                return cls(path)
+            return None
         return None
 
     def open(self, files: OpenFiles) -> Tree:

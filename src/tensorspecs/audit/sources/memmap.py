@@ -1,7 +1,7 @@
 """The folders that `TensorDict.memmap` writes: a meta.json, and a raw file for each tensor.
 
 `TensorDict.load_memmap` is no use for a check: it leaves out an entry whose file is missing, pads a
-truncated file in place, and unpickles non-tensor data. The tests hold this source to folders that
+truncated file in place, and unpickles non-tensor data. The tests read folders that
 tensordict has just written.
 """
 

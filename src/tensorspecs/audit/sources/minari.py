@@ -1,8 +1,8 @@
 """Minari datasets, read with the libraries in which Minari stores them.
 
 Minari's reader decodes entire episodes, and for some datasets builds the environment that the
-metadata names, which runs code. The tests hold this source to datasets that Minari has just
-written, and to what Minari reads from them.
+metadata names, which runs code. The tests read datasets that Minari has just written, and
+compare them with what Minari reads.
 """
 
 import re
@@ -51,7 +51,9 @@ class Minari(EpisodeSource):
     def detect(cls, path: Path) -> Self | None:
         if path.name in (METADATA, MAIN_FILE) and path.is_file():
             keys = json_keys(path.parent / METADATA) or set(_attributes(path.parent))
-            return cls(path.parent) if _are_minari_keys(keys) else None
+            if _are_minari_keys(keys):
+                return cls(path.parent)
+            return None
         for folder in (path / "data", path):
             has_episodes = (folder / MAIN_FILE).is_file() or any(folder.glob("0/part-0.*"))
             if has_episodes or _are_minari_keys(json_keys(folder / METADATA)):
@@ -128,7 +130,9 @@ class Minari(EpisodeSource):
             if name not in ("observations", "infos"):
                 array = array[:-1]  # the last row is padding
             arrays[name] = self._arrow_tree(array, spaces.get(name), {})
-        metadata = read_json(folder / METADATA) if (folder / METADATA).exists() else {}
+        metadata = {}
+        if (folder / METADATA).exists():
+            metadata = read_json(folder / METADATA)
         return arrays, _count_steps(arrays, metadata)
 
     def _arrow_tree(self, array: Any, space: Any, notes: Mapping[bytes, bytes]) -> Tree:
@@ -181,7 +185,9 @@ def _count_steps(arrays: Mapping[str, Tree], metadata: Mapping[str, Any]) -> int
         raise DataError("has no array of rewards")
     steps = rewards.shape[0]
     for key, column in columns({name: arrays[name] for name in required}):
-        needed = steps + 1 if key[0] == "observations" else steps
+        needed = steps
+        if key[0] == "observations":
+            needed += 1
         if type(column) is Broken:
             raise DataError(f"{dotted(key)} {column.reason}")
         if column.shape[:1] != (needed,):

@@ -36,7 +36,9 @@ class NpyFile(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        return cls(path) if first_bytes(path).startswith(npy.MAGIC_PREFIX) else None
+        if first_bytes(path).startswith(npy.MAGIC_PREFIX):
+            return cls(path)
+        return None
 
     def open(self, files: OpenFiles) -> Tree:
         stream = files.enter_context(files.watch(self.path).open("rb"))
@@ -58,7 +60,9 @@ def array_in(stream: IO[bytes], size: int) -> Column:
         return Objects(f"has the dtype {dtype}, which no spec has", shape)
     offset = stream.tell()
     require_size(size, offset + math.prod(shape) * dtype.itemsize)
-    kind = Fortran if fortran and len(shape) > 1 and 0 not in shape else Raw
+    kind = Raw
+    if fortran and len(shape) > 1 and 0 not in shape:
+        kind = Fortran
     return kind(lambda: nullcontext(stream), offset, dtype, shape, itemsize_of(dtype))
 
 
@@ -81,8 +85,12 @@ class Fortran(Raw):
         runs_per_read = 1
         if (length - count) * size <= SEEK_BYTES:
             runs_per_read = max(TILE_BYTES // (length * size), 1)
-        tile = np.empty((runs_per_read, length if runs_per_read > 1 else count), self.dtype)
-        data = np.empty((count, width), self.dtype, order="C" if runs_per_read > 1 else "F")
+        if runs_per_read > 1:
+            tile = np.empty((runs_per_read, length), self.dtype)
+            data = np.empty((count, width), self.dtype, order="C")
+        else:
+            tile = np.empty((1, count), self.dtype)
+            data = np.empty((count, width), self.dtype, order="F")
         with self.open_stream() as stream:
             for first in range(0, width, runs_per_read):
                 runs = tile[: width - first]

@@ -20,7 +20,9 @@ class NpzFile(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        return cls(path) if any(name.endswith(".npy") for name in zip_names(path)) else None
+        if any(name.endswith(".npy") for name in zip_names(path)):
+            return cls(path)
+        return None
 
     def open(self, files: OpenFiles) -> Tree:
         archive = open_zip(self.path, files)

@@ -35,7 +35,9 @@ class ParquetFile(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        return cls(path) if first_bytes(path).startswith(MAGIC) else None
+        if first_bytes(path).startswith(MAGIC):
+            return cls(path)
+        return None
 
     def open(self, files: OpenFiles) -> Tree:
         return Table(files.watch(self.path), files).tree()
@@ -159,7 +161,9 @@ class _Stream:
         except (arrow.ArrowException, OSError, StopIteration):
             raise DataError("is damaged, fails its checksum or has an unknown codec") from None
         self._arrays = arrays
-        return parts[0] if len(parts) == 1 else arrow.concat_arrays(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return arrow.concat_arrays(parts)
 
 
 class _Values(Column):

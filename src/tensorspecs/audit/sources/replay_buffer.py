@@ -38,10 +38,14 @@ class ReplayStorage(ArraySource):
     @parsing("description of its storage or its writer")
     def _filled_rows(self, files: OpenFiles) -> int:
         length = read_json(files.watch(self.storage / STORAGE_META)).get("len")
-        folder = self.storage / INNER if (self.storage / INNER).is_dir() else self.storage
+        folder = self.storage
+        if (folder / INNER).is_dir():
+            folder /= INNER
         batch = read_json(folder / META).get("shape", [])
         writer_file = self.storage.parent / "writer" / "metadata.json"
-        writer = read_json(files.watch(writer_file)) if writer_file.exists() else {}
+        writer = {}
+        if writer_file.exists():
+            writer = read_json(files.watch(writer_file))
 
         # A storage of several dims counts the elements of them all, but does not say how many dims
         # it has. The writer counts rows, and without it the candidate with most rows is safest.

@@ -19,7 +19,7 @@ DEMOS = "demo_[0-9]*"
 
 
 class Robomimic(GroupEpisodes):
-    """The demos, held to the counts in the file's attributes."""
+    """The demos, whose numbers and lengths must be those in the file's attributes."""
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:

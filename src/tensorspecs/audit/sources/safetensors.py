@@ -17,7 +17,9 @@ class SafetensorsFile(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        return cls(path) if is_safetensors(first_bytes(path)) else None
+        if is_safetensors(first_bytes(path)):
+            return cls(path)
+        return None
 
     def open(self, files: OpenFiles) -> Tree:
         library = require("safetensors", "safetensors")

@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tensorspecs.audit import chunks
-from tensorspecs.audit.errors import DataError, explain
+from tensorspecs.audit.entries import leaves_of
+from tensorspecs.audit.errors import NOTHING_NAMED, DataError, explain
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.places import Boundaries, Place
 from tensorspecs.audit.sources import source
@@ -57,6 +58,11 @@ class LeRobot(Source):
     def spec(self) -> TensorSpec:
         return Composite({name: feature.spec() for name, feature in self.metadata.features.items()})
 
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if not any(leaves_of(spec)):
+            raise DataError(NOTHING_NAMED)
+        return self
+
     def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
         for path in self.path.glob("meta/**/*"):
             files.watch(path)
@@ -69,7 +75,8 @@ class LeRobot(Source):
                 for clip in episode.clips.values():
                     files.watch(self.path / clip.file)
             batch.append(file)
-            size += path.stat().st_size if path.is_file() else 0
+            if path.is_file():
+                size += path.stat().st_size
             if size >= source.SPAN_BYTES // 2 or len(batch) == source.MAX_EPISODES:
                 spans.append(Span(range(len(batch)), max(size, 1), batch))
                 batch, size = [], 0

@@ -49,7 +49,9 @@ class Feature(NamedTuple):
     @property
     def frame_size(self) -> Shape:
         """The height and width of a camera."""
-        return self.shape[1:] if self.is_channels_first else self.shape[:2]
+        if self.is_channels_first:
+            return self.shape[1:]
+        return self.shape[:2]
 
     def spec(self) -> TensorSpec:
         """What the feature allows. LeRobot declares no bounds."""
@@ -100,7 +102,9 @@ class _Scalars(Column):
         return self.stored.read(start, stop).reshape(-1, *self.row_shape)
 
     def as_described_by(self, row_shape: Shape) -> Column:
-        return _Scalars(self.stored, row_shape) if row_shape == (1,) else self
+        if row_shape == (1,):
+            return _Scalars(self.stored, row_shape)
+        return self
 
 
 @dataclass
@@ -120,4 +124,6 @@ class _Images(Column):
     def _arranged(self, frames: Any) -> Any:
         if frames.ndim == 3:
             frames = frames.unsqueeze(-1)
-        return frames.movedim(-1, 1) if self.channels_first else frames
+        if self.channels_first:
+            return frames.movedim(-1, 1)
+        return frames

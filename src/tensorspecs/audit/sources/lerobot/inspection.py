@@ -19,6 +19,7 @@ from tensorspecs.audit.sources.lerobot.stored_stats import StoredStats
 from tensorspecs.audit.sources.lerobot.videos import inspect_videos
 from tensorspecs.audit.sources.source import Block, Inspector
 from tensorspecs.audit.tally import Tally, entry_violation
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.spec import TensorSpec
 
@@ -37,7 +38,7 @@ class FrameInspector(Inspector):
     ) -> None:
         self.metadata, self.files, self.place, self.tally = metadata, files, place, tally
         self.ignore = ignore
-        self.named = {flat_name(key) for key, _ in leaves_of(spec)}
+        self.specs = {flat_name(key): leaf for key, leaf in leaves_of(spec)}
         #: The number of rows that each episode turned out to have.
         self.lengths: dict[int, int] = {}
         self.listed: dict[int, Episode] = {}
@@ -78,10 +79,15 @@ class FrameInspector(Inspector):
                 and column.itemsize != STRING_BYTES
             ):
                 needed[name] = column
-            elif flat_name(name) not in self.named:  # or else the spec's check has said so
+            elif not self._is_checked_by_spec(name):
                 reason = "is missing, or is not what info.json declares"
                 self.tally.note(entry_violation((name,), reason), self.place)
         return needed
+
+    def _is_checked_by_spec(self, name: str) -> bool:
+        """Whether the spec already reports a NaN in a feature, or a shape unlike the declared."""
+        spec, declared = self.specs.get(flat_name(name)), self.metadata.features[name].shape
+        return isinstance(spec, Leaf) and spec.shape in (declared, declared or (1,))
 
     def _inspect_lengths(self, file: str, runs: list[tuple[int, range]]) -> None:
         lengths = Counter[int]()
@@ -112,7 +118,7 @@ class FrameInspector(Inspector):
         for name, x in values.items():
             self.tally.inspected[name,] += x.numel()
             faults = []
-            if flat_name(name) not in self.named and x.is_floating_point():
+            if x.is_floating_point() and not self._is_checked_by_spec(name):
                 faults.append(Fault(~x.isfinite(), "is not finite"))
             if name in self.stats and x.numel():
                 moments = Moments.of(x.numpy().reshape(len(x), -1))
@@ -157,7 +163,7 @@ class FrameInspector(Inspector):
         episodes = [episode for listed in self.files.values() for episode in listed or ()]
         self.tally.episodes += len(episodes)
         for name in self.metadata.videos:
-            if flat_name(name) in self.named:
+            if flat_name(name) in self.specs:
                 inspect_videos(self.metadata, name, episodes, self.lengths, self.place, self.tally)
 
     def _note(self, episode: int, name: str, rule: str, reason: str) -> None:

@@ -41,7 +41,7 @@ class Episode(NamedTuple):
 
 
 class Metadata:
-    """The info.json of a dataset. All else is read when it is asked for, and not held."""
+    """The info.json of a dataset. All else is read when it is asked for, and not cached."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

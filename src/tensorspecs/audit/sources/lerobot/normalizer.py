@@ -23,7 +23,9 @@ class LeRobotNormalizer(ArraySource):
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
-        return cls(path) if (path / CONFIG).is_file() else None
+        if (path / CONFIG).is_file():
+            return cls(path)
+        return None
 
     @parsing(CONFIG)
     def open(self, files: OpenFiles) -> Tree:

@@ -104,6 +104,8 @@ class StoredStats(NamedTuple):
             if len(wrong) > 1:
                 reason += f"; {len(wrong)} of {len(stored)} elements differ"
             index = tuple(map(int, np.unravel_index(first, self.shape)))
-            label = feature.labels[first] if feature.labels and index else None
+            label = None
+            if feature.labels and index:
+                label = feature.labels[first]
             violations.append((statistic, Violation((name,), index, None, reason, 1, label=label)))
         return violations
