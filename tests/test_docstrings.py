@@ -13,7 +13,7 @@ import pytest
 import torch
 from test_public_api import DECLARATIONS, MODULES, members
 
-PACKAGES = ("core", "kinds")
+PACKAGES = ("core", "kinds", "policy", "nn")
 #: Only torch calls these, and its manual describes them.
 CALLED_BY_TORCH = set(vars(torch.nn.Module)) - {"forward"}
 

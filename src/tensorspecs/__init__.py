@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs.containers import contains_lazy_spec as contains_lazy_spec
     from tensorspecs.containers.ragged import pad as pad
     from tensorspecs.containers.ragged import unpad as unpad
+    from tensorspecs.core.action_distribution import ActionDistribution as ActionDistribution
     from tensorspecs.core.errors import SpecError as SpecError
     from tensorspecs.core.fields import Static as Static
     from tensorspecs.core.leaf import Leaf as Leaf
@@ -89,6 +90,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs.policy import to_unit as to_unit
 else:
     _MODULE_OF = {
+        "ActionDistribution": "core.action_distribution",
         "Binary": "kinds",
         "BinaryBox": "kinds",
         "Bounded": "kinds",

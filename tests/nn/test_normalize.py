@@ -228,3 +228,23 @@ def test_ranks_that_share_their_batches_have_equal_statistics(tmp_path):
     first, second = (torch.load(tmp_path / rank) for rank in "01")
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first[0]["0.leaves.0.mean"], recording(8)[:, :2].float().double().mean(0))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((3, -1, -1), 1), ((3, 6, -1), 1), ((-1, -1, 3), 3)])
+def test_an_image_of_dynamic_size_has_statistics_by_channel(shape, dim):
+    norm = ts.nn.Normalize(ts.Bounded(0, 255, shape, dtype=torch.uint8))
+    images = torch.tensor([10, 20, 30], dtype=torch.uint8).expand(2, 6, 7, 3).movedim(-1, dim)
+    norm.update(images)
+    assert norm.stats_of().mean.flatten().tolist() == [10, 20, 30]
+
+
+def test_statistics_with_other_labels_or_units_are_refused(tmp_path):
+    np.savez(tmp_path / "day.npz", arm=np.array([[0, 10], [2, 30]], np.float32))
+    arm = ts.Unbounded(2, labels=["pan", "lift"], units="rad")
+    stats = ts.stats(tmp_path, ts.Composite(arm=arm))
+    for spec in (arm, ts.Unbounded(2), ts.Unbounded(2, units=["rad", "rad"])):
+        assert ts.nn.Normalize(spec, stats["arm"]).stats_of().mean.tolist() == [1, 20]
+    with pytest.raises(ts.SpecError, match=r"arm: the statistics have the labels \('pan', 'lift'"):
+        ts.nn.Normalize(ts.Composite(arm=arm[[1, 0]]), stats)
+    with pytest.raises(ts.SpecError, match="have the units .*rad.* but the spec has .*deg"):
+        ts.nn.Normalize(ts.Unbounded(2, units="deg"), stats["arm"])

@@ -184,3 +184,31 @@ def test_all_compiles_as_one_graph():
     )
     assert_close(found[3:5], [policy.log_prob(action), policy.given(action).entropy()])
     assert_close(found[2::3], act(*inputs)[0][2::3])
+
+
+def test_given_a_one_of_estimates_the_entropy_and_the_divergence_without_bias():
+    torch.manual_seed(0)
+    spec = ts.OneOf([ORDER, ts.Categorical(2)])
+    p, q = (ts.distribution(spec, torch.randn(11), {"0": RULES}) for _ in range(2))
+    independent = ts.distribution(spec, torch.randn(11))
+    actions = spec.enumerate()
+    actions = actions[p.log_prob(actions) > -math.inf]
+    log_p = p.log_prob(actions)
+    assert_close(log_p.exp().sum(), torch.tensor(1.0))
+    assert_close(log_p.exp() @ p.given(actions).entropy(), log_p.exp() @ -log_p)
+    for other in (q, independent):
+        estimates = kl_divergence(p.given(actions), other.given(actions))
+        assert_close(log_p.exp() @ estimates, log_p.exp() @ (log_p - other.log_prob(actions)))
+
+
+def test_an_rsample_is_scored_anew_once_an_entry_without_a_gradient_is_edited():
+    spec = ts.Composite(first=ts.Unbounded(1), second=ts.Unbounded(1))
+    shift = torch.zeros(1, requires_grad=True)
+    params = {"first": torch.zeros(2), "second": lambda earlier: (earlier["first"] + shift, 0.0)}
+    policy = ts.distribution(spec, params)
+    action = policy.rsample()
+    action["first"].add_(5)
+    first, second = action["first"], action["second"]
+    normal = torch.distributions.Normal(0, 1)
+    expected = normal.log_prob(first) + normal.log_prob(second - first)
+    assert_close(policy.log_prob(action), expected.sum())

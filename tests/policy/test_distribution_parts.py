@@ -151,3 +151,10 @@ def test_bad_params_name_their_key(change, message):
 def test_outside_a_mapping_a_tuple_holds_rows_of_flat_params():
     rows = torch.tensor([1.0, 0.0]), torch.tensor([5.0, 0.0])
     assert ts.distribution(ts.Unbounded(()), rows).mode.tolist() == [1, 5]
+
+
+def test_log_probs_of_a_leaf_or_a_lazy_stack_is_its_log_prob():
+    stack = torch.stack([ts.Composite(move=ts.Categorical(n)) for n in (2, 3)])
+    for spec, chance in [(ts.Categorical(5), 1 / 5), (stack, 1 / 6)]:
+        policy = ts.distribution(spec, torch.zeros(5), batch_dims=0)
+        assert policy.log_probs(policy.sample()).exp().item() == pytest.approx(chance)

@@ -27,7 +27,7 @@ class ArrayStats:
         #: The dims whose elements share their quantiles: in an image, all but that of channels.
         self.pooled_dims: tuple[int, ...] = ()
         if is_image:
-            self.pooled_dims = _pixel_dims(shape)
+            self.pooled_dims = pixel_dims(shape)
         self.sketch_shape = tuple(
             1 if dim in self.pooled_dims else size for dim, size in enumerate(shape)
         )
@@ -85,9 +85,10 @@ class ArrayStats:
         self.episodes[place] = summary
 
 
-def _pixel_dims(image: Shape) -> tuple[int, ...]:
+def pixel_dims(image: Shape) -> tuple[int, ...]:
     """All dims of an image but that of its channels, if it has one."""
     dims = list(range(len(image)))
     if len(image) > 2:
-        dims.pop(-1 if image[-1] <= MAX_CHANNELS else -3)
+        has_channels_last = 0 <= image[-1] <= MAX_CHANNELS  # a dynamic dim has the size -1
+        dims.pop(-1 if has_channels_last else -3)
     return tuple(dims)

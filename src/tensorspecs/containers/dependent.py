@@ -121,6 +121,7 @@ def map_in_order(
     sample_shape: Shape,
     step: Callable[[str, TensorSpec, Call], T],
     given: Any = None,
+    params: dict[str, Any] | None = None,
 ) -> dict[str, T]:
     """`step(name, spec, call)` for each entry, with the functions in its mask evaluated.
 
@@ -130,19 +131,25 @@ def map_in_order(
         sample_shape: The leading dims of the values, to which a function's result must broadcast.
         step: What to do for one entry.
         given: The value whose entries the functions see; by default they see the steps' results.
+        params: For a distribution, each entry's params. They are evaluated as the masks are, and
+            replaced in this dict before the entry's step.
     """
     walk = Walk(specs)
 
     def visit(name: str, spec: TensorSpec) -> T:
         walk.begin(name)
         original = calls[name]
+        is_computed = is_function(original.mask)
+        if params is not None:
+            is_computed = is_computed or is_function(params[name])
+            params[name] = walk.evaluate(params[name])
         call = Call(walk.evaluate(original.mask), *original[1:])
         try:
             if is_function(original.mask) and call.mask is not None:
                 require_batch(spec._mask_batch(call.mask), sample_shape)
             result = step(name, spec, call)
         except SpecError as error:
-            if not is_function(original.mask):
+            if not is_computed:
                 raise
             raise walk.blame(error) from None
         if given is None:

@@ -1,15 +1,16 @@
 """What all distributions over a spec's members share."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
-from torch.distributions import Distribution, constraints, register_kl
+from torch.distributions import constraints, register_kl
 
+from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.fields import same_value
@@ -21,8 +22,8 @@ from tensorspecs.core.tracing import is_readable
 split_copies: Any = torch.split_with_sizes_copy
 
 
-class SpecDistribution(Distribution, ABC):
-    """A distribution over the members of a spec.
+class SpecDistribution(ActionDistribution):
+    """The internal base of every `ActionDistribution`.
 
     Args:
         kind: The name of the spec's kind.
@@ -69,14 +70,9 @@ class SpecDistribution(Distribution, ABC):
             )
         return self.draw(as_sample_shape(sample_shape), generator)
 
-    @property
-    def deterministic_sample(self) -> Any:
-        """The mode, under the name that TorchRL asks for."""
-        return self.mode
+    if TYPE_CHECKING:  # the inherited method, with a more exact type
 
-    def given(self, value: Any) -> "SpecDistribution":
-        """The distribution in which what depends on earlier entries is fixed at this value."""
-        return self
+        def given(self, value: Any) -> "SpecDistribution": ...
 
     def kl(self, other: "SpecDistribution") -> Tensor:
         """`kl_divergence(self, other)`."""

@@ -25,12 +25,12 @@ class Rsamples(Generic[T]):
         if not _carries_gradient(sample):
             return
         alive = [record for record in self._records if record[0]() is not None]
-        self._records = [*alive, (weakref.ref(sample), _version(sample), source)]
+        self._records = [*alive, (weakref.ref(sample), version_of(sample), source)]
 
     def source_of(self, value: Tensor) -> T | None:
         """The source of a value that is a remembered sample, unless it was edited in place."""
         for sample, version, source in self._records:
-            if sample() is value and _version(value) == version:
+            if sample() is value and version_of(value) == version:
                 return source
         return None
 
@@ -39,7 +39,7 @@ class Rsamples(Generic[T]):
         known = []
         for reference, version, source in self._records:
             sample = reference()
-            if sample is not None and _version(sample) == version:
+            if sample is not None and version_of(sample) == version:
                 known.append((sample, source))
         return known
 
@@ -56,7 +56,7 @@ def _carries_gradient(x: Tensor) -> bool:
     return wrapped is not x and _carries_gradient(wrapped)
 
 
-def _version(x: Tensor) -> int:
+def version_of(x: Tensor) -> int:
     """How often a tensor was edited in place. Compiled code cannot tell."""
     if is_compiling():
         return 0

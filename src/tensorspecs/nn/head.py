@@ -2,27 +2,26 @@
 
 import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from tensorspecs.audit.differences import diff
-from tensorspecs.containers import OneOf
-from tensorspecs.containers.lazy_stack import LazyStack
-from tensorspecs.core.errors import SpecError, map_entries
-from tensorspecs.core.overrides import has_overridden
+from tensorspecs.containers.container import Container, S
+from tensorspecs.core.action_distribution import ActionDistribution
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.kinds.interval import Interval
-from tensorspecs.nn.spec_module import SpecModule
-from tensorspecs.policy import distribution, param_dim
+from tensorspecs.nn.spec_module import Kind, SpecModule
+from tensorspecs.policy import distribution
+from tensorspecs.policy.layouts import layout_of
 
 #: Small first weights make the first policy nearly the same in every state.
 _INITIAL_GAIN = 0.01
 
 
-class Head(SpecModule):
+class Head(SpecModule[Kind]):
     """A linear layer whose output is a distribution over the actions of a spec.
 
     Args:
@@ -36,23 +35,26 @@ class Head(SpecModule):
         log_scale: The learned log-scales, which start at zero; `None` if there are none.
 
     Example:
-        >>> from tensorspecs import Bounded, Categorical, Composite
-        >>> head = Head(Composite(move=Categorical(3), aim=Bounded(-90, 90, (1,))), 16)
+        >>> import tensorspecs as ts
+        >>> spec = ts.Composite(move=ts.Categorical(3), aim=ts.Bounded(-90, 90, (1,)))
+        >>> head = ts.nn.Head(spec, 16)
         >>> policy = head(torch.randn(8, 16), mask={"move": [False, True, False]})
         >>> policy.sample()["move"]
         tensor([1, 1, 1, 1, 1, 1, 1, 1])
     """
 
-    def __init__(self, action_spec: TensorSpec, in_features: int, std: str = "state") -> None:
+    def __init__(
+        self, action_spec: Kind, in_features: int, std: Literal["state", "param"] = "state"
+    ) -> None:
         super().__init__(action_spec)
         if std not in ("state", "param"):
             raise ValueError(f"std is 'state' or 'param', got {std!r}")
         self.std = std
-        width = param_dim(action_spec)
+        layout = layout_of(action_spec, None)
+        width = layout.param_dim()
         is_learned = [False] * width
         if std == "param":
-            batch_dims = action_spec.ndim if action_spec.domain == "composite" else 0
-            is_learned = _find_log_scales(action_spec, batch_dims)
+            is_learned = layout.find_log_scales()
         #: The flat params as runs: whether each comes from `log_scale`, and its length.
         self._runs = [(flag, len(list(run))) for flag, run in itertools.groupby(is_learned)]
         self.linear = torch.nn.Linear(in_features, width - sum(is_learned))
@@ -62,27 +64,64 @@ class Head(SpecModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Give the parameters their starting values again."""
+        """Give the parameters their starting values again: small random weights, and zeros.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> head = ts.nn.Head(ts.Unbounded(2), 16, std="param")
+            >>> _ = torch.nn.init.ones_(head.log_scale)
+            >>> head.reset_parameters()
+            >>> head.log_scale.tolist()
+            [0.0, 0.0]
+        """
         bound = _INITIAL_GAIN / math.sqrt(max(self.linear.in_features, 1))
         torch.nn.init.uniform_(self.linear.weight, -bound, bound)
         torch.nn.init.zeros_(self.linear.bias)
         if self.log_scale is not None:
             torch.nn.init.zeros_(self.log_scale)
 
-    def forward(self, hidden: Tensor, mask: Any = None, fallback: Any = None) -> Distribution:
+    def forward(self, hidden: Tensor, mask: Any = None, fallback: Any = None) -> ActionDistribution:
         """The distribution for each row of `hidden`.
 
         Args:
             hidden: Floats of shape `(*batch, in_features)`.
-            mask: As for `distribution`.
-            fallback: Likewise.
+            mask: What is allowed, as for `distribution`.
+            fallback: The action that is certain where a mask row allows nothing.
+
+        Returns:
+            A distribution with the batch shape `batch`.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> head = ts.nn.Head(ts.Categorical(3), 16)
+            >>> head(torch.zeros(16), mask=[True, False, True]).probs.tolist()
+            [0.5, 0.0, 0.5]
         """
         params = self.linear(hidden)
         if self.log_scale is not None:
             params = self._with_log_scales(params, self.log_scale)
         return distribution(self.spec, params, mask, fallback)
 
+    if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
+
+        @overload
+        def __call__(
+            self: "Head[Leaf]", hidden: Tensor, mask: Any = None, fallback: Any = None
+        ) -> ActionDistribution[Tensor]: ...
+        @overload
+        def __call__(
+            self: "Head[Container[S]]", hidden: Tensor, mask: Any = None, fallback: Any = None
+        ) -> ActionDistribution[S]: ...
+        @overload
+        def __call__(
+            self, hidden: Tensor, mask: Any = None, fallback: Any = None
+        ) -> ActionDistribution: ...
+        def __call__(
+            self, hidden: Tensor, mask: Any = None, fallback: Any = None
+        ) -> ActionDistribution: ...
+
     def _with_log_scales(self, outputs: Tensor, log_scale: Tensor) -> Tensor:
+        """The flat params: the layer's outputs, with the learned log-scales in their places."""
         log_scale = log_scale.expand(*outputs.shape[:-1], -1)
         if len(self._runs) == 2:  # all log-scales come last
             return torch.cat([outputs, log_scale], -1)
@@ -104,31 +143,3 @@ class Head(SpecModule):
 
     def _settings(self) -> dict[str, str]:
         return {"std": self.std}
-
-
-def _find_log_scales(spec: TensorSpec, batch_dims: int) -> list[bool]:
-    """For each of the spec's flat params, whether it is a log-scale."""
-    if isinstance(spec, LazyStack):
-        return _find_in_members(spec, batch_dims)
-    if spec.domain == "composite":
-        entry_dims, repeats = batch_dims, 1
-        if isinstance(spec, OneOf):  # whose entries describe one element of it
-            entry_dims, repeats = 0, math.prod(spec.shape[batch_dims:])
-        by_name = map_entries(spec._entries(), lambda _, entry: _find_log_scales(entry, entry_dims))
-        return list(itertools.chain(*by_name.values())) * repeats
-    width = param_dim(spec, batch_dims)
-    if isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution"):
-        return [False] * (width // 2) + [True] * (width // 2)
-    return [False] * width
-
-
-def _find_in_members(stack: LazyStack, batch_dims: int) -> list[bool]:
-    if stack.dim >= batch_dims:  # side by side
-        return [flag for member in stack.members for flag in _find_log_scales(member, batch_dims)]
-    first, *others = (_find_log_scales(member, batch_dims - 1) for member in stack.members)
-    if any(other != first for other in others):
-        raise SpecError(
-            "the members of the stack have their log-scales in different places, so they cannot "
-            "share them; use std='state', or a Head for each member"
-        )
-    return first

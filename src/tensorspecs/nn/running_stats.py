@@ -39,6 +39,7 @@ class RunningStats(torch.nn.Module):
     offset: Tensor
     scale: Tensor
     shift: Tensor
+    #: For running quantiles, the counts of each element's offsets from its origin.
     origin: Tensor
     histogram: Tensor
 
@@ -73,7 +74,9 @@ class RunningStats(torch.nn.Module):
     def normalize(self, x: Tensor) -> Tensor:
         """Normalise floats, in their dtype."""
         y = (x - self.offset.to(dtype=x.dtype)) / self._scale_as(x.dtype)
-        return y if self.mode == "mean_std" else y - self.shift.to(x.dtype)
+        if self.mode == "mean_std":
+            return y
+        return y - self.shift.to(x.dtype)
 
     def inverse(self, y: Tensor) -> Tensor:
         """The inverse of `normalize`."""
@@ -84,6 +87,7 @@ class RunningStats(torch.nn.Module):
         return self.scale.to(dtype=dtype, copy=True)
 
     def _set_scaling(self, quantiles: Tensor | None) -> None:
+        """Derive the scaling from the statistics, and in the mode "quantile" from `quantiles`."""
         if self.mode == "mean_std":
             offset, scale = self.mean, self.std + EPSILON
         else:
@@ -124,10 +128,13 @@ class RunningStats(torch.nn.Module):
             self.origin.copy_(torch.where(self.count > 0, self.origin, median.nan_to_num(0.0)))
             histogram.add(self.histogram, (rows - self.origin).where(counted, 0), counted)
         self._merge(count, reference + mean_offset, squares, least, most)
-        self._set_scaling(self._running_quantiles() if self.has_histograms else None)
+        quantiles = None
+        if self.has_histograms:
+            quantiles = self._running_quantiles()
+        self._set_scaling(quantiles)
 
     def _as_rows(self, x: Tensor) -> Tensor:
-        """The values along a first dim, which takes in all dims that share their statistics."""
+        """The values along a first dim, into which all dims that share statistics are merged."""
         batch_dims = x.ndim - len(self.shape)
         shared = [batch_dims + dim for dim, size in enumerate(self.shape) if size == 1]
         merged = [*range(batch_dims), *shared]
@@ -155,15 +162,12 @@ class RunningStats(torch.nn.Module):
     # The statistics of a dataset
 
     def start_from(self, stats: Any) -> None:
-        """Take over statistics by element, pooling those of elements that share theirs here."""
-        parts = [stats.count, stats.mean, stats.std, stats.min, stats.max]
-        count, mean, std, least, most = map(
-            self._pooled_rows, torch.broadcast_tensors(*map(self._read, parts))
-        )
+        """Start from a dataset's statistics, pooled over the elements that share theirs here."""
+        given = [self._read(x) for x in (stats.count, stats.mean, stats.std, stats.min, stats.max)]
+        count, mean, std, least, most = map(self._pooled_rows, torch.broadcast_tensors(*given))
         has_data = count > 0
-        if not (mean.isfinite() & std.isfinite() & least.isfinite() & most.isfinite())[
-            has_data
-        ].all():
+        is_finite = mean.isfinite() & std.isfinite() & least.isfinite() & most.isfinite()
+        if not is_finite[has_data].all():
             raise SpecError("the statistics hold NaN or infinity; compute them from finite values")
         total = count.sum(0)
         mean = mean.where(has_data, 0)

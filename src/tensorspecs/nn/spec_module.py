@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from textwrap import indent
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from tensorspecs.audit.differences import diff
 from tensorspecs.core.devices import HOST
@@ -14,6 +15,9 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
 
+#: The kind of a module's spec, which no move or cast changes.
+Kind = TypeVar("Kind", bound=TensorSpec, covariant=True, default=Any)
+T = TypeVar("T", bound=TensorSpec)
 Convert = Callable[[Tensor], Tensor]
 
 #: The method of a spec that casts its floating leaves to each dtype.
@@ -25,7 +29,7 @@ _FLOAT_CASTS = {
 }
 
 
-class SpecModule(torch.nn.Module):
+class SpecModule(torch.nn.Module, Generic[Kind]):
     """Holds a spec that follows the model's moves and casts, and is saved with its weights.
 
     `load_state_dict` raises a `SpecError`, and leaves this module and its children as they were,
@@ -38,18 +42,18 @@ class SpecModule(torch.nn.Module):
         spec: That copy, on the model's device and in its float dtype once it is moved or cast.
 
     Example:
-        >>> from tensorspecs import Bounded
-        >>> model = torch.nn.ModuleDict({"arm": SpecModule(Bounded(-1, 1, (2,)))})
+        >>> import tensorspecs as ts
+        >>> model = torch.nn.ModuleDict({"arm": ts.nn.SpecModule(ts.Bounded(-1, 1, (2,)))})
         >>> model.half().arm.spec
         Bounded(low=-1, high=1, shape=(2,), dtype=float16, device=cpu)
     """
 
-    def __init__(self, spec: TensorSpec) -> None:
+    def __init__(self, spec: Kind) -> None:
         super().__init__()
         if not isinstance(spec, TensorSpec):
             raise TypeError(f"expected a spec, got a {type(spec).__name__}")
         write_module_state(spec, {})  # to fail now, rather than at the first checkpoint
-        self.spec: Any = spec.clone()
+        self.spec: Kind = spec.clone()
         # A cast rounds the bounds, so each cast starts again from the spec as it was given.
         self._unrounded = spec.clone()
         #: The dtype of the module's last cast, if there was one.
@@ -62,17 +66,19 @@ class SpecModule(torch.nn.Module):
     def _check_cast(self, before: TensorSpec, after: TensorSpec) -> None:
         """Raise if the module's results would change with this cast of its spec."""
 
-    def _exact_spec(self) -> TensorSpec:
+    def _exact_spec(self) -> Kind:
         """The spec before any cast, unless `.spec` has been edited or replaced since."""
         if diff(_cast(self._unrounded, self._float_dtype), self.spec):
-            return self.spec  # type: ignore[no-any-return]
+            return self.spec
         return self._unrounded
 
     def _apply(self, fn: Convert, recurse: bool = True) -> Self:
         device, dtype = _target_device(fn), _target_dtype(fn)
         unrounded = self._exact_spec().to(device, copy=True)
-        spec = _cast(unrounded, dtype) if dtype else self.spec.to(device)
-        if dtype is not None:
+        if dtype is None:
+            spec = self.spec.to(device)
+        else:
+            spec = _cast(unrounded, dtype)
             self._check_cast(unrounded, spec)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.spec, self._unrounded = spec, unrounded
@@ -121,7 +127,7 @@ class SpecModule(torch.nn.Module):
         return ", ".join([repr(self.spec), *settings])
 
 
-def _cast(spec: TensorSpec, dtype: torch.dtype | None) -> TensorSpec:
+def _cast(spec: T, dtype: torch.dtype | None) -> T:
     """A copy with the floating leaves in `dtype`."""
     if dtype is None:
         return spec.clone()
@@ -143,7 +149,9 @@ def _target_device(convert: Convert) -> torch.device | None:
         return HOST
     except RuntimeError:  # `share_memory`, which moves nothing
         return None
-    return None if stays else HOST
+    if stays:
+        return None
+    return HOST
 
 
 def _target_dtype(convert: Convert) -> torch.dtype | None:

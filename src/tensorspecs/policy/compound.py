@@ -51,7 +51,7 @@ class TreeDistribution(SpecDistribution):
         return self._with_log_prob(self.sample(sample_shape))
 
     def rsample_and_log_prob(self, sample_shape: ShapeLike = ()) -> tuple[Any, Any]:
-        """The same with `rsample`."""
+        """For TorchRL: `sample_and_log_prob` with an `rsample`."""
         return self._with_log_prob(self.rsample(sample_shape))
 
     def _with_log_prob(self, sample: Any) -> tuple[Any, Any]:
@@ -68,8 +68,8 @@ class Product(TreeDistribution):
 
     Args:
         spec: The tree.
-        params: As for any distribution.
-        row: Likewise.
+        params: The network's output, which gives the batch shape, the dtype and the device.
+        row: The dims of a sample behind the batch dims.
         parts: The distribution of each entry.
     """
 
@@ -80,7 +80,8 @@ class Product(TreeDistribution):
 
     def __getitem__(self, key: str | tuple[str, ...]) -> Any:
         """The distribution of an entry. A tuple of names reaches into nested entries."""
-        name, *rest = key if isinstance(key, tuple) and key else (key,)
+        path = key if isinstance(key, tuple) and key else (key,)
+        name, *rest = path
         if name not in self.parts:
             raise KeyError(f"the distribution has no entry {name!r}, only {list(self.parts)}")
         part = self.parts[str(name)]
@@ -115,10 +116,11 @@ class Product(TreeDistribution):
     def given(self, value: Any) -> SpecDistribution:
         require_tree(value)
         parts = map_entries(self.parts, lambda name, part: part.given(self._entry(value, name)))
+        if all(parts[name] is part for name, part in self.parts.items()):
+            return self
         return type(self)(self._spec, self._params, self._row, parts)
 
     def log_probs(self, value: Any) -> Any:
-        """The log-probability of each entry, in a TensorDict that is nested as the spec is."""
         require_tree(value)
         terms = map_entries(self.parts, lambda name, part: self._log_probs_of(name, part, value))
         batch: Shape = self.batch_shape
@@ -127,9 +129,7 @@ class Product(TreeDistribution):
         return tensordict({name: term.expand(batch) for name, term in terms.items()}, batch, None)
 
     def _log_probs_of(self, name: str, part: SpecDistribution, value: Any) -> Any:
-        if isinstance(part, Product):
-            return part.log_probs(self._entry(value, name))
-        return part.log_prob(self._entry(value, name))
+        return part.log_probs(self._entry(value, name))
 
     def entropy(self) -> Tensor:
         return self._sum(lambda _, part: part.entropy())
@@ -150,8 +150,8 @@ class Members(SpecDistribution):
 
     Args:
         spec: The stack.
-        params: As for any distribution.
-        row: Likewise.
+        params: The network's output, which gives the batch shape, the dtype and the device.
+        row: The dims of a sample behind the batch dims.
         parts: The distribution of each member.
     """
 
@@ -201,7 +201,9 @@ class Members(SpecDistribution):
         """A member's share of a value, with its samples in place of views of their stack."""
         if isinstance(value, Tensor):
             samples = self._rsamples.source_of(value)
-            return share if samples is None else samples[member]
+            if samples is None:
+                return share
+            return samples[member]
         if not is_tree(value) or is_lazy(value):
             return share
         return {
@@ -225,6 +227,8 @@ class Members(SpecDistribution):
 
     def given(self, value: Any) -> SpecDistribution:
         parts = [part.given(share) for part, share in self._shares(value)]
+        if all(new is old for new, old in zip(parts, self._parts, strict=True)):
+            return self
         fixed = Members(self._stack, self._params, self._row, parts)
         fixed._rsamples = self._rsamples
         return fixed
@@ -242,8 +246,20 @@ class Members(SpecDistribution):
 class Tagged(Product):
     """The `"index"` of a OneOf, and then a value of the branch that it names.
 
-    To the parts, `row` belongs to the batch.
+    The parts count the dims of the OneOf among their batch dims.
     """
+
+    #: The names of the branches whose functions `given` has evaluated, and that action's index.
+    _fixed_branches: tuple[str, ...] = ()
+    _fixed_index: Tensor
+
+    def given(self, value: Any) -> SpecDistribution:
+        fixed = super().given(value)
+        if isinstance(fixed, Tagged) and fixed is not self:
+            names = [name for name, part in self.parts.items() if fixed.parts[name] is not part]
+            fixed._fixed_branches = tuple(names)  # noqa: SLF001
+            fixed._fixed_index = self.parts["index"].read(self._entry(value, "index"))  # noqa: SLF001
+        return fixed
 
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
         values = map_entries(self.parts, lambda _, part: make(part))
@@ -259,6 +275,9 @@ class Tagged(Product):
         """A branch's term times its probability; the term of the index as it is."""
         if name == "index":
             return term
+        if name in self._fixed_branches:
+            # Where it was not chosen its functions saw padding, which would bias the estimate.
+            return torch.where(self._fixed_index == int(name), term, 0)
         log_mass = self.parts["index"].log_masses[..., int(name)]
         infinite = term == math.inf
         product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
@@ -277,8 +296,8 @@ class Tagged(Product):
         if name == "index":
             return part.log_prob(x)
         # Padding may hold anything, which must reach neither the result nor its gradient.
-        live = self.parts["index"].read(self._entry(value, "index")) == int(name)
-        return torch.where(live, part.log_prob(blend(live, x)), 0)
+        chosen = self.parts["index"].read(self._entry(value, "index")) == int(name)
+        return torch.where(chosen, part.log_prob(blend(chosen, x)), 0)
 
     def entropy(self) -> Tensor:
         return self._sum(lambda name, part: self._weighted(name, part.entropy()))
@@ -287,4 +306,8 @@ class Tagged(Product):
         return super()._matches(other) and self.event_shape == other.event_shape
 
     def _kl(self, other: Self) -> Tensor:
-        return self._sum(lambda name, part: self._weighted(name, part.kl(other.parts[name])))
+        def term(name: str, part: SpecDistribution) -> Tensor:
+            weigher = other if name in other._fixed_branches else self
+            return weigher._weighted(name, part.kl(other.parts[name]))  # noqa: SLF001
+
+        return self._sum(term)

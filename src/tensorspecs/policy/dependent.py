@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
-from tensorspecs.containers.dependent import Walk, has_functions, require_batch
+from tensorspecs.containers.dependent import has_functions, map_in_order, require_batch
 from tensorspecs.containers.tree import drop_last
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import Call
@@ -16,24 +16,29 @@ from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import entries_of, is_tree, require_tree
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.rsamples import Rsamples, version_of
 from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.compound import Product, TreeDistribution, entry_of
-from tensorspecs.policy.keyed_params import batch_of_params, flat_params, params_by_name
+from tensorspecs.policy.keyed_params import flat_params, params_by_name
 from tensorspecs.policy.layouts.layout import LeafLayout
 from tensorspecs.policy.layouts.trees import Child, TreeLayout
 
 #: Draws from a part.
 Draw = Callable[[SpecDistribution], Any]
+#: A tensor that carries no gradient, with its version when it was drawn.
+Constant = tuple[Tensor, int]
 
 
 class Origin(NamedTuple):
     """Where a tensor of an `rsample` comes from."""
 
+    #: The distribution with all functions evaluated at that sample.
     fixed: SpecDistribution
+    #: The tensor's place among those of the sample.
     position: int
-    #: The tensors of that sample which carry no gradient, with `None` for the others.
-    constants: list[Tensor | None]
+    #: For each tensor of the sample; `None` for those that carry a gradient.
+    constants: list[Constant | None]
 
 
 class Dependent(TreeDistribution):
@@ -47,9 +52,8 @@ class Dependent(TreeDistribution):
     """
 
     def __init__(self, layout: Child, params: Any, template: Tensor, call: Call) -> None:
-        super().__init__(
-            kind_of(layout.spec), template, tuple(layout.spec.shape[layout.batch_dims :])
-        )
+        row = tuple(layout.spec.shape[layout.batch_dims :])
+        super().__init__(kind_of(layout.spec), template, row)
         self._layout, self._params, self._template, self._call = layout, params, template, call
         self._rsamples: Rsamples[Origin] = Rsamples()
 
@@ -63,16 +67,15 @@ class Dependent(TreeDistribution):
     def __getitem__(self, key: str | tuple[str, ...]) -> Any:
         """The distribution of an entry that has no function in its mask or its params."""
         layout, params, call = self._layout, self._params, self._call
-        for name in key if isinstance(key, tuple) else (key,):
+        path = key if isinstance(key, tuple) else (key,)
+        for name in path:
             if not isinstance(layout, TreeLayout) or is_function(params) or is_function(call.mask):
                 _refuse(f"the distribution of {key!r}")
             if name not in layout.children:
                 known = list(layout.children)
                 raise KeyError(f"the distribution has no entry {name!r}, only {known}")
-            params, call = (
-                _shares(layout, params, self._device)[name],
-                layout.spec._split_call(call)[name],
-            )
+            params = _shares(layout, params, self._device)[name]
+            call = layout.spec._split_call(call)[name]
             layout = layout.children[name]
         if has_functions(params) or has_functions(call.mask):
             _refuse(f"the distribution of {key!r}")
@@ -82,7 +85,7 @@ class Dependent(TreeDistribution):
         fixed, sample = self._fix(sample_shape, lambda part: part.draw((), generator))
         if torch.is_grad_enabled():
             tensors = _tensors_of(self._layout, sample)
-            constants = [None if x.requires_grad else x for x in tensors]
+            constants = [None if x.requires_grad else (x, version_of(x)) for x in tensors]
             for position, x in enumerate(tensors):
                 self._rsamples.remember(x, Origin(fixed, position, constants))
         return sample
@@ -114,7 +117,7 @@ class Dependent(TreeDistribution):
         fixed, _, constants = known[0]
         for position, origin in enumerate(origins):
             if origin is None:
-                if tensors[position] is not constants[position]:
+                if not _is_unchanged(tensors[position], constants[position]):
                     return None
             elif origin.fixed is not fixed or origin.position != position:
                 return None
@@ -124,9 +127,7 @@ class Dependent(TreeDistribution):
         return self.given(value).log_prob(value)
 
     def log_probs(self, value: Any) -> Any:
-        """The log-probability of each entry, given those before it."""
-        fixed: Any = self.given(value)
-        return fixed.log_probs(value)
+        return self.given(value).log_probs(value)
 
     def entropy(self) -> Tensor:
         _refuse("the entropy")
@@ -151,40 +152,13 @@ def _refuse(what: str) -> NoReturn:
     raise SpecError(f"{what} depends on earlier entries; ask policy.given(action) for it")
 
 
-def read_params(layout: Child, params: Any, device: torch.device, is_first: bool = True) -> Any:
-    """Params as a flat tensor, a function, or a dict of such by name.
-
-    A function of the very first entry has nothing to depend on. It is called here, as it may be all
-    that shows the batch shape.
-    """
-    if not (has_functions(params) and isinstance(params, dict) and isinstance(layout, TreeLayout)):
-        return flat_params(layout, params, device)
-    given, names = params_by_name(layout, params, device), list(layout.children)
-
-    def read(name: str, child: Child) -> Any:
-        share, comes_first = given[name], is_first and name == names[0]
-        if not is_function(share):
-            return read_params(child, share, device, comes_first)
-        if not comes_first:
-            return share
-        return read_params(child, Walk({}).evaluate(share), device, False)
-
-    return map_entries(layout.children, read)
-
-
-def template_of(params: Any, device: torch.device) -> Tensor:
-    """An empty tensor with the batch shape, dtype and device of what `read_params` gives."""
-    if isinstance(params, Tensor):
-        return params.new_zeros((*params.shape[:-1], 0))
-    if is_function(params):
-        return torch.zeros(0, dtype=torch.float32, device=device)
-    parts = {name: template_of(share, device) for name, share in params.items()}
-    batch = batch_of_params(parts)
-    return next(iter(parts.values())).new_zeros((*batch, 0))
+def _is_unchanged(x: Tensor, constant: Constant | None) -> bool:
+    """Whether this is the very tensor that was drawn, and has not been edited in place."""
+    return constant is not None and x is constant[0] and version_of(x) == constant[1]
 
 
 def _shares(layout: TreeLayout, params: Any, device: torch.device) -> dict[str, Any]:
-    """The params of each entry."""
+    """The params of each entry, in a new dict."""
     if has_functions(params):
         return params_by_name(layout, params, device)
     return layout.param_shares(flat_params(layout, params, device))
@@ -198,12 +172,13 @@ def _fix(
     Args:
         layout: That of the spec.
         params: In any form but a function.
-        call: Its mask is no function either.
-        template: It has the batch shape of the value.
+        call: The mask, which may hold functions but is none itself, and the fallback.
+        template: A tensor with the batch shape of the value, and one further dim.
         draw: Makes the value part by part; `None` if it is given.
-        value: The given value.
+        value: The given value; `None` if it is to be drawn.
     """
-    batch, is_dependent = template.shape[:-1], has_functions(params) or has_functions(call.mask)
+    batch = template.shape[:-1]
+    is_dependent = has_functions(params) or has_functions(call.mask)
     if is_dependent and isinstance(layout, TreeLayout):
         return _fix_entries(layout, params, call, template, draw, value)
     flat = flat_params(layout, params, template.device)
@@ -219,33 +194,26 @@ def _fix(
 def _fix_entries(
     layout: TreeLayout, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
 ) -> tuple[SpecDistribution, Any]:
+    """`_fix` for a Composite or a Tuple, whose entries are visited in key order."""
     layout.require_plain_rules()
     spec, batch = layout.spec, template.shape[:-1]
-    shares, calls = _shares(layout, params, template.device), spec._split_call(call)
-    walk = Walk({name: child.spec for name, child in layout.children.items()})
-    values = {}
+    shares = _shares(layout, params, template.device)
+    parts = {}
 
-    def visit(name: str, child: Child) -> SpecDistribution:
-        walk.begin(name)
-        written = calls[name]
-        share, mask = walk.evaluate(shares[name]), walk.evaluate(written.mask)
-        entry_call = Call(mask, written.fallback, None, written.reachable)
-        given = entry_of(value, name, child.spec) if draw is None else None
-        try:
-            if is_function(written.mask) and mask is not None:
-                require_batch(child.spec._mask_batch(mask), drop_last(batch, child.batch_dims))
-            part, values[name] = _fix(child, share, entry_call, template, draw, given)
-        except SpecError as error:
-            if not (is_function(shares[name]) or is_function(written.mask)):
-                raise
-            raise walk.blame(error) from None
-        walk.record(values[name], entry_call, draw is not None)
-        return part
+    def fix_entry(name: str, entry: TensorSpec, entry_call: Call) -> Any:
+        x = None
+        if draw is None:
+            x = entry_of(value, name, entry)
+        parts[name], x = _fix(layout.children[name], shares[name], entry_call, template, draw, x)
+        return x
 
-    fixed = Product(spec, template, layout.row, map_entries(layout.children, visit))
-    if draw is not None:
-        value = spec._assemble(values, (*batch, *layout.row), template.device)
-    return fixed, value
+    specs = {name: child.spec for name, child in layout.children.items()}
+    sample_shape = drop_last(batch, layout.batch_dims)
+    values = map_in_order(specs, spec._split_call(call), sample_shape, fix_entry, value, shares)
+    fixed = Product(spec, template, layout.row, parts)
+    if draw is None:
+        return fixed, value
+    return fixed, spec._assemble(values, (*batch, *layout.row), template.device)
 
 
 def _tensors_of(layout: Child | None, value: Any) -> list[Tensor]:
@@ -259,7 +227,9 @@ def _tensors_of(layout: Child | None, value: Any) -> list[Tensor]:
         return [x for tensors in found.values() for x in tensors]
     if is_tree(value):
         return [x for part in entries_of(value).values() for x in _tensors_of(None, part)]
-    return [value] if isinstance(value, Tensor) else []
+    if isinstance(value, Tensor):
+        return [value]
+    return []
 
 
 def _broadcast_value(
@@ -268,18 +238,17 @@ def _broadcast_value(
     """The value with its batch dims broadcast against `batch`, and the resulting dims."""
     shapes = []
 
-    def note(child: Child, x: Any) -> Any:
+    def as_tensor_and_note_batch(child: Child, x: Any) -> Any:
         if isinstance(child, LeafLayout) and not isinstance(x, Tensor):
             x = tensor_of(x, child.spec.shape).to(device)
         shapes.append(_batch_of(child, x))
         return x
 
-    value = _map_leaves(layout, value, note)
+    value = _map_leaves(layout, value, as_tensor_and_note_batch)
     for shape in shapes:
         batch = broadcast(batch, shape)
-    return _map_leaves(
-        layout, value, lambda child, x: _expand(x, _batch_of(child, x), batch)
-    ), batch
+    value = _map_leaves(layout, value, lambda child, x: _expand(x, _batch_of(child, x), batch))
+    return value, batch
 
 
 def _map_leaves(layout: Child, value: Any, make: Callable[[Child, Any], Any]) -> Any:

@@ -1,13 +1,15 @@
 """The public functions. Each checks its arguments and leaves the rest to the spec's layout."""
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
+from tensorspecs.containers.container import Container, S
 from tensorspecs.containers.dependent import has_functions
+from tensorspecs.containers.type_hints import Batch
+from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.arrays import as_tensor, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
@@ -17,20 +19,33 @@ from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy import joined_features
-from tensorspecs.policy.dependent import Dependent, read_params, template_of
+from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.joined import joined_distribution
-from tensorspecs.policy.keyed_params import flat_params
+from tensorspecs.policy.keyed_params import flat_params, read_params, template_of
 from tensorspecs.policy.layouts import layout_of
 from tensorspecs.policy.layouts.layout import Layout, read_flat
 
 
 def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
-    """How many features `to_features` gives for each row.
+    """The size of the last dim of `to_features`, which is that of a network's input.
 
     Args:
         spec: A spec of fixed size.
-        batch_dims: How many of the spec's own leading dims are batch dims: by default all of a
-            container's, and none of a leaf's.
+        batch_dims: How many of the spec's leading dims are batch dims, and so are not flattened:
+            by default all of a container's, and none of a leaf's.
+
+    Returns:
+        The number of features: one for each number or bit, and one for each category.
+
+    Raises:
+        SpecError: If the spec has no fixed size.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.feature_dim(ts.Composite(move=ts.Categorical(3), position=ts.Unbounded(2)))
+        5
+        >>> ts.feature_dim(ts.Unbounded((8, 2)), batch_dims=1)
+        2
     """
     return layout_of(spec, batch_dims).feature_dim()
 
@@ -47,13 +62,21 @@ def to_features(
         batch_dims: As for `feature_dim`.
         dtype: The dtype of the features, by default torch's default one.
 
+    Returns:
+        A tensor of shape `(*batch, feature_dim(spec))`. Categories become one-hots, and other
+        numbers are not scaled; see `to_unit`.
+
+    Raises:
+        SpecError: If the value lacks an entry or has the wrong shape.
+
     Example:
         >>> import tensorspecs as ts
         >>> spec = ts.Composite(move=ts.Categorical(3), speed=ts.Bounded(0, 9, (1,)))
         >>> ts.to_features(spec, {"move": torch.tensor(2), "speed": torch.tensor([7.0])})
         tensor([0., 0., 1., 7.])
     """
-    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if dtype is None:
+        dtype = torch.get_default_dtype()
     if not dtype.is_floating_point:
         raise TypeError(f"features are floats, so dtype cannot be {dtype}")
     if batch_dims is None and isinstance(spec, Leaf) and -1 not in spec.shape:
@@ -67,13 +90,33 @@ def to_features(
     return layout.to_features(x, dtype, device_of(x) or spec.device or HOST)
 
 
+@overload
+def from_features(spec: Leaf, v: Any, batch_dims: int | None = None) -> Tensor: ...
+@overload
+def from_features(spec: Container[S], v: Any, batch_dims: int | None = None) -> S: ...
+@overload
+def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any: ...
 def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any:
-    """The inverse of `to_features`. Any vector gives a member, as `spec.project` would.
+    """The inverse of `to_features`.
 
     Args:
         spec: A spec of fixed size.
         v: Features of shape `(*batch, feature_dim(spec))`.
         batch_dims: As for `feature_dim`.
+
+    Returns:
+        A member for any vector, as `spec.project` would give. Among categories, the one with the
+        largest feature wins.
+
+    Raises:
+        SpecError: If the features have the wrong shape.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> spec = ts.Composite(move=ts.Categorical(3), speed=ts.Bounded(0, 9, (1,)))
+        >>> value = ts.from_features(spec, torch.tensor([0.1, 0.7, 0.2, 12.0]))
+        >>> value["move"], value["speed"]
+        (tensor(1), tensor([9.]))
     """
     layout = layout_of(spec, batch_dims)
     v = read_flat(v, "features", layout.feature_sizes())
@@ -81,57 +124,138 @@ def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> An
     return layout.from_features(v)
 
 
+@overload
+def to_unit(spec: TensorSpec, x: Tensor) -> Tensor: ...
+@overload
+def to_unit(spec: TensorSpec, x: Batch) -> Batch: ...
+@overload
+def to_unit(spec: TensorSpec, x: dict[str, Any]) -> dict[str, Any]: ...
+@overload
+def to_unit(spec: TensorSpec, x: Any) -> Any: ...
 def to_unit(spec: TensorSpec, x: Any) -> Any:
     """The value with every element that has two finite bounds scaled from them to -1 and 1.
 
     An element whose bounds are equal becomes 0. All other elements and entries stay as they are.
     A bound at the end of the range of a float dtype, int32, uint32 or int64 counts as infinite.
 
+    Args:
+        spec: The spec whose bounds to use.
+        x: A value, behind any leading dims. It is not clamped.
+
+    Returns:
+        The scaled value, in which the entries of an integer Bounded are floats. A container comes
+        back as a shallow copy.
+
     Example:
         >>> import tensorspecs as ts
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
         tensor([-1.0000,  0.5000,  1.0000])
     """
-    scaled = spec._shortcut(joined_features.to_unit, x) if isinstance(spec, TensorSpec) else None
-    return layout_of(spec, 0).to_unit(x) if scaled is None else scaled
+    if isinstance(spec, TensorSpec):
+        scaled = spec._shortcut(joined_features.to_unit, x)
+        if scaled is not None:
+            return scaled
+    return layout_of(spec, 0).to_unit(x)
 
 
+@overload
+def from_unit(spec: TensorSpec, u: Tensor) -> Tensor: ...
+@overload
+def from_unit(spec: TensorSpec, u: Batch) -> Batch: ...
+@overload
+def from_unit(spec: TensorSpec, u: dict[str, Any]) -> dict[str, Any]: ...
+@overload
+def from_unit(spec: TensorSpec, u: Any) -> Any: ...
 def from_unit(spec: TensorSpec, u: Any) -> Any:
-    """The inverse of `to_unit`. What lies beyond a bound goes to that bound."""
+    """The inverse of `to_unit`.
+
+    Args:
+        spec: The spec whose bounds to use.
+        u: A scaled value, behind any leading dims.
+
+    Returns:
+        The value in the spec's range and dtype. What lies beyond a bound goes to that bound. A
+        container comes back as a shallow copy.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.from_unit(ts.Bounded(0, 10, (3,)), torch.tensor([-1.0, 0.5, 3.0]))
+        tensor([ 0.0000,  7.5000, 10.0000])
+    """
     return layout_of(spec, 0).from_unit(u)
 
 
 def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
-    """How many params `distribution` takes for each row. `batch_dims` is as for `feature_dim`."""
+    """The size of the last dim of `distribution`'s params, which is that of a network's output.
+
+    Args:
+        spec: The spec of the actions.
+        batch_dims: As for `feature_dim`.
+
+    Returns:
+        The number of params: a logit for each category or bit, and a mean and a log-scale for each
+        element of a Bounded or an Unbounded.
+
+    Raises:
+        SpecError: If the spec has no distribution.
+
+    Example:
+        >>> import tensorspecs as ts
+        >>> ts.param_dim(ts.Composite(move=ts.Categorical(3), aim=ts.Bounded(-1, 1, (2,))))
+        7
+    """
     return layout_of(spec, batch_dims).param_dim()
 
 
+@overload
+def distribution(
+    spec: Leaf, params: Any, mask: Any = None, fallback: Any = None, batch_dims: int | None = None
+) -> ActionDistribution[Tensor]: ...
+@overload
+def distribution(
+    spec: Container[S],
+    params: Any,
+    mask: Any = None,
+    fallback: Any = None,
+    batch_dims: int | None = None,
+) -> ActionDistribution[S]: ...
+@overload
 def distribution(
     spec: TensorSpec,
     params: Any,
     mask: Any = None,
     fallback: Any = None,
     batch_dims: int | None = None,
-) -> Distribution:
+) -> ActionDistribution: ...
+def distribution(
+    spec: TensorSpec,
+    params: Any,
+    mask: Any = None,
+    fallback: Any = None,
+    batch_dims: int | None = None,
+) -> ActionDistribution:
     """The distribution over a spec's members that a network's output describes.
 
-    It has `sample`, `mode`, `log_prob` and `entropy`, has `rsample` if the spec is continuous, and
-    works with `torch.distributions.kl_divergence`. Each row of the batch is one event. That of a
-    tree has `log_probs`, and gives its parts by key, which have `probs` and `logits`, or `loc` and
-    `scale`.
-
     Args:
-        spec: The spec of the samples.
-        params: Floats of shape `(*batch, param_dim(spec))`, or for a tree a mapping with the params
-            of each entry, which for a Bounded or an Unbounded may be a tuple `(loc, log_scale)`.
-            A logit of `-inf` forbids its category.
+        spec: The spec of the actions.
+        params: Floats of shape `(*batch, param_dim(spec))`. A Composite, a Tuple or a OneOf also
+            takes a mapping with the params of each entry, in which those of a Bounded or an
+            Unbounded may be a tuple `(loc, log_scale)`. A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
             then raises or, where looking would wait for the device, has a NaN log-probability.
         mask: What is allowed, as for `spec.rand`. An entry's mask or params may be a function of
-            the entries before it; the entropy and KL are then those of `given(action)`.
+            the entries before it. The entropy and KL are then those of `given(action)`, and all
+            masks and params are read again at each call, so do not overwrite them meanwhile.
         fallback: The value that is certain where a mask row allows nothing. Without it such a row
             is an error, and finding out waits for the device.
         batch_dims: As for `feature_dim`.
+
+    Returns:
+        A torch distribution, with the further methods of `ActionDistribution`.
+
+    Raises:
+        SpecError: If the spec has no distribution, the params or the mask have the wrong shape, or
+            a mask row allows nothing and there is no fallback.
 
     Example:
         >>> import tensorspecs as ts
@@ -139,32 +263,34 @@ def distribution(
         >>> policy.log_prob(torch.arange(3)).exp()
         tensor([0.5000, 0.0000, 0.5000])
     """
-    is_usual = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
-    if is_usual and params.element_size() < 4:
+    is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
+    if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()
     if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
         mask = as_tensor(mask)
-    if is_usual and batch_dims is None:
+    if is_flat and batch_dims is None:
         quick = _quick_distribution(spec, params, mask, fallback)
         if quick is not None:
             return quick
     if isinstance(params, tuple):  # rows of flat params; only in a mapping is it a pair
         params = list(params)
     layout = layout_of(spec, batch_dims)
-    is_plain = is_usual and (mask is None or isinstance(mask, Tensor))
-    if not is_plain and (has_functions(mask) or has_functions(params)):
+    are_tensors = is_flat and (mask is None or isinstance(mask, Tensor))
+    if not are_tensors and (has_functions(mask) or has_functions(params)):
         device = device_of(params) or HOST
         params = read_params(layout, params, device)
         template = _with_full_batch(template_of(params, device), layout, mask)
         return Dependent(layout, params, template, Call(mask, fallback))
-    if not (is_usual and params.shape[-1] == layout.param_dim()):
+    if not (is_flat and params.shape[-1] == layout.param_dim()):
         params = flat_params(layout, params, device_of(params) or HOST)
     if mask is not None or layout.batch_shape:
         params = _with_full_batch(params, layout, mask)
     return layout.distribution(params, Call(mask, fallback))
 
 
-def _quick_distribution(spec: Any, params: Tensor, mask: Any, fallback: Any) -> Distribution | None:
+def _quick_distribution(
+    spec: Any, params: Tensor, mask: Any, fallback: Any
+) -> ActionDistribution | None:
     """`distribution` without a layout, if flat params and the mask fit as they are."""
     if not isinstance(spec, Leaf):
         if not isinstance(spec, TensorSpec):
@@ -175,8 +301,8 @@ def _quick_distribution(spec: Any, params: Tensor, mask: Any, fallback: Any) -> 
         return None
     if mask is not None:
         categories = support.categories
-        is_flat = isinstance(mask, Tensor) and mask.shape == params.shape
-        if not (is_flat and categories is not None and len(categories.mask_shape) == 1):
+        fits = isinstance(mask, Tensor) and mask.shape == params.shape
+        if not (fits and categories is not None and len(categories.mask_shape) == 1):
             return None
         support = support.restrict(mask)
     return support.distribution(params, row, Call(mask, fallback))
@@ -184,7 +310,9 @@ def _quick_distribution(spec: Any, params: Tensor, mask: Any, fallback: Any) -> 
 
 def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:
     """The params, expanded to the batch dims of the mask and of the spec."""
-    mask_batch = () if mask is None else layout.spec._mask_batch(mask)
+    mask_batch: Shape = ()
+    if mask is not None:
+        mask_batch = layout.spec._mask_batch(mask)
     given, wanted = params.shape[:-1], (*mask_batch, *concrete(layout.batch_shape))
     if given == wanted:
         return params

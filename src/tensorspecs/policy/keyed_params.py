@@ -1,4 +1,4 @@
-"""Params that are given by key, or as means and log-scales, laid out as the flat ones are."""
+"""Reading params that are given by key, as means and log-scales, or as functions."""
 
 import math
 from typing import Any
@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.dependent import Walk, has_functions
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
-from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, common_batch, ends_with
-from tensorspecs.kinds.interval import Interval
-from tensorspecs.policy.layouts.layout import Layout, read_flat
+from tensorspecs.policy.layouts.layout import Layout, has_log_scales, read_flat
 from tensorspecs.policy.layouts.trees import Child, OneOfLayout, TreeLayout
 
 
@@ -33,6 +32,38 @@ def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tenso
     if not isinstance(params, Tensor):
         flat = flat.to(device)
     return flat.to(at_least_single(flat.dtype))
+
+
+def read_params(layout: Child, params: Any, device: torch.device, is_first: bool = True) -> Any:
+    """Params that may hold functions, as a flat tensor, a function, or a dict of such by name.
+
+    A function of the very first entry has nothing to depend on. It is called here, as it may be all
+    that shows the batch shape.
+    """
+    if not (has_functions(params) and isinstance(params, dict) and isinstance(layout, TreeLayout)):
+        return flat_params(layout, params, device)
+    given, names = params_by_name(layout, params, device), list(layout.children)
+
+    def read(name: str, child: Child) -> Any:
+        share, comes_first = given[name], is_first and name == names[0]
+        if not is_function(share):
+            return read_params(child, share, device, comes_first)
+        if not comes_first:
+            return share
+        return read_params(child, Walk({}).evaluate(share), device, False)
+
+    return map_entries(layout.children, read)
+
+
+def template_of(params: Any, device: torch.device) -> Tensor:
+    """An empty tensor with the batch shape, dtype and device of what `read_params` gives."""
+    if isinstance(params, Tensor):
+        return params.new_zeros((*params.shape[:-1], 0))
+    if is_function(params):
+        return torch.zeros(0, dtype=torch.float32, device=device)
+    parts = {name: template_of(share, device) for name, share in params.items()}
+    batch = _batch_of_params(parts)
+    return next(iter(parts.values())).new_zeros((*batch, 0))
 
 
 def params_by_name(
@@ -54,7 +85,7 @@ def params_by_name(
     return map_entries(layout.children, look_up)
 
 
-def batch_of_params(parts: dict[str, Tensor]) -> Shape:
+def _batch_of_params(parts: dict[str, Tensor]) -> Shape:
     """The shape to which the batch dims of the entries' flat params broadcast."""
     shapes = {name: tuple(part.shape[:-1]) for name, part in parts.items()}
     return common_batch(shapes, "the params' batch dims")
@@ -70,7 +101,7 @@ def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Ten
     parts = map_entries(
         layout.children, lambda name, child: flat_params(child, given[name], device)
     )
-    batch = batch_of_params(parts)
+    batch = _batch_of_params(parts)
     if not parts:
         return torch.zeros(0, dtype=torch.float32, device=device)
     joined = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
@@ -88,7 +119,7 @@ def _is_pair(layout: Layout[Any], params: Any) -> bool:
     if any(isinstance(item, (tuple, list)) for item in params):  # two rows of flat params
         return False
     spec = layout.spec
-    if isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution"):
+    if has_log_scales(spec):
         return True
     if any(getattr(item, "ndim", 0) for item in params):
         raise SpecError(f"a {kind_of(spec)} takes no pair of means and log-scales")
@@ -114,5 +145,7 @@ def _join_pair(layout: Layout[Any], pair: tuple[Any, Any], device: torch.device)
 def _as_floats(item: Any, device: torch.device) -> Tensor:
     if isinstance(item, (int, float)):
         return torch.full((), item, dtype=torch.get_default_dtype(), device=device)
-    x = item if isinstance(item, Tensor) else as_tensor(item).to(device)
+    x: Tensor = item
+    if not isinstance(item, Tensor):
+        x = as_tensor(item).to(device)
     return x.to(at_least_single(x.dtype))

@@ -1,7 +1,7 @@
 """Moving the elements of a value to the places that their labels have in another spec."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorspecs.containers import Choice
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.tree import Tree
+from tensorspecs.containers.type_hints import Batch
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.labels import Texts, as_text_array, shape_of, texts_of
@@ -19,6 +20,14 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.compound import entry_of
 
 
+@overload
+def reorder(x: Tensor, spec: TensorSpec, to: TensorSpec) -> Tensor: ...
+@overload
+def reorder(x: Batch, spec: TensorSpec, to: TensorSpec) -> Batch: ...
+@overload
+def reorder(x: dict[str, Any], spec: TensorSpec, to: TensorSpec) -> dict[str, Any]: ...
+@overload
+def reorder(x: Any, spec: TensorSpec, to: TensorSpec) -> Any: ...
 def reorder(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
     """The value with its elements in the order of another spec's labels.
 
@@ -35,9 +44,10 @@ def reorder(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
         SpecError: If a label is missing or ambiguous, or the two specs give it different units.
 
     Example:
-        >>> from tensorspecs import Unbounded
-        >>> arm = Unbounded(3, labels=["pan", "lift", "grip"])
-        >>> reorder(torch.tensor([1.0, 2.0, 3.0]), arm, to=Unbounded(2, labels=["grip", "pan"]))
+        >>> import tensorspecs as ts
+        >>> arm = ts.Unbounded(3, labels=["pan", "lift", "grip"])
+        >>> other = ts.Unbounded(2, labels=["grip", "pan"])
+        >>> ts.reorder(torch.tensor([1.0, 2.0, 3.0]), arm, to=other)
         tensor([3., 1.])
     """
     for given in (spec, to):
@@ -83,9 +93,8 @@ def _reorder_members(x: Any, spec: Any, to: Any) -> Any:
             f"{count} members of the stack"
         )
     parts, sources, targets = stack._member_values(x), spec.unbind(dim), to.unbind(dim)
-    by_position = {
-        str(i): member for i, member in enumerate(zip(parts, sources, targets, strict=True))
-    }
+    members = zip(parts, sources, targets, strict=True)
+    by_position = {str(position): member for position, member in enumerate(members)}
     reordered = map_entries(by_position, lambda _, member: reorder(*member))
     return stack._join(list(reordered.values()))
 
@@ -97,7 +106,9 @@ def _reorder_elements(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
         raise SpecError("only one of the specs has labels, so the elements cannot be matched")
     if labels == wanted and _have_same_last_dim(spec, to):
         _require_same_units(units, wanted_units, labels)
-        return x if labels is None else tensor_of(x, spec.shape)
+        if labels is None:
+            return x
+        return tensor_of(x, spec.shape)
     if labels is None or wanted is None:
         raise SpecError(
             f"the shapes {tuple(spec.shape)} and {tuple(to.shape)} differ, and there are no "
@@ -112,11 +123,13 @@ def _reorder_elements(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
         elements = elements[..., None]
     index = torch.tensor(places, device=elements.device)
     reordered = take(elements, (..., index))
-    return reordered if to.shape else reordered[..., 0]
+    if not to.shape:
+        return reordered[..., 0]
+    return reordered
 
 
 def _have_same_last_dim(spec: TensorSpec, to: TensorSpec) -> bool:
-    """Whether it is so as far as both have dims. One of the specs may be that of a batch."""
+    """Whether the last dims agree. The others may not, as one spec may be that of a batch."""
     if spec.shape and to.shape:
         return spec.shape[-1] == to.shape[-1]
     return spec.shape == to.shape or texts_of(spec, "labels") is None
@@ -129,7 +142,9 @@ def _along_last_dim(texts: Texts, spec: TensorSpec) -> tuple[str, ...]:
         return texts
     if spec.shape[-1:] == (-1,):
         raise SpecError("the last dim is dynamic, so its elements cannot be matched")
-    return (texts,) * (spec.shape[-1] if spec.shape else 1)
+    if not spec.shape:
+        return (texts,)
+    return (texts,) * spec.shape[-1]
 
 
 def _places(labels: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:

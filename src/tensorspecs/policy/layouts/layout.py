@@ -20,6 +20,7 @@ from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds.interval import Interval
 
 S = TypeVar("S", bound=TensorSpec)
 
@@ -31,12 +32,19 @@ def read_flat(given: Any, what: str, sizes: Sizes) -> Tensor:
     """A tensor whose last dim has room for exactly the given sizes."""
     flat, total = as_tensor(given), sum(sizes.values())
     if not flat.ndim or flat.shape[-1] != total:
-        parts = ", ".join(f"{dotted(key)}: {size}" for key, size in sizes.items() if key)
+        needed = str(total)
+        parts = [f"{dotted(key)}: {size}" for key, size in sizes.items() if key]
+        if parts:
+            needed += f" ({', '.join(parts)})"
         raise SpecError(
-            f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {total}"
-            + (f" ({parts})" if parts else "")
+            f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {needed}"
         )
     return flat
+
+
+def has_log_scales(spec: TensorSpec) -> bool:
+    """Whether the spec is a leaf whose params are all its means, followed by all log-scales."""
+    return isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution")
 
 
 class Layout(Generic[S]):
@@ -100,6 +108,13 @@ class Layout(Generic[S]):
     def param_sizes(self) -> Sizes:
         return {(): self.param_dim()}
 
+    def find_log_scales(self) -> list[bool]:
+        """For each of the flat params, whether it is a log-scale."""
+        width = self.param_dim()
+        if has_log_scales(self.spec):
+            return [False] * (width // 2) + [True] * (width // 2)
+        return [False] * width
+
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
         """The distribution for params that have the full batch shape."""
         raise self._lacks("distribution")
@@ -112,7 +127,9 @@ class Layout(Generic[S]):
 
     def _through_override(self, value: Any) -> Any:
         """A container's value, made of members, as its subclass would project it."""
-        return self.spec.project(value) if has_overridden(self.spec, "project") else value
+        if has_overridden(self.spec, "project"):
+            return self.spec.project(value)
+        return value
 
     def require_plain_rules(self) -> None:
         """Refuse to draw the parts of a container whose subclass has rules across them."""

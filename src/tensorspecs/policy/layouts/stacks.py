@@ -58,7 +58,9 @@ class StackLayout(Layout[LazyStack]):
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         self.feature_dim()  # which says why, if the members have no common layout
         parts = self._map(value, lambda member, x: member.to_features(x, dtype, device))
-        return torch.stack(parts, self.dim - 1) if self.members_are_rows else torch.cat(parts, -1)
+        if self.members_are_rows:
+            return torch.stack(parts, self.dim - 1)
+        return torch.cat(parts, -1)
 
     def from_features(self, features: Tensor) -> Any:
         shares = self._divide(features, lambda member: member.feature_dim())
@@ -74,6 +76,17 @@ class StackLayout(Layout[LazyStack]):
 
     def param_dim(self) -> int:
         return self._width("params", lambda member: member.param_dim())
+
+    def find_log_scales(self) -> list[bool]:
+        by_member = [member.find_log_scales() for member in self.members]
+        if not self.members_are_rows:
+            return [flag for flags in by_member for flag in flags]
+        if any(flags != by_member[0] for flags in by_member):
+            raise SpecError(
+                "the members of the stack have their log-scales in different places, so they "
+                "cannot share them; use std='state', or a Head for each member"
+            )
+        return by_member[0]
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
         self.require_plain_rules()

@@ -45,10 +45,15 @@ class _EntriesLayout(Layout[Any]):
         found = map_entries(self.children, lambda _, child: sizes(child))
         return {(name, *key): n for name, inner in found.items() for key, n in inner.items()}
 
+    def find_log_scales(self) -> list[bool]:
+        found = map_entries(self.children, lambda _, child: child.find_log_scales())
+        return [flag for flags in found.values() for flag in flags]
+
     def _divide(self, flat: Tensor, width: Callable[[Child], int]) -> dict[str, Tensor]:
         widths = map_entries(self.children, lambda _, child: width(child))
-        parts = flat.split(list(widths.values()), -1) if widths else ()
-        return dict(zip(widths, parts, strict=True))
+        if not widths:
+            return {}
+        return dict(zip(widths, flat.split(list(widths.values()), -1), strict=True))
 
     def _rescale(self, value: Any, scale: Callable[[Child, Any], Any]) -> Any:
         return _replaced(value, self._map(value, lambda _, child, x: scale(child, x)))
@@ -118,12 +123,16 @@ class PaddedLayout(_EntriesLayout):
         raise self._lacks("layout of features")
 
     def _rescale(self, value: Any, scale: Callable[[Child, Any], Any]) -> Any:
-        live = self.spec._live_slots(self._map(value, lambda _, child, x: x))
+        in_use = self.spec._live_slots(self._map(value, lambda _, child, x: x))
         items = self.spec._item_specs()
 
         def scaled(name: str, child: Child, x: Any) -> Any:
-            new = scale(child, x) if name in items else x
-            return x if new is x else blend(live[name], new, x)
+            if name not in items:
+                return x
+            new = scale(child, x)
+            if new is x:
+                return x
+            return blend(in_use[name], new, x)
 
         return _replaced(value, self._map(value, scaled))
 
@@ -172,6 +181,9 @@ class OneOfLayout(PaddedLayout):
     def param_sizes(self) -> Sizes:
         sizes = self._by_key(lambda child: child.param_sizes())
         return {key: size * math.prod(self.row) for key, size in sizes.items()}
+
+    def find_log_scales(self) -> list[bool]:
+        return super().find_log_scales() * math.prod(self.row)
 
     def param_dim(self) -> int:
         return sum(self.param_sizes().values())
