@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorspecs import _unpickle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs import nn as nn
