@@ -3,6 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST ?= .venv-oldest
 PEERS := .venv/old-peers
+# The compiler of conda-forge's torch reads CONDA_PREFIX.
+OLDEST_PYTEST := CONDA_PREFIX=$(abspath $(OLDEST)) $(OLDEST)/bin/python -m pytest -q -rs -n 2 --dist worksteal
 
 .PHONY: demo test test-oldest test-old-peers lint bench docs
 
@@ -14,8 +16,8 @@ test: $(READY)
 
 # TorchRL 0.11 refuses tensordict 0.10 and Gymnasium 1.0, so those two get a run of their own.
 test-oldest: $(OLDEST)/.ready $(PEERS)/.ready
-	$(OLDEST)/bin/python -m pytest -q -rs -n 2 --dist worksteal
-	PYTHONPATH=$(CURDIR)/$(PEERS)/without-torchrl $(OLDEST)/bin/python -m pytest -q -rs -n 2 \
+	PYTHONPATH=$(CURDIR)/src $(OLDEST_PYTEST)
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/$(PEERS)/without-torchrl $(OLDEST_PYTEST) \
 		tests/containers tests/kinds tests/interop/test_gymnasium_*.py
 
 # A short selection on the oldest TorchRL, tensordict and Gymnasium, with the usual torch.

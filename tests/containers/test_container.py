@@ -26,8 +26,16 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["Stacked", "Choice", "Sequence", "OneOf", "Graph"])
-@pytest.mark.needs("full compile")
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("Stacked", marks=pytest.mark.needs("full compile")),
+        pytest.param("Choice", marks=pytest.mark.needs("full compile")),
+        "Sequence",
+        "OneOf",
+        "Graph",
+    ],
+)
 def test_valid_compiles_once_for_all_batch_sizes(kind):
     spec, counter = CONTAINERS[kind](), CompileCounter()
     torch._dynamo.reset()
@@ -82,7 +90,6 @@ def test_editing_the_spec_of_a_control_changes_no_container():
     assert ts.Sequence(box())["length"].shape == ()
 
 
-@pytest.mark.needs("full compile")
 def test_the_index_of_a_one_of_follows_its_branches_and_its_device():
     spec = ts.OneOf([box()])
     spec.specs.append(box(5))

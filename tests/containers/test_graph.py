@@ -76,7 +76,6 @@ def test_one_graph_is_not_mistaken_for_a_batch_of_three():
         SPEC.encode(GraphInstance([1], None, None), batch_dims=1)
 
 
-@pytest.mark.needs("full compile")
 def test_it_compiles_without_a_graph_break():
     def step(x):
         return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)

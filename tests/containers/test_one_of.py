@@ -61,7 +61,6 @@ def test_it_needs_a_branch():
         ts.OneOf([])
 
 
-@pytest.mark.needs("full compile")
 def test_it_compiles_without_a_graph_break():
     def step(x, mask):
         return SPEC.valid(x), SPEC.project(x), SPEC.rand(mask={"index": mask}), SPEC.zero(3)

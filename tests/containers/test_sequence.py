@@ -122,7 +122,6 @@ def test_impossible_sequences_are_refused():
         ts.Sequence(ts.Unbounded((-1,)))
 
 
-@pytest.mark.needs("full compile")
 def test_it_compiles_without_a_graph_break():
     def step(x):
         return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)

@@ -189,7 +189,6 @@ def test_bad_input_is_refused_by_key_and_changes_nothing():
         ts.nn.Normalize(ts.Unbounded(5000), mode="quantile").update(torch.ones(5000))
 
 
-@pytest.mark.needs("full compile")
 def test_it_compiles_and_an_update_does_not_spoil_a_pending_gradient():
     spec = ts.Composite(a=ts.Unbounded(1, dtype=torch.float64), b=ts.Categorical(2))
     norm, x = ts.nn.Normalize(spec), spec.rand((9,))

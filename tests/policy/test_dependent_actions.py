@@ -157,6 +157,7 @@ def test_a_bad_function_gets_an_error_with_both_keys(target, mask, message):
         ts.distribution(ORDER, params, mask).sample()
 
 
+@pytest.mark.needs("full compile")
 def test_all_compiles_as_one_graph():
     def act(hidden, table):
         by_key = {"unit": hidden[:, :3], "target": lambda earlier: table[earlier["unit"]]}

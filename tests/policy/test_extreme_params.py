@@ -65,7 +65,6 @@ def test_saturated_rsamples_estimate_the_entropy_and_its_gradient(spec):
 
 
 @pytest.mark.parametrize("case", ["mixed", "TensorDict", "stack"])
-@pytest.mark.needs("full compile")
 def test_so_they_do_in_compiled_code(case):
     torch.compiler.reset()
     assert_sac_gradient(SATURATING[case], torch.compile(sac_terms, fullgraph=True, backend="eager"))
@@ -164,7 +163,6 @@ def test_a_discrete_action_raises_and_scores_nan(leaf, bad):
             assert result.isnan().tolist() == [False, True]
 
 
-@pytest.mark.needs("full compile")
 def test_where_nothing_can_raise_the_action_is_allowed_and_scores_nan():
     def act(logits):
         policy = ts.distribution(spec, logits, mask, fallback=-1)

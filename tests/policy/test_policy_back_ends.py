@@ -42,8 +42,13 @@ def everything(spec, v, params, mask):
     return results, policy.rsample() if policy.has_rsample else policy.sample()
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.needs("full compile")
+NEED_RECENT_TORCH = {
+    case: pytest.param(case, marks=pytest.mark.needs("full compile"))
+    for case in ("OneOf", "Stacked")
+}
+
+
+@pytest.mark.parametrize("case", [NEED_RECENT_TORCH.get(case, case) for case in CASES])
 def test_all_compiles_as_one_graph(case):
     torch.compiler.reset()
     spec, mask = CASES[case]()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import CompositeDistribution, TensorDictModule, probabilistic
+from tensordict.nn import CompositeDistribution, TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -15,10 +15,6 @@ import tensorspecs as ts
 BOX = ts.Bounded(-2, 2, (2,))
 MIXED = ts.Composite(move=ts.Categorical(3), aim=BOX)
 ROWS = 16
-needs_joint_sampling = pytest.mark.skipif(
-    not hasattr(probabilistic, "_get_joint_sample_and_log_prob"),
-    reason="older actors never call sample_and_log_prob",
-)
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
 
@@ -73,7 +69,9 @@ def test_the_default_action_is_the_mode(spec, distribution):
         (BOX, ts.distribution, None),
         (ts.Categorical(3), ts.distribution, torch.tensor([True, False, True]).repeat(ROWS, 1)),
         (MIXED, by_entry, {"move": torch.tensor([True, False, True]).repeat(ROWS, 1)}),
-        pytest.param(MIXED, ts.distribution, None, marks=needs_joint_sampling),
+        pytest.param(
+            MIXED, ts.distribution, None, marks=pytest.mark.needs("joint sampling in actors")
+        ),
     ],
 )
 def test_ppo_starts_at_a_ratio_of_one_and_has_the_exact_entropy(spec, distribution, mask):

@@ -1,11 +1,14 @@
 """Every built-in kind obeys the ten laws, and the laws catch kinds that do not."""
 
+import re
+
 import pytest
 import torch
-from hypothesis import find, given
+from hypothesis import assume, find, given
 from hypothesis import strategies as st
 
 import tensorspecs as ts
+from tensorspecs.core import versions
 from tensorspecs.testing import KINDS, check_laws, specs
 
 TEXT = pytest.param("Text", marks=pytest.mark.needs("reshaped strings"))
@@ -14,7 +17,11 @@ TEXT = pytest.param("Text", marks=pytest.mark.needs("reshaped strings"))
 @pytest.mark.parametrize("kind", [TEXT if kind == "Text" else kind for kind in KINDS])
 @given(data=st.data(), seed=st.integers(0, 2**31))
 def test_kind_obeys_the_laws(kind, data, seed):
-    check_laws(data.draw(specs([kind])), seed)
+    spec = data.draw(specs([kind]))
+    if not isinstance(spec, ts.Leaf):
+        assume(versions.has("reshaped strings") or "Text(" not in repr(spec))
+        assume(versions.has("indexed uint16") or not re.search("uint16|uint32", repr(spec)))
+    check_laws(spec, seed)
 
 
 UNUSUAL = {

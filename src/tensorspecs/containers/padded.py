@@ -127,7 +127,7 @@ class PaddedTree(Tree):
     def _sample_widths(self) -> Widths:
         """How many slots each entry has in a sample."""
         limits = {name: limit for name, limit in self._max_counts().items() if limit is not None}
-        return self._default_widths | limits
+        return {**self._default_widths, **limits}
 
     def _capacity(self, name: str, widths: Widths) -> int:
         """The most slots of an entry that may be live in a value of these widths."""
@@ -242,7 +242,7 @@ class PaddedTree(Tree):
         live = self._live_from(controls, widths)
         for name, spec in self._item_specs().items():
             calls[name] = _ignoring_padding(spec, calls[name], live[name])
-        entries = map_entries(self._item_specs(), project) | controls
+        entries = {**map_entries(self._item_specs(), project), **controls}
         for name in entries:
             if name in live:
                 entries[name] = blend(live[name], entries[name], entry(val, name))
@@ -356,7 +356,7 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
             return mask
         return {name: relax(spec._entries().get(name), x) for name, x in nested.nest(mask).items()}
 
-    return call._replace(mask=relax(spec, call.mask))
+    return Call(relax(spec, call.mask), call.fallback, call.generator, call.reachable)
 
 
 def encode_one_item(spec: TensorSpec, data: Any) -> Any:

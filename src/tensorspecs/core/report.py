@@ -71,7 +71,8 @@ class Finding(NamedTuple):
         if bad is None:
             return self
         bad = _with_ndim(bad, flags.ndim) & _with_ndim(flags, bad.ndim).to(bad.device)
-        return Finding(Fault(bad, self.fault.reason, self.fault.limit), *self[1:])
+        fault = Fault(bad, self.fault.reason, self.fault.limit)
+        return Finding(fault, self.value, self.key, self.stacks, self.labels, self.units)
 
     def rows(self, ndim: int, device: torch.device) -> Tensor:
         """Where the rule is broken, as a tensor that broadcasts over the first `ndim` dims."""

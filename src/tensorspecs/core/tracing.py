@@ -1,12 +1,13 @@
 """Torch's tracers, under which tensors only stand for values: none may be read or cached."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import _C, Tensor
 from torch.compiler import is_compiling
+
+from tensorspecs.core import versions
 
 T = TypeVar("T")
 
@@ -36,12 +37,7 @@ def is_tracing() -> bool:
 
 def is_onnx_export() -> bool:
     """Whether the code is being traced for ONNX."""
-    return is_tracing() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-# If an export fails, torch tries again through Dynamo, which takes `is_in_onnx_export` for false
-# unless told to run the caller. Its decorator `assume_constant_result` is slow to import.
-vars(is_onnx_export)["_dynamo_marked_constant"] = True
+    return is_tracing() and versions.is_in_onnx_export()
 
 
 def is_capturing() -> bool:

@@ -1,6 +1,8 @@
 """Every check of another library's version, and what old releases lack."""
 
 import re
+import sys
+import traceback
 from functools import cache
 from importlib import metadata
 
@@ -20,9 +22,11 @@ FEATURES: dict[str, tuple[str, Release]] = {
     "Discrete dtype": ("gymnasium", (1, 2, 2)),
     "Graph of any space": ("gymnasium", (1, 4)),
     "Dict sort_keys": ("gymnasium", (1, 4)),
+    "joint sampling in actors": ("tensordict", (0, 15)),
     "TensorDict in checkpoint": ("tensordict", (0, 15)),
     "memmap key with a slash": ("tensordict", (0, 15)),
     "reshaped strings": ("tensordict", (0, 15)),
+    "indexed uint16": ("torch", (2, 13)),
     "simulated device": ("torch", (2, 13)),
     "full compile": ("torch", (2, 13)),
 }
@@ -48,6 +52,23 @@ def default_device() -> torch.device:
             if type(mode).__name__ == "DeviceContext":
                 return torch.device(mode.device)
     return torch.get_default_device()
+
+
+def is_in_onnx_export() -> bool:
+    """Whether `torch.onnx.export` is running. Older torch says so only for its legacy exporter."""
+    if "torch.onnx" not in sys.modules:
+        return False
+    if torch.onnx.is_in_onnx_export():
+        return True
+    if _parse(torch.__version__) >= (2, 13):
+        return False
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.onnx" in modules
+
+
+# If an export fails, torch tries again through Dynamo, which must run this function rather than
+# trace it. The decorator for that, `assume_constant_result`, is slow to import.
+vars(is_in_onnx_export)["_dynamo_marked_constant"] = True
 
 
 def _parse(version: str) -> Release:

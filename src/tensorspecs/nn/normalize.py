@@ -128,7 +128,7 @@ class Normalize(SpecModule[Kind]):
         """
         updates = []
 
-        def collect(stats: RunningStats, x: Tensor, in_use: Tensor | None) -> Tensor:
+        def collect(stats: RunningStats, x: Tensor, in_use: "Tensor | None") -> Tensor:
             stats.require_updatable()
             if in_use is None:
                 in_use = torch.ones((), dtype=torch.bool, device=x.device)
