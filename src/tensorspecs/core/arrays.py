@@ -117,7 +117,9 @@ def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def as_int64(x: Tensor) -> Tensor:
     """Integers in int64. A fraction is refused wherever looking costs no wait."""
-    return exactly(x, torch.int64) if is_readable(x) else x.long()
+    if is_readable(x):
+        return exactly(x, torch.int64)
+    return x.long()
 
 
 def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:

@@ -42,4 +42,6 @@ def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 def widest_float(device: torch.device) -> torch.dtype:
     """The most precise dtype that the device has."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    if device.type == "mps":
+        return torch.float32
+    return torch.float64

@@ -89,7 +89,9 @@ class SpecDistribution(ActionDistribution):
             x = x.sum(-1)
         elif dims:
             x = x.sum(tuple(range(-dims, 0)))
-        return x if x.dtype is self._dtype else x.to(self._dtype)
+        if x.dtype is self._dtype:
+            return x
+        return x.to(self._dtype)
 
     def _add(self, terms: Iterable[Tensor]) -> Tensor:
         """The sum of the terms of independent parts, of which there may be none."""

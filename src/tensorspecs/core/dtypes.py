@@ -60,7 +60,9 @@ def widen(x: Tensor) -> Tensor:
 
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     """The float dtype in which to compute values of `dtype`."""
-    return dtype if dtype is torch.float64 else torch.float32
+    if dtype is torch.float64:
+        return dtype
+    return torch.float32
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:

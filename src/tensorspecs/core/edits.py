@@ -192,7 +192,9 @@ class Edits:
 def _value(leaf: "Leaf", param: Param[Any]) -> Any:
     """What the parameter reads as, before it is brought to full shape."""
     value = getattr(leaf, param.slot)
-    return param.when_unset(leaf) if value is None else value
+    if value is None:
+        return param.when_unset(leaf)
+    return value
 
 
 def _suits(loan: Loan, leaf: "Leaf", param: Param[Any]) -> bool:
@@ -205,7 +207,9 @@ def _at_full_shape(x: Tensor, leaf: "Leaf", param: Param[Any]) -> Tensor:
     full = concrete(param.shape(leaf))
     if param.role == "mask":  # which may be all that knows the number of categories
         full = (*full[:-1], x.shape[-1])
-    return x.expand(full) if expands_to(x.shape, full) else x  # it may not, between two edits
+    if expands_to(x.shape, full):  # it may not, until a related field is assigned too
+        return x.expand(full)
+    return x
 
 
 def _private_copy(x: Tensor, dtype: torch.dtype) -> Tensor:

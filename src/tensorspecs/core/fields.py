@@ -141,12 +141,16 @@ class Child(_Attribute[T]):
             return value | map_entries(value, lambda _, child: change(child))
         if self.form is list:
             return [change(child) for child in value]
-        return None if value is None else change(value)
+        if value is None:
+            return None
+        return change(value)
 
     def _all(self, value: Any) -> Any:
         if self.form is dict:
             return value.values()
-        return value if self.form is list else [value]
+        if self.form is list:
+            return value
+        return [value]
 
 
 def same_value(a: Any, b: Any) -> bool:

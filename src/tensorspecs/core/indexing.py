@@ -31,7 +31,7 @@ class Index(ShapeOp):
         new: list[int] = []
         positions: list[int] = []
         sources: list[int | None] = []
-        indexed_dims = []
+        indexed_dims: list[int | None] = []
         for item, dim in zip(self.items, self.dims, strict=True):
             if item is None:
                 new.append(1)
@@ -39,15 +39,20 @@ class Index(ShapeOp):
             elif isinstance(item, slice):
                 new.append(_slice_length(item, shape[dim]))
                 sources.append(dim)
-            elif isinstance(item, (bool, Tensor)):
-                sizes = (int(item),) if isinstance(item, bool) else item.shape
-                self.block = _broadcast_indices(self.block, sizes)
+            elif isinstance(item, bool):
+                self.block = _broadcast_indices(self.block, (int(item),))
                 positions.append(len(new))
-                indexed_dims.append(None if isinstance(item, bool) else dim)
+                indexed_dims.append(None)
+            elif isinstance(item, Tensor):
+                self.block = _broadcast_indices(self.block, item.shape)
+                positions.append(len(new))
+                indexed_dims.append(dim)
         # The dims of tensor indices stay in place if these are neighbours, and else go first.
         self.block_dim = at = positions[0] if len(set(positions)) == 1 else 0
-        single = len(indexed_dims) == len(self.block) == 1
-        sources[at:at] = indexed_dims if single else [None] * len(self.block)
+        if len(indexed_dims) == len(self.block) == 1:  # one vector, whose dim continues an old one
+            sources.insert(at, indexed_dims[0])
+        else:
+            sources[at:at] = [None] * len(self.block)
         self.new, self.sources = (*new[:at], *self.block, *new[at:]), sources
 
     def tensor(self, x: Tensor) -> Tensor:
@@ -122,7 +127,9 @@ def _slice_length(item: slice, size: int) -> int:
 
 def _normalize(shape: Shape, index: Any, event_dims: int) -> list[Item]:
     """The index with one item per dim, checked against the shape."""
-    raw = [_read_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+    if not isinstance(index, tuple):
+        index = (index,)
+    raw = [_read_item(item) for item in index]
     used = sum(_dims_taken(item) for item in raw)
     if used > len(shape) or sum(item is ... for item in raw) > 1:
         raise DimError(f"an index of {tuple(shape)} takes {len(shape)} dims and one '...' at most")
@@ -150,8 +157,11 @@ def _read_item(item: Any) -> Any:
         if array.dtype.kind in "biu" or not array.size:
             item = torch.from_numpy(array if array.dtype == bool else array.astype(np.int64))
     if isinstance(item, Tensor) and not item.is_floating_point():
-        item = item.to(HOST, torch.bool if item.dtype in (torch.bool, torch.uint8) else torch.int64)
-        return item if item.ndim else item.item()
+        is_flags = item.dtype in (torch.bool, torch.uint8)
+        item = item.to(HOST, torch.bool if is_flags else torch.int64)
+        if item.ndim:
+            return item
+        return item.item()
     if hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):
         return item.__index__()
     raise DimError(f"cannot index with {item!r}; use ints, slices, None, '...' or arrays of ints")

@@ -48,7 +48,9 @@ class ElementText(Field):
     @overload
     def __get__(self, spec: object, owner: type) -> Texts | None: ...
     def __get__(self, spec: object, owner: type) -> Any:
-        return self if spec is None else getattr(spec, self.slot)
+        if spec is None:
+            return self
+        return getattr(spec, self.slot)
 
     if TYPE_CHECKING:
 

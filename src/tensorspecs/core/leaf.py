@@ -439,7 +439,9 @@ class Leaf(TensorSpec):
 
     @property
     def domain(self) -> str:
-        return "continuous" if self.dtype.is_floating_point else "discrete"
+        if self.dtype.is_floating_point:
+            return "continuous"
+        return "discrete"
 
     @property
     def _event_sizes(self) -> Shape:

@@ -113,7 +113,9 @@ def join_groups(mask: Any, sizes: list[int]) -> Any:
         return mask
     if isinstance(mask[0], tuple) and is_grouped(mask[0]):  # the groups of each row
         rows = [as_mask(join_groups(row, sizes)) for row in mask]
-        return torch.stack(rows, -2) if isinstance(mask, tuple) else torch.stack(rows)
+        if isinstance(mask, tuple):
+            return torch.stack(rows, -2)
+        return torch.stack(rows)
     if len(mask) != len(sizes) or (len(sizes) == 1 and isinstance(mask, list)):
         return mask
     parts = [as_mask(part) for part in mask]
@@ -158,7 +160,9 @@ def call_mask(mask: Any, full: Shape, kind: str, device: torch.device) -> Tensor
             f"the mask has shape {tuple(flags.shape)}, but this {kind} needs {tuple(full)} "
             "behind any leading dims, with one flag per category in the last dim"
         )
-    return flags if flags.device == device else flags.to(device)
+    if flags.device == device:
+        return flags
+    return flags.to(device)
 
 
 def _fits(given: Shape, full: Shape) -> bool:

@@ -87,7 +87,9 @@ def entries_in_place(tree: Any) -> dict[str, Any] | None:
     Its public methods cost several times as much as the tensor operation that they follow.
     """
     cls = getattr(sys.modules.get("tensordict"), "TensorDict", None)
-    return tree._tensordict if type(tree) is cls else None
+    if type(tree) is cls:
+        return tree._tensordict  # type: ignore[no-any-return]
+    return None
 
 
 def names_of(tree: Any) -> list[Any]:
@@ -154,7 +156,9 @@ def is_ragged(x: Any) -> bool:
 
 
 def _layout(x: Any) -> tuple[Shape, torch.dtype] | None:
-    return (x.shape, x.dtype) if type(x) is Tensor and not x.is_nested else None
+    if type(x) is Tensor and not x.is_nested:
+        return (x.shape, x.dtype)
+    return None
 
 
 def rebind(tree: Any, entries: Any) -> Any:
@@ -217,7 +221,9 @@ def _dtypes(x: Any) -> Any:
         return list(map(_dtypes, x.tensordicts))
     if is_tree(x):
         return {name: _dtypes(value) for name, value in entries_of(x).items()}
-    return x.dtype if isinstance(x, Tensor) else None
+    if isinstance(x, Tensor):
+        return x.dtype
+    return None
 
 
 def require_tree(x: object) -> None:
@@ -229,7 +235,9 @@ def require_tree(x: object) -> None:
 def length(x: Any) -> int:
     """The size of a value's first dim."""
     if isinstance(x, dict):
-        return length(next(iter(x.values()))) if x else 0
+        if x:
+            return length(next(iter(x.values())))
+        return 0
     return len(x)
 
 

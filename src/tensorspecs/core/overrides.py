@@ -106,7 +106,9 @@ def apply_verdicts(
     _JUDGING.specs.add(id(spec))
     try:
         if _accepts(spec, names, val):
-            return [] if final else findings
+            if final:
+                return []
+            return findings
         if any(finding.is_structural() for finding in findings):
             return findings
         refused = torch.ones(batch, dtype=torch.bool, device=HOST)

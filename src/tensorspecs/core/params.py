@@ -88,7 +88,9 @@ class Param(Field, Generic[T]):
     @overload
     def __get__(self, spec: "Leaf", owner: type) -> T: ...
     def __get__(self, spec: "Leaf | None", owner: type) -> Any:
-        return self if spec is None else spec._lend(self)
+        if spec is None:
+            return self
+        return spec._lend(self)
 
     def __set__(self, spec: "Leaf", value: Any) -> None:
         spec._assign(self, value)
@@ -97,7 +99,9 @@ class Param(Field, Generic[T]):
         """The dtype that the parameter has in the spec."""
         if self.side is not None:
             return spec.dtype
-        return torch.bool if self.role == "mask" else torch.int64
+        if self.role == "mask":
+            return torch.bool
+        return torch.int64
 
     def shape(self, spec: "Leaf") -> Shape:
         """The full shape of the parameter in the spec."""
@@ -232,7 +236,9 @@ def _squeeze_repeats(x: Tensor) -> Tensor:
             first = x.narrow(dim, 0, 1)
             if torch.equal(widen(first).expand_as(x), widen(x)):
                 x = first
-    return x if x is original else x.clone()
+    if x is original:
+        return x
+    return x.clone()
 
 
 def _strip(x: Tensor, keep: int = 0) -> Tensor:

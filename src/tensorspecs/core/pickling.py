@@ -52,7 +52,8 @@ def reduce(spec: "TensorSpec") -> tuple[Any, ...]:
     kind = base_kind(type(spec))
     # A worker process finds a class by importing its module, which a name would not make it do.
     by_name = kind in BUILT_IN or (kind in NAMES and _torch_call("save") is not None)
-    return restore, (VERSION, NAMES[kind] if by_name else kind, fields, spec._extras())
+    stored_kind = NAMES[kind] if by_name else kind
+    return restore, (VERSION, stored_kind, fields, spec._extras())
 
 
 def _portable(name: str, value: Any) -> Any:
@@ -99,7 +100,9 @@ def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> 
 
 def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
     if isinstance(cls._fields.get(name), Param):
-        return value if isinstance(value, (int, float)) else _unpack(value)
+        if isinstance(value, (int, float)):
+            return value
+        return _unpack(value)
     # A view of one byte can claim any length, and a reader of sizes would go through all of it.
     if isinstance(value, Tensor) and value.numel() > value.untyped_storage().nbytes():
         raise SpecError(f"its {name} claims more data than it has")
@@ -162,8 +165,12 @@ def relocated(device: str) -> Any:
         return target.get(device, device)
     if callable(target):
         storage = target(torch.empty(0, device=HOST).untyped_storage(), device)
-        return device if storage is None else storage.device
-    return device if target is None else target
+        if storage is None:
+            return device
+        return storage.device
+    if target is None:
+        return device
+    return target
 
 
 def _torch_call(name: str) -> FrameType | None:

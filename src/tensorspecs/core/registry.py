@@ -55,7 +55,8 @@ def register_kind(cls: K, name: str | None = None) -> K:
 
     if not (isinstance(cls, type) and issubclass(cls, TensorSpec)) or inspect.isabstract(cls):
         raise TypeError(f"expected a class of specs without abstract methods, got {cls!r:.60}")
-    name = cls.__name__ if name is None else name
+    if name is None:
+        name = cls.__name__
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.]*", name)):
         raise ValueError(f"the name of a kind holds letters, digits, _ and ., got {name!r:.60}")
     if base_kind(cls) in BUILT_IN:

@@ -38,11 +38,6 @@ class Fault(NamedTuple):
     reason: str
     limit: Any = None
 
-    @property
-    def is_structural(self) -> bool:
-        """Whether the value has the wrong type, dtype or shape, rather than wrong elements."""
-        return self.bad is None
-
 
 class Finding(NamedTuple):
     """A fault, and the part of a nested value that it is about."""
@@ -56,7 +51,8 @@ class Finding(NamedTuple):
     units: Texts | None = None
 
     def is_structural(self) -> bool:
-        """That of the fault, as a method: torch 2.7 cannot trace a named tuple's property."""
+        """Whether the value has the wrong type, dtype or shape, rather than wrong elements."""
+        # This is a method, since torch 2.7 cannot trace a property of a named tuple.
         return self.fault.bad is None
 
     def under(self, key: str) -> "Finding":

@@ -142,7 +142,13 @@ class Regroup(ShapeOp):
     @classmethod
     def squeeze(cls, shape: Shape, dims: Sequence[int]) -> "Regroup":
         """Removes those of `dims` that have size 1."""
-        return cls([Group((n,), () if n == 1 and d in dims else (n,)) for d, n in enumerate(shape)])
+        groups = []
+        for dim, size in enumerate(shape):
+            if size == 1 and dim in dims:
+                groups.append(Group((1,), ()))
+            else:
+                groups.append(Group((size,), (size,)))
+        return cls(groups)
 
     @classmethod
     def reshape(cls, shape: Shape, sizes: Shape) -> "Regroup":

@@ -40,12 +40,16 @@ def as_sample_shape(shape: ShapeLike | None) -> Shape:
         return ()
     if isinstance(shape, (tuple, list)):
         return tuple(shape)
-    return (shape,) if isinstance(shape, int) else as_sizes(shape)
+    if isinstance(shape, int):
+        return (shape,)
+    return as_sizes(shape)
 
 
 def concrete(shape: Shape) -> Shape:
     """The shape of a sample, in which a dynamic dim has length one."""
-    return tuple([abs(size) for size in shape]) if -1 in shape else shape
+    if -1 in shape:
+        return tuple([abs(size) for size in shape])
+    return shape
 
 
 def ends_with(actual: Shape, wanted: Shape) -> bool:

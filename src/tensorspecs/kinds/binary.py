@@ -63,7 +63,9 @@ class Binary(Categorical):
 
     @property
     def _event_dims(self) -> int:
-        return 0 if self.scalar or not self.shape else 1
+        if self.scalar or not self.shape:
+            return 0
+        return 1
 
     def _mask_tail(self) -> Shape:
         if self._event_dims:

@@ -18,7 +18,7 @@ from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, broadcast, ends_with
+from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.counting import combinations, power_product
@@ -52,7 +52,9 @@ class Discrete(Leaf):
 
     def _require_value_shape(self, val: Tensor) -> None:
         """Refuse a last dim of another size, whose elements would be read as other categories."""
-        if self._event_dims and not val.is_nested and not ends_with(val.shape, self.shape[-1:]):
+        if not self._event_dims or val.is_nested:
+            return
+        if self.shape[-1] not in (-1, *val.shape[-1:]):
             raise SpecError(
                 f"the value has shape {tuple(val.shape)}, but the last dim of this "
                 f"{kind_of(self)} has size {self.shape[-1]}"
@@ -176,4 +178,5 @@ def _allowed_per_group(allowed: Tensor, sizes: Tensor) -> list[int]:
             "the rows of the mask allow different numbers of categories, so their values do "
             "not line up; enumerate one row at a time"
         )
-    return rows[0].tolist() if len(rows) else sizes.flatten().tolist()
+    counts: Tensor = rows[0] if len(rows) else sizes.flatten()
+    return counts.tolist()

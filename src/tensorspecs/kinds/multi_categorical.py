@@ -75,7 +75,9 @@ class MultiCategorical(Discrete):
 
     @property
     def _event_dims(self) -> int:
-        return 0 if self.scalar or not self.shape else 1
+        if self.scalar or not self.shape:
+            return 0
+        return 1
 
     def _complete(self) -> None:
         # The mask's width follows from nvec, so nvec comes first.

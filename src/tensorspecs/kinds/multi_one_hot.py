@@ -24,7 +24,9 @@ def _as_starts(start: Any) -> int | Shape:
     starts = as_sizes(start)
     if len(set(starts)) > 1:
         return starts
-    return starts[0] if starts else 0
+    if starts:
+        return starts[0]
+    return 0
 
 
 @built_in

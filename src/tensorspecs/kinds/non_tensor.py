@@ -67,7 +67,8 @@ def _copy_payload(data: Any, copies: dict[int, Any] | None = None) -> Any:
     """A deep copy. An object that cannot be copied, or would not equal its copy, is shared."""
     if data is None or isinstance(data, (str, int, float)):
         return data
-    copies = {} if copies is None else copies
+    if copies is None:
+        copies = {}
     if id(data) in copies:  # it occurs twice, or holds itself
         return copies[id(data)]
     if type(data) is dict:
@@ -124,7 +125,9 @@ class PythonData(TensorSpec):
         pass  # such data has no dtype
 
     def _value_shape(self, val: Any) -> Shape | None:
-        return tuple(val.shape) if is_non_tensor(val) else None
+        if is_non_tensor(val):
+            return tuple(val.shape)
+        return None
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         self._refuse_mask(mask)

@@ -131,7 +131,9 @@ class OneHot(Discrete):
             registered = spec.registered or ((),) * len(added)
             registered = tuple(map(add, registered, added))
             self.__dict__.update(registered=registered, _register_tables=(registered, tables))
-        return codes if ignore_device else codes.to(spec.device)
+        if ignore_device:
+            return codes
+        return codes.to(spec.device)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         """Convert one-hot vectors to their categories. This is the inverse of `encode`.

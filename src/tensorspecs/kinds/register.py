@@ -58,7 +58,8 @@ def encode(
     added: list[list[Any]] = [[] for _ in sizes]
     for position, value in enumerate(values.flat):
         group = position % len(sizes)
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            value = value.item()
         table = tables[group]
         if value not in table:
             if len(table) >= sizes[group]:

@@ -116,4 +116,6 @@ class Simplex(Leaf):
 
 
 def _floating(x: Tensor) -> torch.dtype:
-    return x.dtype if x.is_floating_point() else torch.float32
+    if x.is_floating_point():
+        return x.dtype
+    return torch.float32

@@ -64,7 +64,8 @@ class Text(PythonData):
         device: DeviceLike | None = None,
     ) -> None:
         lengths = {"max_length": max_length, "min_length": min_length}
-        charset = ALPHANUMERIC if charset is None else charset
+        if charset is None:
+            charset = ALPHANUMERIC
         self._declare({"shape": shape, "device": device, "charset": charset, **lengths})
 
     def _validate(self) -> None:

@@ -22,7 +22,9 @@ class _Hint(Param[Tensor]):
 
     def when_unset(self, spec: Leaf) -> Number:
         least, most = RANGES[spec.dtype]
-        return least if self.name == "low" else most
+        if self.name == "low":
+            return least
+        return most
 
     def fit(self, spec: Leaf, value: Compact | None) -> Compact | None:
         try:
