@@ -1,5 +1,6 @@
 site_name: tensorspecs
 theme: readthedocs
+exclude_docs: "*.py*"
 nav:
   - Begin:
       - Getting started: index.md
@@ -45,6 +46,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/example_sections.py]
             show_source: false
             show_bases: false
             show_root_heading: true
