@@ -13,7 +13,6 @@ import pytest
 import torch
 from test_public_api import DECLARATIONS, MODULES, members
 
-PACKAGES = ("core", "kinds", "policy", "nn")
 #: Only torch calls these, and its manual describes them.
 CALLED_BY_TORCH = set(vars(torch.nn.Module)) - {"forward"}
 
@@ -26,14 +25,10 @@ def public_objects():
         for name in module.__all__:
             value = getattr(module, name)
             if callable(value):
-                found.setdefault(value, (name, value.__module__, inspect.getdoc(value)))
+                found.setdefault(value, (name, inspect.getdoc(value)))
             if inspect.isclass(value) and name not in DECLARATIONS:
                 found |= public_members(value)
-    return [
-        pytest.param(value, docstring, id=name)
-        for value, (name, module, docstring) in found.items()
-        if module.split(".")[1] in PACKAGES
-    ]
+    return [pytest.param(value, docstring, id=name) for value, (name, docstring) in found.items()]
 
 
 def public_members(cls):
@@ -46,7 +41,7 @@ def public_members(cls):
         versions = [v for v in versions if inspect.isfunction(v) or isinstance(v, property)]
         if versions:
             docstring = next((inspect.cleandoc(v.__doc__) for v in versions if v.__doc__), None)
-            found[versions[0]] = (f"{owners[0].__name__}.{name}", owners[0].__module__, docstring)
+            found[versions[0]] = (f"{owners[0].__name__}.{name}", docstring)
     return found
 
 
