@@ -187,12 +187,12 @@ def mutate_checkpoint(rng):
     return buffer.getvalue()
 
 
-def mutate_document(rng, write, marks=JSON_MARKS):
+def mutate_document(rng, write, marks=JSON_MARKS, corpus=None):
     """The bytes of a document in which the data, the text or, seldom, nothing is changed."""
-    move = rng.random()
+    corpus, move = corpus or documents(), rng.random()
     if move < 0.45:
-        return write(mutate_tree(rng, documents(), ODD)).encode(errors="replace")
-    text = write(rng.choice(documents())).encode()
+        return write(mutate_tree(rng, corpus, ODD)).encode(errors="replace")
+    text = write(rng.choice(corpus)).encode()
     return mutate_bytes(rng, text, marks) if move < 0.9 else text
 
 
@@ -210,10 +210,12 @@ def toml_text(data):
     return "\n".join(pairs(data))
 
 
-def module_state(rng):
+def module_state(rng, corpus=None):
     """The bytes in which a module stores its spec."""
     settings = rng.choice([{}, {}, {}, {"std": "state"}, rng.choice(ODD)])
-    return mutate_document(rng, lambda spec: json.dumps({"spec": spec, "settings": settings}))
+    return mutate_document(
+        rng, lambda spec: json.dumps({"spec": spec, "settings": settings}), corpus=corpus
+    )
 
 
 def metadata(rng):
@@ -273,9 +275,10 @@ def fuzz_onnx(rng, path):
 
 
 def fuzz_module_state(rng, path):
-    state = torch.tensor(list(module_state(rng)), dtype=torch.uint8)
-    odd = [state.half(), state[None], state.to("meta"), state.to_sparse(), rng.choice(ODD)]
     module = rng.choice(modules())
+    corpus = rng.choice([documents(), [ts.to_dict(module.spec)]])
+    state = torch.tensor(list(module_state(rng, corpus)), dtype=torch.uint8)
+    odd = [state.half(), state[None], state.to("meta"), state.to_sparse(), rng.choice(ODD)]
     module.load_state_dict({"_extra_state": state if rng.random() < 0.8 else rng.choice(odd)})
 
 
