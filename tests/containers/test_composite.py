@@ -194,3 +194,15 @@ def test_type_check_follows_nested_keys_and_needs_no_empty_composite():
         spec.type_check(value, [("arm", "grip")])
     value["arm"]["grip"] = spec["arm", "grip"].zero()
     spec.type_check(value)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_tuple_keys_and_nested_dicts_may_be_mixed_in_masks_and_data(order):
+    spec = ts.Composite(a={"x": ts.Categorical(3), "y": ts.Categorical(3)}, data_cls=dict)
+    mask = dict([(("a", "x"), [0, 0, 1]), ("a", {"y": [0, 1, 0]})][::order])
+    drawn = spec.rand((20,), mask)["a"]
+    assert (drawn["x"].tolist(), drawn["y"].tolist()) == ([2] * 20, [1] * 20)
+    data = dict([(("a", "x"), 2), ("a", {"y": 1})][::order])
+    assert spec.encode(data) == {"a": {"x": 2, "y": 1}}
+    with pytest.raises(ts.SpecError, match="'x' is given twice"):
+        spec.encode({("a", "x"): 2, "a": {"x": 1}})

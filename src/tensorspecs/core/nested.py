@@ -103,12 +103,25 @@ def nest(tree: Any) -> dict[str, Any]:
         return tree
     nested: dict[str, Any] = {}
     for key in names_of(tree):
-        if isinstance(key, tuple) and len(key) > 1:
-            rest = nested[key[0]] = dict(nested.get(key[0], {}))
-            rest[key[1:]] = tree[key]
+        if not isinstance(key, tuple):
+            _merge_into(nested, key, entry(tree, key))
+        elif len(key) == 1:
+            _merge_into(nested, key[0], tree[key])
         else:
-            nested[key[0] if isinstance(key, tuple) else key] = entry(tree, key)
+            _merge_into(nested, key[0], {key[1:]: tree[key]})
     return nested
+
+
+def _merge_into(entries: dict[str, Any], name: str, value: Any) -> None:
+    """Add an entry. If there is one of that name, both must be trees, and neither is lost."""
+    if name in entries:
+        if not (is_tree(entries[name]) and is_tree(value)):
+            raise SpecError(f"the key {name!r} is given twice; keep one")
+        merged = dict(nest(entries[name]))
+        for inner_name, inner in nest(value).items():
+            _merge_into(merged, inner_name, inner)
+        value = merged
+    entries[name] = value
 
 
 def device_of(x: Any) -> torch.device | None:
