@@ -15,6 +15,7 @@ import multiprocessing
 import random
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -36,13 +37,16 @@ from audit.samples import unpack
 from files.fuzzing import ODD, mutate_bytes, mutate_pickle, slots
 from safetensors.torch import save_file
 from tensordict import TensorDict
+from torch_formats import LOADS_UNZIPPED
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
 
-#: A case fails if it takes longer, or raises the peak of its process by more.
+#: A case fails if it takes more CPU time, or raises the peak of its process by more.
 MAX_SECONDS = 10
 MAX_BYTES = 2**29
+#: What a user is told of a library's error that no reader has put in its own words.
+VAGUE = re.compile("(?<=may be damaged: ).{,60}")
 
 SAMPLES = [
     *("so101_v2", "so101_v3", "lerobot_v3_image", "lerobot_processor", "diffusion_policy.zarr"),
@@ -234,28 +238,34 @@ def read_in_every_way(path, spec):
     return messages
 
 
-def run_case(name, seed, specs):
-    """Damage a dataset, read it and restore it. `specs` remembers the spec of each clean one."""
+def write_datasets_with_specs():
+    """The spec of each clean dataset, by its name. This also imports all that reading needs."""
+    specs = {}
+    with warnings.catch_warnings(action="ignore"):
+        for name in write_datasets():
+            if name != "old.pt" or LOADS_UNZIPPED:
+                specs[name] = ts.infer(name)
+    return specs
+
+
+def run_case(name, seed, spec):
+    """Damage a dataset, read it and restore it."""
     rng, path = random.Random(f"{name} {seed}"), Path(name)
     files = sorted(file for file in (path, *path.rglob("*")) if file.is_file())
     file = rng.choice([file for file in files if file.stat().st_size])
     clean = file.read_bytes()
     with warnings.catch_warnings(action="ignore"):
-        if name not in specs:
-            specs[name] = None
-            with contextlib.suppress(ts.SpecError):  # a later torch refuses the old format
-                specs[name] = ts.infer(path)
         try:
             file.unlink()
             if rng.random() < 0.95:
                 file.write_bytes(change_bytes(rng, file.name, clean))
-            return read_in_every_way(path, specs[name])
+            return read_in_every_way(path, spec)
         finally:
             file.unlink(missing_ok=True)
             file.write_bytes(clean)
 
 
-def serve(pipe, clean):
+def serve(pipe, clean, specs):
     """Run cases on a copy of the datasets, so that a crash or a hang costs only this process."""
     import resource
 
@@ -264,53 +274,74 @@ def serve(pipe, clean):
 
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (held + 2**32, held + 2**32))
-    specs = {}
     with contextlib.chdir(shutil.copytree(clean, Path(tempfile.mkdtemp(dir=clean.parent), "x"))):
         while True:
-            case, before = pipe.recv(), peak()
+            (name, seed), before = pipe.recv(), peak()
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # its signal ends the process
             try:
-                messages = run_case(*case, specs)
+                messages = run_case(name, seed, specs[name])
                 assert peak() - before < MAX_BYTES, f"took {(peak() - before) >> 20} MiB"
-                pipe.send(("refused" if messages else "passed", messages))
+                vague = [found[0] for found in map(VAGUE.search, messages) if found]
+                pipe.send(("refused" if messages else "passed", vague[:1]))
             except Exception:
                 pipe.send(("FAILED", traceback.format_exc(limit=-3)))
 
 
+class Worker:
+    """A process that runs cases, and is replaced after a failure."""
+
+    def __init__(self, clean, specs):
+        self.arguments, self.process = (clean, specs), None
+
+    def run(self, name, seed):
+        """The outcome of a case, and its details."""
+        if self.process is None:
+            context = multiprocessing.get_context("fork")
+            self.pipe, its_end = context.Pipe()
+            self.process = context.Process(target=serve, args=(its_end, *self.arguments))
+            self.process.start()
+            its_end.close()
+        self.pipe.send((name, seed))
+        outcome, detail = "FAILED", "hangs"
+        try:
+            if self.pipe.poll(6 * MAX_SECONDS):
+                outcome, detail = self.pipe.recv()
+        except EOFError:
+            self.process.join()
+            detail = f"ended by {signal.Signals(-self.process.exitcode).name}"
+        if outcome == "FAILED":
+            self.close()
+        return outcome, detail
+
+    def close(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.join()
+            self.process = None
+
+
 def main(seconds, seed=0):
-    context, counts, slowest = multiprocessing.get_context("fork"), Counter(), 0.0
+    counts, vague = Counter(), Counter()
     with tempfile.TemporaryDirectory() as folder:
         clean = Path(folder, "clean")
         clean.mkdir()
-        with contextlib.chdir(clean), warnings.catch_warnings(action="ignore"):
-            names = write_datasets()
-        worker, end = None, time.monotonic() + seconds
-        while time.monotonic() < end:
-            seed += 1
-            for name in names:
-                if worker is None:
-                    pipe, its_end = context.Pipe()
-                    worker = context.Process(target=serve, args=(its_end, clean), daemon=True)
-                    worker.start()
-                    its_end.close()
-                start = time.monotonic()
-                pipe.send((name, seed))
-                try:
-                    outcome, detail = pipe.recv() if pipe.poll(MAX_SECONDS) else ("FAILED", "hang")
-                except EOFError:
-                    outcome, detail = "FAILED", "crash"
-                counts[outcome] += 1
-                slowest = max(slowest, time.monotonic() - start)
-                if outcome == "FAILED":
-                    print(name, seed, detail, flush=True)
-                    worker.kill()
-                    worker.join()
-                    worker = None
-        if worker is not None:
-            worker.kill()
-            worker.join()
-    print(
-        f"{counts.total()} cases of {len(names)} datasets: {dict(counts)}; slowest {slowest:.1f} s"
-    )
+        with contextlib.chdir(clean):
+            specs = write_datasets_with_specs()
+        end = time.monotonic() + seconds
+        with contextlib.closing(Worker(clean, specs)) as worker:
+            while time.monotonic() < end:
+                seed += 1
+                for name in specs:
+                    outcome, detail = worker.run(name, seed)
+                    counts[outcome] += 1
+                    if outcome == "FAILED":
+                        print(name, seed, detail, flush=True)
+                    else:
+                        vague.update((name, re.sub(r"\d+", "N", text)) for text in detail)
+    print(f"{vague.total()} refusals quote a library's error, most often:")
+    for (name, text), count in vague.most_common(40):
+        print(f"{count:5} {name}: {text}")
+    print(f"{counts.total()} cases of {len(specs)} datasets, up to seed {seed}: {dict(counts)}")
     return bool(counts["FAILED"])
 
 

@@ -62,6 +62,7 @@ class _Camera(Column):
     itemsize = 1
 
     def __init__(self, stored: Column) -> None:
+        stored.verify()  # before a row is read, which may be huge if it is not really stored
         self._stored = stored
         first = self._bytes(slice(0, 1))[0]
         self._frames = image_column(self._bytes, stored.shape[0], first, "hdf5")
@@ -72,9 +73,6 @@ class _Camera(Column):
 
     def read(self, start: int, stop: int) -> Any:
         return self._frames.read(start, stop)
-
-    def verify(self) -> None:
-        self._stored.verify()
 
     def as_described_by(self, row_shape: Shape) -> Column:
         if len(row_shape) == 1:
