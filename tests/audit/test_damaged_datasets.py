@@ -407,3 +407,20 @@ def test_a_header_with_another_number_of_rows(name, rows):
     path, spec, file = make(name)
     file.write_bytes(file.read_bytes().replace(b"40,", rows + b",", 1))
     assert any(word in reason(path, spec) for word in ("behind", "truncated"))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("a.npy", b"3), }", b"3,  }", "has no valid .npy header"),
+        ("a.npy", b"), }", b"),  ", "has no valid .npy header"),
+        ("a.npz", b"x.npy", b"y.npy", "is a damaged zip archive"),
+        ("old.pt", b"cpu", b"\xffpu", "is truncated or damaged"),
+    ],
+)
+def test_damage_is_named_in_our_words(name, old, new, cause):
+    if name not in WRITERS:
+        pytest.skip("this torch refuses the format")
+    path, spec, file = make(name)
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    assert reason(path, spec).startswith(cause)

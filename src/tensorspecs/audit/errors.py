@@ -1,8 +1,10 @@
 """Why data cannot be read, in one line."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from zipfile import BadZipFile
 
 from tensorspecs.core.errors import SpecError
 
@@ -21,6 +23,8 @@ def explain(error: BaseException) -> str:
         return text
     if isinstance(error, FileNotFoundError):
         return "does not exist"
+    if isinstance(error, BadZipFile | zlib.error):
+        return f"is a damaged zip archive: {text:.200}"
     if isinstance(error, OSError) and error.errno:
         return f"cannot be read: {os.strerror(error.errno)}"
     return f"cannot be read, and may be damaged: {type(error).__name__}: {text:.200}"

@@ -4,6 +4,7 @@ import math
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, Self
 
 import numpy as np
@@ -52,7 +53,7 @@ def array_in(stream: IO[bytes], size: int) -> Column:
             shape, fortran, dtype = npy.read_array_header_1_0(stream)
         else:
             shape, fortran, dtype = npy.read_array_header_2_0(stream)
-    except ValueError:
+    except (ValueError, SyntaxError, TypeError, TokenError):  # NumPy parses it as Python
         raise DataError("has no valid .npy header") from None
     if dtype.hasobject:
         return Objects("holds Python objects, which are never unpickled", shape)

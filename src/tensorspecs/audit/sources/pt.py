@@ -67,8 +67,8 @@ def _load(file: Any, mmap: bool) -> Any:
             "is damaged, or holds objects that would run code when loaded; "
             "save plain dicts of tensors, such as tensordict.to_dict()"
         ) from None
-    except (RuntimeError, EOFError, OSError, LookupError):
-        raise DataError("is truncated, or was not written by torch.save") from None
+    except Exception:  # a damaged pickle can call torch's functions with any arguments
+        raise DataError("is truncated or damaged, or was not written by torch.save") from None
 
 
 def _tree(data: Any) -> Tree:
