@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -128,6 +129,10 @@ def test_whole_bounds_stay_exact_beside_an_infinity():
     assert spec.high.tolist() == [2**62 + 1, 2**63 - 1]
 
 
+# Python 3.13 points at the comma, and older releases at the bracket after it.
+COMMA_COLUMN = 8 if sys.version_info >= (3, 13) else 9
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -151,7 +156,7 @@ def test_whole_bounds_stay_exact_beside_an_infinity():
         (robot(low="\x1b").replace("joints", "\\u001b[2J"), "low of arm.\\x1b[2J: expected"),
         ('{"tensorspecs": 2, "root": {}}', "this is format version 2, but this release reads"),
         ('{"kind": "OneHot", "n": 3, "shape": [4]}', "n: the shape [4] must end in n=3"),
-        ('{"kind": "Binary",\n "n": 3,}', "line 2, column 9: JSON allows no comma"),
+        ('{"kind": "Binary",\n "n": 3,}', f"line 2, column {COMMA_COLUMN}: JSON allows no comma"),
         ('{"kind": "Binary", // bits\n"n": 3}', "line 1, column 20: JSON has no comments"),
         ("{'kind': 'Binary'}", "line 1, column 2: invalid JSON"),
         ("kind: Binary\nn: 3", "expected JSON or a torch.save file"),
