@@ -45,7 +45,7 @@ def join_key(spec: Any, batch_ndim: int) -> tuple[Any, ...] | None:
 
 
 class Single:
-    """A leaf, or any other spec that a plan does not open, which runs alone.
+    """A slot of a plan that runs alone: a leaf, or a container that is no node.
 
     Args:
         spec: The spec.
@@ -85,8 +85,8 @@ class Bundle:
         self._is_floating = members[0].spec.dtype.is_floating_point
         self._pick = itemgetter(*self.slots)
 
-    def take_over(self, other: "Bundle") -> None:
-        """Keep what a bundle of the same leaves in the same slots has worked out so far."""
+    def reuse(self, other: "Bundle") -> None:
+        """Copy what a bundle of the same leaves in the same slots has worked out so far."""
         for name in ("spec", "_columns", "_clamp_limits"):
             if name in vars(other):
                 vars(self)[name] = vars(other)[name]
@@ -94,9 +94,13 @@ class Bundle:
     @cached_property
     def _columns(self) -> Callable[[Any], tuple[Any, ...]]:
         """Cuts a joined array into a view for each member."""
-        indices, start = [], 0
+        indices: list[Any] = []
+        start = 0
         for member, width in zip(self.members, self.widths, strict=True):
-            indices.append((..., slice(start, start + width) if member.row else start))
+            if member.row:
+                indices.append((..., slice(start, start + width)))
+            else:
+                indices.append((..., start))
             start += width
         return itemgetter(*indices)
 

@@ -25,20 +25,22 @@ T = TypeVar("T")
 
 #: On the host, copying leaves together pays only up to this many elements of an average leaf.
 _MOST_JOINED_ELEMENTS = 1024
+#: How many results `derive` holds on to, since batch sizes may vary without end.
+_MOST_DERIVED = 64
 
 _TUPLE_SETTINGS = attrgetter("shape", "device")
 _COMPOSITE_SETTINGS = attrgetter("shape", "device", "data_cls", "_dim_names")
 
 
 class Node:
-    """A Composite or a Tuple that the plan has opened.
+    """A Composite or a Tuple whose entries the plan lists.
 
     Args:
         tree: The spec.
         parent: The place of the node that holds it; `None` for the root.
         name: Its name there.
         row: Its dims behind the root's.
-        in_dict: Whether the samples of a node above it are plain dicts, as its own then are.
+        in_dict: Whether the samples of a node above it are plain dicts, which makes its samples so.
     """
 
     def __init__(self, tree: Any, parent: int | None, name: str, row: Shape, in_dict: bool) -> None:
@@ -47,7 +49,7 @@ class Node:
         self.parent, self.name, self.row = parent or 0, name, row
         self.is_tuple = not isinstance(tree, SpecMapping)
         self.is_dict = in_dict or (not self.is_tuple and tree.data_cls is dict)
-        #: The names of the entries that have a spec, in order.
+        #: The names of the entries that have a spec, in order, each with the value `None`.
         self.blank: dict[str, Any] = dict.fromkeys(tree._known_entries())
         self._names, self._items = list(tree._entries()), list(tree._entries().items())
         self._read_settings = _TUPLE_SETTINGS if self.is_tuple else _COMPOSITE_SETTINGS
@@ -79,12 +81,15 @@ class Reading(NamedTuple):
 
 
 class Plan:
-    """The nodes and the slots of a tree, in the order of its keys. Slots are what is not opened.
+    """The nodes and the slots of a tree, in the order of its keys.
+
+    A *node* is a Composite or a Tuple whose entries the plan lists. A *slot* is any other entry: a
+    leaf, or a container that runs its plain code. A *step* is one slot, or a bundle of like leaves.
 
     Args:
         tree: The spec.
         earlier: Any other plan, such as that of the tree of which this one is a clone. If its
-            leaves had the same state, what it has worked out from them is taken over.
+            leaves had the same state, what it has worked out from them is reused.
     """
 
     def __init__(self, tree: Any, earlier: "Plan | None" = None) -> None:
@@ -111,9 +116,10 @@ class Plan:
         self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
         self.is_usable &= all(-1 not in spec.shape for spec in self._leaf_specs)
         self._steps: list[Step] = self._bundle()
-        for step, known in zip(self._steps, earlier._steps if earlier else [], strict=False):
-            if isinstance(step, Bundle) and isinstance(known, Bundle):
-                step.take_over(known)
+        if earlier is not None:
+            for step, known in zip(self._steps, earlier._steps, strict=False):
+                if isinstance(step, Bundle) and isinstance(known, Bundle):
+                    step.reuse(known)
         self._derived: dict[Hashable, Any] = {}
 
     def _had_leaves_of(self, other: "Plan") -> bool:
@@ -146,7 +152,9 @@ class Plan:
         for slot, (key, *_) in zip(self._leaves, self._leaf_forms, strict=True):
             groups.setdefault(slot if key is None else key, []).append(slot)
         steps: list[Step] = [slot for slot in self.slots if not slot.is_leaf]
-        return steps + [Bundle(group) if len(group) > 1 else group[0] for group in groups.values()]
+        for group in groups.values():
+            steps.append(Bundle(group) if len(group) > 1 else group[0])
+        return steps
 
     def is_current(self, tree: Any) -> bool:
         """Whether no edit, however deep in the tree, has outdated the plan."""
@@ -167,7 +175,8 @@ class Plan:
         """
         for (leaf, cache), form in zip(self._caches, self._leaf_forms, strict=True):
             leaf._up_to_date()
-            if leaf._cache is not cache and (form[0] is not None or self._form(leaf) != form):
+            is_joinable = form[0] is not None
+            if leaf._cache is not cache and (is_joinable or self._form(leaf) != form):
                 return False
         self._caches = [(leaf, leaf._cache) for leaf in self._leaf_specs]
         return True
@@ -177,14 +186,16 @@ class Plan:
         try:
             return self._derived[make, key]  # type: ignore[no-any-return]
         except KeyError:
-            if len(self._derived) > 64:  # batch sizes may vary without end
+            if len(self._derived) > _MOST_DERIVED:
                 self._derived = {}
             made = self._derived[make, key] = make(self, key)
             return made
 
     def steps(self, batch: Shape, on_host: bool) -> list[Step]:
         """The bundles and the single slots in which to work through a batch."""
-        return self.derive(Plan._host_steps, batch) if on_host else self._steps
+        if on_host:
+            return self.derive(Plan._host_steps, batch)
+        return self._steps
 
     def _host_steps(self, batch: Shape) -> list[Step]:
         steps: list[Step] = []

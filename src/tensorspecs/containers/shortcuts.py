@@ -49,7 +49,8 @@ def is_in(plan: Plan, value: Any) -> bool | None:
             if support.allows_all:
                 continue
             x, test = step.gather(values), support.quick_test
-            if not (bool(support.holds(x, 0)) if test is None else test(x)):
+            is_member = bool(support.holds(x, 0)) if test is None else test(x)
+            if not is_member:
                 return False
         elif not step.spec.is_in(step.gather(values)):
             return False
@@ -63,7 +64,9 @@ def valid(plan: Plan, value: Any, batch_dims: int | None) -> Tensor | None:
         return None
     if batch_dims is None:
         batch_dims = len(reading.batch) - len(plan.shape)
-    return _valid_rows(plan, reading, batch_dims) if 0 <= batch_dims <= len(reading.batch) else None
+    if not 0 <= batch_dims <= len(reading.batch):
+        return None
+    return _valid_rows(plan, reading, batch_dims)
 
 
 def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
@@ -114,7 +117,7 @@ def encode(plan: Plan, tree: Any, data: Any, ignore_device: bool, batch_dims: in
     if found is None or not (plan.has_only_leaves and (ignore_device or plan.is_on_host)):
         return None
     arrays, dicts, _ = found
-    if sum(map(len, dicts)) != len(plan.slots) + len(plan.nodes) - 1:
+    if sum(map(len, dicts)) != len(plan.slots) + len(plan.nodes) - 1:  # there are extra keys
         return None
     batch = (*getattr(arrays[0], "shape", ())[:batch_dims], *plan.shape)
     wanted = plan.derive(_array_forms, batch)
@@ -139,9 +142,13 @@ def _array_forms(plan: Plan, batch: Shape) -> list[tuple[Any, ...]]:
 
 
 def _array_dtype(spec: Any) -> Any:
-    """The dtype of a leaf's outside data if that has the elements of its samples, else `False`."""
-    is_coded = isinstance(spec, OneHot) or not isinstance(spec, Leaf)
-    return not is_coded and AS_NUMPY.get(spec.dtype, False)
+    """The NumPy dtype of a leaf whose arrays hold just the elements of its tensors, or `False`.
+
+    `None` would not do, as NumPy takes it for float64 in a comparison.
+    """
+    if isinstance(spec, OneHot) or not isinstance(spec, Leaf):
+        return False
+    return AS_NUMPY.get(spec.dtype, False)
 
 
 def to_numpy(plan: Plan, value: Any) -> Any:
@@ -170,4 +177,6 @@ def _converters(plan: Plan, _: None) -> list[Callable[[Any], Any]]:
 
 
 def _category_to_numpy(spec: Any, x: Tensor) -> Any:
-    return x.numpy() if x.ndim and x.dtype is spec.dtype else spec.to_numpy(x)
+    if x.ndim and x.dtype is spec.dtype:
+        return x.numpy()
+    return spec.to_numpy(x)

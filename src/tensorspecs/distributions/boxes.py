@@ -58,7 +58,10 @@ class FloatBox:
         self.is_unbounded = False
         ends = open_ends(low, high, dtype)
         if host_bounds is None:
-            known = Regions.of(*ends) if is_readable(low) else Regions(True, True, True, True)
+            if is_readable(low):
+                known = Regions.of(*ends)
+            else:
+                known = Regions(free=True, half_open=True, closed=True, point=True)
             self.squash = Squash(*ends, known, Tanh)
         else:
             known = Regions.of(*open_ends(*host_bounds, dtype))
@@ -124,7 +127,11 @@ def open_ends(low: Any, high: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     no_low, no_high = no_low & (low < high), no_high & (low < high)
     if isinstance(low, Tensor):
         return torch.where(no_low, -math.inf, low), torch.where(no_high, math.inf, high)
-    return -math.inf if no_low else low, math.inf if no_high else high
+    if no_low:
+        low = -math.inf
+    if no_high:
+        high = math.inf
+    return low, high
 
 
 class IntegerBox:

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 _LARGE_GROUP = 1024
 #: A log-probability whose mass is zero even in float64.
 _NO_MASS = -1000.0
-_MANY_MASSES, _LOG2_E = 4096, math.log2(math.e)
+#: From this many elements on, the host's `exp2` of a product is quicker than its `exp`.
+_MANY_MASSES = 4096
+_LOG2_E = math.log2(math.e)
 
 
 class MaskedCategorical(LeafDistribution):
@@ -54,7 +56,7 @@ class MaskedCategorical(LeafDistribution):
         if looks_for_empty and not can_look:
             self._allow_empty_groups(mask is not None, call.reachable)
             return
-        self._normalise([log_softmax(table) for table in self._logits])
+        self._set_log_masses([log_softmax(table) for table in self._logits])
         # One NaN or +inf, or nothing but -inf, makes every log-probability of its group NaN.
         if can_look and not has_nan(self._packed):
             self._is_regular = True
@@ -63,7 +65,7 @@ class MaskedCategorical(LeafDistribution):
         elif looks_for_empty:
             self._allow_empty_groups(mask is not None, call.reachable)
 
-    def _normalise(self, log_masses: list[Tensor]) -> None:
+    def _set_log_masses(self, log_masses: list[Tensor]) -> None:
         self._log_masses, self._packed = log_masses, self._tables.pack(log_masses)
 
     def _allow_empty_groups(self, has_mask: bool, reachable: Tensor | None) -> None:
@@ -75,7 +77,7 @@ class MaskedCategorical(LeafDistribution):
                 if has_mask:
                     raise
                 # One fallback may serve all entries of a tree, and need only suit the masked ones.
-                self._normalise([log_softmax(table) for table in self._logits])
+                self._set_log_masses([log_softmax(table) for table in self._logits])
                 return
         empties = [(table == -math.inf).all(-1, keepdim=True) for table in self._logits]
         self._empty = empty = self._tables.by_group(empties).squeeze(-1)
@@ -85,7 +87,7 @@ class MaskedCategorical(LeafDistribution):
             refuse_any(self._grid.unflatten(empty), EMPTY_ROW)
         self._logits = [x.masked_fill(at, 0) for x, at in zip(self._logits, empties, strict=True)]
         pairs = zip(self._logits, empties, strict=True)
-        self._normalise([log_softmax(table).masked_fill(at, -math.inf) for table, at in pairs])
+        self._set_log_masses([log_softmax(table).masked_fill(at, -math.inf) for table, at in pairs])
 
     @property
     def log_masses(self) -> Tensor:
@@ -195,8 +197,8 @@ class MaskedCategorical(LeafDistribution):
         return packed.gather(-1, places)
 
     def entropy(self) -> Tensor:
-        # The floor keeps `-inf` from a mass of zero. This clamp has the quickest gradient.
         masses = _exp_on_host(self._packed) if self._is_regular else self._packed.exp()
+        # A floor, as zero times `-inf` is NaN. Of all clamps, this has the quickest gradient.
         return -(masses * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)
 
     def _kl(self, other: Self) -> Tensor:
@@ -254,8 +256,10 @@ def search_on_host(log_masses: Tensor, u: Tensor) -> Tensor:
 
 
 def _exp_on_host(x: Tensor) -> Tensor:
-    """`exp`. For many elements `exp2` is up to four times as quick, above all with `-inf`."""
-    return x.exp() if x.numel() < _MANY_MASSES else (x * _LOG2_E).exp2()
+    """`exp`, by way of `exp2` where that is quicker: up to four times, above all with `-inf`."""
+    if x.numel() < _MANY_MASSES:
+        return x.exp()
+    return (x * _LOG2_E).exp2()
 
 
 def _finite(log_masses: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class MeanSoftplus:
         return self.terms(loc, scale)[0]
 
     def terms(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The mean, its derivative by `loc`, and the `bells` and `spread` of each component."""
+        """The mean, its derivative by `loc`, and each component's Gaussian term and its width."""
         # The components lie along a new first dim, which keeps the inner loops long.
         column = (-1, *[1] * loc.ndim)
         spread = torch.addcmul(self._twice_variances.view(column), scale, scale, value=2).sqrt()

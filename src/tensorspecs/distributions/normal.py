@@ -47,7 +47,9 @@ def _are_moderate(params: Tensor) -> bool:
     """Whether the host can see that all params are finite, and that none needs clamping."""
     if not (is_readable(params) and params.numel()):
         return False
-    least, most = (params.detach() if params.requires_grad else params).aminmax()
+    if params.requires_grad:
+        params = params.detach()
+    least, most = params.aminmax()
     return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
 
 
@@ -73,8 +75,8 @@ class SquashedNormal(MappedNormal):
 
     Args:
         support: The members.
-        params: As for any distribution.
-        row: Likewise.
+        params: All means, followed by all log-scales.
+        row: The dims of a sample behind the batch dims.
         box: The ranges, in the dtype to compute in.
     """
 
@@ -165,7 +167,9 @@ class SquashedNormal(MappedNormal):
         else:
             return None
         total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-        return total if math.isfinite(total.sum().item()) else None
+        if math.isfinite(total.sum().item()):
+            return total
+        return None
 
     def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
         """The log-densities, with that of a value on a bound replaced.

@@ -43,8 +43,8 @@ class RoundedNormal(MappedNormal):
 
     Args:
         support: The members.
-        params: As for any distribution.
-        row: Likewise.
+        params: All means, followed by all log-scales.
+        row: The dims of a sample behind the batch dims.
         box: The ranges.
     """
 

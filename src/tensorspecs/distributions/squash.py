@@ -15,6 +15,8 @@ from tensorspecs.core.tracing import is_tracing
 from tensorspecs.distributions.gaussian import MeanSoftplus
 
 _LOG_2 = math.log(2)
+#: Above this `softplus(z)` is `z`, and below its negative `exp(z)`, even in float64.
+_SOFTPLUS_REACH = 40
 
 
 class Map(Protocol):
@@ -129,7 +131,7 @@ class Tanh:
         return torch.where(u > 0.5, self.high - distance, x)
 
     def forward(self, z: Tensor) -> Tensor:
-        # 1 - tanh|z| = 2 e² / (1 + e²). The radius goes in first, lest e² underflow too soon.
+        # 1 - tanh|z| = 2 e² / (1 + e²). The radius goes in first, or e² would underflow too soon.
         e = (-z.abs()).exp()
         return self._value(z.tanh(), (self._radius * e) * (2 * e / (1 + e * e)))
 
@@ -154,8 +156,9 @@ class Tanh:
         return side * ((2 - log_near.exp()).log() - log_near) / 2
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
-        minus_size = torch.add(loc, self._mean_softplus(loc, scale), alpha=-2)
-        return torch.add(self._log_four_radii, minus_size, alpha=2)
+        # log f'(z) = log(4 radius) + 2 z - 2 softplus(2 z)
+        mean_term = torch.add(loc, self._mean_softplus(loc, scale), alpha=-2)
+        return torch.add(self._log_four_radii, mean_term, alpha=2)
 
 
 class OrdinaryTanh(Tanh):
@@ -203,10 +206,6 @@ def is_ordinary(low: Tensor, high: Tensor) -> bool:
     """Whether closed ranges on the host are neither huge, nor tiny, nor narrow for their place."""
     radius = high / 2 - low / 2
     return bool(((radius < 1e4) & (radius > 1e-4 * low.abs().clamp(min=1))).all())
-
-
-#: Above this `softplus(z)` is `z`, and below its negative `exp(z)`, even in float64.
-_SOFTPLUS_REACH = 40
 
 
 def _softplus(z: Tensor) -> Tensor:

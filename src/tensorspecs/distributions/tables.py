@@ -60,8 +60,9 @@ class Tables:
         allowance = _MOST_PADDING_ON_HOST if device.type == "cpu" else _MOST_PADDING
         if len(listed) * most <= allowance * width:
             return Tables.padded(sizes.to(device), _line_width(most), width)
+        # A table for the groups of up to 8 categories, one for those of up to 16, and so on.
         classes: dict[int, list[int]] = {}
-        for group, size in enumerate(listed):  # up to 8 categories, up to 16, up to 32, ...
+        for group, size in enumerate(listed):
             classes.setdefault(max((size - 1).bit_length(), 3), []).append(group)
         offsets = sizes.cumsum(0) - sizes
         shapes, columns, order, line_widths = [], [], [], []
@@ -129,7 +130,9 @@ class Tables:
 
 def _line_width(most: int) -> int:
     """How wide to make a padded table whose largest group has this size."""
-    return _VECTOR_WIDTH if _VECTOR_WIDTH // 2 <= most < _VECTOR_WIDTH else most
+    if _VECTOR_WIDTH // 2 <= most < _VECTOR_WIDTH:
+        return _VECTOR_WIDTH
+    return most
 
 
 def _columns(sizes: Tensor, offsets: Tensor, most: int, padding: int) -> Tensor:

@@ -6,7 +6,7 @@ This shortcuts the usual case. Whatever is unusual goes to `Product`, which also
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,97 +15,15 @@ from torch import Tensor
 from tensorspecs.containers.bundles import Bundle, Step
 from tensorspecs.containers.plan import Plan
 from tensorspecs.core.call import Call
-from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution, split_copies
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.masks import is_function
-from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape, ends_with, expands_to
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, is_tracing
 from tensorspecs.policy.compound import Product
-
-
-class Member(NamedTuple):
-    """A leaf of a bundle."""
-
-    slot: int
-    row: Shape
-    support: Support
-    #: Where it lies among the bundle's elements, and which of the bundle's params it has.
-    elements: slice
-    params: list[slice]
-    #: The dims of its mask behind the tree's, and a flat mask that allows all. Only for categories.
-    mask_row: Shape
-    all_allowed: Tensor | None
-
-
-class ParamPlan:
-    """Where the params and the masks of a plan's leaves go, on one device."""
-
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        # Leaves are joined at any batch size, so that acting and learning use the same formulas.
-        self.steps: list[Step] = plan.steps((), on_host=False)
-        sizes = [slot.spec._support_on(HOST).param_dim(slot.row) for slot in plan.slots]
-        self.total = sum(sizes)
-        columns = torch.arange(self.total, device=HOST).split(sizes)
-        self.widths = [sum(sizes[slot] for slot in step.slots) for step in self.steps]
-        #: For each step, the members if it is a bundle.
-        self.members: list[list[Member]] = []
-        order = torch.empty(self.total, dtype=torch.int64, device=HOST)
-        for step, share in zip(self.steps, order.split(self.widths), strict=True):
-            if not isinstance(step, Bundle):
-                self.members.append([])
-                share.copy_(columns[step.slots[0]])
-                continue
-            self.members.append(_members(step, sizes, len(plan.shape), device))
-            for member in self.members[-1]:
-                pieces = columns[member.slot].chunk(len(member.params))
-                for place, piece in zip(member.params, pieces, strict=True):
-                    share[place] = piece
-        #: The columns of the params in the order of the steps; `None` if they lie so already.
-        self.order = None if order.diff().eq(1).all() else order.to(device)
-        #: The slot, and the inner node, under each name of each node.
-        self.slot_at = {address: slot for slot, address in enumerate(plan.addresses)}
-        self.node_at = {(node.parent, node.name): i for i, node in enumerate(plan.nodes) if i}
-
-    def read_masks(self, mask: Any, node: int, masks: dict[int, Any]) -> None:
-        """Put the masks of a node's leaves into `masks`, by slot."""
-        if not is_tree(mask):
-            raise SpecError("a mask is a mapping")
-        for name, entry in nest(mask).items():
-            if (node, name) in self.slot_at:
-                if is_function(entry):
-                    raise SpecError("the mask depends on earlier entries")
-                if entry is not None:
-                    masks[self.slot_at[node, name]] = entry
-            elif (node, name) in self.node_at:
-                if entry is not None:
-                    self.read_masks(entry, self.node_at[node, name], masks)
-            else:
-                raise SpecError("a mask has an unknown key")
-
-
-def _param_plan(plan: Plan, device: torch.device) -> ParamPlan:
-    with torch.inference_mode(False):  # whose tensors could not serve in training later
-        return ParamPlan(plan, device)
-
-
-def _members(bundle: Bundle, sizes: list[int], ndim: int, device: torch.device) -> list[Member]:
-    members, element, param = [], 0, 0
-    for single, width in zip(bundle.members, bundle.widths, strict=True):
-        slot, support = single.slots[0], single.spec._support_on(device)
-        elements, mask_row, all_allowed = slice(element, element + width), (), None
-        if support.categories is None:  # all means come before all log-scales
-            params = [elements, slice(bundle.row[0] + element, bundle.row[0] + elements.stop)]
-        else:
-            params, mask_row = [slice(param, param + sizes[slot])], support.mask_shape[ndim:]
-            all_allowed = torch.ones(math.prod(mask_row), dtype=torch.bool, device=device)
-        members.append(Member(slot, single.row, support, elements, params, mask_row, all_allowed))
-        element, param = elements.stop, param + sizes[slot]
-    return members
+from tensorspecs.policy.param_plan import Member, ParamPlan, make_param_plan
 
 
 def joined_distribution(
@@ -116,7 +34,7 @@ def joined_distribution(
         fallback = int(fallback)
     if not plan.has_only_leaves or not (fallback is None or type(fallback) is int):
         return None
-    layout = plan.derive(_param_plan, params.device)
+    layout = plan.derive(make_param_plan, params.device)
     if params.shape[-1] != layout.total or not ends_with(params.shape[:-1], plan.shape):
         return None
     masks: dict[int, Any] = {}
@@ -161,7 +79,7 @@ class JoinedProduct(Product):
         plan: The plan of the tree.
         layout: Where its params go.
         spec: The tree.
-        params: As for any distribution.
+        params: The network's output.
         masks: The masks by slot. They may not add to the batch dims.
         fallback: One for all leaves.
     """
@@ -179,8 +97,9 @@ class JoinedProduct(Product):
         self._plan, self.layout, self._spec, self._fallback = plan, layout, spec, fallback
         if layout.order is not None:
             params = params.index_select(-1, layout.order)
-        # These are copies, so the leaves' own distributions can be made from them at any time.
+        # These are copies, so each leaf's distribution can be made from them at any time.
         self._shares = split_copies(params, layout.widths, -1)
+        #: For each step, its members' flags side by side if it is a bundle, and its distribution.
         self._masks: list[Tensor | None] = []
         self._steps: list[Any] = []
         for i, step in enumerate(layout.steps):
@@ -211,7 +130,7 @@ class JoinedProduct(Product):
 
     @derived
     def _leaves(self) -> list[Any]:
-        """The distribution of each slot on its own."""
+        """A separate distribution for each slot."""
         leaves: list[Any] = [None] * len(self._plan.slots)
         with torch.enable_grad():
             for i, step in enumerate(self.layout.steps):
@@ -266,6 +185,7 @@ class JoinedProduct(Product):
         return self._spec._assemble(dicts[0], batch, self._device)
 
     def _scatter_rsample(self, bundle: Bundle, x: Tensor, values: list[Any]) -> None:
+        """`Bundle.scatter` that keeps the gradient, and records where each part comes from."""
         for member, part in zip(bundle.members, split_copies(x, bundle.widths, -1), strict=True):
             slot = member.slots[0]
             values[slot] = part.view((*x.shape[:-1], *member.row))
@@ -294,7 +214,11 @@ class JoinedProduct(Product):
         return super().log_probs(value)
 
     def _gather(self, step: Step, values: list[Any]) -> Any:
-        """The value of a step: the very sample that it drew, if all its parts come from that."""
+        """The value of a step, which is the very sample that it drew if all parts come from that.
+
+        Raises:
+            SpecError: If the entries must be scored one by one instead.
+        """
         if not isinstance(step, Bundle):
             return step.gather(values)
         first, batch = values[step.slots[0]], None
@@ -316,7 +240,7 @@ class JoinedProduct(Product):
         return step.gather(values)
 
     def _pass_on_rsamples(self) -> None:
-        """Tell the members' own distributions what their samples were made from."""
+        """Tell the members' separate distributions what their samples were made from."""
         for members, joined in zip(self.layout.members, self._steps, strict=True):
             for member in members:
                 if member.slot in self._rsamples:

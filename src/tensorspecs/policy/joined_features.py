@@ -40,7 +40,7 @@ def to_features(plan: Plan, value: Any, dtype: torch.dtype) -> Tensor | None:
 
 
 class _Recipe:
-    """How to get the features of those leaves whose values are not their own features.
+    """How to get the features of those leaves whose values are not features already.
 
     Args:
         plan: The plan of the tree.
@@ -56,7 +56,8 @@ class _Recipe:
         for step in plan.steps(batch, on_host):
             members = step.members if isinstance(step, Bundle) else [step]
             support = members[0].spec._support_on(HOST)
-            if type(support).to_features is Support.to_features and support.dtype is dtype:
+            are_features = type(support).to_features is Support.to_features
+            if are_features and support.dtype is dtype:  # so a vector needs no work at all
                 self.steps += [(member, None) for member in members if len(member.row) != 1]
                 continue
             # An accelerator would not report an index out of range, but abort.

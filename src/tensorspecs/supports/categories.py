@@ -30,6 +30,7 @@ from tensorspecs.supports.masking import Groups, Picks
 
 #: Something of each group: one int for all, one for each along the last dim, or a host tensor.
 PerGroup = int | tuple[int, ...] | Tensor
+_MOST_CACHED_FALLBACKS = 16
 
 
 class SizeSummary(NamedTuple):
@@ -46,10 +47,12 @@ class SizeSummary(NamedTuple):
         """The summary of sizes that are as small as they broadcast."""
         if isinstance(sizes, int):
             return SizeSummary(0, 1, sizes, sizes, sizes)
-        ndim, flat = 1, sizes
-        if isinstance(flat, Tensor):
-            ndim, flat = flat.ndim, tuple(flat.flatten().tolist())
-        return SizeSummary(ndim, len(flat), sum(flat), min(flat or (1,)), max(flat or (1,)))
+        ndim = 1
+        if isinstance(sizes, Tensor):
+            ndim, sizes = sizes.ndim, tuple(sizes.flatten().tolist())
+        if not sizes:
+            return SizeSummary(ndim, 0, 0, 1, 1)
+        return SizeSummary(ndim, len(sizes), sum(sizes), min(sizes), max(sizes))
 
 
 class Categories(Support, ABC):
@@ -126,7 +129,9 @@ class Categories(Support, ABC):
     @derived
     def first(self) -> Tensor | int:
         """`starts` on the device."""
-        return self.starts if isinstance(self.starts, int) else self._starts_tensor
+        if isinstance(self.starts, int):
+            return self.starts
+        return self._starts_tensor
 
     @derived
     def ends(self) -> tuple[Any, Any]:
@@ -172,7 +177,7 @@ class Categories(Support, ABC):
     @property
     def has_common_groups(self) -> bool:
         """Whether every row has groups of the same sizes."""
-        return self.summary.ndim <= self.side_by_side
+        return self.summary.ndim <= (1 if self.side_by_side else 0)
 
     def require_common_groups(self) -> None:
         """Raise unless one mask can serve all rows."""
@@ -228,9 +233,11 @@ class Categories(Support, ABC):
         if fallback.device == self.device or not is_readable(fallback):
             return fallback.to(self.device)
         key = fallback.dtype, fallback.shape, tuple(fallback.flatten().tolist())
-        if key not in self._fallbacks and len(self._fallbacks) < 16:
+        if key in self._fallbacks:
+            return self._fallbacks[key]
+        if len(self._fallbacks) < _MOST_CACHED_FALLBACKS:
             return remembered(self._fallbacks, key, fallback.to, self.device)
-        return self._fallbacks[key] if key in self._fallbacks else fallback.to(self.device)
+        return fallback.to(self.device)
 
     @derived
     def _fallbacks(self) -> dict[Any, Tensor]:
@@ -261,11 +268,14 @@ class Categories(Support, ABC):
         return MaskedCategorical(self.grid(row), params, mask, call)
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
+        """The value that features describe. Only `Numbers` needs the stored mask for that."""
         return super().from_features(features, row)
 
 
 def _ndim(values: PerGroup) -> int:
-    return values.ndim if isinstance(values, Tensor) else int(isinstance(values, tuple))
+    if isinstance(values, Tensor):
+        return values.ndim
+    return int(isinstance(values, tuple))
 
 
 def _tensor(values: PerGroup, device: torch.device) -> Tensor:

@@ -80,7 +80,9 @@ def extreme_against(x: Tensor, other: Tensor, greatest: bool) -> Tensor:
     dims = [dim for dim in range(-x.ndim, 0) if sizes[dim] == 1 and x.shape[dim] > 1]
     if not dims:
         return x
-    return x.amax(dims, keepdim=True) if greatest else x.amin(dims, keepdim=True)
+    if greatest:
+        return x.amax(dims, keepdim=True)
+    return x.amin(dims, keepdim=True)
 
 
 class RowTest:
@@ -101,4 +103,6 @@ class RowTest:
             return torch.from_numpy(np.asarray(inside.all(tuple(range(batch_dims, x.ndim)))))
         x = widen(x)
         flags = x.clamp(self.low, self.high) == x  # NaN does not equal its clamp
-        return flags.flatten(batch_dims).all(-1) if x.ndim > batch_dims else flags
+        if x.ndim > batch_dims:
+            return flags.flatten(batch_dims).all(-1)
+        return flags

@@ -33,11 +33,8 @@ def combinations(counts: Sequence[int], device: torch.device) -> Tensor:
         stride //= max(count, 1)
         strides.append(max(stride, 1))
     steps, sizes = torch.tensor([strides, list(counts)], dtype=torch.int64, device=device)
-    return (
-        torch.arange(total, device=device)[:, None]
-        .floor_divide(steps)
-        .remainder(sizes.clamp(min=1))
-    )
+    rows = torch.arange(total, device=device)[:, None]
+    return rows.floor_divide(steps).remainder(sizes.clamp(min=1))
 
 
 def geometric_sum(base: int, first: int, last: int) -> int:

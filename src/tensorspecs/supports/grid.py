@@ -77,7 +77,8 @@ class Grid:
 
     def flags(self, mask: Tensor, flat: Tensor) -> Tensor:
         """What a mask allows in the rows of `flat`, in the shape of `flat`."""
-        if mask.shape == flat.shape and len(self.shape) == self.categories.side_by_side:
+        is_one_vector = len(self.shape) == (1 if self.categories.side_by_side else 0)
+        if is_one_vector and mask.shape == flat.shape:
             return mask
         batch, categories = flat.shape[:-1], self.categories
         full = (*batch, *categories.mask_shape[len(categories.shape) - len(self.row) :])
@@ -119,9 +120,9 @@ class Grid:
     def _fallback_indices(self, fallback: Any, shape: Shape) -> Tensor:
         categories = self.categories
         zeros = torch.zeros(shape, dtype=torch.int64, device=categories.device)
-        return self.indices(
-            categories.with_fallback(categories.values(zeros), zeros == 0, fallback)
-        )
+        everywhere = zeros == 0
+        value = categories.with_fallback(categories.values(zeros), everywhere, fallback)
+        return self.indices(value)
 
     def values(self, indices: Tensor) -> Tensor:
         """The inverse of `indices`."""

@@ -39,21 +39,19 @@ class Limited(Support):
         work = self.dtype if self.dtype.is_floating_point else torch.int64
         least, most = (bound.to(work) for bound in base.bounds)
         low, high = least, most
+        # Where a limit lies beyond every value of the dtype, or is NaN.
         beyond = torch.zeros((), dtype=torch.bool, device=self.device)
         if within.low is not None:
             limit, beyond = self._read(within.low, -1)
             low = torch.maximum(low, limit)
         if within.high is not None:
             limit, below_all = self._read(within.high, 1)
-            broadcast(beyond.shape, limit.shape)
+            broadcast(beyond.shape, limit.shape)  # for its error, which is clearer than torch's
             high, beyond = torch.minimum(high, limit), beyond | below_all
         if isinstance(within, PartlyWithin) and within.applies is not None:
             applies = within.applies.to(self.device)
-            low, high, beyond = (
-                low.where(applies, least),
-                high.where(applies, most),
-                beyond & applies,
-            )
+            low, high = low.where(applies, least), high.where(applies, most)
+            beyond = beyond & applies
         #: The elements that have no value. Their `low` and `high` are 0.
         self.empty = beyond | (low > high)
         self.low, self.high = torch.where(self.empty, 0, low), torch.where(self.empty, 0, high)
@@ -113,10 +111,10 @@ class Limited(Support):
             return [Fault(None, misfit(x, self.empty))]
         least, most = self.base.bounds
         low, high, x = self.low, self.high, x.to(self.low.dtype)
-        judged = ~self.empty & (x >= least) & (x <= most)  # the others have a fault already
+        in_bounds = ~self.empty & (x >= least) & (x <= most)  # the others have a fault already
         faults = [
-            Fault(judged & (x < low), "is below the limit {}", low),
-            Fault(judged & (x > high), "is above the limit {}", high),
+            Fault(in_bounds & (x < low), "is below the limit {}", low),
+            Fault(in_bounds & (x > high), "is above the limit {}", high),
             Fault(self.empty.expand(x.shape), "is forbidden, as the limits allow nothing"),
         ]
         if self.base.allows_all and x.is_floating_point():

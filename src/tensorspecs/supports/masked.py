@@ -51,11 +51,8 @@ class Masked(Support):
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         categories, mask = self.categories, self.mask
         shape, rows = categories.index_shape(size), mask.shape[:-1]
-        if (
-            not (mask.is_cpu or categories.side_by_side)
-            and mask.shape[-1]
-            and expands_to(shape, rows)
-        ):
+        wants_few_kernels = not (mask.is_cpu or categories.side_by_side)
+        if wants_few_kernels and mask.shape[-1] and expands_to(shape, rows):
             return self.values(masking.draw_from_rows(mask, generator), fallback)
         if not mask.is_contiguous():  # the ranks may be those of fewer rows
             shape = broadcast(shape, (*rows, 1) if categories.side_by_side else rows)
@@ -79,7 +76,9 @@ class Masked(Support):
     def _suits(self, x: Tensor) -> bool:
         """Whether the rows of the mask broadcast over those of a value."""
         rows = self.categories.index_shape(x.shape)
-        return expands_to(self.mask.shape[:-1], rows[:-1] if self.categories.side_by_side else rows)
+        if self.categories.side_by_side:
+            rows = rows[:-1]
+        return expands_to(self.mask.shape[:-1], rows)
 
     def faults(self, x: Tensor) -> list[Fault]:
         return [*self.categories.faults(x), *self.mask_faults(x)]
@@ -115,7 +114,9 @@ class Masked(Support):
 
     def envelope(self) -> Envelope | None:
         envelope = self.categories.envelope()
-        return envelope and envelope._replace(exact=False)
+        if envelope is None:
+            return None
+        return envelope._replace(exact=False)
 
     def feature_dim(self, row: Shape) -> int:
         return self.categories.feature_dim(row)

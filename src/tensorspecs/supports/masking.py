@@ -80,7 +80,9 @@ class Ranks:
         return _lookup(self._positions, rank.long().clamp(0, self._positions.shape[0] - 1))
 
     def _picks(self, index: Tensor) -> Picks:
-        return Picks(index if self.empty is None else index.masked_fill(self.empty, 0), self.empty)
+        if self.empty is not None:
+            index = index.masked_fill(self.empty, 0)
+        return Picks(index, self.empty)
 
     def nth(self, n: Tensor) -> Tensor:
         """The allowed indices that have `n` allowed ones before them in their groups."""
@@ -136,7 +138,9 @@ def _lookup(table: Tensor, index: Tensor) -> Tensor:
 
 def ranks(mask: Tensor, groups: Groups | None) -> Ranks:
     """The quickest `Ranks` that can serve the mask."""
-    return (HostRanks if is_readable(mask) and mask.numel() else Ranks)(mask, groups)
+    if is_readable(mask) and mask.numel():
+        return HostRanks(mask, groups)
+    return Ranks(mask, groups)
 
 
 def draw_from_rows(mask: Tensor, generator: Generator | None) -> Picks:
@@ -162,9 +166,11 @@ def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
     if groups is not None and not scores.is_floating_point():  # MPS cannot scatter their maxima
         scores = scores.to(widest_float(scores.device) if scores.itemsize > 2 else torch.float32)
     scores = widen(scores)
-    lowest = -math.inf if scores.is_floating_point() else RANGES[scores.dtype][0]
     if scores.is_floating_point():
+        lowest = -math.inf
         scores = scores.nan_to_num(lowest, math.inf, lowest)
+    else:
+        lowest = RANGES[scores.dtype][0]
     if mask is not None:
         scores = torch.where(mask, scores, lowest)
     if groups is None:
@@ -179,10 +185,15 @@ def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
     winners = scores == top.gather(-1, owners)
     counter = torch.float32 if width <= 2**24 else widest_float(scores.device)
     columns = torch.arange(width, dtype=counter, device=scores.device)
-    columns = torch.where(winners if mask is None else winners & mask, columns, width)
+    if mask is not None:
+        winners = winners & mask
+    columns = torch.where(winners, columns, width)
     first = columns.new_full(rows, width).scatter_reduce(-1, owners, columns, "amin").long()
     empty = first == width
-    return Picks((first - groups.offsets).masked_fill(empty, 0), None if mask is None else empty)
+    indices = (first - groups.offsets).masked_fill(empty, 0)
+    if mask is None:
+        return Picks(indices)
+    return Picks(indices, empty)
 
 
 def allows(mask: Tensor, groups: Groups | None, index: Tensor) -> Tensor:

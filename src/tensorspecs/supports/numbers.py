@@ -38,14 +38,16 @@ _FEW_FEATURES = 2048
 
 
 class Numbers(Categories):
-    """Each element is a group of its own, and holds the number of its category."""
+    """Each element is one group, and holds the number of its category."""
 
     def index_shape(self, shape: Shape) -> Shape:
         return shape
 
     def values(self, indices: Tensor) -> Tensor:
         x = indices if self.starts_at_zero else indices + self.first
-        return x if x.dtype is self.dtype else x.to(self.dtype)
+        if x.dtype is self.dtype:
+            return x
+        return x.to(self.dtype)
 
     @derived
     def starts_at_zero(self) -> bool:
@@ -60,7 +62,9 @@ class Numbers(Categories):
         """The index of the category nearest to each element."""
         first, last = self.ends
         numbers = saturate(x, torch.int64).clamp(first, last)
-        return numbers if self.starts_at_zero else numbers - first
+        if not self.starts_at_zero:
+            numbers = numbers - first
+        return numbers
 
     def indices(self, x: Tensor, grid: Grid) -> Tensor:
         indices, is_category = self._read(x, grid)
@@ -77,7 +81,9 @@ class Numbers(Categories):
         columns, groups = x.long() - self.first, self.groups
         if groups is not None:
             return columns + groups.offsets
-        return columns if self.shape else columns[..., None]
+        if self.shape:
+            return columns
+        return columns[..., None]
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         summary, dtype, device = self.summary, self.dtype, self.device
@@ -128,7 +134,13 @@ class Numbers(Categories):
             return lambda x: test(x.long())
         lows, highs = first.expand(self.shape).tolist(), last.expand(self.shape).tolist()
         ranges = [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
-        return lambda x: all(map(contains, ranges, x.tolist())) if x.ndim == 1 else test(x.long())
+
+        def test_vector_or_batch(x: Tensor) -> bool:
+            if x.ndim == 1:
+                return all(map(contains, ranges, x.tolist()))
+            return test(x.long())
+
+        return test_vector_or_batch
 
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         if x.numel():
@@ -137,7 +149,9 @@ class Numbers(Categories):
 
     @derived
     def clamp_limits(self) -> tuple[Any, Any] | None:
-        return self.ends if self.dtype is torch.int64 and self.summary.fewest > 0 else None
+        if self.dtype is torch.int64 and self.summary.fewest > 0:
+            return self.ends
+        return None
 
     def envelope(self) -> Envelope:
         return Envelope(*self.ends, integers=True, exact=self.summary.fewest != 0)
@@ -191,7 +205,9 @@ class Numbers(Categories):
         return ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
 
     def _has_few_features(self, x: Tensor) -> bool:
-        return not (is_compiling() or (x.is_cpu and x.numel() * self.summary.most > _FEW_FEATURES))
+        if is_compiling():
+            return False
+        return not x.is_cpu or x.numel() * self.summary.most <= _FEW_FEATURES
 
     @derived
     def _one_hot_tables(self) -> dict[Shape, Any]:

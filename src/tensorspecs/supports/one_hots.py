@@ -28,7 +28,9 @@ class OneHots(Categories):
     """The last dim of a value is laid out as that of a mask."""
 
     def index_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], self.summary.numel) if self.side_by_side else shape[:-1]
+        if self.side_by_side:
+            return (*shape[:-1], self.summary.numel)
+        return shape[:-1]
 
     def values(self, indices: Tensor) -> Tensor:
         return self._ones_at(self._columns_of(indices))
@@ -43,7 +45,9 @@ class OneHots(Categories):
 
     def _columns_of(self, indices: Tensor) -> Tensor:
         groups = self.groups
-        return indices.unsqueeze(-1) if groups is None else indices + groups.offsets
+        if groups is None:
+            return indices.unsqueeze(-1)
+        return indices + groups.offsets
 
     def _ones_at(self, columns: Tensor) -> Tensor:
         if not self.shape[-1]:
@@ -56,7 +60,9 @@ class OneHots(Categories):
             size = (*columns.shape[:-1], self.shape[-1])
             x = columns.new_zeros(size=size, dtype=_SCATTER_IN.get(self.dtype, self.dtype))
             x = x.scatter(-1, columns, 1)
-        return x if x.dtype is self.dtype else x.to(self.dtype)
+        if x.dtype is self.dtype:
+            return x
+        return x.to(self.dtype)
 
     def encode(self, numbers: Tensor) -> Tensor:
         """The one-hots of categories, which must be in range."""
@@ -98,7 +104,9 @@ class OneHots(Categories):
 
     def holds(self, x: Tensor, batch_dims: int) -> Tensor:
         rows = self._is_one_hot(x if x.dtype is torch.bool else widen(x))
-        return rows.flatten(batch_dims).all(-1) if rows.ndim > batch_dims else rows
+        if rows.ndim > batch_dims:
+            return rows.flatten(batch_dims).all(-1)
+        return rows
 
     @derived
     def quick_test(self) -> Callable[[Tensor], bool] | None:
@@ -117,7 +125,9 @@ class OneHots(Categories):
             totals = torch.nn.functional.pad(ones, (1, 0)).cumsum(-1)
             counts = totals.index_select(-1, self._edges).diff()
         single = counts == 1 if groups is None else (counts == 1).all(-1)
-        return single if is_bool else single & (x == ones).all(-1)
+        if is_bool:
+            return single
+        return single & (x == ones).all(-1)
 
     @derived
     def _edges(self) -> Tensor:
@@ -159,9 +169,13 @@ class OneHots(Categories):
 
     def _at_each_column(self, per_group: Tensor) -> Tensor:
         """A last dim that runs over the groups, made to broadcast over that of a value."""
-        return per_group if self._owners is None else per_group[..., self._owners]
+        if self._owners is None:
+            return per_group
+        return per_group[..., self._owners]
 
     @derived
     def _owners(self) -> Tensor | None:
         groups = self.groups
-        return None if groups is None else groups.owners(self.shape[-1])
+        if groups is None:
+            return None
+        return groups.owners(self.shape[-1])

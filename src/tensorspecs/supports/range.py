@@ -63,7 +63,9 @@ class Range(Support):
     @derived
     def limits(self) -> tuple[Any, Any]:
         """The bounds as two numbers if they are, and else as two tensors."""
-        return (self.low, self.high) if self.is_uniform else self.bounds
+        if self.is_uniform:
+            return (self.low, self.high)
+        return self.bounds
 
     @derived
     def is_narrow(self) -> bool:
@@ -76,7 +78,9 @@ class Range(Support):
         if is_tracing():
             return False
         low, high = self.bounds_on(HOST)
-        return not (low.numel() and high.numel()) or high.max().item() - low.min().item() <= most
+        if not (low.numel() and high.numel()):
+            return True
+        return high.max().item() - low.min().item() <= most
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         dtype, device = self.dtype, self.device
@@ -90,16 +94,18 @@ class Range(Support):
         if not self.is_narrow:
             return uniform.real_between(*self.bounds, size, generator)
         work = at_least_single(dtype)  # a 16-bit draw would skip most values near zero
-        if self._suits_uniform_:
+        if self._can_fill_in_place:
             x = torch.empty(size=size, dtype=work, device=device)
             x.uniform_(low, high, generator=generator)
         else:  # `lerp` gives both bounds exactly
             low, high = self._work_bounds
             x = torch.lerp(low, high, uniform.unit(size, work, device, generator))
-        return x if work is dtype else x.to(dtype)
+        if work is dtype:
+            return x
+        return x.to(dtype)
 
     @derived
-    def _suits_uniform_(self) -> bool:
+    def _can_fill_in_place(self) -> bool:
         """Whether `low + u * (high - low)`, as `uniform_` rounds it, stays within `high`."""
         if not self.is_uniform or is_compiling():
             return False
@@ -148,11 +154,15 @@ class Range(Support):
         if self.is_uniform:  # this order needs one new tensor rather than two
             return x.clamp(low, high).nan_to_num_(min(max(0.0, low), high), math.inf, -math.inf)
         x = x.nan_to_num(0.0, math.inf, -math.inf)
-        return x.clamp(low, high) if is_tracing() else x.clamp_(low, high)
+        if is_tracing():
+            return x.clamp(low, high)
+        return x.clamp_(low, high)
 
     @derived
     def clamp_limits(self) -> tuple[Any, Any] | None:
-        return self.limits if self.bounds[0].dtype is self.dtype else None
+        if self.bounds[0].dtype is self.dtype:
+            return self.limits
+        return None
 
     def envelope(self) -> Envelope:
         return Envelope(self.low, self.high, not self.dtype.is_floating_point, exact=True)
@@ -186,7 +196,9 @@ class Range(Support):
 
     def _float_box(self, x: Tensor) -> FloatBox:
         """The ranges in float64 if `x` or the spec is, and else in float32."""
-        return self._double_box if x.dtype is torch.float64 else self._single_box
+        if x.dtype is torch.float64:
+            return self._double_box
+        return self._single_box
 
     @derived
     def _integer_box(self) -> IntegerBox:
@@ -210,12 +222,15 @@ class Range(Support):
         # In float64, the plain formula is right to the last digit of a narrower float.
         centre, inverse_radius, point = self._unit_map
         u = x.double().sub_(centre).mul_(inverse_radius).float()
-        return saturate(u if point is None else u.masked_fill(point, 0), self.dtype)
+        if point is not None:
+            u = u.masked_fill(point, 0)
+        return saturate(u, self.dtype)
 
     @derived
     def _unit_map(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The centre and the inverse radius of each range, and the elements that are points."""
         squash = self._double_box.squash
-        low, high = torch.where(squash.closed, squash.low, -1), squash.high.where(squash.closed, 1)
+        low, high = squash.low.where(squash.closed, -1), squash.high.where(squash.closed, 1)
         return (low + high) / 2, 2 / (high - low), squash.point
 
     def from_unit(self, value: Any) -> Any:

@@ -22,7 +22,9 @@ _LOW_HALF = 2**32 - 1
 
 def _source(generator: Generator | None) -> dict[str, Any]:
     """Torch cannot trace even `generator=None` together with sizes that vary."""
-    return {} if generator is None else {"generator": generator}
+    if generator is None:
+        return {}
+    return {"generator": generator}
 
 
 def _randint(count: int, size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
@@ -73,7 +75,9 @@ def integers(
             x = words(size, device, generator) % count
         if low:
             x = x + low
-        return x if dtype is torch.int64 else x.to(dtype)
+        if dtype is torch.int64:
+            return x
+        return x.to(dtype)
     return _wide(low, high, size, device, generator).to(dtype)
 
 
@@ -96,10 +100,13 @@ class Digits:
     def __init__(self, counts: Tensor) -> None:
         self.counts = counts
         bits = max(math.log2(max(counts.tolist(), default=1)), 1)
-        share = max(min(int(30 / bits), len(counts)), 1)
-        radix = torch.nn.functional.pad(counts, (0, -len(counts) % share), value=1)
-        radix = radix.view(len(radix) // share, share).double()
-        self.places = radix.cumprod(1) / radix if share > 1 else None
+        per_fraction = max(min(int(30 / bits), len(counts)), 1)
+        radix = torch.nn.functional.pad(counts, (0, -len(counts) % per_fraction), value=1)
+        radix = radix.view(len(radix) // per_fraction, per_fraction).double()
+        #: For each digit of each fraction, the product of the radices before it.
+        self.places: Tensor | None = None
+        if per_fraction > 1:
+            self.places = radix.cumprod(1) / radix
         self.scales = counts.double()
 
     def draw(self, size: Shape, generator: Generator | None) -> Tensor:
@@ -124,7 +131,9 @@ def _bits(
     spare = -count * dtype.itemsize % 8
     raw = torch.empty((count * dtype.itemsize + spare) // 8, dtype=torch.int64, device=device)
     x = raw.random_(-(2**63), None, generator=generator).view(dtype)
-    return (x[:count] if spare else x).view(size=size)
+    if spare:
+        x = x[:count]
+    return x.view(size=size)
 
 
 def _wide(
