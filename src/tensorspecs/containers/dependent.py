@@ -139,17 +139,18 @@ def map_in_order(
     def visit(name: str, spec: TensorSpec) -> T:
         walk.begin(name)
         original = calls[name]
-        is_computed = is_function(original.mask)
+        original_params = None
         if params is not None:
-            is_computed = is_computed or is_function(params[name])
-            params[name] = walk.evaluate(params[name])
-        call = Call(walk.evaluate(original.mask), *original[1:])
+            original_params = params[name]
+            params[name] = walk.evaluate(original_params)
+        mask = walk.evaluate(original.mask)
+        call = Call(mask, original.fallback, original.generator, original.reachable)
         try:
             if is_function(original.mask) and call.mask is not None:
                 require_batch(spec._mask_batch(call.mask), sample_shape)
             result = step(name, spec, call)
         except SpecError as error:
-            if not is_computed:
+            if not (is_function(original.mask) or is_function(original_params)):
                 raise
             raise walk.blame(error) from None
         if given is None:

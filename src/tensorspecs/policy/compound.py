@@ -250,15 +250,15 @@ class Tagged(Product):
     """
 
     #: The names of the branches whose functions `given` has evaluated, and that action's index.
-    _fixed_branches: tuple[str, ...] = ()
-    _fixed_index: Tensor
+    fixed_branches: tuple[str, ...] = ()
+    fixed_index: Tensor
 
     def given(self, value: Any) -> SpecDistribution:
         fixed = super().given(value)
         if isinstance(fixed, Tagged) and fixed is not self:
             names = [name for name, part in self.parts.items() if fixed.parts[name] is not part]
-            fixed._fixed_branches = tuple(names)  # noqa: SLF001
-            fixed._fixed_index = self.parts["index"].read(self._entry(value, "index"))  # noqa: SLF001
+            fixed.fixed_branches = tuple(names)
+            fixed.fixed_index = self.parts["index"].read(self._entry(value, "index"))
         return fixed
 
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
@@ -275,9 +275,9 @@ class Tagged(Product):
         """A branch's term times its probability; the term of the index as it is."""
         if name == "index":
             return term
-        if name in self._fixed_branches:
+        if name in self.fixed_branches:
             # Where it was not chosen its functions saw padding, which would bias the estimate.
-            return torch.where(self._fixed_index == int(name), term, 0)
+            return torch.where(self.fixed_index == int(name), term, 0)
         log_mass = self.parts["index"].log_masses[..., int(name)]
         infinite = term == math.inf
         product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
@@ -307,7 +307,9 @@ class Tagged(Product):
 
     def _kl(self, other: Self) -> Tensor:
         def term(name: str, part: SpecDistribution) -> Tensor:
-            weigher = other if name in other._fixed_branches else self
-            return weigher._weighted(name, part.kl(other.parts[name]))  # noqa: SLF001
+            divergence = part.kl(other.parts[name])
+            if name in other.fixed_branches:
+                return torch.where(other.fixed_index == int(name), divergence, 0)
+            return self._weighted(name, divergence)
 
         return self._sum(term)

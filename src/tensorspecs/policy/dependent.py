@@ -175,7 +175,7 @@ def _fix(
         call: The mask, which may hold functions but is none itself, and the fallback.
         template: A tensor with the batch shape of the value, and one further dim.
         draw: Makes the value part by part; `None` if it is given.
-        value: The given value; `None` if it is to be drawn.
+        value: The given value, as `_broadcast_value` leaves it; `None` if it is to be drawn.
     """
     batch = template.shape[:-1]
     is_dependent = has_functions(params) or has_functions(call.mask)
@@ -200,10 +200,8 @@ def _fix_entries(
     shares = _shares(layout, params, template.device)
     parts = {}
 
-    def fix_entry(name: str, entry: TensorSpec, entry_call: Call) -> Any:
-        x = None
-        if draw is None:
-            x = entry_of(value, name, entry)
+    def fix_entry(name: str, _: TensorSpec, entry_call: Call) -> Any:
+        x = None if value is None else value[name]
         parts[name], x = _fix(layout.children[name], shares[name], entry_call, template, draw, x)
         return x
 
