@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from audit.recording import record
+from audit.samples import unpack
 from safetensors.torch import save_file
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch_formats import LOADS_UNZIPPED
@@ -424,3 +425,14 @@ def test_damage_is_named_in_our_words(name, old, new, cause):
     path, spec, file = make(name)
     file.write_bytes(file.read_bytes().replace(old, new, 1))
     assert reason(path, spec).startswith(cause)
+
+
+def test_a_single_value_in_place_of_an_episode_or_of_its_actions():
+    path, _, main_file = make("hdf5")
+    aloha = unpack("aloha") / "episode_0.hdf5"
+    for file, name in ((main_file, "episode_1"), (aloha, "action")):
+        with h5py.File(file, "a") as opened:
+            del opened[name]
+            opened[name] = 1
+    assert reason(path, None) == "is no group of arrays"
+    assert reason(aloha, None) == "has no array of rows in action"

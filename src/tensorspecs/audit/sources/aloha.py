@@ -29,6 +29,9 @@ class AlohaFile(Hdf5File):
 
     def open(self, files: OpenFiles) -> Tree:
         file = open_file(self.path, files)
+        for name in (ACTION, POSITIONS):
+            if not getattr(file.get(name), "shape", None):
+                raise DataError(f"has no array of rows in {name}")
         actions, positions = len(file[ACTION]), len(file[POSITIONS])
         if actions != positions:
             raise DataError(f"has {actions} actions, but {positions} observations")

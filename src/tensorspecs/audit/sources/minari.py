@@ -206,6 +206,8 @@ def _require_steps(steps: int, metadata: Mapping[str, Any]) -> None:
 def _hdf5_episode(group: Any, spaces: Mapping[str, Any], files: OpenFiles) -> Episode:
     if group is None:
         raise DataError("is missing")
+    if not hasattr(group, "items"):
+        raise DataError("is no group of arrays")
     arrays = {name: _hdf5_tree(node, spaces.get(name), files) for name, node in group.items()}
     return arrays, _count_steps(arrays, group.attrs)
 
