@@ -143,3 +143,8 @@ def test_a_notebook_shows_a_table_in_which_text_stays_text():
         ["n", "n", "2", "3", "compatible"],
     ]
     assert "no differences" in ts.diff(a, a)._repr_html_()
+
+
+def test_an_added_composite_shows_its_keys():
+    (added,) = ts.diff(ts.Composite(), ts.Composite(obs={"x": ts.Unbounded(1)}))
+    assert added.b == "Composite(keys=['x'], shape=())"

@@ -284,3 +284,24 @@ def test_an_array_that_one_episode_has_lost_is_mentioned(function):
         del file["data/demo_1/rewards"]
     with pytest.warns(UserWarning, match="only some files or episodes have rewards$"):
         function(path)
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_an_array_that_lost_most_of_its_rows_must_still_be_finite():
+    np.savez("short.npz", obs=rows(11), action=rows(10), reward=np.float32([0, np.nan, np.nan]))
+    (first, _) = ts.check_dataset("short.npz", finite=True).violations
+    assert (first.key, first.index, first.count, first.total) == (("reward",), (1,), 2, 3)
+    assert ts.check_dataset("short.npz", finite=True, ignore="reward").ok
+
+
+def test_numbered_groups_suggest_a_pattern(recwarn):
+    with h5py.File("runs.h5", "w") as file:
+        for i in range(2):
+            file[f"ep_{i}/obs"] = rows(3)
+    row = ts.Composite(obs=ts.Unbounded(2))
+    assert ts.check_dataset("runs.h5", row, episodes="ep_*").ok
+    assert ts.check_dataset("runs.h5", ts.Composite(ep_0=row, ep_1=row)).ok
+    assert not recwarn
+    for read in (ts.infer, ts.stats, lambda path: ts.check_dataset(path, row)):
+        with pytest.warns(UserWarning, match=r"ep_0, ep_1 are episodes, pass episodes='ep_\*'"):
+            read("runs.h5")

@@ -384,3 +384,11 @@ def test_diff_for_a_policy_passes_only_what_keeps_the_meaning_of_weights(run):
     code, out, _ = run("diff arm.json reversed.json --for-policy")
     assert code == 1
     assert "labels ('[red]pan', 'lift') -> ('lift', '[red]pan') (breaking)" in out
+
+
+def test_import_finds_a_module_in_the_current_folder(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder not in ("", ".")])
+    before = list(sys.path)
+    Path("my_local_kinds.py").write_text("print('imported')")
+    code, _, err = run("show spec.json --import my_local_kinds")
+    assert (code, err, sys.path) == (0, "imported\n", before)

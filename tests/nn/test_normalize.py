@@ -135,6 +135,7 @@ def test_an_image_is_normalised_by_channel(shape, pixels):
     assert_close(mixed(x), expected(x))
 
 
+@pytest.mark.filterwarnings("ignore:steps holds integers")
 def test_categories_integers_padding_and_extra_keys_stay():
     spec = ts.Composite(
         move=ts.OneHot(3, dtype=torch.float32),
@@ -162,6 +163,7 @@ def test_rows_of_a_batch_share_statistics_and_members_of_a_stack_do_not():
     assert norm.stats_of(("1", "a")).count.tolist() == [[15, 15]]
 
 
+@pytest.mark.filterwarnings("ignore:.* holds integers")
 @given(specs())
 def test_any_spec_is_accepted(spec):
     try:
@@ -179,7 +181,7 @@ def test_bad_input_is_refused_by_key_and_changes_nothing():
     with pytest.raises(ts.SpecError, match=r"b: the value has shape \(3,\)"):
         norm.update({"a": torch.ones(1), "b": torch.ones(3)})
     assert norm.stats_of("a").count == 0
-    with pytest.raises(ts.SpecError, match="b: the statistics lack"):
+    with pytest.raises(ts.SpecError, match=r"b: the statistics have only \['a'\]"):
         ts.nn.Normalize(spec, {"a": stats})
     with pytest.raises(ts.SpecError, match=r"b: the statistics have shape \(1,\)"):
         ts.nn.Normalize(spec, {"a": stats, "b": stats})
@@ -247,3 +249,15 @@ def test_statistics_with_other_labels_or_units_are_refused(tmp_path):
         ts.nn.Normalize(ts.Composite(arm=arm[[1, 0]]), stats)
     with pytest.raises(ts.SpecError, match="have the units .*rad.* but the spec has .*deg"):
         ts.nn.Normalize(ts.Unbounded(2, units="deg"), stats["arm"])
+
+
+def test_integers_that_are_no_flags_or_categories_get_a_warning(recwarn):
+    flags = ts.Bounded(0, 1, (3,), dtype=torch.int8)
+    ts.nn.Normalize(ts.Composite(mask=flags, move=ts.Categorical(9)))
+    assert not recwarn
+    count = ts.Bounded(0, 50, (1,), dtype=torch.int32)
+    with pytest.warns(UserWarning, match="stock holds integers"):
+        ts.nn.Normalize(ts.Composite(stock=count))
+    norm = ts.nn.Normalize(count.to(torch.float32))
+    norm.update(torch.tensor([[10], [30]], dtype=torch.int32))
+    assert norm(torch.tensor([40], dtype=torch.int32)) == 2

@@ -109,3 +109,14 @@ def test_checkpoints_give_their_specs(tmp_path, monkeypatch):
     ts.save(ARM[::-1], "other.json")
     assert main(["diff", "policy.pt", "same.json", "--for-policy"]) == 0
     assert main(["diff", "policy.pt", "other.json", "--for-policy"]) == 1
+
+
+@pytest.mark.parametrize("tau", [0.001, 0.005, 0.01, 0.05, 0.1, 0.3])
+def test_an_average_of_two_state_dicts_loads(tau):
+    online, target = policy(), policy()
+    old = copy.deepcopy(target.state_dict())
+    mixed = {key: x * tau + old[key] * (1 - tau) for key, x in online.state_dict().items()}
+    target.load_state_dict(mixed)
+    assert torch.equal(target.head.linear.weight, mixed["head.linear.weight"])
+    with pytest.raises(ts.SpecError, match="another meaning"):
+        policy(ts.Composite(arm=ARM[[1, 0]], move=ts.Categorical(3))).load_state_dict(mixed)

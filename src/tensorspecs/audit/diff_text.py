@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.containers import Composite
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.labels import Texts, as_text_array
@@ -60,6 +61,9 @@ def outline(specs: Any) -> str:
     if isinstance(specs, list):
         return f"[{', '.join(map(outline, specs))}]"
     text = repr(specs)
-    if "\n" in text:
-        return f"{kind_of(specs)}(shape={show(specs.shape)})"
-    return text
+    if "\n" not in text:
+        return text
+    keys = ""
+    if isinstance(specs, Composite):
+        keys = f"keys={show(list(specs.keys())):.60}, "
+    return f"{kind_of(specs)}({keys}shape={show(specs.shape)})"

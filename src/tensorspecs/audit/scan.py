@@ -15,7 +15,9 @@ from tensorspecs.audit.errors import NOTHING_NAMED, STEPS_ARE_ROWS, DataError
 from tensorspecs.audit.names import Ignore, flat_name
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.selection import (
+    arrays_beside_rows,
     is_one_sample,
+    notice_numbered_groups,
     open_all,
     select_in_file,
     select_rows,
@@ -137,6 +139,8 @@ class Checker:
     ) -> Iterable[int]:
         """Check arrays of one length, giving after each chunk how many of their rows are done."""
         spec, selected = self._select(block.arrays, place, tally)
+        if block.episode is None and block.boundaries is None:
+            notice_numbered_groups(block.arrays, self.spec, tally.notices)
         wanted = block.rows
         if wanted is None:
             length, _ = self._measure_selected(spec, selected)
@@ -162,6 +166,19 @@ class Checker:
             yield rows.stop - wanted.start
         if wanted.stop == batch[0]:
             self._scan_final_observations(spec, selected, batch[0], place, tally)
+            if self.spec is None:
+                self._scan_beside_rows(block.arrays, selected, place, tally)
+
+    def _scan_beside_rows(self, arrays: Tree, selected: Any, place: Place, tally: Tally) -> None:
+        """Check that arrays of another length are finite, as one may have lost most of its rows."""
+        arrays, place = without_ignored(arrays, self.ignore), place._replace(boundaries=None)
+        for key, column in arrays_beside_rows(arrays, selected).items():
+            tree: Any = column
+            for name in reversed(key):
+                tree = {name: tree}
+            chunks.verify(tree)
+            for rows in chunks.split(tree, range(column.shape[0])):
+                self._check_rows(None, tree, rows, place, tally)
 
     def _scan_sample(
         self, spec: TensorSpec | None, selected: Any, place: Place, tally: Tally

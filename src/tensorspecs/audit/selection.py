@@ -1,13 +1,14 @@
 """Finding, among the arrays of a file, the ones that a spec names or that hold rows."""
 
+import string
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from tensorspecs.audit import chunks
-from tensorspecs.audit.entries import entries_of, has_fixed_entries, without
+from tensorspecs.audit.entries import entries_of, has_any_group, has_fixed_entries, without
 from tensorspecs.audit.errors import DataError
-from tensorspecs.audit.names import SEPARATOR, Ignore, first_few
+from tensorspecs.audit.names import SEPARATOR, Ignore, first_few, natural_order
 from tensorspecs.audit.sources.columns import (
     Broken,
     Column,
@@ -132,9 +133,7 @@ def select_rows(tree: Tree, notices: set[str]) -> Any:
     tree = without_scalars(tree)
     lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
     step_keys = {key for key in lengths if chunks.is_named(key, ("obs", "action"))}
-    metadata_keys = {
-        key for key in lengths if key and SEPARATOR.split(key[0])[0] in METADATA_GROUPS
-    }
+    metadata_keys = set(filter(_is_metadata, lengths))
     candidates = (step_keys - metadata_keys) or (lengths.keys() - metadata_keys) or lengths.keys()
     rows = max((lengths[key] for key in candidates), default=0)
 
@@ -150,6 +149,36 @@ def select_rows(tree: Tree, notices: set[str]) -> Any:
             notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
     _, tree = without(None, tree, left_out)
     return without_scalars(tree)
+
+
+def arrays_beside_rows(tree: Tree, rows: Any) -> dict[Key, Column]:
+    """The arrays that `select_rows` has left out of `rows`, other than metadata."""
+    selected = dict(columns(rows))
+    return {
+        key: column
+        for key, column in columns(without_scalars(tree))
+        if key not in selected and not _is_metadata(key)
+    }
+
+
+def _is_metadata(key: Key) -> bool:
+    return bool(key) and SEPARATOR.split(key[0])[0] in METADATA_GROUPS
+
+
+def notice_numbered_groups(tree: Tree, spec: TensorSpec | None, notices: set[str]) -> None:
+    """Suggest a pattern if a file has only groups such as `ep_0`, `ep_1`, and no spec has them."""
+    if isinstance(tree, Column) or len(tree) < 2:
+        return
+    names = sorted(tree, key=natural_order)
+    stems = {name.rstrip(string.digits) for name in names}
+    if len(stems) > 1 or stems & set(names) or isinstance(tree[names[0]], Column):
+        return
+    if spec is None or not has_any_group(spec, tuple(names)):
+        pattern = f"{stems.pop()}*"
+        notices.add(
+            f"if the groups {first_few(names)} are episodes, "
+            f"pass episodes={pattern!r} (--episodes {pattern!r})"
+        )
 
 
 def notice_uneven_names(name_sets: set[frozenset[str]], notices: set[str]) -> None:

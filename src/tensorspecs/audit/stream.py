@@ -10,6 +10,7 @@ from tensorspecs.audit.errors import DataError, explain
 from tensorspecs.audit.names import Ignore
 from tensorspecs.audit.places import Place
 from tensorspecs.audit.selection import (
+    notice_numbered_groups,
     select_in_file,
     select_rows,
     without_ignored,
@@ -84,6 +85,8 @@ class Stream:
             raise DataError(block.arrays.reason)
         if self.source.separate_entries:
             return len(block.rows or ()), list(self._separate_entries(block))
+        if block.episode is None and block.boundaries is None:
+            notice_numbered_groups(block.arrays, self.spec, notices)
         tree, rows = self._select(block.arrays, notices), block.rows
         for key, column in columns(tree):
             if isinstance(column, Broken):

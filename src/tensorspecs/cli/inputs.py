@@ -1,6 +1,7 @@
 """From the words on a command line to specs, environments and executors."""
 
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,13 +25,17 @@ CONNECT_SECONDS = 10
 
 
 def import_modules(modules: list[str]) -> None:
-    """Import what `--import` names."""
+    """Import what `--import` names, which may lie in the current folder, as for `python -m`."""
     for module in modules:
+        folder = os.getcwd()
+        sys.path.append(folder)  # only for now, or a stray file could pass for an optional package
         try:
             with redirect_stdout(sys.stderr):
                 import_module(module)
         except Exception as error:
             raise SpecError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+        finally:
+            sys.path.remove(folder)
 
 
 def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:

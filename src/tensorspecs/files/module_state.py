@@ -29,12 +29,19 @@ def write_module_state(spec: TensorSpec, settings: Mapping[str, str]) -> Tensor:
 
 
 def is_module_state(value: object) -> bool:
-    """Whether `write_module_state` made the value. A cast of all weights may have reached it."""
+    """Whether `write_module_state` made the value, which may since have become floating."""
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         return False
     if value.ndim != 1 or value.is_meta:
         return False
-    return value[: len(_SIGNATURE)].tolist() == list(_SIGNATURE)
+    return _rounded(value[: len(_SIGNATURE)]).tolist() == list(_SIGNATURE)
+
+
+def _rounded(state: Tensor) -> Tensor:
+    """The bytes again after a cast of all weights, or an average such as for a target network."""
+    if state.is_floating_point():
+        return state.detach().float().round()
+    return state
 
 
 def has_module_keys(checkpoint: object) -> bool:
@@ -60,7 +67,7 @@ def read_module_state(state: Any, device: torch.device | None) -> tuple[TensorSp
     if not is_module_state(state):
         raise LoadError("it is not the stored spec of a module")
     check_size(len(state))
-    data = loads(state.to(HOST, torch.uint8).numpy().tobytes())
+    data = loads(_rounded(state).to(HOST, torch.uint8).numpy().tobytes())
     if not isinstance(data.get("settings"), dict):
         raise LoadError("the stored spec of this module lacks its settings")
     return read_spec(data["spec"], device), data["settings"]

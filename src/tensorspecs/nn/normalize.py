@@ -1,5 +1,6 @@
 """Normalising observations or actions by their statistics."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.audit.array_stats import pixel_dims
+from tensorspecs.audit.differences import diff
 from tensorspecs.audit.statistics import Stats, arrays_of
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
@@ -20,6 +22,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import rebind, require_tree, shallow_copy
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.kinds import Bounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.running_stats import RunningStats
@@ -276,10 +279,22 @@ def _normalised_leaves(spec: Any, batch_dims: int, key: Key) -> Iterator[tuple[K
             yield key, spec, _statistics_shape(row, ())
         elif spec.dtype is torch.uint8 and isinstance(spec, Interval) and len(row) >= 2:
             yield key, spec, _statistics_shape(row, pixel_dims(row))
+        elif isinstance(spec, Interval) and not _holds_flags(spec):
+            warnings.warn(
+                f"{dotted(key) or 'the spec'} holds integers, which Normalize neither scales nor "
+                "clips; to scale them, cast that spec with .to(torch.float32)",
+                stacklevel=1,
+            )
     else:
         for name, entry in spec._entries().items():
             if entry is not None:
                 yield from _normalised_leaves(entry, batch_dims, (*key, name))
+
+
+def _holds_flags(spec: Interval) -> bool:
+    """Whether all members are zeros and ones, as those of an action mask are."""
+    flags = Bounded(0, 1, spec.shape, spec.device, spec.dtype)
+    return spec.dtype is torch.bool or diff(spec, flags).compatible
 
 
 def _statistics_shape(row: Shape, shared_dims: tuple[int, ...]) -> Shape:
@@ -304,9 +319,12 @@ def _require_same_texts(stats: Any, leaf: Leaf) -> None:
 
 def _look_up(stats: Any, key: Key) -> Any:
     """One leaf's part of a dataset's statistics."""
-    try:
-        for name in key:
+    for name in key:
+        try:
             stats = stats[name]
-    except KeyError:
-        raise SpecError("the statistics lack this entry; leave it out of the spec") from None
+        except KeyError:
+            raise SpecError(
+                f"the statistics have only {list(stats)!r:.200}; pass the part that the spec "
+                'describes, as in stats["obs"], or leave this entry out of the spec'
+            ) from None
     return stats

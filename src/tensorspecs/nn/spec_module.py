@@ -108,7 +108,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         try:
             stored, settings = read_module_state(state, None)
         except LoadError as error:
-            raise SpecError(f"cannot read the spec in the weights for {name}: {error}") from None
+            place = f"{prefix + STATE_KEY!r} of the weights for {name}"
+            raise SpecError(f"cannot read the spec in {place}: {error}") from None
         differences = diff(stored, self._exact_spec(), for_policy=True)
         lines = [str(difference) for difference in differences if not difference.compatible]
         for setting, value in self._settings().items():
