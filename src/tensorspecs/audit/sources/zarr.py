@@ -136,6 +136,8 @@ class _Store:
 
     def _array(self, folder: PurePosixPath, metadata: dict[str, Any]) -> Column:
         _require_known_codecs(metadata)
+        if 0 in metadata.get("chunks", ()) and 0 not in metadata["shape"]:
+            raise ValueError("a chunk size of 0")  # which recent zarr replaces by one of its own
         path, version = "/".join(folder.parts), metadata["zarr_format"]
         array = require("zarr", "zarr").open_array(
             self.zarr_store, path=path, mode="r", zarr_format=version
