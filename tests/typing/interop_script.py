@@ -43,20 +43,19 @@ assert isinstance(graph, ts.Graph)
 
 unknown = assert_type(ts.from_gymnasium(gymnasium.make("CartPole-v1").action_space), ts.TensorSpec)
 
-# To Gymnasium, where the shape and the dtype can decide the class too.
+# To Gymnasium. Only its recent releases take type arguments, so a method stands in for the class.
 
-assert isinstance(assert_type(ts.to_gymnasium(force), spaces.Box[Any]), spaces.Box)
+assert assert_type(ts.to_gymnasium(force).is_bounded(), bool)
 twins = ts.StackedComposite(named, named)
 assert isinstance(assert_type(ts.to_gymnasium(twins), spaces.Dict), spaces.Dict)
-assert isinstance(assert_type(ts.to_gymnasium(pair), spaces.Tuple[Any]), spaces.Tuple)
+assert assert_type(ts.to_gymnasium(pair).count(two), int) == 2
+assert ts.to_gymnasium(ts.MultiOneHot([2, 3])).nvec.tolist() == [2, 3]
 assert_type(ts.to_gymnasium(unknown), spaces.Space[Any])
-assert_type(ts.to_gymnasium(bits), spaces.MultiBinary | spaces.Box[Any])
-assert isinstance(ts.to_gymnasium(bits.to(torch.bool)), spaces.Box)
-assert_type(ts.to_gymnasium(word), spaces.Text | spaces.Tuple[Any])
+
+# The dtype and the shape can decide the class too, so these are unions.
+flags: spaces.MultiBinary | spaces.Box = ts.to_gymnasium(bits.to(torch.bool))
+assert isinstance(flags, spaces.Box)
 assert isinstance(ts.to_gymnasium(word.expand(2)), spaces.Tuple)
-assert_type(ts.to_gymnasium(ts.OneHot(3)), spaces.Discrete[Any] | spaces.MultiDiscrete[Any])
-groups = assert_type(ts.to_gymnasium(ts.MultiOneHot([2, 3])), spaces.MultiDiscrete[Any])
-assert groups.nvec.tolist() == [2, 3]
 
 # dm_env has no annotations, so only the nests around its specs have types.
 
