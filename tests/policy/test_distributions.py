@@ -58,6 +58,21 @@ def test_samples_are_members_and_all_is_finite(spec, batch_dims, dtype, scale):
     assert_close(kl_divergence(policy, policy), torch.zeros_like(results[1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, F64])
+@pytest.mark.parametrize("side", [-1, 1])
+@pytest.mark.parametrize("per_element", [False, True])
+def test_a_half_line_with_one_finite_value_is_a_point(dtype, side, per_element):
+    end = side * torch.finfo(dtype).max
+    low, high = sorted([end, side * math.inf])
+    if per_element:
+        low, high = [low, 0.0], [high, 0.0]
+    policy = ts.distribution(ts.Bounded(low, high, (2,), dtype=dtype), torch.zeros(4))
+    sample = policy.sample()
+    assert sample[0] == end
+    assert policy.log_prob(sample) == 0
+    assert policy.entropy() == 0
+
+
 SMALL = {
     "Categorical": ts.Categorical(4, start=-2, dtype=torch.int8),
     "masked": ts.Categorical(4, mask=[1, 0, 0, 1], dtype=torch.float16),

@@ -116,22 +116,24 @@ def open_ends(low: Any, high: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     """Float bounds, numbers or tensors, made infinite where they only stand for "no bound".
 
     Such a bound is the end of the dtype's range. The ends of float32 and bfloat16 count in a wider
-    dtype too, so that a cast to it does not close them.
+    dtype too, so that a cast to it does not close them. A half line that starts at the end of the
+    range has one finite value, and becomes that point.
     """
+    where: Callable[..., Any] = torch.where if isinstance(low, Tensor) else _choose
     largest = RANGES[dtype][1]
+    low, high = where(high == -largest, high, low), where(low == largest, low, high)
     no_low, no_high = low == -largest, high == largest
     for narrower in (torch.bfloat16, torch.float32):
         end = RANGES[narrower][1]
         if end < largest:
             no_low, no_high = no_low | (low == -end), no_high | (high == end)
     no_low, no_high = no_low & (low < high), no_high & (low < high)
-    if isinstance(low, Tensor):
-        return torch.where(no_low, -math.inf, low), torch.where(no_high, math.inf, high)
-    if no_low:
-        low = -math.inf
-    if no_high:
-        high = math.inf
-    return low, high
+    return where(no_low, -math.inf, low), where(no_high, math.inf, high)
+
+
+def _choose(condition: bool, if_true: float, if_false: float) -> float:
+    """`torch.where` for numbers."""
+    return if_true if condition else if_false
 
 
 class IntegerBox:

@@ -31,7 +31,7 @@ def identical(a: Any, b: Any) -> bool:
     """Whether two values have the same dtypes, shapes and elements, with NaN equal to itself."""
 
     def same(x: Any, y: Any) -> bool:
-        if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.dtype.kind == "f":
+        if isinstance(x, (np.ndarray, np.generic)) and type(y) is type(x) and x.dtype.kind == "f":
             return x.dtype == y.dtype and np.array_equal(x, y, equal_nan=True)
         if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
             return same_value(x, y)
