@@ -29,6 +29,7 @@ TEAM = torch.stack([Composite(a=BOX), Composite(a=ARM)])
         (ts.Sequence(ARM, max_len=2), ts.Sequence(ARM, max_len=2).half()),
         (ts.Choice([ARM, BOX]), ts.Choice([ARM, BOX]).half().to("cuda:1")),
         (TEAM, TEAM.half()),
+        (Unbounded(2), Unbounded(2).half()),
     ],
 )
 def test_differences_that_leave_the_meaning_of_weights(a, b):
@@ -44,6 +45,7 @@ def test_differences_that_leave_the_meaning_of_weights(a, b):
         (BOX, Bounded(-1, 1.0000001, (2,)), "high"),
         (BOX, Bounded(-1, 1.002, (2,)).half(), "high"),
         (Bounded(0, 1e6, (1,)), Bounded(0, 1e6, (1,)).half(), "high"),
+        (Bounded(0, 65504, (1,)), Bounded(0, 65504, (1,)).half(), "dtype"),
         (BOX, BOX.to(torch.int8), "dtype"),
         (BOX, Unbounded(2), "kind"),
         (BOX.expand(4, 2), BOX, "shape"),

@@ -45,7 +45,6 @@ def answers(spec, value, mask):
         ts.to_unit(spec, value),
         policy.mode,
         policy.log_prob(value),
-        ts.to_json(spec),
     )
 
 
@@ -71,6 +70,7 @@ class History(RuleBasedStateMachine):
         mask = mask and {"move": mask}
         assert identical(answers(self.spec, value, mask), answers(expected, value, mask))
         assert self.spec == expected
+        assert ts.from_json(ts.to_json(self.spec)) == expected
 
     @rule(key=st.sampled_from(BOXES), high=HIGHS, how=st.sampled_from(range(5)))
     def change_a_bound(self, key, high, how):

@@ -14,8 +14,19 @@ from tensorspecs.kinds.discrete import Discrete
 
 def dtype_keeps_meaning(a: Any, b: Any) -> bool:
     """Whether the specs' dtypes only store the same features and actions in another way."""
-    are_categories = isinstance(a, Discrete) and isinstance(b, Discrete)
-    return are_categories or _are_floating(a, b)
+    if isinstance(a, Discrete) and isinstance(b, Discrete):
+        return True
+    if not _are_floating(a, b):
+        return False
+    # The same number may be a bound in one dtype, and stand for an open end in the other.
+    old, new = a._state(), b._state()
+    for name, field in a._fields.items():
+        is_bound = isinstance(field, Param) and field.side in (-1, 1)
+        if not is_bound or old[name] is None or new.get(name) is None:
+            continue
+        if field.same(old[name], new[name]) and not field_keeps_meaning(name, a, b):
+            return False
+    return True
 
 
 def field_keeps_meaning(name: str, a: Any, b: Any) -> bool:
