@@ -94,8 +94,8 @@ class History(RuleBasedStateMachine):
         leaf = self.spec["move"] if name == "move" else self.spec["arm", "grip"]
         if how == 0 and mask and self.model[name]:
             leaf.mask[...] = torch.tensor(mask, dtype=torch.bool)
-        elif how == 1:
-            leaf.mask = mask
+        elif how == 1:  # for every row, since a write to a mask that has yet to grow is refused
+            leaf.mask = mask and torch.tensor(mask).expand(*self.model["shape"], 5).tolist()
         else:
             leaf.update_mask(mask)
         self.model[name] = mask
