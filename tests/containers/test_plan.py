@@ -1,7 +1,9 @@
 """A tree's plan gives the same results as its plain code."""
 
 import contextlib
+import copy
 import math
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -222,3 +224,86 @@ def test_the_features_of_a_scalar_leaf_do_not_share_its_table():
     spec, value = ts.Composite(a=ts.Categorical(2)), {"a": torch.tensor(1)}
     ts.to_features(spec, value).zero_()
     assert ts.to_features(spec, value).tolist() == [0, 1]
+
+
+def entries_of_boxes(spec):
+    return spec["boxes"].entries
+
+
+def lent_then_written(spec):
+    high = spec["boxes", "b"].high
+    spec.rand()
+    high.numpy()[0] = -0.5
+
+
+def written_then_applied_by_the_leaf(spec):
+    lent_then_written(spec)
+    spec["boxes", "b"].rand()
+
+
+def moved_to_the_next_node(spec):
+    spec["empty"] = ts.Composite()
+    spec.rand()
+    spec["empty"].entries["c"] = entries_of_boxes(spec).pop("c")
+
+
+def new_dict_then_written(spec):
+    spec["boxes"].entries = dict(entries_of_boxes(spec))
+    spec.rand()
+    entries_of_boxes(spec)["a"] = ts.Bounded(1, 2, (2,))
+
+
+def equal_twin_then_written(spec):
+    twin = spec["boxes", "b"].clone()
+    high = twin.high
+    entries_of_boxes(spec)["b"] = twin
+    spec.rand()
+    high.numpy()[0] = -0.5
+
+
+def masked_by_compiled_code(spec):
+    leaf = spec["d"]
+    update = torch.compile(lambda mask: leaf.update_mask(mask), backend="eager", fullgraph=True)
+    for mask in ([True, True, False], [True, False, True], [False, True, False]):
+        spec.rand()
+        update(torch.tensor(mask))
+
+
+HIDDEN_EDITS = [
+    lent_then_written,
+    written_then_applied_by_the_leaf,
+    moved_to_the_next_node,
+    new_dict_then_written,
+    equal_twin_then_written,
+    lambda spec: entries_of_boxes(spec).update(a=entries_of_boxes(spec).pop("a")),
+    lambda spec: spec["pair"].specs.reverse(),
+    lambda spec: spec["pair"].specs.append(ts.Binary(1)),
+    lambda spec: setattr(spec["boxes"], "shape", (2,)),
+    lambda spec: setattr(spec, "data_cls", dict),
+    lambda spec: setattr(spec["boxes"], "dtype", torch.float64),
+    lambda spec: spec["f"].make_neg_dim(0),
+    masked_by_compiled_code,
+]
+
+
+@pytest.mark.parametrize("edit", HIDDEN_EDITS)
+def test_a_plan_that_has_served_gives_the_samples_of_a_new_one_after_an_edit(edit):
+    def outline_and_sample(spec):
+        sample = spec.rand((9,), generator=torch.Generator().manual_seed(0))
+        return repr(outline(sample)), sample
+
+    spec = arm().set("pair", ts.Tuple([ts.Binary(2), ts.Bounded(3, 4, (1,))]))
+    before = outline_and_sample(spec)
+    spec.rand()
+    edit(spec)
+    after = outline_and_sample(spec)
+    assert identical(after, outline_and_sample(pickle.loads(pickle.dumps(spec))))
+    assert not identical(after, before)
+
+
+def test_a_plan_follows_the_device_that_a_tree_forgets():
+    spec = ts.Composite(a=ts.Binary(1), shape=(1,), device="cpu")
+    copied = copy.copy(spec.lock_())
+    assert spec.rand().device == torch.device("cpu")
+    assert spec.clear_device_().rand().device is None
+    assert copied.rand().device == torch.device("cpu")

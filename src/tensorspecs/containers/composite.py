@@ -20,6 +20,7 @@ from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Finding
+from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
@@ -248,6 +249,7 @@ class Composite(SpecMapping, Tree[S]):
 
     def clear_device_(self) -> Self:
         self.__dict__["device"] = None
+        note_edit()
         return super().clear_device_()
 
     def _assign(self, field: Field, value: Any) -> None:

@@ -6,17 +6,16 @@ tree's plain code takes over, which also words the errors.
 
 import math
 from collections.abc import Callable, Hashable
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.bundles import Bundle, Single, Step, join_key
+from tensorspecs.containers.bundles import Bundle, Single, Step
 from tensorspecs.containers.mapping import SpecMapping
+from tensorspecs.containers.watch import Watch
 from tensorspecs.core import nested
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_public_overrides
 from tensorspecs.core.shapes import Shape, ends_with
 
@@ -27,9 +26,6 @@ T = TypeVar("T")
 _MOST_JOINED_ELEMENTS = 1024
 #: How many results `derive` holds on to, since batch sizes may vary without end.
 _MOST_DERIVED = 64
-
-_TUPLE_SETTINGS = attrgetter("shape", "device")
-_COMPOSITE_SETTINGS = attrgetter("shape", "device", "data_cls", "_dim_names")
 
 
 class Node:
@@ -51,19 +47,6 @@ class Node:
         self.is_dict = in_dict or (not self.is_tuple and tree.data_cls is dict)
         #: The names of the entries that have a spec, in order, each with the value `None`.
         self.blank: dict[str, Any] = dict.fromkeys(tree._known_entries())
-        self._names, self._items = list(tree._entries()), list(tree._entries().items())
-        self._read_settings = _TUPLE_SETTINGS if self.is_tuple else _COMPOSITE_SETTINGS
-        self._settings = self._read_settings(tree)
-
-    def is_current(self, tree: Any) -> bool:
-        """Whether the spec still has the same settings and the very same entries."""
-        entries = tree._entries()
-        if list(entries) != self._names or self._read_settings(tree) != self._settings:
-            return False
-        for name, spec in self._items:  # noqa: SIM110  (a loop is quicker than `all`)
-            if entries[name] is not spec:
-                return False
-        return True
 
 
 class Reading(NamedTuple):
@@ -102,35 +85,20 @@ class Plan:
         self._blanks = [node.blank for node in self.nodes]
         specs = [slot.spec for slot in self.slots]
         self._leaves = [slot for slot in self.slots if slot.is_leaf]
-        self._others = [spec for spec in specs if not isinstance(spec, Leaf)]
-        self._leaf_specs = [slot.spec for slot in self._leaves]
-        if earlier is not None and earlier._had_leaves_of(self):
-            self._leaf_forms: list[tuple[Any, ...]] = earlier._leaf_forms
-        else:
-            self._leaf_forms, earlier = [self._form(spec) for spec in self._leaf_specs], None
-        self._caches = [(leaf, leaf._cache) for leaf in self._leaf_specs]
-        self._other_forms = [self._form(spec) for spec in self._others]
-        self.is_on_host = all(spec.device == HOST for spec in self._leaf_specs)
-        self.has_only_leaves = not self._others
+        leaf_specs = [slot.spec for slot in self._leaves]
+        trees = [tree, *[node.spec for node in self.nodes[1:]]]
+        self.watch: Watch = Watch(trees, specs, earlier and earlier.watch)
+        self.is_on_host = all(spec.device == HOST for spec in leaf_specs)
+        self.has_only_leaves = len(self._leaves) == len(self.slots)
         #: Whether the shortcuts may be taken at all.
         self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
-        self.is_usable &= all(-1 not in spec.shape for spec in self._leaf_specs)
+        self.is_usable &= all(-1 not in spec.shape for spec in leaf_specs)
         self._steps: list[Step] = self._bundle()
-        if earlier is not None:
+        if earlier is not None and self.watch.repeats_earlier:
             for step, known in zip(self._steps, earlier._steps, strict=False):
                 if isinstance(step, Bundle) and isinstance(known, Bundle):
                     step.reuse(known)
         self._derived: dict[Hashable, Any] = {}
-
-    def _had_leaves_of(self, other: "Plan") -> bool:
-        """Whether this plan was made for leaves in the state, and the places, of the other's."""
-        leaves = other._leaf_specs
-        if not (self.has_only_leaves and len(leaves) == len(other.slots)):
-            return False
-        if len(leaves) != len(self._caches) or self.shape != other.shape:
-            return False
-        pairs = zip(leaves, self._caches, strict=True)
-        return all(leaf._edits is None and leaf._cache is cache for leaf, (_, cache) in pairs)
 
     def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
         tree._validate()
@@ -143,43 +111,14 @@ class Plan:
                 self.slots.append(Single(spec, len(self.slots), tuple(spec.shape)[ndim:]))
                 self.addresses.append((index, key))
 
-    def _form(self, spec: Any) -> tuple[Any, ...]:
-        """All that the plan relies on in a slot that runs alone."""
-        return join_key(spec, len(self.shape)), spec.shape, spec.dtype, spec.device
-
     def _bundle(self) -> list[Step]:
         groups: dict[Hashable, list[Single]] = {}
-        for slot, (key, *_) in zip(self._leaves, self._leaf_forms, strict=True):
+        for slot, (key, *_) in zip(self._leaves, self.watch.leaf_forms, strict=True):
             groups.setdefault(slot if key is None else key, []).append(slot)
         steps: list[Step] = [slot for slot in self.slots if not slot.is_leaf]
         for group in groups.values():
             steps.append(Bundle(group) if len(group) > 1 else group[0])
         return steps
-
-    def is_current(self, tree: Any) -> bool:
-        """Whether no edit, however deep in the tree, has outdated the plan."""
-        for node in self.nodes:
-            if not node.is_current(tree if node.spec is None else node.spec):
-                return False
-        if self._others and list(map(self._form, self._others)) != self._other_forms:
-            return False
-        for leaf, cache in self._caches:
-            if leaf._edits is not None or leaf._cache is not cache:
-                return self._outlives_edits()
-        return True
-
-    def _outlives_edits(self) -> bool:
-        """Apply the leaves' edits, and tell whether the plan still holds.
-
-        A leaf that runs alone may get a new mask at every step, which must not cost a new plan.
-        """
-        for (leaf, cache), form in zip(self._caches, self._leaf_forms, strict=True):
-            leaf._up_to_date()
-            is_joinable = form[0] is not None
-            if leaf._cache is not cache and (is_joinable or self._form(leaf) != form):
-                return False
-        self._caches = [(leaf, leaf._cache) for leaf in self._leaf_specs]
-        return True
 
     def derive(self, make: Callable[["Plan", K], T], key: K) -> T:
         """`make(self, key)`, worked out once. The key is a batch shape, say, or a dtype."""
@@ -247,7 +186,7 @@ class Plan:
                 return None
             if x.shape != shape:
                 return None
-        if self._others:
+        if not self.has_only_leaves:
             for other, part in zip(self.slots, values, strict=True):
                 if not other.is_leaf and other.spec._value_shape(part) != (*batch, *other.row):
                     return None

@@ -87,7 +87,7 @@ class Tree(Container[S]):
             return None
         plan = self._cached_plan
         try:
-            if plan is None or not plan.is_current(self):
+            if plan is None or not plan.watch.is_current(self):
                 if not can_open(self):
                     return None
                 plan = self.__dict__["_cached_plan"] = Plan(self, plan)

@@ -18,6 +18,7 @@ from tensorspecs.core.dtypes import inexact, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Field
 from tensorspecs.core.params import Param, same_tensor
+from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shapes import concrete, expands_to
 from tensorspecs.core.tracing import is_tracing
 
@@ -187,6 +188,7 @@ class Edits:
             self.unchecked = False
             if not self.loans:
                 leaf.__dict__["_edits"] = None
+            note_edit()
 
 
 def _value(leaf: "Leaf", param: Param[Any]) -> Any:

@@ -26,6 +26,7 @@ from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -557,6 +558,7 @@ class Leaf(TensorSpec):
 
     def _open_edits(self) -> Edits:
         edits = self.__dict__["_edits"] = self._edits or Edits()
+        note_edit()
         return edits
 
     def _assign(self, field: Field, value: Any) -> None:
@@ -573,8 +575,9 @@ class Leaf(TensorSpec):
         self._note_read(param.name)
         edits = self._edits or Edits()
         tensor = edits.lend(self, param)
-        if edits.loans and not is_tracing():
+        if edits.loans and edits is not self._edits and not is_tracing():
             self.__dict__["_edits"] = edits
+            note_edit()
         return tensor
 
     def _with_mask(self, mask: Tensor | None) -> Self:
@@ -597,6 +600,7 @@ class Leaf(TensorSpec):
             object.__setattr__(self, "_cache", EMPTY)
         else:
             object.__setattr__(self, "_cache", self._cache.without_mask())
+        note_edit()
 
     # Values
 

@@ -25,6 +25,7 @@ from tensorspecs.core.masks import shape_of
 from tensorspecs.core.nested import device_of, shallow_copy
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Finding, Report, any_occurs
+from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import Expand, Regroup, ShapeOp, infer
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_shape, as_sizes
 from tensorspecs.core.to_arguments import read_to_arguments
@@ -198,6 +199,7 @@ class TensorSpec(ABC):
             object.__setattr__(self, name, value)
         else:
             self._assign(field, value)
+            note_edit()
 
     def _assign(self, field: Field, value: Any) -> None:
         """Set a field. The value is tried on a copy first, so a bad one changes nothing."""
@@ -210,6 +212,7 @@ class TensorSpec(ABC):
         """Take over the fields of a spec that was derived from this one."""
         for field in self._fields.values():
             self.__dict__[field.slot] = other.__dict__[field.slot]
+        note_edit()
 
     def _up_to_date(self) -> Self:
         """The spec with every edit checked and applied. Only a leaf has edits that wait."""
