@@ -87,7 +87,7 @@ class Plan:
         self._leaves = [slot for slot in self.slots if slot.is_leaf]
         leaf_specs = [slot.spec for slot in self._leaves]
         trees = [tree, *[node.spec for node in self.nodes[1:]]]
-        self.watch: Watch = Watch(trees, specs, earlier and earlier.watch)
+        self.watch: Watch = Watch(trees, specs, None if earlier is None else earlier.watch)
         self.is_on_host = all(spec.device == HOST for spec in leaf_specs)
         self.has_only_leaves = len(self._leaves) == len(self.slots)
         #: Whether the shortcuts may be taken at all.
@@ -99,6 +99,10 @@ class Plan:
                 if isinstance(step, Bundle) and isinstance(known, Bundle):
                     step.reuse(known)
         self._derived: dict[Hashable, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A distribution is pickled with its plan, of which it needs no watch."""
+        return {name: value for name, value in vars(self).items() if name != "watch"}
 
     def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
         tree._validate()
