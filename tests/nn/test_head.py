@@ -76,3 +76,30 @@ def test_a_cast_that_would_open_a_bound_is_refused():
         head.half()
     assert head.linear.weight.dtype is head.spec["bid"].dtype is torch.float32
     assert head.bfloat16().spec["bid"].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("loc", [0.3, -40, 1e30, math.inf, math.nan])
+@pytest.mark.parametrize("log_scale", [-0.5, 11, -math.inf, math.nan])
+@pytest.mark.parametrize("spec", [BOX, ts.Unbounded(2), ts.Bounded([0, 2], 2), BOX.half()], ids=str)
+def test_learned_log_scales_give_exactly_the_results_of_flat_params(spec, log_scale, loc):
+    def results(policy):
+        torch.manual_seed(0)
+        action = policy.rsample()
+        scores = [policy.log_prob(action), policy.log_prob(action.detach()), policy.entropy()]
+        gradients = torch.autograd.grad(sum(scores).sum(), list(head.parameters()))
+        return [action, policy.mode, policy.loc, policy.scale, *scores], gradients
+
+    head, hidden = ts.nn.Head(spec, 4, std="param"), torch.randn(3, 4)
+    head.linear.bias.data[0], head.log_scale.data[1] = loc, log_scale
+    flat = torch.cat([head.linear(hidden), head.log_scale.expand(3, 2)], -1)
+    got, want = results(head(hidden)), results(ts.distribution(spec, flat))
+    assert_close(got[0], want[0], rtol=0, atol=0, equal_nan=True)
+    if want[0][0].isfinite().all():
+        assert_close(got[1], want[1], equal_nan=True)
+
+
+def test_an_earlier_policy_keeps_its_scale_when_the_head_learns():
+    head = ts.nn.Head(ts.Unbounded(1), 4, std="param")
+    policy = head(torch.zeros(4))
+    torch.nn.init.ones_(head.log_scale)
+    assert policy.entropy().item() == pytest.approx(math.log(2 * math.pi * math.e) / 2)

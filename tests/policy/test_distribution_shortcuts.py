@@ -232,3 +232,42 @@ def test_errors_in_a_bundle_name_their_key():
         ts.distribution(spec, torch.zeros(5), {"b": torch.zeros(3, dtype=torch.bool)})
     with pytest.raises(ValueError, match="b: the value lacks this entry"):
         ts.distribution(spec, torch.zeros(5)).log_prob({"a": torch.tensor(0)})
+
+
+@pytest.mark.parametrize("fallback", [0, 2, 4, -1, torch.tensor(1)], ids=str)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        ts.Categorical(5),
+        ts.Categorical(3, (2,), start=2),
+        ts.MultiCategorical([3, 40, 5]),
+        ts.MultiOneHot([3, 5]),
+    ],
+    ids=str,
+)
+def test_groups_that_allow_nothing_act_and_score_as_in_the_plain_code(spec, fallback):
+    def results(spec):
+        torch.manual_seed(0)
+        policy = ts.distribution(spec, params, mask.view(6, *spec._mask_shape), fallback)
+        action = policy.sample((4,))
+        scores = [policy.log_prob(action), policy.log_prob(spec.one()), policy.entropy()]
+        gradient = torch.autograd.grad(sum(x.nan_to_num(0, 0, 0).sum() for x in scores), params)
+        return action, policy.mode, policy.probs, scores, gradient
+
+    params = torch.randn(6, ts.param_dim(spec))
+    params[2] = -INF
+    params.requires_grad_()
+    mask = torch.ones_like(params, dtype=torch.bool)
+    mask[0], mask[1, :3] = False, False
+    got = results(spec)
+    with plain_code():
+        assert_close(got, results(spec.clone()))
+
+
+def test_a_nan_shows_beside_a_row_that_allows_nothing():
+    params = torch.tensor([[0, 0], [0, math.nan]])
+    mask = torch.tensor([[False, False], [True, True]])
+    policy = ts.distribution(ts.Categorical(2), params, mask, fallback=1)
+    assert_close(policy.log_prob(torch.tensor(1)), torch.tensor([0, math.nan]), equal_nan=True)
+    with pytest.raises(ValueError, match="NaN"):
+        policy.sample()

@@ -96,7 +96,9 @@ def as_array(x: Tensor) -> np.ndarray[Any, Any]:
         raise TypeError(f"expected a tensor, got a {type(x).__name__}")
     if x.dtype is torch.bfloat16:
         x = x.float()
-    return x.detach().cpu().numpy()
+    if x.requires_grad or not x.is_cpu:
+        x = x.detach().cpu()
+    return x.numpy()
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -151,7 +153,7 @@ def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:
 
 def tensor_of(value: Any, shape: Shape) -> Tensor:
     """The value as a tensor, which must have `shape` behind any leading dims."""
-    x = as_tensor(value)
+    x = value if type(value) is Tensor and value.dtype in RANGES else as_tensor(value)
     if not ends_with(x.shape, shape):
         raise SpecError(
             f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"
@@ -163,7 +165,9 @@ def has_nan(x: Tensor) -> bool:
     """Whether a readable tensor holds a NaN. For many elements, `inf` beside `-inf` counts too."""
     if x.numel() < 4096:
         return not torch.equal(x, x)
-    return math.isnan(x.detach().sum().item())
+    if x.requires_grad:
+        x = x.detach()
+    return math.isnan(x.sum().item())
 
 
 def flat(x: Tensor, shape: Shape) -> Tensor:

@@ -695,8 +695,9 @@ class Leaf(TensorSpec):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
         if type(val) is np.ndarray:
-            usual = val.dtype is AS_NUMPY.get(self.dtype) and val.shape == self.shape
-            if usual and not batch_dims and val.flags.carray and self.device == HOST:
+            fits = val.shape[batch_dims:] == self.shape and 0 <= batch_dims <= val.ndim
+            usual = fits and val.dtype is AS_NUMPY.get(self.dtype)
+            if usual and val.flags.carray and self.device == HOST:
                 try:
                     return torch.from_numpy(val)
                 except ValueError:  # a reversed dim of size 1 counts as contiguous

@@ -145,7 +145,10 @@ class Support:
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
         """The features of each row along a last dim."""
-        return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
+        x = saturate(x, dtype)
+        if len(row) == 1:
+            return x
+        return x.reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
 
     def from_features(self, features: Tensor, row: Shape) -> Tensor:
         """The inverse of `to_features`. The caller projects the result."""
@@ -166,6 +169,12 @@ class Support:
     def distribution(self, params: Tensor, row: Shape, call: Call) -> "LeafDistribution":
         """The distribution of each row. The call's mask has been applied by `restrict`."""
         raise self.no_distribution()
+
+    def shared_scale_distribution(
+        self, loc: Tensor, log_scale: Tensor
+    ) -> "LeafDistribution | None":
+        """`distribution` of the means and one vector of log-scales, if there is a quicker way."""
+        return None
 
     def no_distribution(self) -> SpecError:
         """The error for a kind that lacks the hooks of a distribution."""

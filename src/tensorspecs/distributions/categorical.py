@@ -58,12 +58,22 @@ class MaskedCategorical(LeafDistribution):
             return
         self._set_log_masses([log_softmax(table) for table in self._logits])
         # One NaN or +inf, or nothing but -inf, makes every log-probability of its group NaN.
-        if can_look and not has_nan(self._packed):
-            self._is_regular = True
-            if mask is not None and call.fallback is not None:
-                grid.fallback_indices(call.fallback, self._batch_shape)  # refuses a bad one
-        elif looks_for_empty:
+        self._is_regular = can_look and not has_nan(self._packed)
+        if mask is not None and call.fallback is not None:
+            certain = grid.certain_logits(call.fallback, self._batch_shape)  # refuses a bad one
+            if certain is not None and not self._is_regular:
+                self._fill_empty_groups(certain)
+        if looks_for_empty and not self._is_regular:
             self._allow_empty_groups(mask is not None, call.reachable)
+
+    def _fill_empty_groups(self, certain: list[Tensor]) -> None:
+        """Give the groups that allow nothing other logits, after which they are like any group."""
+        self._logits = [
+            torch.where(table.isneginf().all(-1, keepdim=True), filling, table)
+            for table, filling in zip(self._logits, certain, strict=True)
+        ]
+        self._set_log_masses([log_softmax(table) for table in self._logits])
+        self._is_regular = not has_nan(self._packed)
 
     def _set_log_masses(self, log_masses: list[Tensor]) -> None:
         self._log_masses, self._packed = log_masses, self._tables.pack(log_masses)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from tensorspecs.core.tracing import remembered
 from tensorspecs.distributions.recompute import gradients, needs_only_backward
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
@@ -46,7 +48,7 @@ def log_mass(low: Tensor, high: Tensor) -> Tensor:
 
 
 class MeanSoftplus:
-    """The mean of `softplus(gain * z) / gain` for a Normal `z`, always within 1e-5.
+    """The mean of `softplus(-z)` for a Normal `z`, always within 1e-5.
 
     `softplus(z)` is the mean of `relu(z + noise)` for logistic noise, which is very nearly a
     mixture of four centred Normals. The mean of `relu` under a Normal has a closed form, so unlike
@@ -54,19 +56,27 @@ class MeanSoftplus:
 
     Args:
         like: A tensor with the dtype and the device to compute in.
-        gain: How sharp the bend is.
+        is_two_sided: Take the mean of `softplus(-2 * z) + softplus(2 * z)` instead.
     """
 
     # A least-squares fit to softplus and its derivative, from -25 to 0.
     _SCALES = (0.99965137, 1.47688202, 2.18364662, 3.22555055)
     _WEIGHTS = (0.12738073, 0.48486607, 0.34233111, 0.04542209)
 
-    def __init__(self, like: Tensor, gain: float = 1) -> None:
+    def __init__(self, like: Tensor, is_two_sided: bool = False) -> None:
+        self._is_two_sided = is_two_sided
+        gain, height, slope = 1, 0.5, -0.5
+        if is_two_sided:
+            gain, height, slope = 2, 2, 2
         # Filled on the device, because a copy from the host would wait for it.
-        variances = [like.new_full((), 2 * (scale / gain) ** 2) for scale in self._SCALES]
-        weights = [like.new_full((), weight / 2) for weight in self._WEIGHTS]
-        self._twice_variances, self._half_weights = torch.stack(variances), torch.stack(weights)
-        self._log_heights = (self._half_weights / _ROOT_PI).log()
+        variances = torch.stack([like.new_full((), (scale / gain) ** 2) for scale in self._SCALES])
+        weights = torch.stack([like.new_full((), weight) for weight in self._WEIGHTS])
+        self._components = 2 * variances, slope * weights, (height / _ROOT_PI * weights).log()
+        #: The same, along a dim in front of a number of others.
+        self._columns: dict[int, list[Tensor]] = {}
+
+    def _make_columns(self, ndim: int) -> list[Tensor]:
+        return [x.view(-1, *[1] * ndim) for x in self._components]
 
     def __call__(self, loc: Tensor, scale: Tensor) -> Tensor:
         if needs_only_backward(loc, scale):
@@ -80,11 +90,15 @@ class MeanSoftplus:
     def terms(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mean, its derivative by `loc`, and each component's Gaussian term and its width."""
         # The components lie along a new first dim, which keeps the inner loops long.
-        column = (-1, *[1] * loc.ndim)
-        spread = torch.addcmul(self._twice_variances.view(column), scale, scale, value=2).sqrt()
-        ratio = -loc / spread
-        slope = (ratio.erfc() * self._half_weights.view(column)).sum(0)
-        bells = torch.addcmul(self._log_heights.view(column), ratio, ratio, value=-1).exp()
+        columns = None if is_dynamo_compiling() else self._columns.get(loc.ndim)
+        if columns is None:
+            columns = remembered(self._columns, loc.ndim, self._make_columns, loc.ndim)
+        twice_variances, slopes, log_heights = columns
+        spread = torch.addcmul(twice_variances, scale, scale, value=2).sqrt()
+        ratio = loc / spread
+        steps = ratio.erf() if self._is_two_sided else ratio.erfc()
+        slope = (steps * slopes).sum(0)
+        bells = torch.addcmul(log_heights, ratio, ratio, value=-1).exp()
         return torch.addcmul((bells * spread).sum(0), loc, slope), slope, bells, spread
 
 

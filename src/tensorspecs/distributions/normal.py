@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Generator, Tensor
 
+from tensorspecs.core.arrays import has_nan
 from tensorspecs.core.distribution import LeafDistribution, draw_noise, split_copies, spread_nan
 from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.rsamples import Rsamples
@@ -28,7 +29,7 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         row: The shape of the elements.
         point: The elements whose params are ignored, if any.
     """
-    if point is None and _are_moderate(params):
+    if point is None and is_readable(params) and are_moderate(params):
         loc, log_scale = split_copies(params, [params.shape[-1] // 2] * 2, -1)
         if len(row) == 1:
             return loc, log_scale
@@ -43,9 +44,9 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
     return loc, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
 
 
-def _are_moderate(params: Tensor) -> bool:
-    """Whether the host can see that all params are finite, and that none needs clamping."""
-    if not (is_readable(params) and params.numel()):
+def are_moderate(params: Tensor) -> bool:
+    """Whether readable params are all finite, and none needs clamping."""
+    if not params.numel():
         return False
     if params.requires_grad:
         params = params.detach()
@@ -78,16 +79,27 @@ class SquashedNormal(MappedNormal):
         params: All means, followed by all log-scales.
         row: The dims of a sample behind the batch dims.
         box: The ranges, in the dtype to compute in.
+        log_scale: Log-scales that `are_moderate`. With them, `params` are just the finite means.
     """
 
     has_rsample = True
 
-    def __init__(self, support: Support, params: Tensor, row: Shape, box: FloatBox) -> None:
+    def __init__(
+        self,
+        support: Support,
+        params: Tensor,
+        row: Shape,
+        box: FloatBox,
+        log_scale: Tensor | None = None,
+    ) -> None:
         super().__init__(support, params, row)
         self._box, self._squash = box, box.squash
         if params.dtype is not box.low.dtype:
             params = params.to(box.low.dtype)
-        self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
+        if log_scale is None:
+            self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
+        else:
+            self._loc, self._log_scale = params, log_scale
         self._scale = self._log_scale.exp()
         #: The standard noise of each sample, and its value before squashing.
         self._rsamples: Rsamples[tuple[Tensor, Tensor]] = Rsamples()
@@ -161,13 +173,15 @@ class SquashedNormal(MappedNormal):
         if not is_readable(x):
             return None
         if self._box.is_unbounded:
-            z, log_slope = x, None
+            total = self._sum(self._log_density((x - self._loc) / self._scale, None))
+            is_inside = math.isfinite(total.sum().item())
         elif type(self._squash.only) is OrdinaryTanh:
             z, log_slope = self._squash.only.inverse_inside(x)
+            total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
+            is_inside = not has_nan(total)  # on a bound, two infinities cancel
         else:
             return None
-        total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-        if math.isfinite(total.sum().item()):
+        if is_inside:
             return total
         return None
 

@@ -12,9 +12,14 @@ from tensorspecs.core.tracing import is_tracing
 
 def needs_only_backward(*inputs: Tensor) -> bool:
     """Whether a gradient is wanted, and only from plain autograd, which any Function can serve."""
-    if is_tracing() or not torch.is_grad_enabled() or not any(x.requires_grad for x in inputs):
+    if is_tracing() or not torch.is_grad_enabled():
         return False
-    return all(unpack_dual(x).tangent is None for x in inputs)
+    is_wanted = False
+    for x in inputs:
+        if unpack_dual(x).tangent is not None:
+            return False
+        is_wanted = is_wanted or x.requires_grad
+    return is_wanted
 
 
 def gradients(f: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> tuple[Any, ...]:

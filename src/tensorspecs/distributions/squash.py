@@ -85,7 +85,7 @@ class Softplus:
         return self.sign * torch.where(log_distance < -_SOFTPLUS_REACH, log_distance, z)
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
-        return -self._mean_softplus(-self.sign * loc, scale)
+        return -self._mean_softplus(self.sign * loc, scale)
 
 
 class Tanh:
@@ -106,7 +106,7 @@ class Tanh:
         # Exactly what rounding took from the centre (Knuth's two-sum). A narrow range needs it.
         added = self._centre - half_low
         self._centre_error = (half_low - (self._centre - added)) + (half_high - added)
-        self._mean_softplus = MeanSoftplus(low, gain=2)
+        self._mean_softplus = MeanSoftplus(low, is_two_sided=True)
         self._log_four_radii = self._log_radius + 2 * _LOG_2
 
     def to_unit(self, x: Tensor) -> Tensor:
@@ -156,9 +156,8 @@ class Tanh:
         return side * ((2 - log_near.exp()).log() - log_near) / 2
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
-        # log f'(z) = log(4 radius) + 2 z - 2 softplus(2 z)
-        mean_term = torch.add(loc, self._mean_softplus(loc, scale), alpha=-2)
-        return torch.add(self._log_four_radii, mean_term, alpha=2)
+        # log f'(z) = log(4 radius) - softplus(-2 z) - softplus(2 z)
+        return self._log_four_radii - self._mean_softplus(loc, scale)
 
 
 class OrdinaryTanh(Tanh):

@@ -97,10 +97,14 @@ class Head(SpecModule[Kind]):
             >>> head(torch.zeros(16), mask=[True, False, True]).probs.tolist()
             [0.5, 0.0, 0.5]
         """
-        params = self.linear(hidden)
-        if self.log_scale is not None:
-            params = self._with_log_scales(params, self.log_scale)
-        return distribution(self.spec, params, mask, fallback)
+        spec, outputs, log_scale = self.spec, self.linear(hidden), self.log_scale
+        if log_scale is None:
+            return distribution(spec, outputs, mask, fallback)
+        if mask is None and isinstance(spec, Leaf):
+            policy = spec._support_on(outputs.device).shared_scale_distribution(outputs, log_scale)
+            if policy is not None:
+                return policy
+        return distribution(spec, self._with_log_scales(outputs, log_scale), mask, fallback)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 

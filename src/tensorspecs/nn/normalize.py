@@ -111,7 +111,8 @@ class Normalize(SpecModule[Kind]):
         path = (key,) if isinstance(key, str) else key
         if path not in self._places:
             raise KeyError(f"{key!r} is not normalised; these keys are: {list(self._places)}")
-        return self.leaves[self._places[path]]  # type: ignore[return-value]
+        # Indexing a ModuleList takes three times as long.
+        return getattr(self.leaves, str(self._places[path]))  # type: ignore[no-any-return]
 
     def update(self, batch: Any) -> None:
         """Add values to the statistics, whether or not the module is training.

@@ -36,8 +36,8 @@ class Grid:
         #: The size of the largest group, and of all of them together.
         self.most = summary.most
         self.width = summary.total * (self.count // max(summary.numel, 1))
-        #: The last int that was given as a fallback, and its indices.
-        self._fallback: tuple[int, Tensor] | None = None
+        #: The last int that was given as a fallback, its indices and its `certain_logits`.
+        self._fallback: tuple[int, Tensor, list[Tensor] | None] | None = None
 
     @derived
     def tables(self) -> Tables:
@@ -110,12 +110,30 @@ class Grid:
         """The `indices` of a fallback, which broadcast over the batch. A bad one is refused."""
         if type(fallback) is not int or is_tracing():
             return self._fallback_indices(fallback, (*batch, *self.shape))
+        return self._int_fallback(fallback)[1]
+
+    def certain_logits(self, fallback: Any, batch: Shape) -> list[Tensor] | None:
+        """Tables of logits on the host that allow only the fallback. A bad one is refused.
+
+        They are made only for an int that is a category of every group.
+        """
+        if type(fallback) is int:
+            return self._int_fallback(fallback)[2]
+        self.fallback_indices(fallback, batch)
+        return None
+
+    def _int_fallback(self, fallback: int) -> tuple[int, Tensor, list[Tensor] | None]:
         known = self._fallback
-        if known is None or known[0] != fallback:
-            shape = self.categories.index_shape(self.categories.sample_shape)
-            with torch.inference_mode(False):
-                known = self._fallback = fallback, self._fallback_indices(fallback, shape)
-        return known[1]
+        if known is not None and known[0] == fallback:
+            return known
+        shape, tables = self.categories.index_shape(self.categories.sample_shape), None
+        with torch.inference_mode(False):
+            indices = self._fallback_indices(fallback, shape)
+            if is_readable(indices) and not (indices < 0).any():
+                logits = self.minus_infinity.expand(*indices.shape[:-1], self.width)
+                tables = self.tables.spread(logits.scatter(-1, indices + self.groups().offsets, 0))
+        known = self._fallback = fallback, indices, tables
+        return known
 
     def _fallback_indices(self, fallback: Any, shape: Shape) -> Tensor:
         categories = self.categories
