@@ -22,10 +22,10 @@ from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 
 @st.composite
 def trees(draw, kinds=TENSOR_KINDS):
-    """Trees in which most leaves have a like one, with other parameters or another shape."""
+    """Trees in which most leaves have like ones, with other parameters or another shape."""
     batch = draw(shapes(1))
     parts = [draw(specs(kinds, (), depth=1)) for _ in range(draw(st.integers(1, 4)))]
-    parts += [part.expand(2, *part.shape) for part in parts[:2]] + parts[1:]
+    parts += [part.expand(2, *part.shape) for part in parts[:2]] + parts[1:] + parts[:1]
     parts = [part.expand(*batch, *part.shape) for part in draw(st.permutations(parts))]
     parts.append(draw(specs(TENSOR_KINDS, batch)))  # which may differ from row to row
     inner = ts.Tuple(parts[1:3], batch)
@@ -85,7 +85,8 @@ def test_every_shortcut_agrees_with_the_plain_code(spec, shape):
 
 def arm():
     boxes = {name: ts.Bounded(-1, [1, 2 + i]) for i, name in enumerate("abc")}
-    return ts.Composite(boxes=boxes, d=ts.Categorical(3), e=ts.Categorical(4), f=ts.Unbounded((2,)))
+    choices = {name: ts.Categorical(3 + i) for i, name in enumerate("deg")}
+    return ts.Composite(boxes=boxes, **choices, f=ts.Unbounded((2,)))
 
 
 ODD_VALUES = {
@@ -194,7 +195,7 @@ def test_encode_keeps_the_order_of_the_data_and_refuses_a_further_key():
 
 @pytest.mark.parametrize("edited", [0, 1], ids=["original", "clone"])
 def test_a_clone_and_its_original_do_not_share_an_edit(edited):
-    spec = ts.Composite(a=ts.Bounded(0, 1, (1,)), b=ts.Bounded(0, 1, (1,)))
+    spec = ts.Composite({name: ts.Bounded(0, 1, (1,)) for name in "abc"})
     value = spec.rand().fill_("a", 5)
     pair = [spec, spec.clone()]
     pair[edited]["a"].high = 9
@@ -204,9 +205,11 @@ def test_a_clone_and_its_original_do_not_share_an_edit(edited):
 
 
 def test_a_nan_in_one_leaf_of_a_bundle_is_projected_to_the_member_nearest_zero():
-    spec = ts.Composite(a=ts.Bounded(1, [2, 3]), b=ts.Bounded(-1, [4, 5]), data_cls=dict)
-    for rows in (1, 1024):  # few elements and many are searched for a NaN in different ways
+    spec = ts.Composite(a=ts.Bounded(1, [2, 3]), b=ts.Bounded(-1, [4, 5]), c=ts.Bounded(0, 1, (2,)))
+    spec["d"] = spec["c"].clone()
+    for rows in (1, 512):  # few elements and many are searched for a NaN in different ways
         value = {"a": torch.full((rows, 2), 9.0), "b": torch.full((rows, 2), -math.inf)}
+        value["c"] = value["d"] = torch.zeros(rows, 2)
         value["a"][-1, 1] = math.nan
         projected = spec.project(value)
         assert projected["a"][-1].tolist() == [2, 1]

@@ -106,13 +106,15 @@ class Bundle:
 
     @cached_property
     def _clamp_limits(self) -> list[tuple[int, Any, Any]] | None:
-        """Each member's slot and `clamp_limits`, if all have some."""
+        """The slot and the `clamp_limits` of each member that needs them, if all have some."""
         found = []
         for member in self.members:
-            limits = member.spec._support_on(HOST).clamp_limits
-            if limits is None:
+            support = member.spec._support_on(HOST)
+            if support.allows_all:
+                continue
+            if support.clamp_limits is None:
                 return None
-            low, high = limits
+            low, high = support.clamp_limits
             found.append((member.slots[0], low, high))
         return found
 
@@ -163,7 +165,7 @@ class Bundle:
         limits = self._clamp_limits
         if limits is None:
             return False
-        if self._is_floating and has_nan(self.gather(values)):  # which a clamp would leave
+        if limits and self._is_floating and has_nan(self.gather(values)):  # a clamp would leave it
             return False
         for slot, low, high in limits:
             values[slot] = values[slot].clamp(low, high)

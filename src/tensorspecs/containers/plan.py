@@ -22,8 +22,10 @@ from tensorspecs.core.shapes import Shape, ends_with
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-#: On the host, copying leaves together pays only up to this many elements of an average leaf.
+#: On the host, copying leaves together pays only up to this many elements of an average leaf,
+#: and only from this many leaves on.
 _MOST_JOINED_ELEMENTS = 1024
+_FEWEST_JOINED_LEAVES = 3
 #: How many results `derive` holds on to, since batch sizes may vary without end.
 _MOST_DERIVED = 64
 
@@ -57,6 +59,8 @@ class Reading(NamedTuple):
     #: Its leading dims, followed by those of the tree.
     batch: Shape
     device: torch.device
+    #: The `Plan.steps` for that batch and device.
+    steps: list[Step]
     #: The entries of each node.
     dicts: list[dict[str, Any]]
     #: The values of the nodes that are TensorDicts rather than dicts.
@@ -144,7 +148,8 @@ class Plan:
         steps: list[Step] = []
         for step in self._steps:
             elements = math.prod(batch) * math.prod(step.row) / len(step.slots)
-            if isinstance(step, Bundle) and elements > _MOST_JOINED_ELEMENTS:
+            pays = elements <= _MOST_JOINED_ELEMENTS and len(step.slots) >= _FEWEST_JOINED_LEAVES
+            if isinstance(step, Bundle) and not pays:
                 steps += step.members
             else:
                 steps.append(step)
@@ -175,15 +180,16 @@ class Plan:
         if found is None:
             return None
         values, dicts, tensordicts = found
-        leaf = self._leaves[0]
-        first = values[leaf.slots[0]]
+        first = values[self._leaves[0].slots[0]]
         if not isinstance(first, Tensor) or first.is_nested:
             return None
-        batch, forms = self.derive(Plan._tensor_forms, first.shape)
-        if forms is None:
-            return None
         device, strided = first.device, torch.strided
-        cls = Tensor if device == HOST else type(first)  # a back end may have a class of its own
+        on_host = device == HOST
+        expected = self.derive(Plan._expect, (first.shape, on_host))
+        if expected is None:
+            return None
+        batch, steps, forms = expected
+        cls = Tensor if on_host else type(first)  # a back end may have a class of its own
         for slot, dtype, shape in forms:
             x = values[slot]
             if not (type(x) is cls and x.dtype is dtype and x.layout is strided):
@@ -194,14 +200,20 @@ class Plan:
             for other, part in zip(self.slots, values, strict=True):
                 if not other.is_leaf and other.spec._value_shape(part) != (*batch, *other.row):
                     return None
-        return Reading(values, batch, device, dicts, tensordicts)
+        return Reading(values, batch, device, steps, dicts, tensordicts)
 
-    def _tensor_forms(self, first: Shape) -> tuple[Shape, list[tuple[int, Any, Shape]] | None]:
-        """The batch that the first leaf's value shows, and each leaf's slot, dtype and shape."""
+    def _expect(self, key: tuple[Shape, bool]) -> tuple[Shape, list[Step], list[Any]] | None:
+        """The batch, its steps, and each leaf's slot, dtype and shape.
+
+        Args:
+            key: The shape of the first leaf's value, and whether it is on the host.
+        """
+        first, on_host = key
         batch = tuple(first[: max(len(first) - len(self._leaves[0].row), 0)])
         if not ends_with(batch, self.shape):
-            return batch, None
-        return batch, [(s.slots[0], s.spec.dtype, (*batch, *s.row)) for s in self._leaves]
+            return None
+        forms = [(leaf.slots[0], leaf.spec.dtype, (*batch, *leaf.row)) for leaf in self._leaves]
+        return batch, self.steps(batch, on_host), forms
 
     def rebind(self, dicts: list[dict[str, Any]], values: list[Any]) -> None:
         """Put new values of the slots into the entries of the nodes."""

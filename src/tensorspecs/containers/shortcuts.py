@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter, call
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,11 @@ from tensorspecs.core.arrays import AS_NUMPY
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.nested import entries_in_place
 from tensorspecs.core.shapes import Shape
 from tensorspecs.kinds import Categorical, OneHot
+
+Converter = Callable[[Any], Any]
 
 _ARRAY_FORM = attrgetter("__class__", "dtype", "shape", "flags.writeable")
 
@@ -40,10 +43,10 @@ def is_in(plan: Plan, value: Any) -> bool | None:
     reading = plan.read(value)
     if reading is None:
         return None
-    values, batch, device = reading.values, reading.batch, reading.device
+    values, device = reading.values, reading.device
     if device != HOST:
-        return device.type == "meta" or bool(_valid_rows(plan, reading, 0))
-    for step in plan.steps(batch, True):
+        return device.type == "meta" or bool(_valid_rows(reading, 0))
+    for step in reading.steps:
         if step.is_leaf:
             support = step.spec._support_on(HOST)
             if support.allows_all:
@@ -66,13 +69,13 @@ def valid(plan: Plan, value: Any, batch_dims: int | None) -> Tensor | None:
         batch_dims = len(reading.batch) - len(plan.shape)
     if not 0 <= batch_dims <= len(reading.batch):
         return None
-    return _valid_rows(plan, reading, batch_dims)
+    return _valid_rows(reading, batch_dims)
 
 
-def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
+def _valid_rows(reading: Reading, batch_dims: int) -> Tensor:
     values, batch, device = reading.values, reading.batch, reading.device
     on_host, result = device == HOST, None
-    for step in plan.steps(batch, on_host):
+    for step in reading.steps:
         if step.is_leaf:
             support = step.spec._support_on(device)
             if support.allows_all:
@@ -86,22 +89,25 @@ def _valid_rows(plan: Plan, reading: Reading, batch_dims: int) -> Tensor:
             rows = step.spec.valid(step.gather(values), batch_dims=batch_dims).to(device)
         result = rows if result is None else result & rows
     if result is None:
-        return torch.ones(batch[:batch_dims], dtype=torch.bool, device=device)
+        return torch.ones(size=batch[:batch_dims], dtype=torch.bool, device=device)
     return result
 
 
 def project(plan: Plan, value: Any, fallback: Any) -> bool:
     """`project` without a mask, which rebinds the value's entries. Tells whether it could."""
     reading = plan.read(value) if plan.has_only_leaves else None
-    if reading is None or any(tree.is_locked for tree in reading.tensordicts):
+    if reading is None:
         return False
+    for tree in reading.tensordicts:
+        if tree.is_locked:
+            return False
     values, device = reading.values, reading.device
     on_host = device == HOST
-    for step in plan.steps(reading.batch, on_host):
+    for step in reading.steps:
+        if on_host and isinstance(step, Bundle) and step.clamp_each(values):
+            continue
         support = step.spec._support_on(device)
         if support.allows_all:
-            continue
-        if on_host and isinstance(step, Bundle) and step.clamp_each(values):
             continue
         x = step.gather(values)
         if step.is_joined and x.requires_grad:  # which would spread to all of the bundle
@@ -153,27 +159,40 @@ def _array_dtype(spec: Any) -> Any:
 
 def to_numpy(plan: Plan, value: Any) -> Any:
     """`to_numpy` of a value on the host that lacks no entry."""
-    found = plan.entries(value)
-    if found is None:
+    try:
+        return plan.derive(_converter, None)(value)
+    except KeyError:
         return None
-    dicts = plan.dicts(list(map(call, plan.derive(_converters, None), found[0])))
+
+
+def _converter(plan: Plan, _: None) -> Converter:
+    """The root's converter, which calls those of its entries."""
+    by_node = plan.dicts([_slot_converter(slot.spec) for slot in plan.slots])
     for node in reversed(plan.nodes):
-        arrays: Any = tuple(dicts.pop().values()) if node.is_tuple else dicts.pop()
-        if dicts:
-            dicts[node.parent][node.name] = arrays
+        convert = partial(_node_to_numpy, list(by_node.pop().items()), node.is_tuple)
+        if by_node:
+            by_node[node.parent][node.name] = convert
+    return convert
+
+
+def _node_to_numpy(converters: list[tuple[str, Converter]], is_tuple: bool, value: Any) -> Any:
+    entries: Any = value if type(value) is dict else entries_in_place(value)
+    if entries is None:
+        raise TypeError("the plain way knows what to do with this value")
+    arrays = {}
+    for name, convert in converters:
+        arrays[name] = convert(entries[name])
+    if is_tuple:
+        return tuple(arrays.values())
     return arrays
 
 
-def _converters(plan: Plan, _: None) -> list[Callable[[Any], Any]]:
-    converters: list[Callable[[Any], Any]] = []
-    for slot in plan.slots:
-        if _array_dtype(slot.spec) is False:
-            converters.append(slot.spec.to_numpy)
-        elif isinstance(slot.spec, Categorical):
-            converters.append(partial(_category_to_numpy, slot.spec))
-        else:
-            converters.append(Tensor.numpy)
-    return converters
+def _slot_converter(spec: Any) -> Converter:
+    if _array_dtype(spec) is False:
+        return spec.to_numpy  # type: ignore[no-any-return]
+    if isinstance(spec, Categorical):
+        return partial(_category_to_numpy, spec)
+    return Tensor.numpy
 
 
 def _category_to_numpy(spec: Any, x: Tensor) -> Any:

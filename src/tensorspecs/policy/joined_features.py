@@ -95,7 +95,7 @@ def to_unit(plan: Plan, value: Any) -> Any:
         return None
     values, device = reading.values, reading.device
     scaled = list(values)
-    for step in plan.steps(reading.batch, device == HOST):
+    for step in reading.steps:
         support = step.spec._support_on(device)
         if not step.is_joined or support.is_scaled:
             x = step.gather(values)

@@ -48,11 +48,12 @@ def range_test(low: Number, high: Number) -> Callable[[Tensor], bool]:
 
 
 def bounds_test(low: Tensor, high: Tensor) -> Callable[[Tensor], bool]:
-    """`range_test` for bounds that differ from element to element."""
-    ndim = max(low.ndim, high.ndim)
+    """`range_test` for bounds that differ from element to element, in a dtype at least as wide."""
+    ndim, dtype = max(low.ndim, high.ndim), low.dtype
 
     def test(x: Tensor) -> bool:
-        x = widen(x)
+        if x.dtype is not dtype:
+            x = x.to(dtype)
         if x.numel() > _MANY and x.ndim > ndim:  # only each column's extremes matter
             x = _extremes(x.flatten(0, -ndim - 1))
         return torch.equal(x.clamp(low, high), x)

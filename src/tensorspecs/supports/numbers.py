@@ -131,14 +131,14 @@ class Numbers(Categories):
             return range_test(first, last)
         test = bounds_test(first, last)
         if len(self.shape) != 1 or not 0 <= self.shape[0] <= FEW:
-            return lambda x: test(x.long())
+            return test
         lows, highs = first.expand(self.shape).tolist(), last.expand(self.shape).tolist()
         ranges = [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
 
         def test_vector_or_batch(x: Tensor) -> bool:
             if x.ndim == 1:
                 return all(map(contains, ranges, x.tolist()))
-            return test(x.long())
+            return test(x)
 
         return test_vector_or_batch
 
@@ -149,9 +149,10 @@ class Numbers(Categories):
 
     @derived
     def clamp_limits(self) -> tuple[Any, Any] | None:
-        if self.dtype is torch.int64 and self.summary.fewest > 0:
-            return self.ends
-        return None
+        if self.dtype is not torch.int64 or self.summary.fewest <= 0:
+            return None
+        first, last = self.ends  # `clamp` takes tensors sooner than ints
+        return torch.as_tensor(first, device=self.device), torch.as_tensor(last, device=self.device)
 
     def envelope(self) -> Envelope:
         return Envelope(*self.ends, integers=True, exact=self.summary.fewest != 0)

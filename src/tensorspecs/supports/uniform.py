@@ -111,7 +111,7 @@ class Digits:
 
     def draw(self, size: Shape, generator: Generator | None) -> Tensor:
         """Indices of shape `size`, whose last dim runs over the counts."""
-        if self.places is None or math.prod(size) < 512:
+        if self.places is None or math.prod(size) < 4096:
             return words(size, HOST, generator).remainder_(self.counts)
         shape = (*size[:-1], len(self.places), 1)
         return self.read(unit(shape, torch.float64, HOST, generator))
