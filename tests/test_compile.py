@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
 
 import tensorspecs as ts
 from tensorspecs.testing.values import disturbed, identical, map_tensors
@@ -100,6 +101,23 @@ def test_a_mask_can_be_stored_in_compiled_code():
         expected = torch.arange(3).roll(shift)
         assert torch.equal(step(torch.eye(3).bool()[expected]), expected)
         assert torch.equal(spec.rand(), expected)
+
+
+@pytest.mark.needs("full compile")
+def test_a_clone_can_be_masked_in_a_compiled_checkpoint():
+    spec = ts.Categorical(3)
+
+    def entropy(logits, mask):
+        masked = spec.clone()
+        masked.update_mask(mask)
+        return ts.distribution(masked, logits, fallback=0).entropy()
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def step(logits, mask):
+        return checkpoint(entropy, logits, mask, use_reentrant=False)
+
+    ts.Composite(other=spec).rand()
+    assert step(torch.zeros(3), torch.tensor([True, False, True])).exp() == pytest.approx(2)
 
 
 @pytest.mark.needs("full compile")

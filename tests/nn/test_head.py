@@ -103,3 +103,19 @@ def test_an_earlier_policy_keeps_its_scale_when_the_head_learns():
     policy = head(torch.zeros(4))
     torch.nn.init.ones_(head.log_scale)
     assert policy.entropy().item() == pytest.approx(math.log(2 * math.pi * math.e) / 2)
+
+
+@pytest.mark.parametrize(("size", "width"), [(3, 1), (1, 5), (3, 2)])
+def test_a_replaced_layer_of_another_width_is_refused(size, width):
+    head = ts.nn.Head(ts.Bounded(-1, 1, (size,)), 4, std="param")
+    head.linear = torch.nn.Linear(4, width)
+    with pytest.raises(ts.SpecError, match="the params have shape"):
+        head(torch.zeros(2, 4))
+
+
+def test_a_policy_is_not_moved_by_later_writes_to_the_input():
+    head, hidden = ts.nn.Head(ts.Unbounded(2), 2, std="param"), torch.zeros(2)
+    head.linear = torch.nn.Identity()
+    policy = head(hidden)
+    hidden += 5
+    assert policy.mode.tolist() == [0, 0]

@@ -29,8 +29,10 @@ class Watch:
         self._root, self._inner_trees = weakref.ref(trees[0]), trees[1:]
         self._shape = trees[0].shape
         self._settings = list(map(_settings_of, trees))
+        #: The dicts and lists in which the trees hold their entries.
         self._holders = list(map(_holder_of, trees))
         self._lengths = list(map(len, self._holders))
+        #: What those hold whenever they are iterated, and what they held at first.
         self._views = [view for holder in self._holders for view in _live_views(holder)]
         self._contents = list(chain.from_iterable(self._views))
 
@@ -46,6 +48,7 @@ class Watch:
         else:
             self.leaf_forms = list(map(self._form, self._leaves))
         self._caches = [leaf._cache for leaf in self._leaves]
+        #: The leaves that have lent a tensor, or have other edits that wait.
         self._lenders = [leaf for leaf in self._leaves if leaf._edits is not None]
 
     def _form(self, spec: Any) -> tuple[Any, ...]:
@@ -72,7 +75,7 @@ class Watch:
             leaf._up_to_date()  # a write to a lent tensor becomes an edit here
         revision = current_revision()
         if revision is not self._revision:
-            if not (self._trees_are_unedited(root) and self._leaves_keep_their_forms()):
+            if not (self._trees_are_unedited(root) and self._catch_up_with_leaves()):
                 return False
             self._revision = revision
         return True
@@ -83,8 +86,8 @@ class Watch:
             return False
         return all(map(is_, map(_holder_of, trees), self._holders))
 
-    def _leaves_keep_their_forms(self) -> bool:
-        """Apply the leaves' edits, and tell whether the plan outlives them.
+    def _catch_up_with_leaves(self) -> bool:
+        """Apply and record the leaves' edits, and tell whether the plan outlives them.
 
         A leaf that runs alone may get a new mask at every step, which must not cost a new plan.
         """

@@ -695,7 +695,7 @@ class Leaf(TensorSpec):
 
     def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
         if type(val) is np.ndarray:
-            fits = val.shape[batch_dims:] == self.shape and 0 <= batch_dims <= val.ndim
+            fits = val.shape[batch_dims:] == self.shape and 0 <= (batch_dims or 0) <= val.ndim
             usual = fits and val.dtype is AS_NUMPY.get(self.dtype)
             if usual and val.flags.carray and self.device == HOST:
                 try:

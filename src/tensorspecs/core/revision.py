@@ -1,26 +1,38 @@
 """Whether any spec has been edited, so that what was worked out from specs need not look at each.
 
-Every change of a field in place calls `note_edit` afterwards, and so does lending a parameter.
+Code that changes a field in place calls `note_edit`, and so does lending a parameter.
 """
+
+from torch.compiler import is_dynamo_compiling
 
 
 class _Latest:
-    #: `None` if nobody has asked since the last edit.
-    revision: object | None = None
+    revision = object()
+    #: Whether every edit is noted. Compiled code does not note its own.
+    is_known = True
 
 
 _LATEST = _Latest()
 
 
+def current_revision() -> object:
+    """An object that is another one after any edit of a spec."""
+    if _LATEST.is_known:
+        return _LATEST.revision
+    return object()
+
+
 def note_edit() -> None:
     """End the present revision."""
-    # Compiled code would be tied to the value of a counter, which it has to read.
-    _LATEST.revision = None
+    if is_dynamo_compiling():
+        _expect_unnoted_edits()
+    else:
+        _LATEST.revision = object()
 
 
-def current_revision() -> object:
-    """An object that stays the same until the next edit of any spec."""
-    revision = _LATEST.revision
-    if revision is None:
-        revision = _LATEST.revision = object()
-    return revision
+def _expect_unnoted_edits() -> None:
+    _LATEST.is_known = False
+
+
+# Dynamo runs this function rather than trace it: a compiled `checkpoint` may not write to a global.
+vars(_expect_unnoted_edits)["_dynamo_marked_constant"] = True

@@ -145,10 +145,7 @@ class Support:
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
         """The features of each row along a last dim."""
-        x = saturate(x, dtype)
-        if len(row) == 1:
-            return x
-        return x.reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
+        return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
 
     def from_features(self, features: Tensor, row: Shape) -> Tensor:
         """The inverse of `to_features`. The caller projects the result."""

@@ -48,7 +48,7 @@ def log_mass(low: Tensor, high: Tensor) -> Tensor:
 
 
 class MeanSoftplus:
-    """The mean of `softplus(-z)` for a Normal `z`, always within 1e-5.
+    """The mean of `softplus(-z)` for a Normal `z`. Each softplus is always within 1e-5.
 
     `softplus(z)` is the mean of `relu(z + noise)` for logistic noise, which is very nearly a
     mixture of four centred Normals. The mean of `relu` under a Normal has a closed form, so unlike
@@ -65,6 +65,9 @@ class MeanSoftplus:
 
     def __init__(self, like: Tensor, is_two_sided: bool = False) -> None:
         self._is_two_sided = is_two_sided
+        # For a Normal `y` of mean `m` and variance `s**2 / 2`, with `r = m / s` and the bell
+        # `b = s * exp(-r**2) / sqrt(pi)`, the mean of `relu(-y)` is `0.5 * b - 0.5 * m * erfc(r)`.
+        # That of `relu(-2 * y) + relu(2 * y)` is `2 * b + 2 * m * erf(r)`.
         gain, height, slope = 1, 0.5, -0.5
         if is_two_sided:
             gain, height, slope = 2, 2, 2

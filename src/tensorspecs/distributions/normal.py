@@ -178,7 +178,7 @@ class SquashedNormal(MappedNormal):
         elif type(self._squash.only) is OrdinaryTanh:
             z, log_slope = self._squash.only.inverse_inside(x)
             total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-            is_inside = not has_nan(total)  # on a bound, two infinities cancel
+            is_inside = not has_nan(total)  # on a bound, the density is `inf - inf`
         else:
             return None
         if is_inside:

@@ -97,10 +97,12 @@ class Head(SpecModule[Kind]):
             >>> head(torch.zeros(16), mask=[True, False, True]).probs.tolist()
             [0.5, 0.0, 0.5]
         """
-        spec, outputs, log_scale = self.spec, self.linear(hidden), self.log_scale
+        spec, linear, log_scale = self.spec, self.linear, self.log_scale
+        outputs = linear(hidden)
         if log_scale is None:
             return distribution(spec, outputs, mask, fallback)
-        if mask is None and isinstance(spec, Leaf):
+        # A single box needs no flat params. It keeps the outputs, which a Linear has just made.
+        if mask is None and isinstance(spec, Leaf) and type(linear) is torch.nn.Linear:
             policy = spec._support_on(outputs.device).shared_scale_distribution(outputs, log_scale)
             if policy is not None:
                 return policy

@@ -1,7 +1,7 @@
 """The categories in one row of features or params, which hold the groups side by side."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from tensorspecs.supports.masking import Groups
 
 if TYPE_CHECKING:
     from tensorspecs.supports.categories import Categories
+
+
+class _IntFallback(NamedTuple):
+    """An int that was given as a fallback, and what has been worked out from it."""
+
+    number: int
+    indices: Tensor
+    certain_logits: list[Tensor] | None
 
 
 class Grid:
@@ -36,8 +44,7 @@ class Grid:
         #: The size of the largest group, and of all of them together.
         self.most = summary.most
         self.width = summary.total * (self.count // max(summary.numel, 1))
-        #: The last int that was given as a fallback, its indices and its `certain_logits`.
-        self._fallback: tuple[int, Tensor, list[Tensor] | None] | None = None
+        self._last_fallback: _IntFallback | None = None
 
     @derived
     def tables(self) -> Tables:
@@ -110,7 +117,7 @@ class Grid:
         """The `indices` of a fallback, which broadcast over the batch. A bad one is refused."""
         if type(fallback) is not int or is_tracing():
             return self._fallback_indices(fallback, (*batch, *self.shape))
-        return self._int_fallback(fallback)[1]
+        return self._int_fallback(fallback).indices
 
     def certain_logits(self, fallback: Any, batch: Shape) -> list[Tensor] | None:
         """Tables of logits on the host that allow only the fallback. A bad one is refused.
@@ -118,13 +125,13 @@ class Grid:
         They are made only for an int that is a category of every group.
         """
         if type(fallback) is int:
-            return self._int_fallback(fallback)[2]
+            return self._int_fallback(fallback).certain_logits
         self.fallback_indices(fallback, batch)
         return None
 
-    def _int_fallback(self, fallback: int) -> tuple[int, Tensor, list[Tensor] | None]:
-        known = self._fallback
-        if known is not None and known[0] == fallback:
+    def _int_fallback(self, fallback: int) -> _IntFallback:
+        known = self._last_fallback
+        if known is not None and known.number == fallback:
             return known
         shape, tables = self.categories.index_shape(self.categories.sample_shape), None
         with torch.inference_mode(False):
@@ -132,7 +139,7 @@ class Grid:
             if is_readable(indices) and not (indices < 0).any():
                 logits = self.minus_infinity.expand(*indices.shape[:-1], self.width)
                 tables = self.tables.spread(logits.scatter(-1, indices + self.groups().offsets, 0))
-        known = self._fallback = fallback, indices, tables
+        known = self._last_fallback = _IntFallback(fallback, indices, tables)
         return known
 
     def _fallback_indices(self, fallback: Any, shape: Shape) -> Tensor:

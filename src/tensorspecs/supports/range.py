@@ -252,7 +252,9 @@ class Range(Support):
 
     def shared_scale_distribution(self, loc: Tensor, log_scale: Tensor) -> SquashedNormal | None:
         row = log_scale.shape
-        if not (self.dtype.is_floating_point and row == self.shape and is_readable(loc)):
+        if not (self.dtype.is_floating_point and is_readable(loc)):
+            return None
+        if not loc.shape[-1:] == row == self.shape:
             return None
         box = self._float_box(loc)
         if not (loc.dtype is log_scale.dtype is box.low.dtype and box.squash.point is None):
