@@ -145,6 +145,8 @@ class Support:
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
         """The features of each row along a last dim."""
+        if len(row) == 1 and x.dtype is dtype:
+            return x[...]  # the quickest way to a view
         return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
 
     def from_features(self, features: Tensor, row: Shape) -> Tensor:

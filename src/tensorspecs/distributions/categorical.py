@@ -187,7 +187,9 @@ class MaskedCategorical(LeafDistribution):
     def _score_members(self, indices: Tensor) -> Tensor | None:
         """The same scores sooner, if the host finds that every index is that of a category."""
         grid = self._grid
-        if len(self._row) != 1:
+        if not self._row:
+            indices = indices.unsqueeze(-1)
+        elif len(self._row) > 1:
             indices = indices.reshape(*indices.shape[: indices.ndim - len(self._row)], grid.count)
         if self._tables.is_single:
             try:

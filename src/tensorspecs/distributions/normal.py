@@ -29,7 +29,7 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         row: The shape of the elements.
         point: The elements whose params are ignored, if any.
     """
-    if point is None and is_readable(params) and are_moderate(params):
+    if point is None and _are_moderate(params):
         loc, log_scale = split_copies(params, [params.shape[-1] // 2] * 2, -1)
         if len(row) == 1:
             return loc, log_scale
@@ -44,14 +44,27 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
     return loc, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
 
 
-def are_moderate(params: Tensor) -> bool:
-    """Whether readable params are all finite, and none needs clamping."""
-    if not params.numel():
+def _are_moderate(params: Tensor) -> bool:
+    """Whether the host can see that all params are finite, and that none needs clamping."""
+    if not (is_readable(params) and params.numel()):
         return False
     if params.requires_grad:
         params = params.detach()
     least, most = params.aminmax()
     return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
+
+
+def copy_to_rows(log_scale: Tensor, loc: Tensor) -> Tensor | None:
+    """A vector of log-scales for each row of means, if all are finite and none needs clamping."""
+    for number in log_scale.tolist():
+        if abs(number) > _LOG_SCALE_LIMIT:
+            return None
+    if loc.requires_grad:
+        loc = loc.detach()
+    rows = log_scale.add(loc, alpha=0)  # NaN where a mean is not finite
+    if has_nan(rows):
+        return None
+    return rows
 
 
 class MappedNormal(LeafDistribution):
@@ -79,7 +92,7 @@ class SquashedNormal(MappedNormal):
         params: All means, followed by all log-scales.
         row: The dims of a sample behind the batch dims.
         box: The ranges, in the dtype to compute in.
-        log_scale: Log-scales that `are_moderate`. With them, `params` are just the finite means.
+        log_scale: The result of `copy_to_rows`, in which case `params` are the means alone.
     """
 
     has_rsample = True
@@ -141,6 +154,8 @@ class SquashedNormal(MappedNormal):
         """The sum over the elements of a row, to which a point adds nothing."""
         if self._squash.point is not None:
             terms = terms.masked_fill(self._squash.point, 0)
+        if self._row == (1,):
+            return self._total(terms.squeeze(-1), 0)
         return self._total(terms, len(self._row))
 
     def log_prob(self, value: Any) -> Tensor:

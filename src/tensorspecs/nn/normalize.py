@@ -111,8 +111,9 @@ class Normalize(SpecModule[Kind]):
         path = (key,) if isinstance(key, str) else key
         if path not in self._places:
             raise KeyError(f"{key!r} is not normalised; these keys are: {list(self._places)}")
-        # Indexing a ModuleList takes three times as long.
-        return getattr(self.leaves, str(self._places[path]))  # type: ignore[no-any-return]
+        leaves: Any = self._modules["leaves"]  # a module finds its attributes slowly
+        stats: RunningStats = leaves._modules[str(self._places[path])]  # noqa: SLF001
+        return stats
 
     def update(self, batch: Any) -> None:
         """Add values to the statistics, whether or not the module is training.

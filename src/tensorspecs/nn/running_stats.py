@@ -73,18 +73,16 @@ class RunningStats(torch.nn.Module):
 
     def normalize(self, x: Tensor) -> Tensor:
         """Normalise floats, in their dtype."""
-        y = (x - self.offset.to(dtype=x.dtype)) / self._scale_as(x.dtype)
+        buffers: Any = self._buffers  # a module finds its attributes slowly
+        y: Tensor = (x - buffers["offset"].to(dtype=x.dtype)) / _copy_as(buffers["scale"], x.dtype)
         if self.mode == "mean_std":
             return y
         return y - self.shift.to(x.dtype)
 
     def inverse(self, y: Tensor) -> Tensor:
         """The inverse of `normalize`."""
-        return (y + self.shift.to(y.dtype)) * self._scale_as(y.dtype) + self.offset.to(y.dtype)
-
-    def _scale_as(self, dtype: torch.dtype) -> Tensor:
-        # Autograd saves the scale, which an update before the backward pass would overwrite.
-        return self.scale.to(dtype=dtype, copy=True)
+        scale = _copy_as(self.scale, y.dtype)
+        return (y + self.shift.to(y.dtype)) * scale + self.offset.to(y.dtype)
 
     def _set_scaling(self, quantiles: Tensor | None) -> None:
         """Derive the scaling from the statistics, and in the mode "quantile" from `quantiles`."""
@@ -217,3 +215,8 @@ class RunningStats(torch.nn.Module):
         if len(given) < len(self.shape) or any(size not in (1, found) for found, size in pairs):
             raise SpecError(f"the statistics have shape {given}, but {self.shape} is needed")
         return self._as_rows(statistic)
+
+
+def _copy_as(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # Autograd saves the scale, which an update before the backward pass would overwrite.
+    return scale.to(dtype=dtype, copy=True)

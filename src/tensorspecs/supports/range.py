@@ -22,7 +22,7 @@ from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_readable, is_tracing
 from tensorspecs.core.within import Within
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
-from tensorspecs.distributions.normal import SquashedNormal, are_moderate
+from tensorspecs.distributions.normal import SquashedNormal, copy_to_rows
 from tensorspecs.distributions.rounded import RoundedNormal
 from tensorspecs.supports import uniform
 from tensorspecs.supports.comparisons import RowTest, bounds_test, range_faults, range_test
@@ -259,11 +259,10 @@ class Range(Support):
         box = self._float_box(loc)
         if not (loc.dtype is log_scale.dtype is box.low.dtype and box.squash.point is None):
             return None
-        # This copies the log-scales to every row, and makes them NaN where a mean is not finite.
-        log_scale = log_scale.add(loc.detach(), alpha=0)
-        if not are_moderate(log_scale):
+        log_scales = copy_to_rows(log_scale, loc)
+        if log_scales is None:
             return None
-        return SquashedNormal(self, loc, tuple(row), box, log_scale)
+        return SquashedNormal(self, loc, tuple(row), box, log_scales)
 
 
 class FullRange(Range):
