@@ -19,7 +19,8 @@ from benchmarks.distributions import SquashedNormal
 from benchmarks.timing import table
 
 PPO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py"))
-ROUNDS = 12
+#: A whole run of the example. With fewer updates, noise hides a difference of a few percent.
+ROUNDS = 49
 
 
 class RunningNorm:
