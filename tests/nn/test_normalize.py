@@ -220,7 +220,8 @@ def _train_on_one_rank(rank, folder):
         model[0].update(batch)
     wrapped(obs).log_prob(obs * 0).sum().backward()
     torch.save([copy.deepcopy(model.state_dict()), model[1].linear.weight.grad], f"{folder}/{rank}")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # freeing the model can hang: it holds the GIL, for which a thread of Gloo waits
 
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="needs Linux's loopback")
