@@ -153,7 +153,7 @@ def fitted(x: Tensor, shape: Shape, batch_dims: int) -> Tensor:
 
 def tensor_of(value: Any, shape: Shape) -> Tensor:
     """The value as a tensor, which must have `shape` behind any leading dims."""
-    x = value if type(value) is Tensor and value.dtype in RANGES else as_tensor(value)
+    x = as_tensor(value)
     if not ends_with(x.shape, shape):
         raise SpecError(
             f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"

@@ -188,14 +188,16 @@ class SquashedNormal(MappedNormal):
         if not is_readable(x):
             return None
         if self._box.is_unbounded:
-            total = self._sum(self._log_density((x - self._loc) / self._scale, None))
-            is_inside = math.isfinite(total.sum().item())
+            z, log_slope = x, None
         elif type(self._squash.only) is OrdinaryTanh:
             z, log_slope = self._squash.only.inverse_inside(x)
-            total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
-            is_inside = not has_nan(total)  # on a bound, the density is `inf - inf`
         else:
             return None
+        total = self._sum(self._log_density((z - self._loc) / self._scale, log_slope))
+        if self._box.is_unbounded:
+            is_inside = math.isfinite(total.sum().item())
+        else:
+            is_inside = not has_nan(total)  # on a bound, the density is `inf - inf`
         if is_inside:
             return total
         return None
