@@ -22,9 +22,9 @@ import torch
 
 import tensorspecs as ts
 from benchmarks.timing import table
-from tensorspecs.audit.chunks import CHUNK_BYTES
 from tensorspecs.cli import commands
 from tensorspecs.cli.arguments import parse
+from tensorspecs.datasets.chunks import CHUNK_BYTES
 
 WIDTH = 17
 BLOCK = 2**20

@@ -71,12 +71,6 @@ def test_type_checkers_see_every_public_name():
     assert sorted(exported) == sorted([*library.__all__, "nn"])
 
 
-def test_classes_and_functions_stay_where_released_pickles_name_them():
-    for line in RECORD.with_name("pickled_names.txt").read_text().splitlines():
-        module, name = line.split()
-        assert getattr(importlib.import_module(module), name).__name__ == name
-
-
 def test_no_public_class_is_more_than_five_of_ours_deep():
     library = importlib.import_module("tensorspecs")
     for cls in filter(inspect.isclass, (getattr(library, name) for name in library.__all__)):

@@ -7,19 +7,15 @@ layer that they do not need. Every name listed here is kept in all later release
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorspecs import _unpickle
+from tensorspecs import _moved, _unpickle
 
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs import nn as nn
-    from tensorspecs.audit import Diff as Diff
-    from tensorspecs.audit import Difference as Difference
-    from tensorspecs.audit import Stats as Stats
-    from tensorspecs.audit import check_dataset as check_dataset
-    from tensorspecs.audit import diff as diff
-    from tensorspecs.audit import infer as infer
-    from tensorspecs.audit import stats as stats
+    from tensorspecs.compare import Diff as Diff
+    from tensorspecs.compare import Difference as Difference
+    from tensorspecs.compare import diff as diff
     from tensorspecs.containers import Choice as Choice
     from tensorspecs.containers import Composite as Composite
     from tensorspecs.containers import Graph as Graph
@@ -44,6 +40,9 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs.core.report import Violation as Violation
     from tensorspecs.core.spec import TensorSpec as TensorSpec
     from tensorspecs.core.within import Within as Within
+    from tensorspecs.datasets import check_dataset as check_dataset
+    from tensorspecs.datasets import infer as infer
+    from tensorspecs.datasets import stats as stats
     from tensorspecs.files import LoadError as LoadError
     from tensorspecs.files import from_dict as from_dict
     from tensorspecs.files import from_json as from_json
@@ -88,6 +87,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported
     from tensorspecs.policy import reorder as reorder
     from tensorspecs.policy import to_features as to_features
     from tensorspecs.policy import to_unit as to_unit
+    from tensorspecs.statistics import Stats as Stats
 else:
     _MODULE_OF = {
         "ActionDistribution": "core.action_distribution",
@@ -103,8 +103,8 @@ else:
         "Choice": "containers",
         "Composite": "containers",
         "ContinuousBox": "kinds",
-        "Diff": "audit",
-        "Difference": "audit",
+        "Diff": "compare",
+        "Difference": "compare",
         "Fault": "core.report",
         "Graph": "containers",
         "Leaf": "core.leaf",
@@ -122,7 +122,7 @@ else:
         "Stacked": "containers",
         "StackedComposite": "containers",
         "Static": "core.fields",
-        "Stats": "audit",
+        "Stats": "statistics",
         "TensorSpec": "core.spec",
         "Text": "kinds",
         "Tuple": "containers",
@@ -132,11 +132,11 @@ else:
         "Unread": "core.report",
         "Violation": "core.report",
         "Within": "core.within",
-        "check_dataset": "audit",
+        "check_dataset": "datasets",
         "check_no_exclusive_keys": "containers",
         "consolidate_spec": "containers",
         "contains_lazy_spec": "containers",
-        "diff": "audit",
+        "diff": "compare",
         "distribution": "policy",
         "feature_dim": "policy",
         "from_dict": "files",
@@ -147,7 +147,7 @@ else:
         "from_pettingzoo": "interop.pettingzoo",
         "from_torchrl": "interop.torchrl",
         "from_unit": "policy",
-        "infer": "audit",
+        "infer": "datasets",
         "json_schema": "files",
         "load": "files",
         "pad": "containers.ragged",
@@ -156,7 +156,7 @@ else:
         "register_kind": "files",
         "reorder": "policy",
         "save": "files",
-        "stats": "audit",
+        "stats": "datasets",
         "to_dict": "files",
         "to_dm_env": "interop.dm_env",
         "to_features": "policy",
@@ -182,4 +182,5 @@ else:
         return [*__all__, "nn", "__version__"]
 
 
+_moved.install()
 _unpickle.allow_in_torch_load()

@@ -22,7 +22,7 @@ from torch_formats import LOADS_UNZIPPED
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
+from tensorspecs.datasets import chunks
 
 ROW = ts.Bounded(0, 1, (3,))
 SPEC = ts.Composite(x=ROW)

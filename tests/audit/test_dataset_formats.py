@@ -19,10 +19,10 @@ from torch_formats import LOADS_UNZIPPED
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.sources import columns, find_source
-from tensorspecs.audit.sources import source as sources
-from tensorspecs.audit.sources.disk import OpenFiles
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats import columns, find_source
+from tensorspecs.datasets.formats import source as sources
+from tensorspecs.datasets.formats.disk import OpenFiles
 
 SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(4))
 

@@ -18,14 +18,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.places import Place
-from tensorspecs.audit.scan import Checker
-from tensorspecs.audit.sources import find_source
-from tensorspecs.audit.sources import source as sources
-from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.tally import Tally
 from tensorspecs.core.nested import plain
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats import find_source
+from tensorspecs.datasets.formats import source as sources
+from tensorspecs.datasets.formats.disk import OpenFiles
+from tensorspecs.datasets.scan import Checker
+from tensorspecs.datasets.tally import Tally
+from tensorspecs.statistics.places import Place
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
 
 SPEC = ts.Composite(pos=ts.Bounded(-1, [1, 2, 3]), move=ts.Categorical(4))

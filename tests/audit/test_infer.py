@@ -8,7 +8,7 @@ from hypothesis import given
 from tensordict import NonTensorData, TensorDict
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
+from tensorspecs.datasets import chunks
 from tensorspecs.testing.strategies import KINDS, specs
 
 INT = {"dtype": torch.int64}

@@ -13,8 +13,8 @@ from audit.samples import LABELS, edit_episode, edit_json, set_value, unpack
 from audit.tables import cells
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.sources.lerobot.features import Feature
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats.lerobot.features import Feature
 
 CAMERA = "observation.images.top"
 

@@ -12,10 +12,10 @@ from audit.recording import Sampler, push_one_action, record
 from gymnasium import spaces
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.sources.disk import OpenFiles
-from tensorspecs.audit.sources.minari import Minari
 from tensorspecs.core.nested import is_non_tensor
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats.disk import OpenFiles
+from tensorspecs.datasets.formats.minari import Minari
 
 storages = pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
 

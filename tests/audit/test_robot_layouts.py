@@ -14,8 +14,8 @@ from audit.samples import edit_json, unpack
 from PIL import Image
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.sources import source as sources
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats import source as sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:without a spec")
 

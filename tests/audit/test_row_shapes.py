@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
 from tensorspecs.core.nested import plain
+from tensorspecs.datasets import chunks
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
 
 SPEC = ts.Composite(action=ts.Bounded(-1, 1, (7,)), move=ts.Categorical(2))

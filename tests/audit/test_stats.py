@@ -17,8 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import tensorspecs as ts
-from tensorspecs.audit import chunks
-from tensorspecs.audit.sources import source as sources
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.formats import source as sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out")
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 import tensorspecs as ts
-from tensorspecs.audit.rollout import check_rollout, spec_of
+from tensorspecs.datasets.rollout import check_rollout, spec_of
 
 
 def flags(*values):

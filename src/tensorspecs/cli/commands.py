@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 import torch
 
-from tensorspecs.audit import check_dataset, diff, infer, stats
-from tensorspecs.audit.rollout import check_rollout, spec_of
 from tensorspecs.cli import inputs, output, saving, stats_table
 from tensorspecs.cli.arguments import CLEAN, DEFAULT_STEPS, FINDINGS, GYM_PREFIX, UNUSABLE
+from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets import check_dataset, infer, stats
+from tensorspecs.datasets.rollout import check_rollout, spec_of
 
 
 def run(arguments: Namespace) -> int:

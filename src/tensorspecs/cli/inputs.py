@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from tensorspecs.audit.rollout import spec_of
 from tensorspecs.cli.arguments import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets.rollout import spec_of
 from tensorspecs.files import load
 from tensorspecs.files.module_state import STATE_KEY, is_module_state, read_module_state
 

@@ -19,13 +19,13 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from tensorspecs.audit import Diff
-from tensorspecs.audit.differences import cells_of
-from tensorspecs.audit.work import Notice
+from tensorspecs.compare import Diff
+from tensorspecs.compare.differences import cells_of
 from tensorspecs.core.errors import printable
 from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report, Violation
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets.work import Notice
 from tensorspecs.files.declaration import named_children
 
 

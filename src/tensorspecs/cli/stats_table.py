@@ -7,11 +7,11 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tensorspecs.audit import Stats
-from tensorspecs.audit.statistics import arrays_of
-from tensorspecs.audit.stats_lines import HEADINGS, lines_of
 from tensorspecs.cli import output
 from tensorspecs.core.errors import dotted, printable
+from tensorspecs.statistics import Stats
+from tensorspecs.statistics.stats import arrays_of
+from tensorspecs.statistics.stats_lines import HEADINGS, lines_of
 
 #: The quantiles that LeRobot stores, under its names.
 LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}

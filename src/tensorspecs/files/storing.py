@@ -176,7 +176,9 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
     source = os.path.expanduser(os.fsdecode(path))
     target_device = _optional_device(device)
     if os.path.isdir(source):
-        from tensorspecs.audit.sources import spec_of_dataset  # a layer above, which reads datasets
+        from tensorspecs.datasets.formats import (
+            spec_of_dataset,  # a layer above, which reads datasets
+        )
 
         return spec_of_dataset(source).to(target_device)
     try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from tensorspecs.audit.differences import diff
+from tensorspecs.compare import diff
 from tensorspecs.containers.container import Container, S
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.errors import SpecError

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 import torch
 from torch import Tensor
 
-from tensorspecs.audit.array_stats import pixel_dims
-from tensorspecs.audit.differences import diff
-from tensorspecs.audit.statistics import Stats, arrays_of
+from tensorspecs.compare import diff
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.slots import align
@@ -28,6 +26,8 @@ from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.running_stats import RunningStats
 from tensorspecs.nn.spec_module import Kind, SpecModule
 from tensorspecs.policy.compound import entry_of
+from tensorspecs.statistics.moments import pixel_dims
+from tensorspecs.statistics.stats import Stats, arrays_of
 
 Mode = Literal["mean_std", "min_max", "quantile"]
 _MODES = get_args(Mode)

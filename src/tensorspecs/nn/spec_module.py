@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from tensorspecs.audit.differences import diff
+from tensorspecs.compare import diff
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, printable
 from tensorspecs.core.spec import TensorSpec

@@ -1,0 +1,66 @@
+"""The entries that a spec's values have."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorspecs.containers import Composite, Graph, OneOf, Sequence, StackedComposite, Tuple
+from tensorspecs.core.errors import Key
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.statistics.names import SEPARATOR
+
+
+def has_fixed_entries(spec: TensorSpec | None) -> bool:
+    """Whether every value has the same keys, unlike those of a Choice or a lazy stack."""
+    if isinstance(spec, StackedComposite):
+        return False
+    return isinstance(spec, Composite | Tuple | Sequence | Graph | OneOf)
+
+
+def entries_of(spec: TensorSpec | None) -> dict[str, TensorSpec | None]:
+    """The spec of each entry of a value. A leaf has none."""
+    if spec is None:
+        return {}
+    return spec._entries()
+
+
+def leaves_of(spec: TensorSpec | None, key: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
+    """The specs at the ends of nested Composites and Tuples, with their keys."""
+    if isinstance(spec, Composite | Tuple) and has_fixed_entries(spec):
+        for name, entry_spec in entries_of(spec).items():
+            yield from leaves_of(entry_spec, (*key, name))
+    elif spec is not None:
+        yield key, spec
+
+
+def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[Any, Any]:
+    """Copies of a spec, which may be `None`, and of nested dicts, without some keys.
+
+    Only a Composite can lose an entry. Any other container that holds one of the keys is removed
+    entirely, and if that is the spec itself, the result is `(None, None)`.
+    """
+    can_lose_entries = spec is None or (isinstance(spec, Composite) and has_fixed_entries(spec))
+    inner_keys: dict[str, list[Key]] = {}
+    for key in keys:
+        if not key or not can_lose_entries:
+            return None, None
+        inner_keys.setdefault(key[0], []).append(key[1:])
+    if not inner_keys:
+        return spec, tree
+    entries, tree = entries_of(spec), dict(tree)
+    rest: Any = None
+    if spec is not None:
+        rest = spec.clone()  # which keeps the rules of a subclass
+    for name, inner in inner_keys.items():
+        entry_spec, tree[name] = without(entries.get(name), tree.get(name, {}), inner)
+        if tree[name] is None:
+            del tree[name]
+        if name in entries and entry_spec is None:
+            del rest[name]
+        elif name in entries:
+            rest[name] = entry_spec
+    return rest, tree
+
+
+def has_any_group(spec: TensorSpec, groups: tuple[str, ...]) -> bool:
+    """Whether a key of the spec, flat or nested, lies in one of these top-level groups."""
+    return any(SEPARATOR.split(name)[0] in groups for name in entries_of(spec))

@@ -1,0 +1,169 @@
+"""The formats in which datasets come. A new one is a file with a `Source`, and a line here."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets.errors import DataError, explain
+from tensorspecs.datasets.formats.aloha import AlohaFile
+from tensorspecs.datasets.formats.d4rl import D4rlFile
+from tensorspecs.datasets.formats.diffusion_policy import DiffusionPolicyStore
+from tensorspecs.datasets.formats.groups import GroupEpisodes
+from tensorspecs.datasets.formats.hdf5 import Hdf5File
+from tensorspecs.datasets.formats.lerobot import LeRobot
+from tensorspecs.datasets.formats.lerobot.normalizer import LeRobotNormalizer
+from tensorspecs.datasets.formats.memmap import MemmapFolder
+from tensorspecs.datasets.formats.minari import Minari
+from tensorspecs.datasets.formats.npy import NpyFile
+from tensorspecs.datasets.formats.npz import NpzFile
+from tensorspecs.datasets.formats.parquet import ParquetFile
+from tensorspecs.datasets.formats.pt import PtFile
+from tensorspecs.datasets.formats.refusals import refusal
+from tensorspecs.datasets.formats.replay_buffer import ReplayStorage
+from tensorspecs.datasets.formats.robomimic import Robomimic
+from tensorspecs.datasets.formats.safetensors import SafetensorsFile
+from tensorspecs.datasets.formats.source import Source
+from tensorspecs.datasets.formats.zarr import ZarrStore
+from tensorspecs.files import LoadError
+from tensorspecs.files.signatures import USE_INFER
+from tensorspecs.statistics.names import first_few, natural_order
+from tensorspecs.statistics.places import Place
+
+PathLike = str | os.PathLike[str]
+
+#: The first that recognises a path reads it, so a layout comes before the format that it lies in.
+SOURCES: tuple[type[Source], ...] = (
+    ReplayStorage,
+    MemmapFolder,
+    LeRobot,
+    LeRobotNormalizer,
+    Minari,
+    DiffusionPolicyStore,
+    ZarrStore,
+    NpyFile,
+    NpzFile,
+    PtFile,
+    SafetensorsFile,
+    ParquetFile,
+    Robomimic,
+    AlohaFile,
+    D4rlFile,
+    Hdf5File,
+)
+
+#: In a folder, a file with one of these suffixes is data even if it is too damaged to show it.
+DATA_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".parquet", ".zarr")
+
+
+def find_source(name: str, episodes: str | None = None, spec: TensorSpec | None = None) -> Source:
+    """The source at a path, or a `DataError` that says what lies there instead.
+
+    `episodes` is a pattern for its groups that are episodes, and `spec` what it will be read by.
+    """
+    path = Path(os.path.expanduser(name)).absolute()  # a worker may have another working directory
+    size = path.stat().st_size
+    if not path.is_dir():
+        if not path.is_file():
+            raise DataError("is a pipe or a device; save the data to a file")
+        if size == 0:
+            raise DataError("is empty")
+    source = _detect(path)
+    if source is None:
+        raise DataError(refusal(path))
+    if episodes is not None:
+        return GroupEpisodes.matching(source, episodes)
+    if spec is not None:
+        return source.as_described_by(spec)
+    return source
+
+
+def spec_of_dataset(name: str) -> TensorSpec:
+    """The spec that the dataset in a folder brings."""
+    try:
+        source = _detect(Path(name).absolute())
+        spec = None if source is None else source.spec
+    except Exception as error:  # each format's library has its errors for damaged files
+        raise LoadError(explain(error), source=name) from error
+    if spec is None:
+        raise LoadError(f"it is a directory that holds no spec; {USE_INFER}", source=name)
+    return spec
+
+
+def _detect(path: Path) -> Source | None:
+    for kind in SOURCES:
+        source = kind.detect(path)
+        if source is not None:
+            return source
+    return None
+
+
+def list_files(names: list[str], notices: set[str]) -> list[Place]:
+    """The place of each source. A folder of no known layout is replaced by the data in it."""
+    places: list[Place] = []
+    for name in names:
+        others: list[str] = []
+        files = []
+        if os.path.isdir(os.path.expanduser(name)) and not _is_data(name):
+            files = list(_data_in(name, others, set()))
+        if not files:
+            places.append(Place(len(places), name))
+        elif others:
+            notices.add(f"left out files of no known format: {first_few(others)}")
+        for file in files:
+            places.append(Place(len(places), file, _episode_number(file)))
+    return places
+
+
+def _episode_number(file: str) -> int | None:
+    if numbered := re.fullmatch(r"episode[_-]?(\d+)", Path(file).stem):
+        return int(numbered[1])
+    return None
+
+
+def _data_in(folder: str, others: list[str], seen: set[Path]) -> Iterator[str]:
+    path = Path(os.path.expanduser(folder)).resolve()
+    if path in seen:  # a link has led back
+        return
+    seen.add(path)
+    try:
+        names = sorted(os.listdir(path), key=natural_order)
+    except OSError:
+        yield folder  # and so it is reported
+        return
+    for name in names:
+        inner = os.path.join(folder, name)
+        if name.startswith("."):
+            continue
+        has_suffix = (path / name).suffix.lower() in DATA_SUFFIXES and not (path / name).is_dir()
+        if has_suffix or _is_data(inner):
+            yield inner
+        elif (path / name).is_dir():
+            yield from _data_in(inner, others, seen)
+        else:
+            others.append(inner)
+
+
+def _is_data(name: str) -> bool:
+    path = Path(os.path.expanduser(name)).absolute()
+    try:
+        return path.suffix == ".zarr" or _detect(path) is not None
+    except Exception:  # it has the signs of a format, and reading it will say what is wrong
+        return True
+
+
+def as_paths(given: Any) -> list[str]:
+    """One path or several as a list."""
+    paths = [given]
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        paths = list(given)
+    if not paths:
+        raise ValueError("the list of files is empty; did a pattern match nothing?")
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise TypeError(
+            f"expected a path or a list of paths, got a {type(given).__name__}; "
+            "spec.check takes data that is in memory"
+        )
+    return [os.fspath(path) for path in paths]

@@ -1,0 +1,258 @@
+"""What every source gives: trees of arrays that are read a few rows at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core.errors import Key
+from tensorspecs.core.shapes import Shape
+from tensorspecs.datasets.errors import DataError
+from tensorspecs.kinds.non_tensor import wrap
+
+#: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
+STRING_BYTES = 4096
+#: The most that is read ahead for one array.
+READ_AHEAD_BYTES = 2**26
+
+
+class Column(ABC):
+    """An array in a file. Its first dim counts rows."""
+
+    shape: Shape
+    #: About how many bytes an element takes once it is read.
+    itemsize: int = 0
+    #: The names that the dataset has for the elements of the last dim.
+    labels: tuple[str, ...] | None = None
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Any:
+        """Some rows as a tensor, or an array of strings. Without dims, the single value."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise unless all values are really stored. This may be slow, and is called only once."""
+
+    def gaps(self, rows: range) -> Iterable[int]:
+        """Where unreadable parts of some rows begin and end, so that they hide no other rows."""
+        return ()
+
+    def as_described_by(self, row_shape: Shape) -> "Column":
+        """The column as a spec of this shape describes it, if it can be read in several ways."""
+        return self
+
+    @property
+    def has_values(self) -> bool:
+        """Whether reading it gives any value of the file."""
+        return 0 not in self.shape
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.itemsize
+
+    def shape_of_rows(self, start: int, stop: int) -> Shape:
+        """The shape of what `read` gives."""
+        if not self.shape:
+            return ()
+        return (stop - start, *self.shape[1:])
+
+
+#: A column, or trees by name.
+Tree: TypeAlias = "Column | Mapping[str, Tree]"
+
+
+class Group(Mapping[str, Tree]):
+    """Trees by name, each opened only when it is asked for, as a file may have very many."""
+
+    def __init__(self, members: Iterable[tuple[str, Callable[[], Tree]]]) -> None:
+        self._openers: dict[str, Callable[[], Tree]] = {}
+        for name, opener in members:
+            if name in self._openers:
+                self._openers[name] = lambda: Broken("is stored twice, so one would hide the other")
+            else:
+                self._openers[name] = opener
+
+    def __getitem__(self, name: str) -> Tree:
+        opener = self._openers[name]
+        try:
+            return opener()
+        except DataError as error:
+            return Broken(str(error))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._openers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._openers)
+
+    def __len__(self) -> int:
+        return len(self._openers)
+
+
+@dataclass
+class Broken(Column):
+    """An entry that cannot be read, which matters only if the spec names it."""
+
+    reason: str
+    shape: Shape = ()
+
+    def read(self, start: int, stop: int) -> Any:
+        raise DataError(self.reason)
+
+    def verify(self) -> None:
+        raise DataError(self.reason)
+
+
+class Objects(Broken):
+    """Data that is neither numbers nor strings. Only a NonTensor can describe it, unread."""
+
+
+class SkippedObjects(Column):
+    """Stands in for `Objects` where any would do, so that they need not be loaded."""
+
+    itemsize = 1
+
+    def __init__(self, objects: Objects) -> None:
+        self.shape, self.reason = objects.shape, objects.reason
+
+    @property
+    def has_values(self) -> bool:
+        return False
+
+    def read(self, start: int, stop: int) -> Any:
+        return wrap(None, self.shape_of_rows(start, stop), None)
+
+
+@dataclass
+class Undecoded(Column):
+    """The uint8 frames of a video, whose number and size are known, but not their values."""
+
+    shape: Shape
+
+    def read(self, start: int, stop: int) -> Any:
+        raise DataError("is a video, which is not decoded; its spec must allow every uint8")
+
+
+@dataclass
+class Sliced(Column):
+    """An array of which a library reads any slice of rows."""
+
+    fetch: Callable[[Any], Any]
+    shape: Shape
+    itemsize: int
+
+    def read(self, start: int, stop: int) -> Any:
+        if not self.shape:
+            return decoded(self.fetch(()))
+        return decoded(self.fetch(slice(start, stop)))
+
+
+class ReadAhead:
+    """Serves short slices from one read of `height` rows, for storage where each read is costly."""
+
+    def __init__(self, column: Column, height: int) -> None:
+        self._length = column.shape[0]
+        self._height = min(height, READ_AHEAD_BYTES // max(column.row_bytes, 1))
+        self._start = 0
+        self._rows: Any = ()
+
+    def slice(self, fetch: Callable[[slice], Any], start: int, stop: int) -> Any:
+        """Some rows of the NumPy array that `fetch` reads."""
+        if stop - start >= min(self._height, self._length):
+            return fetch(slice(start, stop))
+        if not self._start <= start < self._start + len(self._rows):
+            self._start = start - start % self._height
+            self._rows = ()  # free the old rows first
+            self._rows = fetch(slice(self._start, min(self._start + self._height, self._length)))
+        head = self._rows[start - self._start : stop - self._start].copy()
+        if start + len(head) == stop:
+            return head
+        return np.concatenate([head, self.slice(fetch, start + len(head), stop)])
+
+
+@dataclass
+class Raw(Column):
+    """Elements that lie side by side in a stream. Reading them maps nothing into memory."""
+
+    #: Is called for each read, as a folder may have more arrays than a process may keep open.
+    open_stream: Callable[[], AbstractContextManager[IO[bytes]]]
+    offset: int
+    dtype: np.dtype[Any] | torch.dtype
+    shape: Shape
+    itemsize: int
+
+    def read(self, start: int, stop: int) -> Any:
+        shape, stored_size = self.shape_of_rows(start, stop), self.dtype.itemsize
+        data = np.empty(math.prod(shape) * stored_size, np.uint8)
+        with self.open_stream() as stream:
+            fill(data, stream, self.offset + start * math.prod(shape[1:]) * stored_size)
+        if isinstance(self.dtype, torch.dtype):
+            return torch.from_numpy(data).view(self.dtype).view(shape)
+        return decoded(data.view(self.dtype).reshape(shape))
+
+
+def fill(buffer: np.ndarray[Any, Any], stream: Any, offset: int) -> None:
+    """Read bytes from an offset of the stream into the entire buffer."""
+    if stream.tell() != offset:
+        stream.seek(offset)
+    if stream.readinto(buffer.data) != buffer.size:
+        raise DataError("ends early: the file is truncated")
+
+
+def require_size(size: int, needed: int) -> None:
+    """Raise unless a file ends just where its array does."""
+    if size < needed:
+        raise DataError(f"is truncated: it has {size} of {needed} bytes")
+    if size > needed:
+        raise DataError(
+            f"has {size - needed} bytes behind its data, as when a file is saved to twice; "
+            "save each array to a new path"
+        )
+
+
+def in_memory(array: Any) -> Column:
+    """A tensor or an array that needs no reading."""
+    if isinstance(array, Tensor):
+        return Sliced(array.__getitem__, tuple(array.shape), array.itemsize)
+    return Sliced(array.__getitem__, array.shape, itemsize_of(array.dtype))
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    """Whether torch has the dtype, or it is one of strings."""
+    if dtype.kind in "SU":
+        return dtype.itemsize > 0
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def itemsize_of(dtype: np.dtype[Any]) -> int:
+    """What an element of the dtype counts as in memory."""
+    if dtype.kind in "SUOT":
+        return STRING_BYTES
+    return dtype.itemsize
+
+
+def decoded(data: Any) -> Any:
+    """Numbers as a tensor of the stored dtype in native order; strings as an array of `str`."""
+    if isinstance(data, Tensor):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind in "SUOT":
+        texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        return np.array(texts, dtype=object).reshape(array.shape)
+    if not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def columns(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Column]]:
+    """The columns of a tree with their keys."""
+    if isinstance(tree, Column):
+        yield key, tree
+    elif isinstance(tree, Mapping):
+        for name, branch in tree.items():
+            yield from columns(branch, (*key, name))

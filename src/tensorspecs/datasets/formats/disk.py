@@ -1,0 +1,93 @@
+"""Opening the files of a dataset, and noticing when they change."""
+
+import json
+import os
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tensorspecs.datasets.errors import DataError
+from tensorspecs.files.signatures import START_BYTES
+
+ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+ZIP_END_BYTES = 22
+
+
+class OpenFiles(ExitStack):
+    """Closes what was opened, and remembers the state in which each watched file was first seen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stamps: dict[Path, object] = {}
+
+    def watch(self, path: Path) -> Path:
+        """The path, of a file that is about to be read."""
+        if path not in self._stamps:
+            self._stamps[path] = _stamp(path)
+        return path
+
+    def require_unchanged(self) -> None:
+        """Raise if a watched file has been written to, replaced or removed."""
+        if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+            raise DataError("changed while it was being read")
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # A program can set the time of modification back, but not that of the status.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough of a file to tell its format. A folder has none."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(START_BYTES)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file of metadata."""
+    if not path.is_file():
+        raise DataError(f"has lost its {path.name}")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict):
+        raise DataError(f"has a damaged {path.name}")
+    return data
+
+
+def json_keys(path: Path) -> set[str]:
+    """The keys in a file of metadata, or none if it is absent or damaged."""
+    try:
+        return set(read_json(path))
+    except DataError:
+        return set()
+
+
+def zip_names(path: Path) -> list[str]:
+    """The members of a zip archive, or none if the path is something else."""
+    if not first_bytes(path).startswith(ZIP_START):
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile:
+        raise DataError("is a zip archive, as .npz and .pt are, but truncated or damaged") from None
+
+
+def open_zip(path: Path, files: OpenFiles) -> zipfile.ZipFile:
+    """The zip archive that fills the file. Of several in a row, a reader would see just one."""
+    file = files.enter_context(files.watch(path).open("rb"))
+    archive = files.enter_context(zipfile.ZipFile(file))
+    start = min(member.header_offset for member in archive.infolist())
+    file.seek(-ZIP_END_BYTES - len(archive.comment), os.SEEK_END)
+    if start != 0 or file.read(len(ZIP_END)) != ZIP_END:
+        raise DataError("has bytes outside its archive, as when one open file is saved to twice")
+    return archive

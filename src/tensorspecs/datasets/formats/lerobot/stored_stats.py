@@ -1,0 +1,111 @@
+"""Comparing the statistics that a dataset stores with its data.
+
+Quantiles are not compared: LeRobot stores the mean of the episodes' quantiles, which is not the
+dataset's. Nor are the statistics of cameras, which come from a sample of their frames.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core.report import Fault, Violation
+from tensorspecs.datasets.errors import DataError
+from tensorspecs.datasets.formats.lerobot.features import Feature
+from tensorspecs.statistics.moments import Array, Moments
+
+#: By how much of the standard deviation a stored mean or standard deviation may be off.
+TOLERANCE = 0.01
+#: The relative rounding of float32, in which LeRobot adds up each episode.
+ROUNDING = 2.0**-24
+#: The relative slack of an extreme, which may have been taken before the values were rounded.
+SLACK = 1e-6
+
+
+class StoredStats(NamedTuple):
+    """Flat arrays, for each element of a row or, pooled, of its last dims."""
+
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
+    shape: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, name: str, stored: Any, feature: Feature) -> "StoredStats":
+        """The statistics of a feature, from JSON."""
+        try:
+            arrays = np.array([stored[field] for field in cls._fields[:4]], np.float64)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise DataError(f"has damaged statistics for {name}") from None
+        shape = arrays.shape[1:]
+        while shape[:1] == (1,):
+            shape = shape[1:]
+        if shape != feature.shape[len(feature.shape) - len(shape) :]:
+            raise DataError(f"has statistics of shape {shape} for {name}, not {feature.shape}")
+        low, high, mean, std = arrays.reshape(4, -1)
+        return cls(low, high, mean, std, shape)
+
+    def _pooled(self, moments: Moments) -> Moments:
+        if len(moments.count) == len(self.mean):
+            return moments
+        return moments.pooled((-1, len(self.mean)), (0,))
+
+    def range_faults(self, x: Tensor, moments: Moments) -> list[Fault]:
+        """The finite values of a chunk that lie outside the stored range."""
+        low, high = self.min - SLACK * abs(self.min), self.max + SLACK * abs(self.max)
+        moments = self._pooled(moments)
+        if not ((moments.low < low).any() or (moments.high > high).any()):
+            return []
+
+        def shaped(array: Array) -> Tensor:
+            return torch.from_numpy(array).reshape(self.shape)
+
+        wide, finite = x.double(), x.isfinite()
+        below, above = finite & (wide < shaped(low)), finite & (wide > shaped(high))
+        return [
+            Fault(below, "is below the stored min {}", shaped(self.min).to(x.dtype)),
+            Fault(above, "is above the stored max {}", shaped(self.max).to(x.dtype)),
+        ]
+
+    @np.errstate(all="ignore")
+    def stale(
+        self, name: str, feature: Feature, moments: Moments, rows: int, longest: int
+    ) -> list[tuple[str, Violation]]:
+        """Each statistic that is wrong, at its first such element.
+
+        `moments` describe `rows` rows, and no episode has more than `longest`.
+        """
+        pooling = len(moments.count) // len(self.mean)
+        found = self._pooled(moments)
+        rounding = ROUNDING * max(longest * pooling, 16)
+        is_right = {
+            # A range that is too narrow is reported with the rows outside it.
+            "min": self.min >= found.low - SLACK * abs(found.low),
+            "max": self.max <= found.high + SLACK * abs(found.high),
+            "mean": abs(self.mean - found.mean) <= TOLERANCE * found.std + rounding * found.rms,
+            # LeRobot subtracts the squared mean from the mean square, which cancels.
+            "std": abs(self.std**2 - found.std**2)
+            <= 2 * TOLERANCE * found.std**2 + 3 * rounding * found.rms**2,
+        }
+        actual = {"min": found.low, "max": found.high, "mean": found.mean, "std": found.std}
+        is_finite = found.count == rows * pooling  # NaN and unread rows are reported as that
+        violations = []
+        for statistic, right in is_right.items():
+            wrong = np.flatnonzero(is_finite & ~right).tolist()
+            if not wrong:
+                continue
+            first, stored = wrong[0], getattr(self, statistic)
+            reason = (
+                f"has the {statistic} {actual[statistic][first]:.7g}, "
+                f"but the stored {statistic} is {stored[first]:.7g}"
+            )
+            if len(wrong) > 1:
+                reason += f"; {len(wrong)} of {len(stored)} elements differ"
+            index = tuple(map(int, np.unravel_index(first, self.shape)))
+            label = None
+            if feature.labels and index:
+                label = feature.labels[first]
+            violations.append((statistic, Violation((name,), index, None, reason, 1, label=label)))
+        return violations

@@ -1,0 +1,217 @@
+"""Zarr stores of version 2 or 3, as a folder or a zip archive.
+
+Zarr makes up a fill value for a chunk that is lost, and some of its codecs run code from the data.
+So each array's metadata is read here before zarr opens it, and each chunk is looked for.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from tensorspecs.core.optional import require
+from tensorspecs.datasets.errors import DataError, parsing
+from tensorspecs.datasets.formats.columns import (
+    READ_AHEAD_BYTES,
+    Column,
+    Group,
+    Objects,
+    ReadAhead,
+    Tree,
+    decoded,
+    is_supported,
+    itemsize_of,
+)
+from tensorspecs.datasets.formats.disk import OpenFiles, zip_names
+from tensorspecs.datasets.formats.source import ArraySource
+
+MARKERS = (".zarray", "zarr.json", ".zgroup")
+#: The codecs that only turn bytes into numbers or strings.
+CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("adler32", "crc32", "crc32c", "fletcher32"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("bytes", "transpose", "vlen-utf8"),
+}
+#: An array that lacks more chunks than this is unread as a whole.
+MAX_LOST_CHUNKS = 1000
+LOST_CHUNK = "lacks a chunk: it is lost, or held only the fill value and was never written"
+
+
+@dataclass(frozen=True)
+class ZarrStore(ArraySource):
+    """Groups and arrays."""
+
+    #: Where the store begins in a zip archive.
+    root: PurePosixPath
+
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if any((path / name).is_file() for name in MARKERS):
+            return cls(path, PurePosixPath())
+        roots = [
+            name.parent for name in map(PurePosixPath, zip_names(path)) if name.name in MARKERS
+        ]
+        if not roots:
+            return None
+        return cls(path, PurePosixPath(os.path.commonpath(roots)))
+
+    def open(self, files: OpenFiles) -> Tree:
+        return _Store(self.path, files).tree(self.root)
+
+
+class _Store:
+    """The files of a store, by their paths inside it."""
+
+    def __init__(self, path: Path, files: OpenFiles) -> None:
+        storage = require("zarr.storage", "zarr")
+        self._path, self._files = files.watch(path), files
+        self._archive = None
+        self._children: dict[PurePosixPath, set[str]] = {}
+        if path.is_dir():
+            self.zarr_store = storage.LocalStore(path, read_only=True)
+            return
+        self._archive = files.enter_context(zipfile.ZipFile(path))
+        self.zarr_store = storage.ZipStore(path, mode="r")
+        files.callback(self._close)
+        for name in map(PurePosixPath, self._archive.namelist()):
+            for inner in (name, *name.parents[:-1]):
+                if inner.name != "..":
+                    self._children.setdefault(inner.parent, set()).add(inner.name)
+
+    def _close(self) -> None:
+        with contextlib.suppress(AttributeError):  # zarr's error if it never opened the archive
+            self.zarr_store.close()
+
+    def has(self, name: PurePosixPath) -> bool:
+        if self._archive is None:
+            return (self._path / name).is_file()
+        return name.name in self._children.get(name.parent, ())
+
+    def _folders_in(self, folder: PurePosixPath) -> list[str]:
+        if self._archive is None:
+            names = [inner.name for inner in (self._path / folder).iterdir() if inner.is_dir()]
+        else:
+            names = [name for name in self._children[folder] if folder / name in self._children]
+        return sorted(name for name in names if not name.startswith("."))
+
+    def _metadata(self, folder: PurePosixPath) -> dict[str, Any]:
+        name = next((folder / name for name in MARKERS if self.has(folder / name)), None)
+        if name is None:
+            raise DataError("has lost its zarr metadata")
+        if self._archive is None:
+            self._files.watch(self._path / folder)  # zarr replaces a chunk, which shows here
+            text = self._files.watch(self._path / name).read_bytes()
+        else:
+            text = self._archive.read(str(name))
+        try:
+            metadata: dict[str, Any] = json.loads(text)
+            version = metadata["zarr_format"]
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise DataError(f"has a damaged {name.name}, so it is no zarr store") from None
+        is_array = name.name == ".zarray" or metadata.get("node_type") == "array"
+        if is_array != ("shape" in metadata):
+            raise DataError(f"has a damaged {name.name}")  # an array must not pass for a group
+        if version not in (2, 3):
+            raise DataError(f"has the zarr format {version!r:.20}, and only 2 and 3 are known")
+        return metadata
+
+    def tree(self, folder: PurePosixPath) -> Tree:
+        metadata = self._metadata(folder)
+        if "shape" not in metadata:
+            return Group(
+                (name, partial(self.tree, folder / name)) for name in self._folders_in(folder)
+            )
+        with parsing("description of a zarr array"):
+            return self._array(folder, metadata)
+
+    def _array(self, folder: PurePosixPath, metadata: dict[str, Any]) -> Column:
+        _require_known_codecs(metadata)
+        if 0 in metadata.get("chunks", ()) and 0 not in metadata["shape"]:
+            raise ValueError("a chunk size of 0")  # which recent zarr replaces by one of its own
+        path, version = "/".join(folder.parts), metadata["zarr_format"]
+        array = require("zarr", "zarr").open_array(
+            self.zarr_store, path=path, mode="r", zarr_format=version
+        )
+        if array.dtype.kind not in "OT" and not is_supported(array.dtype):
+            return Objects(f"has the dtype {array.dtype}, which no spec has", array.shape)
+        return _Array(array, self, folder)
+
+    def count_files(self, folder: PurePosixPath) -> int:
+        """At least as many as the files in a folder and below it."""
+        if self._archive is None:
+            return sum(len(names) for _, _, names in os.walk(self._path / folder))
+        return len(self._archive.namelist())
+
+
+def _require_known_codecs(metadata: dict[str, Any]) -> None:
+    filters = metadata.get("filters") or ()
+    for codec in filter(None, [metadata.get("compressor"), *filters, *metadata.get("codecs", ())]):
+        name = str(codec.get("id", codec.get("name")))
+        if name == "sharding_indexed":
+            raise DataError("is sharded, so its lost chunks cannot be told")
+        if name.removeprefix("numcodecs.") not in CODECS:
+            raise DataError(f"has the unknown codec {name!r:.40}")
+
+
+class _Array(Column):
+    def __init__(self, array: Any, store: _Store, folder: PurePosixPath) -> None:
+        self.shape, self.itemsize = tuple(array.shape), itemsize_of(array.dtype)
+        self._array, self._store, self._folder = array, store, folder
+        self._ahead = None
+        #: The number of chunks along each dim.
+        self._grid = [-(-size // n) for size, n in zip(self.shape, array.chunks, strict=True)]
+        if self.shape:
+            self._ahead = ReadAhead(self, array.chunks[0])
+        if self.has_values:
+            self._require_plausible_shape()
+
+    def _require_plausible_shape(self) -> None:
+        """Refuse a damaged shape before it costs a long search for chunks, or much memory."""
+        needed = math.prod(self._grid)
+        if needed > MAX_LOST_CHUNKS and not self._has_chunk(tuple(n - 1 for n in self._grid)):
+            lost = needed - self._store.count_files(self._folder)
+            if lost > MAX_LOST_CHUNKS:
+                raise DataError(f"has the shape {self.shape}, but lacks over {lost:,} chunks of it")
+        if self.row_bytes > READ_AHEAD_BYTES:
+            self._fetch((0,) * len(self.shape))  # fails unless the chunk has the stated size
+
+    def gaps(self, rows: range) -> Iterable[int]:
+        for first in self._lost_rows(rows):
+            yield from (first, first + self._array.chunks[0])
+
+    def _lost_rows(self, rows: range) -> Iterator[int]:
+        """The first row of each layer of chunks that lacks one."""
+        height, across = self._array.chunks[0], [range(n) for n in self._grid[1:]]
+        if not self.has_values:
+            return
+        for layer in range(rows.start // height, -(-rows.stop // height)):
+            if not all(map(self._has_chunk, itertools.product([layer], *across))):
+                yield layer * height
+
+    def _has_chunk(self, index: tuple[int, ...]) -> bool:
+        return self._store.has(self._folder / self._array.metadata.encode_chunk_key(index))
+
+    def read(self, start: int, stop: int) -> Any:
+        if self._ahead is None:
+            if not self._has_chunk(()):
+                raise DataError(LOST_CHUNK)
+            return decoded(self._fetch(()))
+        if next(self._lost_rows(range(start, stop)), None) is not None:
+            raise DataError(LOST_CHUNK)
+        return decoded(self._ahead.slice(self._fetch, start, stop))
+
+    def _fetch(self, rows: Any) -> Any:
+        try:
+            return self._array[rows]
+        except Exception:  # each codec has its own errors
+            raise DataError("has a chunk that is damaged or fails its checksum") from None

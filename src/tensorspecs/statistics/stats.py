@@ -1,0 +1,208 @@
+"""The statistics of a dataset, by element."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core import html
+from tensorspecs.core.errors import Key, SpecError, dotted, printable
+from tensorspecs.statistics.array_stats import ArrayStats
+from tensorspecs.statistics.moments import Array
+from tensorspecs.statistics.names import flat_name
+from tensorspecs.statistics.quantiles import MAX_ELEMENTS, quantile
+from tensorspecs.statistics.stats_lines import HEADINGS, lines_of
+from tensorspecs.statistics.unusual import Unusual
+
+_HEADER = ["key", "element", *HEADINGS, "histogram"]
+
+
+class Stats:
+    """The statistics of one array, or of several by key. Only `stats` makes them.
+
+    `stats["arm", "pos"]`, `stats["arm"]["pos"]` and `stats["arm.pos"]` are the same. An array's
+    statistics are float64 tensors with the shape of a row. They describe the finite values of each
+    element, and are NaN for an element that has none. Iteration gives the key of each array.
+    `print` and a notebook show a table.
+
+    Attributes:
+        rows: How many rows or steps were read.
+        unusual: The warnings about episodes in which these arrays differ grossly from the rest,
+            each with its `file`, `episode`, `key` and `reason`.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> import tensorspecs as ts
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.savez(f"{folder}/day1.npz", pos=[[0, 10], [4, 30]], reward=[1.0, np.nan])
+        ...     stats = ts.stats(folder)
+        >>> print(stats["pos"])
+        key  element  mean  std  min  max
+        pos  [0]      2     2    0    4
+        pos  [1]      20    10   10   30
+        >>> stats["pos"].std
+        tensor([ 2., 10.], dtype=torch.float64)
+        >>> stats["reward"].count
+        tensor(1)
+    """
+
+    rows: int
+    unusual: tuple[Unusual, ...]
+    #: By their keys below this level. The statistics of one array have it under `()`.
+    _arrays: dict[Key, ArrayStats]
+
+    def __getitem__(self, key: str | Key) -> "Stats":
+        arrays = self._by_prefix.get(flat_name(key))
+        if arrays is None:
+            raise KeyError(f"there are no statistics for {key!r}, only for {list(self)!r:.400}")
+        return make_stats(arrays, self.rows, self.unusual)
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, dict[Key, ArrayStats]]:
+        found: dict[str, dict[Key, ArrayStats]] = {}
+        for key, array in self._arrays.items():
+            parts = tuple(flat_name(key).split("."))
+            for depth in range(1, len(parts) + 1):
+                found.setdefault(flat_name(parts[:depth]), {})[parts[depth:]] = array
+        return found
+
+    def __contains__(self, key: str | Key) -> bool:
+        return flat_name(key) in self._by_prefix
+
+    def __iter__(self) -> Iterator[str | Key]:
+        return (key[0] if len(key) == 1 else key for key in self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Stats):
+            return NotImplemented
+        if (self.rows, self.unusual, list(self)) != (other.rows, other.unusual, list(other)):
+            return False
+        pairs = zip(_numbers(self._arrays), _numbers(other._arrays), strict=False)
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
+    def __repr__(self) -> str:
+        shapes = [f"{dotted(key) or 'value'}: {array.shape}" for key, array in self._arrays.items()]
+        return f"Stats({', '.join(shapes)}; {self.rows} rows, {len(self.unusual)} unusual)"
+
+    def __str__(self) -> str:
+        rows = [_HEADER[:-1], *([*map(printable, row[:-1])] for row in self._table_rows())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *(f"warning: {found}" for found in self.unusual)])
+
+    def _repr_html_(self) -> str:
+        text = html.table(_HEADER, self._table_rows(), f"{self.rows:,} rows")
+        if self.unusual:
+            text += html.table(["unusual"], [[found] for found in self.unusual])
+        return text
+
+    def _table_rows(self) -> Iterator[list[str]]:
+        for array in self._arrays.values():
+            for name, numbers, histogram in lines_of(array):
+                yield [dotted(array.key) or "value", name.removeprefix("[]"), *numbers, histogram]
+
+    @property
+    def _array(self) -> ArrayStats:
+        if () not in self._arrays:
+            raise SpecError(f"these are statistics by key; choose one of {list(self)!r:.400}")
+        return self._arrays[()]
+
+    def _as_tensor(self, values: Array) -> Tensor:
+        values = np.where(self._array.moments.count > 0, values, np.nan)
+        return torch.from_numpy(values.reshape(self._array.shape))
+
+    @property
+    def count(self) -> Tensor:
+        """The number of finite values of each element, as int64."""
+        return torch.from_numpy(self._array.moments.count.reshape(self._array.shape).copy())
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean of each element."""
+        return self._as_tensor(self._array.moments.mean)
+
+    @property
+    def std(self) -> Tensor:
+        """The standard deviation of each element with `correction=0`, as in NumPy and LeRobot."""
+        return self._as_tensor(self._array.moments.std)
+
+    @property
+    def min(self) -> Tensor:
+        """The minimum of each element."""
+        return self._as_tensor(self._array.moments.low)
+
+    @property
+    def max(self) -> Tensor:
+        """The maximum of each element."""
+        return self._as_tensor(self._array.moments.high)
+
+    @property
+    def quantile_error(self) -> float:
+        """The largest possible error of `quantile`, measured in `q`. 0 means exact."""
+        array = self._array
+        if array.sketch is None:
+            return 1.0
+        counts = np.ravel(array.moments.count.reshape(array.shape).sum(array.pooled_dims))
+        if not counts.any():
+            return 0.0
+        return min(array.sketch.error / int(counts[counts > 0].min()), 1.0)
+
+    def quantile(self, q: float) -> Tensor:
+        """The `q`-th quantile of each element, interpolated as by `torch.quantile`.
+
+        Args:
+            q: From 0 to 1. The result is the true quantile for a `q` within `quantile_error` of it.
+
+        Returns:
+            A float64 tensor with the shape of a row. For a uint8 image it has one value for each
+            channel, and size 1 in all other dims.
+
+        Raises:
+            SpecError: If these are the statistics of several arrays, or of rows with more than
+                16,384 elements that are no uint8 images.
+
+        Example:
+            >>> import numpy as np, tempfile
+            >>> import tensorspecs as ts
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.save(f"{folder}/x.npy", [[0, 10], [4, 30]])
+            ...     stats = ts.stats(folder)
+            >>> stats.quantile(0.25), stats.quantile_error
+            (tensor([ 1., 15.], dtype=torch.float64), 0.0)
+        """
+        if not 0 <= q <= 1:
+            raise ValueError(f"q must lie between 0 and 1, got {q!r}")
+        array = self._array
+        values = quantile(*self._sample, q)
+        if q in (0, 1):
+            moments = array.moments.pooled(array.shape, array.pooled_dims)
+            values = np.where(moments.count > 0, moments.high if q else moments.low, np.nan)
+        return torch.from_numpy(values.reshape(array.sketch_shape))
+
+    @cached_property
+    def _sample(self) -> tuple[Array, Array]:
+        if self._array.sketch is None:
+            raise SpecError(f"rows of more than {MAX_ELEMENTS:,} elements have no quantiles")
+        return self._array.sketch.sample()
+
+
+def make_stats(arrays: dict[Key, ArrayStats], rows: int, unusual: Iterable[Unusual]) -> Stats:
+    made, keys = Stats(), {array.key for array in arrays.values()}
+    made._arrays, made.rows = arrays, rows  # noqa: SLF001
+    made.unusual = tuple(found for found in unusual if found.key in keys)
+    return made
+
+
+def arrays_of(found: Stats) -> dict[Key, ArrayStats]:
+    """All that is known of each array, for printing."""
+    return found._arrays  # noqa: SLF001
+
+
+def _numbers(arrays: dict[Key, ArrayStats]) -> Iterator[Array]:
+    for array in arrays.values():
+        yield np.array(array.shape)
+        yield from vars(array.moments).values()
+        if array.sketch is not None:
+            yield from array.sketch.sample()
