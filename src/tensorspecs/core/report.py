@@ -1,7 +1,7 @@
 """What is wrong with a value: faults for tensor code, violations and reports for people."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class Finding(NamedTuple):
     stacks: tuple[tuple[int, int, int], ...] = ()
     labels: Texts | None = None
     units: Texts | None = None
+    #: For the structural faults that other code must tell apart, whatever their wording.
+    code: Literal["dims", "extra key"] | None = None
 
     def is_structural(self) -> bool:
         """Whether the value has the wrong type, dtype or shape, rather than wrong elements."""
@@ -57,8 +59,9 @@ class Finding(NamedTuple):
 
     def under(self, key: str) -> "Finding":
         """The finding as the container of the entry `key` reports it."""
+        keys = (key, *self.key)
         return Finding(
-            self.fault, self.value, (key, *self.key), self.stacks, self.labels, self.units
+            self.fault, self.value, keys, self.stacks, self.labels, self.units, self.code
         )
 
     def only_where(self, flags: Tensor) -> "Finding":
