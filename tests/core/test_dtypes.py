@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from tensorspecs.testing import dtypes
 WHOLE = [dtype for dtype in RANGES if not dtype.is_floating_point]
 EDGES = [
     sign * (2**bits + d)
-    for bits in (7, 8, 11, 16, 24, 31, 32, 53, 63)
+    for bits in (7, 8, 11, 16, 24, 31, 32, 53, 63, 64)
     for d in (-1, 0, 1)
     for sign in (1, -1)
 ]
@@ -56,7 +57,7 @@ def test_a_finite_value_stays_finite(number, source, target):
 @given(numbers, numbers, dtypes(), st.sampled_from(WHOLE), st.booleans())
 def test_bounds_round_inward_or_are_refused(a, b, source, target, per_element):
     low, high = sorted(tensor(number, source).item() for number in (a, b))
-    if low == math.inf or high == -math.inf:
+    if low == math.inf or high == -math.inf or (torch.uint64 in (source, target) and high >= 2**63):
         return
     bounds = [
         torch.tensor([x, other], dtype=source) if per_element else x
@@ -79,10 +80,46 @@ def test_float_bounds_round_as_data_does_and_stay_finite():
     assert spec.high.tolist() == [65504] * 3
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.uint64, torch.float8_e4m3fn, "real"])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn, "real"])
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(TypeError, match="not supported"):
         ts.Unbounded(dtype=dtype)
+
+
+def test_an_unbounded_holds_every_uint64():
+    spec, hashes = ts.Unbounded((3,), dtype=torch.uint64), [1, 2**63 + 1, 2**64 - 1]
+    for data in (hashes, np.array(hashes, np.uint64), np.array(hashes, ">u8")):
+        x = spec.encode(data)
+        assert x in spec
+        assert spec.to_numpy(spec.project(x)).tolist() == hashes
+    assert ts.to_features(spec, x).tolist() == [1, 2.0**63, 2.0**64]
+    assert spec.project(np.array([-1, 1e19, 1e30])).tolist() == [0, 10**19, 2**64 - 1]
+    assert 400 < sum(number >= 2**63 for number in spec[0].rand((1000,)).tolist()) < 600
+    assert spec[0].cardinality() == 2**64
+    assert ts.from_json(ts.to_json(spec)) == spec
+    assert not ts.diff(spec, ts.Bounded(0, 2**63 - 1, (3,), dtype=torch.uint64)).compatible
+    assert ts.diff(ts.Bounded(0, 2**63 - 1, (3,), dtype=torch.uint64), spec).compatible
+    with pytest.raises(ts.SpecError, match="uint64 cannot hold -1"):
+        spec.encode([1, 2, -1])
+    with pytest.raises(ts.SpecError, match="cannot order"):
+        spec.rand(mask=ts.Within(0, 5))
+
+
+@pytest.mark.parametrize("high", [2**63 - 1, [2**63 - 1, 9]])
+def test_a_uint64_beyond_int64_is_above_every_bound(high):
+    spec = ts.Bounded(5, high, (2,), dtype=torch.uint64)
+    x = torch.tensor([2**64 - 1, 4], dtype=torch.uint64)
+    assert spec.project(x).tolist() == [2**63 - 1, 5]
+    assert f"{2**64 - 1} is above {2**63 - 1}" in str(spec.check(x))
+    x = torch.tensor([2**63, 5], dtype=torch.uint64)
+    assert [spec.is_in(x), spec.is_in(x[None]), spec.valid(x)] == [False] * 3
+    assert not ts.Categorical(3, dtype=torch.uint64).is_in(x[0])
+
+
+@pytest.mark.parametrize("high", [2**63, math.inf, np.array([9, 2**64 - 1], np.uint64)])
+def test_bounds_that_torch_cannot_order_are_refused(high):
+    with pytest.raises(ts.SpecError, match="cannot order uint64.*use an Unbounded"):
+        ts.Bounded(0, high, (2,), dtype=torch.uint64)
 
 
 def test_categories_must_fit_exactly():

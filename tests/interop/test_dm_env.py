@@ -16,6 +16,7 @@ ARRAYS = [
     (dm.Array((2, 3), np.float64), ts.Unbounded((2, 3), dtype=torch.float64)),
     (dm.Array((), np.bool_), ts.Unbounded((), dtype=torch.bool)),
     (dm.Array((2,), np.uint32), ts.Unbounded((2,), dtype=torch.uint32)),
+    (dm.Array((2,), np.uint64), ts.Unbounded((2,), dtype=torch.uint64)),
     (dm.BoundedArray((), np.float32, 0, 1), ts.Bounded(0, 1, ())),
     (dm.BoundedArray((2,), np.float32, -np.inf, np.inf), ts.Bounded(-np.inf, np.inf, (2,))),
     (dm.BoundedArray((3, 2), np.int8, [0, 1], 5), ts.Bounded([0, 1], 5, (3, 2), dtype=torch.int8)),
@@ -88,7 +89,7 @@ def test_conversion_never_touches_the_device():
 @pytest.mark.parametrize(
     ("part", "text"),
     [
-        (dm.Array((), np.uint64), "no dtype uint64"),
+        (dm.Array((), np.complex64), "no dtype complex64"),
         (dm.Array((), np.complex64), "no dtype complex64; an array must hold real numbers"),
         (3, "expected a dm_env spec"),
         ({1: ()}, "key 1"),

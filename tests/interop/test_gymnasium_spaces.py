@@ -267,8 +267,6 @@ def test_conversion_never_touches_the_device(space):
     ("space", "text"),
     [
         (spaces.Space(), "a Space has no spec; .*register_gymnasium"),
-        (spaces.Box(0, 9, (1,), np.uint64), "no dtype uint64; declare the values as int64"),
-        (spaces.MultiDiscrete([2], dtype=np.uint64), "no dtype uint64"),
         (spaces.Dict({1: spaces.Discrete(2)}), "the key 1 is not a string"),
         (spaces.Dict({("a", "b"): spaces.Discrete(2)}), "is not a string"),
     ],
@@ -349,3 +347,17 @@ def test_without_gymnasium_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium.spaces", None)
     with pytest.raises(ImportError, match=r"\[gymnasium\]"):
         ts.to_gymnasium(ts.Binary(2))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 2**64 - 1, (2,), np.uint64),
+        spaces.Box(3, 2**62 + 1, (2,), np.uint64),
+        spaces.MultiDiscrete([2, 3], dtype=np.uint64),
+    ],
+)
+def test_uint64_spaces_convert_both_ways(space):
+    spec = ts.from_gymnasium(space)
+    assert ts.to_gymnasium(spec) == space
+    assert spec.to_numpy(spec.rand()) in space

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 import tensorspecs as ts
-from tensorspecs.core.dtypes import RANGES
+from tensorspecs.core.dtypes import INTEGER_RANGES, RANGES
 from tensorspecs.supports import uniform
 
 DRAWS = 20_000
@@ -20,7 +20,7 @@ def assert_even(codes, n):
 
 
 RANGES_TO_TRY = [
-    *[(dtype, *RANGES[dtype]) for dtype in RANGES if not dtype.is_floating_point],
+    *[(dtype, *INTEGER_RANGES[dtype]) for dtype in RANGES if not dtype.is_floating_point],
     (torch.int8, -128, 126),
     (torch.int32, 0, 3 * 2**26 - 1),  # a 32-bit word modulo this is 5% off
     (torch.int64, 2**63 - 12, 2**63 - 1),

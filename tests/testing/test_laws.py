@@ -20,7 +20,7 @@ def test_kind_obeys_the_laws(kind, data, seed):
     spec = data.draw(specs([kind]))
     if not isinstance(spec, ts.Leaf):
         assume(versions.has("reshaped strings") or "Text(" not in repr(spec))
-        assume(versions.has("indexed uint16") or not re.search("uint16|uint32", repr(spec)))
+        assume(versions.has("indexed uint16") or not re.search("uint16|uint32|uint64", repr(spec)))
     check_laws(spec, seed)
 
 

@@ -99,7 +99,7 @@ def _at_most(x: Any, y: Any) -> bool:
 def _exact(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return widen(x)
-    dtype = torch.float64 if isinstance(x, float) else torch.int64
+    dtype = torch.float64 if isinstance(x, float) or x >= 2**63 else torch.int64
     return torch.tensor(x, dtype=dtype, device=HOST)
 
 

@@ -17,7 +17,7 @@ from tensorspecs.core.tracing import is_readable
 #: The NumPy dtype of every supported dtype that has one.
 AS_NUMPY = {dtype: np.dtype(dtype_name(dtype)) for dtype in RANGES if dtype is not torch.bfloat16}
 
-_SHARED_DTYPES = frozenset(AS_NUMPY.values())
+_SHARED_DTYPES = frozenset(AS_NUMPY.values()) - {np.dtype(np.uint64)}
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -46,11 +46,10 @@ def as_tensor(data: Any) -> Tensor:
     except ValueError as error:
         raise SpecError(f"the data is not a regular array: {error}") from None
     if isinstance(data, (list, tuple)) and array.dtype.kind == "f":
-        _refuse_rounded_integers(data, array)
+        array = _without_rounding(data, array)
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
-        if array.size and array.max() >= 2**63:
-            raise SpecError(f"{array.max()} is beyond int64, the widest integer dtype")
-        array = array.astype(np.int64)
+        # Torch can compute with int64, so that serves wherever it holds the values.
+        array = array.astype(np.int64 if array.max(initial=0) < 2**63 else np.uint64)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise SpecError(f"expected real numbers of at most 64 bits, got {data!r:.60}")
     regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
@@ -59,13 +58,17 @@ def as_tensor(data: Any) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _refuse_rounded_integers(data: Any, floats: np.ndarray[Any, Any]) -> None:
-    """NumPy reads a list of integers and floats as float64, which has only 53 bits."""
+def _without_rounding(data: Any, floats: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """NumPy reads integers among floats, or beyond int64, as float64, which has only 53 bits."""
     if not (abs(floats) >= 2.0**53).any():
-        return
-    for given, read in zip(np.asarray(data, object).flat, floats.flat, strict=True):
+        return floats
+    numbers = np.asarray(data, object)
+    if all(isinstance(given, (int, np.integer)) and given >= 0 for given in numbers.flat):
+        return numbers.astype(np.uint64)
+    for given, read in zip(numbers.flat, floats.flat, strict=True):
         if isinstance(given, (int, np.integer)) and int(given) != float(read):
             raise SpecError(f"{given} would be rounded among floats; give only integers")
+    return floats
 
 
 def is_object_array(data: Any) -> bool:

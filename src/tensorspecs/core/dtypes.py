@@ -13,7 +13,7 @@ from tensorspecs.core.errors import SpecError
 Number = int | float
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
-_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 #: The smallest and the largest finite value of every supported dtype.
@@ -23,13 +23,18 @@ RANGES: dict[torch.dtype, tuple[Number, Number]] = {
     **{t: (torch.finfo(t).min, torch.finfo(t).max) for t in _FLOATS},
 }
 
-#: The run of integers that every supported dtype holds without a gap.
-INTEGER_RANGES: dict[torch.dtype, tuple[Number, Number]] = RANGES | {
-    t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in _FLOATS
+#: Torch cannot order uint64, so its bounds and categories are compared in int64, and end here.
+INT64_MAX = 2**63 - 1
+
+#: The run of integers that every supported dtype holds without a gap, and that torch can compare.
+INTEGER_RANGES: dict[torch.dtype, tuple[Number, Number]] = {
+    **RANGES,
+    **{t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in _FLOATS},
+    torch.uint64: (0, INT64_MAX),
 }
 
 #: Torch stores these but lacks most arithmetic on them.
-_STORAGE_ONLY = (torch.bool, torch.uint16, torch.uint32)
+_STORAGE_ONLY = (torch.bool, torch.uint16, torch.uint32, torch.uint64)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,7 +55,10 @@ def as_dtype(dtype: object) -> torch.dtype:
 
 
 def widen(x: Tensor) -> Tensor:
-    """The same values in a dtype that torch can compare and clamp."""
+    """The same values in a dtype that torch can compare and clamp.
+
+    A uint64 keeps its bits, so one beyond int64 is negative: equal to itself, and within no bounds.
+    """
     dtype = x.dtype
     # ONNX Runtime has no Where, Min or Max for int16.
     if dtype in _STORAGE_ONLY or (dtype is torch.int16 and torch.compiler.is_exporting()):
@@ -70,6 +78,10 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype is dtype:
         return x
     low, high = RANGES[dtype]
+    if x.dtype is torch.uint64:
+        if dtype.is_floating_point:
+            return x.to(at_least_single(dtype)).clamp(max=high).to(dtype)
+        x = x.long().masked_fill(x.long() < 0, INT64_MAX)
     x = widen(x)
     if not x.is_floating_point():
         least, most = RANGES[x.dtype]
@@ -84,11 +96,20 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     # `high + 1` is a power of two, which a float holds exactly where `high` may round up.
     x = x.nan_to_num(0.0).round().clamp(min=float(low))
     over = x >= float(high + 1)
+    if dtype is torch.uint64:  # all bits are set in -1
+        return x.masked_fill(over, 0).to(dtype).long().masked_fill(over, -1).to(dtype)
     return x.masked_fill(over, 0).long().masked_fill(over, high).to(dtype)
 
 
 def inexact(x: Tensor, cast: Tensor) -> Tensor:
     """Where `cast`, the saturation of `x`, is another number. Narrowing a float is no change."""
+    if x.dtype is not cast.dtype and torch.uint64 in (x.dtype, cast.dtype):
+        unsigned, other = (x, cast) if x.dtype is torch.uint64 else (cast, x)
+        other = other.to(at_least_single(other.dtype)) if other.is_floating_point() else other
+        differs = widen(saturate(other, torch.uint64)) != widen(unsigned)
+        if other.is_floating_point():
+            return differs | (other != other.round()) | (other < 0) | (other >= 2.0**64)
+        return differs | (widen(other) < 0)
     x, cast = widen(x), widen(cast)
     if x.is_floating_point():
         if cast.is_floating_point():
@@ -107,8 +128,9 @@ def _misses(integers: Tensor, real: Tensor) -> Tensor:
 def cast_bound(bound: Tensor, dtype: torch.dtype, side: int) -> Tensor:
     """Cast lower (`side` -1) or upper (+1) bounds, rounding inward for an integer dtype."""
     if not dtype.is_floating_point and bound.numel():
-        for extreme in widen(bound).aminmax():
-            cast_number(extreme.item(), dtype, side)
+        extremes = [extreme.item() for extreme in widen(bound).aminmax()]
+        for extreme in extremes:
+            cast_number(extreme % 2**64 if bound.dtype is torch.uint64 else extreme, dtype, side)
     return round_inward(bound, dtype, side)
 
 
@@ -137,6 +159,11 @@ def cast_number(bound: Number, dtype: torch.dtype, side: int) -> Number:
         raise SpecError(
             f"no {dtype_name(dtype)} value lies within a bound of {bound}: "
             f"its values run from {low} to {high}; change the bound or the dtype"
+        )
+    if side and dtype is torch.uint64 and bound > INT64_MAX:
+        raise SpecError(
+            f"torch cannot order uint64 values beyond 2**63 - 1, so {bound} cannot be a bound; "
+            "lower it, or use an Unbounded"
         )
     return integer_bound(bound, dtype, side)
 

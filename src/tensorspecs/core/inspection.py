@@ -39,7 +39,7 @@ def inspect_value(leaf: "Leaf", val: Any, mask: Any, strict: bool) -> list[Findi
         support = support.restrict(mask)
     if val.dtype is leaf.dtype:
         return [Finding(fault, val) for fault in _all_faults(support, val, strict)]
-    if val.dtype in RANGES or val.dtype is torch.uint64:
+    if val.dtype in RANGES:
         findings += [Finding(fault, val) for fault in _faults_after_cast(support, val, strict)]
     return findings
 
@@ -53,11 +53,8 @@ def _all_faults(support: Support, x: Tensor, strict: bool) -> list[Fault]:
 
 def _faults_after_cast(support: Support, val: Tensor, strict: bool) -> list[Fault]:
     """The rules for the elements of a tensor whose dtype is not the spec's."""
-    given = val.view(torch.int64) if val.dtype is torch.uint64 else val
-    x = saturate(given, support.dtype)
-    changed = inexact(given, x)
-    if val.dtype is torch.uint64:
-        changed |= given < 0
+    x = saturate(val, support.dtype)
+    changed = inexact(val, x)
     faults = [Fault(changed, f"does not fit {dtype_name(support.dtype)}")]
     for fault in _all_faults(support, x, strict):
         # The cast has moved the elements that do not fit, so other rules do not speak of them.

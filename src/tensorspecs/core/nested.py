@@ -258,7 +258,7 @@ def take(x: Any, index: Any) -> Any:
     """A value indexed along its leading dims."""
     if isinstance(x, dict):
         return {name: take(part, index) for name, part in x.items()}
-    if isinstance(x, Tensor) and x.dtype in (torch.uint16, torch.uint32):
+    if isinstance(x, Tensor) and x.dtype in (torch.uint16, torch.uint32, torch.uint64):
         return x.long()[index].to(x.dtype)  # torch cannot gather these
     return x[index]
 

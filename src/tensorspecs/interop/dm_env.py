@@ -15,13 +15,14 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import (
     Form,
     NoFormError,
+    box_spec,
     fixed_shape,
     form_of,
     require_widen,
     torch_dtype,
 )
 from tensorspecs.interop.nests import convert_by_name, convert_by_position, convert_entries
-from tensorspecs.kinds import Bounded, Categorical, NonTensor, Text, Unbounded
+from tensorspecs.kinds import Categorical, NonTensor, Text, Unbounded
 
 if TYPE_CHECKING:
     from dm_env.specs import Array, StringArray
@@ -46,7 +47,7 @@ def from_dm_env(nest: object, device: DeviceLike | None = None) -> TensorSpec:
         `StringArray` a NonTensor.
 
     Raises:
-        TypeError: For any other object, a key that is no string, or uint64. It names the key.
+        TypeError: For any other object, or a key that is no string. It names the key.
 
     Example:
         >>> from dm_env import specs
@@ -67,7 +68,7 @@ def _spec_of(nest: Any) -> TensorSpec:
         case specs.DiscreteArray():
             return Categorical(nest.num_values, dtype=torch_dtype(nest.dtype))
         case specs.BoundedArray():
-            return Bounded(nest.minimum, nest.maximum, nest.shape, dtype=torch_dtype(nest.dtype))
+            return box_spec(nest.minimum, nest.maximum, nest.shape, nest.dtype)
         case specs.Array():
             return Unbounded(nest.shape, dtype=torch_dtype(nest.dtype))
         case Mapping():

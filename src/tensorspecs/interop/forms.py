@@ -17,7 +17,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.kinds import OneHot, Unbounded
+from tensorspecs.kinds import Bounded, OneHot, Unbounded
 
 Array = np.ndarray[Any, Any]
 
@@ -177,10 +177,18 @@ def fixed_shape(spec: TensorSpec) -> Shape:
     return tuple(spec.shape)
 
 
+def box_spec(low: Array, high: Array, shape: Shape, dtype: np.dtype[Any]) -> Bounded | Unbounded:
+    """The spec of an array within bounds. Torch cannot order all of uint64, and need not."""
+    if dtype == np.uint64 and not low.any() and (high == np.iinfo(dtype).max).all():
+        return Unbounded(shape, dtype=torch.uint64)
+    return Bounded(low, high, shape, dtype=torch_dtype(dtype))
+
+
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     """The supported dtype that holds the same values."""
     if dtype.name in _TORCH_DTYPES:
         return _TORCH_DTYPES[dtype.name]
-    ways_out = {"u": "declare the values as int64", "f": "declare the values as float64"}
-    way_out = ways_out.get(dtype.kind, "an array must hold real numbers or bools")
+    way_out = "an array must hold real numbers or bools"
+    if dtype.kind == "f":
+        way_out = "declare the values as float64"
     raise NoFormError(f"specs have no dtype {dtype}; {way_out}")

@@ -25,6 +25,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import (
     Form,
     NoFormError,
+    box_spec,
     fixed_shape,
     form_of,
     require_widen,
@@ -100,7 +101,7 @@ def from_gymnasium(space: "gym.Space[Any]", device: DeviceLike | None = None) ->
         Composite. Each other space gives the kind of the same name.
 
     Raises:
-        TypeError: For an unknown space, a key that is no string, or uint64. It names the key.
+        TypeError: For an unknown space, or a key that is no string. It names the key.
 
     Example:
         >>> from gymnasium.spaces import Discrete
@@ -123,10 +124,9 @@ def _spec_of(space: Any) -> TensorSpec:
         return registered
     match space:
         case spaces.Box():
-            dtype = torch_dtype(space.dtype)
             if space.low.size and not (space.bounded_below.any() or space.bounded_above.any()):
-                return Unbounded(space.shape, dtype=dtype)
-            return Bounded(space.low, space.high, space.shape, dtype=dtype)
+                return Unbounded(space.shape, dtype=torch_dtype(space.dtype))
+            return box_spec(space.low, space.high, space.shape, space.dtype)
         case spaces.Discrete():
             return Categorical(int(space.n), dtype=torch_dtype(space.dtype), start=int(space.start))
         case spaces.MultiDiscrete():
@@ -273,7 +273,7 @@ def _array_space(spec: TensorSpec, form: Form, widen: bool) -> Any:
                 return spaces.MultiBinary(form.shape[0])
             return spaces.MultiBinary(form.shape)
     elif form.is_integer_categories:
-        counts = high.astype(np.int64) - low + 1
+        counts = high.astype(np.int64) - low.astype(np.int64) + 1
         if (counts <= np.iinfo(form.dtype).max).all():  # Gymnasium keeps counts in the dtype too
             if form.shape or isinstance(spec, MultiCategorical):
                 return spaces.MultiDiscrete(counts, dtype=form.dtype, start=low)

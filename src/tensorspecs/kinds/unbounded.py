@@ -84,7 +84,8 @@ class Unbounded(Interval):
         return FullRange(self, device)
 
     def _host_bounds(self) -> tuple[Tensor, Tensor]:
-        return Range(self, HOST, *RANGES[self.dtype]).bounds
+        low, high = torch.tensor(RANGES[self.dtype], dtype=self.dtype, device=HOST)
+        return low, high
 
 
 class UnboundedContinuous(Unbounded):

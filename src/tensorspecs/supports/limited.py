@@ -11,7 +11,7 @@ from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution
-from tensorspecs.core.dtypes import RANGES, at_least_single, round_inward, saturate, widen
+from tensorspecs.core.dtypes import RANGES, at_least_single, round_inward, saturate
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.masks import misfit
 from tensorspecs.core.report import Fault
@@ -82,7 +82,8 @@ class Limited(Support):
 
     def _as_tensor(self, given: Any) -> Tensor:
         if not is_number(given):
-            return widen(as_tensor(given)).to(self.device)
+            limit = as_tensor(given).to(self.device)
+            return limit if limit.is_floating_point() else saturate(limit, torch.int64)
         if isinstance(given, int) and -(2**63) <= given < 2**63:
             return torch.full((), given, dtype=torch.int64, device=self.device)
         return torch.full((), float(given), dtype=widest_float(self.device), device=self.device)
@@ -96,7 +97,7 @@ class Limited(Support):
         if self.dtype.is_floating_point:
             x = uniform.real_between(low, high, size, generator)
         else:
-            narrow = self.dtype is not torch.int64 or self.base.is_narrow
+            narrow = self.dtype.itemsize < 8 or self.base.is_narrow
             x = uniform.integers_between(low, high, size, narrow, generator)
         return self.fall_back(x, fallback)
 

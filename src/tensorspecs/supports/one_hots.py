@@ -21,7 +21,7 @@ from tensorspecs.supports.masked import Masked
 from tensorspecs.supports.masking import Picks
 
 #: Torch cannot scatter into these dtypes.
-_SCATTER_IN = {torch.uint16: torch.int32, torch.uint32: torch.int32}
+_SCATTER_IN = {torch.uint16: torch.int32, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class OneHots(Categories):

@@ -11,7 +11,15 @@ from torch.compiler import is_compiling
 from tensorspecs.core.arrays import flat, has_nan, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
-from tensorspecs.core.dtypes import RANGES, at_least_single, cast_number, saturate, widen
+from tensorspecs.core.dtypes import (
+    INT64_MAX,
+    INTEGER_RANGES,
+    RANGES,
+    at_least_single,
+    cast_number,
+    saturate,
+    widen,
+)
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import refuse_function
@@ -88,7 +96,7 @@ class Range(Support):
         if not dtype.is_floating_point:
             if self.is_uniform:
                 return uniform.integers(low, high, size, dtype, device, generator)
-            narrow = dtype is not torch.int64 or self.is_narrow
+            narrow = dtype.itemsize < 8 or self.is_narrow
             x = uniform.integers_between(low.long(), high.long(), size, narrow, generator)
             return x.to(dtype)
         if not self.is_narrow:
@@ -119,7 +127,12 @@ class Range(Support):
         return low.to(at_least_single(self.dtype)), high.to(at_least_single(self.dtype))
 
     def faults(self, x: Tensor) -> list[Fault]:
-        return range_faults(x, *self.limits)
+        low, high = self.limits
+        if self.dtype is not torch.uint64:
+            return range_faults(x, low, high)
+        is_vast = x < 0  # as the values beyond int64 are, once widened
+        below, above = (x < low) & ~is_vast, (x > high) | is_vast
+        return [Fault(below, "is below {}", low), Fault(above, "is above {}", high)]
 
     def holds(self, x: Tensor, batch_dims: int) -> Tensor:
         return self._row_test(x, batch_dims)
@@ -145,6 +158,8 @@ class Range(Support):
         low, high = self.limits
         if x.dtype is not dtype:
             x = saturate(x, dtype)
+        if dtype is torch.uint64:
+            x = saturate(x, torch.int64)
         if not dtype.is_floating_point:
             return widen(x).clamp(low, high).to(dtype)
         if is_readable(x):  # the host looks for a NaN sooner than it replaces one
@@ -210,7 +225,7 @@ class Range(Support):
         if most < 2**31 - 1:  # the ends of a narrow dtype are real bounds, such as an image's
             return least - 1, most + 1
         # The ends of a wide one are what infinity was cast to, except for an unsigned 0.
-        return min(least, -1), most
+        return min(least, -1), min(most, INT64_MAX)
 
     def to_unit(self, value: Any) -> Any:
         x = tensor_of(value, self.shape)
@@ -271,14 +286,15 @@ class FullRange(Range):
     is_scaled = False
 
     def __init__(self, leaf: Leaf, device: torch.device) -> None:
-        ends = (-math.inf, math.inf) if leaf.dtype.is_floating_point else RANGES[leaf.dtype]
+        ends = (-math.inf, math.inf) if leaf.dtype.is_floating_point else INTEGER_RANGES[leaf.dtype]
         super().__init__(leaf, device, *ends)
         self.allows_all = True
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         if self.dtype.is_floating_point:
             return uniform.normal(size, self.dtype, self.device, generator)
-        return super().draw(size, generator)
+        low, high = map(int, RANGES[self.dtype])
+        return uniform.integers(low, high, size, self.dtype, self.device, generator)
 
     def faults(self, x: Tensor) -> list[Fault]:
         return []
@@ -292,7 +308,14 @@ class FullRange(Range):
         return saturate(x, self.dtype)
 
     def envelope(self) -> Envelope:
-        return super().envelope()._replace(has_nan=self.dtype.is_floating_point)
+        if self.dtype.is_floating_point:
+            return super().envelope()._replace(has_nan=True)
+        return super().envelope()._replace(high=RANGES[self.dtype][1])
+
+    def restrict(self, mask: Any) -> Limited:
+        if self.dtype is torch.uint64:
+            raise SpecError("torch cannot order all uint64 values; give limits to a Bounded")
+        return super().restrict(mask)
 
     def open_at(self) -> tuple[int, int]:
         return int(self.low), int(self.high)

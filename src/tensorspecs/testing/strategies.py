@@ -98,7 +98,7 @@ def _categories(draw: Draw, dtype: torch.dtype) -> tuple[int, int]:
 
 def _bounded(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
     shape = (*batch, *draw(shapes(1)))
-    least, most = RANGES[dtype]
+    least, most = (RANGES if dtype.is_floating_point else INTEGER_RANGES)[dtype]
     if dtype.is_floating_point:
         ends = st.floats(-9, 9, width=16) | st.sampled_from([least, most, least / 3, 0.0])
     else:
