@@ -5,7 +5,6 @@ nav:
   - Begin:
       - Getting started: index.md
       - Installation: install.md
-      - Upgrading from 0.1.0: upgrading.md
   - Describe values:
       - Kinds of spec: kinds.md
       - Masks: masks.md

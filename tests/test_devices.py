@@ -126,6 +126,24 @@ def test_a_new_mask_on_the_device_stays_there(spec, dtype):
 
 
 @on_device
+def test_conversions_show_a_wrong_value_without_a_wait():
+    move, arm = ts.Categorical(2, device=DEVICE), ts.Bounded(0, 1, (2,), DEVICE)
+    fine, diverged = torch.zeros(2).to(DEVICE), torch.tensor([0, torch.nan]).to(DEVICE)
+    impossible, hot = torch.tensor(2).to(DEVICE), torch.tensor([False, True]).to(DEVICE)
+
+    def convert():
+        ts.from_features(move, fine), move.to_one_hot_spec().to_categorical(hot)
+        shown = ts.from_unit(arm, diverged), ts.from_features(arm, diverged)
+        return [*shown, ts.to_features(move, impossible)]
+
+    assert not warm_traffic(convert, DEVICE).waits
+    assert [x[1].isnan().item() for x in convert()] == [True, True, True]
+    if SIMULATED:  # on CUDA, a failed assertion would end the use of the GPU
+        with pytest.raises(RuntimeError, match="NaN"):
+            ts.from_features(move, diverged)
+
+
+@on_device
 def test_a_write_to_bounds_on_the_device_is_seen():
     spec = ts.Bounded(0, 1, (2,), DEVICE)
     assert spec.project(spec.zero()).tolist() == [0, 0]

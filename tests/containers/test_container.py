@@ -84,8 +84,10 @@ def test_the_enumeration_limit_holds_for_the_parts_together(combine, use_mask):
 
 def test_editing_the_spec_of_a_control_changes_no_container():
     spec = ts.OneOf([box(), box(5)])
-    spec["index"].update_mask([True, False])
-    ts.Sequence(box())["length"].shape = (5,)
+    with pytest.raises(ts.SpecError, match="would be lost"):
+        spec["index"].update_mask([True, False])
+    with pytest.raises(ts.SpecError, match="would be lost"):
+        ts.Sequence(box())["length"].shape = (5,)
     assert spec.rand((99,))["index"].any()
     assert ts.Sequence(box())["length"].shape == ()
 

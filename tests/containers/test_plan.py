@@ -217,10 +217,11 @@ def test_a_nan_in_one_leaf_of_a_bundle_is_projected_to_the_member_nearest_zero()
 
 
 @pytest.mark.parametrize("number", [-1, 3, 2**40])
-def test_a_number_that_is_no_category_has_no_feature_in_a_tree(number):
+def test_a_number_that_is_no_category_is_nan_in_a_tree(number):
     spec = ts.Composite(a=ts.Categorical(3), b=ts.Categorical(2))
     value = {"a": torch.tensor([2, number]), "b": torch.tensor([0, 1])}
-    assert ts.to_features(spec, value).tolist() == [[0, 0, 1, 1, 0], [0, 0, 0, 0, 1]]
+    wanted = [[0, 0, 1, 1, 0], [math.nan, math.nan, math.nan, 0, 1]]
+    np.testing.assert_equal(ts.to_features(spec, value).tolist(), wanted)
 
 
 def test_the_features_of_a_scalar_leaf_do_not_share_its_table():

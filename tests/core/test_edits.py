@@ -101,13 +101,6 @@ def test_a_refused_mask_leaves_the_old_one():
     assert spec.rand() == 1
 
 
-def test_bounds_assigned_to_an_unbounded_are_kept_but_bind_nothing():
-    spec = ts.Unbounded((2,))
-    spec.space.low = torch.tensor([3.0, 4.0])
-    assert spec.expand(5, 2)[0].space.low.tolist() == [3, 4]
-    assert spec.is_in(torch.zeros(2))
-
-
 def test_a_cache_made_in_inference_mode_serves_training():
     with torch.inference_mode():
         spec = ts.Bounded([0, 1], 2).to(torch.float64)
@@ -180,8 +173,8 @@ def test_a_new_mask_suits_the_edited_spec():
 
 
 def test_a_hint_gives_way_to_a_new_shape():
-    spec = ts.Unbounded((3,))
-    spec.space.low = torch.arange(3.0)
+    spec = ts.from_dict({"tensorspecs": 1, "kind": "Unbounded", "low": [0, 1, 2], "shape": [3]})
+    assert spec.expand(5, 3)[0].low.tolist() == [0, 1, 2]
     spec.shape = (5,)
     assert spec.rand().shape == spec.low.shape == (5,)
 

@@ -18,7 +18,7 @@ def every_kind():
     """A spec of each kind, which between them set every field."""
     legal = [False, True, True, False, True]
     hinted = ts.Unbounded((-1, 2), dtype=torch.float16)
-    hinted.low, hinted.high = -5, 5
+    hinted = hinted._from_state(hinted._state() | {"low": -5, "high": 5})  # as only files give
     varying = ts.Categorical(-1, (2,), dtype=torch.int16, start=-1)
     varying.set_provisional_n(5)
     varying.update_mask(legal)

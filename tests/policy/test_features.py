@@ -85,7 +85,7 @@ def width(spec, batch_dims):
 def test_any_vector_gives_a_member_whose_features_come_back(spec, batch_dims, lead):
     batch_dims = min(batch_dims, spec.ndim)
     size = (*lead, *spec.shape[:batch_dims], width(spec, batch_dims))
-    pool = torch.tensor([0, 1, 2.5, -1, 0.3, 1e30, -1e300, math.nan, math.inf], dtype=torch.float64)
+    pool = torch.tensor([0, 1, 2.5, -1, 0.3, 1e30, -1e300, math.inf], dtype=torch.float64)
     value = ts.from_features(spec, pool[torch.randint(len(pool), size)], batch_dims)
     spec.assert_is_in(value)
     features = ts.to_features(spec, value, batch_dims, torch.float64)
@@ -146,11 +146,6 @@ def test_the_members_of_a_stack_are_rows_or_lie_side_by_side():
     unlike = torch.stack([ts.Composite(a=ts.Categorical(n)) for n in (2, 3)])
     with pytest.raises(SpecError, match=r"have \[2, 3\] features.*pass batch_dims=0"):
         ts.feature_dim(unlike)
-
-
-def test_a_number_that_is_no_category_gets_no_one():
-    features = ts.to_features(ts.MultiCategorical([2, 2, 2], start=1), torch.tensor([0, 2, 3]))
-    assert features.tolist() == [0, 0, 0, 1, 0, 0]
 
 
 def test_scores_give_the_best_category_that_the_stored_mask_allows():

@@ -18,7 +18,7 @@ def test_members_stay_members_there_and_back(spec):
 
 @given(strategies.specs(["Bounded"]))
 def test_any_floats_give_members(spec):
-    for u in (-INF, -1.0, -0.3, 0.0, 1.0, 7.0, math.nan):
+    for u in (-INF, -1.0, -0.3, 0.0, 1.0, 7.0, INF):
         spec.assert_is_in(ts.from_unit(spec, torch.full(spec.shape, u)))
 
 

@@ -219,7 +219,9 @@ class Choice(Container[Any]):
             refuse_any(~usable, EMPTY_ROW)
         return best
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Any:
         options = (ignore_device, batch_dims, "error")
         results = self._try_each(lambda choice: container.encode_child(choice, val, *options))
         first = results[0][1]
@@ -230,7 +232,7 @@ class Choice(Container[Any]):
                     return encoded
         return first
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         if safe:
             self.assert_is_in(val)
         if rows := self._lazy_rows(val):

@@ -1,6 +1,6 @@
 """Named specs that describe a TensorDict, a tensorclass or a dict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeGuard, overload
 
@@ -118,9 +118,8 @@ class Composite(SpecMapping, Tree[S]):
             shape = () if batch_size is None else batch_size
         options = {"device": device, "data_cls": data_cls, "step_mdp_static": step_mdp_static}
         self._declare({"entries": {}, "shape": shape, **options})
-        for given in (*entries, named):
-            for key, spec in given.items():
-                self.set(key, spec)
+        for name, spec in _by_name([item for given in (*entries, named) for item in given.items()]):
+            self.entries[name] = self._adopt(name, spec)
         if names is not None:
             self.names = names
 
@@ -155,9 +154,15 @@ class Composite(SpecMapping, Tree[S]):
         @overload
         def __getitem__(self, index: NestedKey) -> Entry: ...
         def __getitem__(self, index: Any) -> Any: ...
-        def to_numpy(self, val: Any, safe: bool | None = None) -> dict[str, Any]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> dict[str, Any]: ...
 
     # Writing
+
+    def _require_unlocked(self) -> None:
+        self._require_attached()
+        super()._require_unlocked()
 
     def set(self, name: NestedKey, spec: Any) -> Self:
         first, *rest = require_key(name)
@@ -185,6 +190,8 @@ class Composite(SpecMapping, Tree[S]):
                 spec = Composite(spec, shape=self.shape, device=self.device, data_cls=data_cls)
             except SpecError as error:
                 raise at_key(name, error) from None
+        if spec._is_detached():
+            spec = spec.clone()
         if spec.device is None and self.device is not None:
             spec = spec.to(self.device)
         shorter = spec.ndim < self.ndim and self.shape[: spec.ndim] == spec.shape
@@ -215,31 +222,16 @@ class Composite(SpecMapping, Tree[S]):
                 spec._keep_only(inner_paths)
 
     def _plan_update(self, items: list[tuple[NestedKey, Any]]) -> list[Write]:
-        # Keys such as ("a", "b") and ("a", "c") are planned together, or one could undo the other.
-        by_name: dict[str, list[Any]] = {}
-        for key, spec in items:
-            name, *rest = require_key(key)
-            if rest:
-                spec = {tuple(rest): spec}
-            by_name.setdefault(name, []).append(spec)
-        return [write for name, specs in by_name.items() for write in self._plan_entry(name, specs)]
-
-    def _plan_entry(self, name: str, specs: list[Any]) -> list[Write]:
-        """The writes that update one entry with each of the specs in turn."""
-        entry = self.entries.get(name)
         writes: list[Write] = []
-        inner_items: list[tuple[NestedKey, Any]] = []
-        for spec in specs:
+        for name, spec in _by_name(items):
+            entry = self.entries.get(name)
             if isinstance(entry, SpecMapping) and isinstance(spec, (SpecMapping, Mapping)):
-                inner_items += spec.items()
+                writes += entry._plan_update(list(spec.items()))
                 continue
             self._require_unlocked()
             if isinstance(spec, TensorSpec) and spec.device != self.device:
                 spec = spec.to(self.device, copy=True)
-            entry = self._adopt(name, spec)
-            writes, inner_items = [partial(self.entries.update, {name: entry})], []
-        if isinstance(entry, SpecMapping) and inner_items:
-            writes += entry._plan_update(inner_items)
+            writes.append(partial(self.entries.update, {name: self._adopt(name, spec)}))
         return writes
 
     def empty(self) -> Self:
@@ -362,6 +354,28 @@ class Composite(SpecMapping, Tree[S]):
 
     def enumerate(self, use_mask: bool = False) -> S:
         return list_combinations(self, use_mask)
+
+
+def _by_name(items: list[tuple[NestedKey, Any]]) -> Iterable[tuple[str, Any]]:
+    """Keys and specs by the first name of the key, so that no spelling of a key undoes another."""
+    specs: dict[str, Any] = {}
+    for key, spec in items:
+        name, *rest = require_key(key)
+        if rest:
+            spec = {tuple(rest): spec}
+        specs[name] = _merged(name, specs[name], spec) if name in specs else spec
+    return specs.items()
+
+
+def _merged(name: str, first: Any, second: Any) -> Any:
+    """The entries of two dicts or Composites under one name, neither of which is changed."""
+    if not all(isinstance(part, (SpecMapping, Mapping)) for part in (first, second)):
+        raise SpecError(f"the key {name!r} is given twice; keep one")
+    entries = dict(_by_name([*first.items(), *second.items()]))
+    for part in (first, second):
+        if isinstance(part, SpecMapping):  # whose shape, device and options are to be kept
+            return part.empty().update(entries)
+    return entries
 
 
 def _is_dense_composite(spec: object) -> TypeGuard[Composite[Any]]:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
@@ -12,9 +13,10 @@ from typing_extensions import TypeVar
 
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import refuse_size
-from tensorspecs.core.nested import length, rebind
-from tensorspecs.core.overrides import has_new_rules
+from tensorspecs.core.nested import length, rebind, shallow_copy
+from tensorspecs.core.overrides import has_new_rules, has_unprojected_rules, require_member
 from tensorspecs.core.report import Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
@@ -61,7 +63,10 @@ class Container(TensorSpec, Generic[S]):
         """A random member. `sample_shape` already includes the leading dims of the mask."""
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        return rebind(val, self._projection(val, mask, fallback))
+        projected = self._projection(val, mask, fallback)
+        if fallback is None and any(map(has_unprojected_rules, (self, *descendants(self)))):
+            require_member(self, rebind(shallow_copy(val), projected), mask)
+        return rebind(val, projected)
 
     def _enumerate_each(
         self, children: Iterable[TensorSpec], use_mask: bool, total: Callable[[list[int]], Any]
@@ -110,12 +115,23 @@ def _call_for_override(method: Callable[..., Any], call: Call) -> Call:
     return call._replace(fallback=None)
 
 
-def encode_child(spec: Any, data: Any, ignore_device: bool, batch_dims: int, extra: str) -> Any:
+def encode_child(
+    spec: Any, data: Any, ignore_device: bool, batch_dims: int, extra: str, copy: bool = True
+) -> Any:
     """`encode` with only the options that are needed, as a subclass may know no others."""
     options: dict[str, Any] = {"batch_dims": batch_dims} if batch_dims else {}
     if extra != "error" and isinstance(spec, Container) and spec._drops_extras:
         options["extra"] = extra
+    if not (copy or "encode" in spec._overrides):
+        options["copy"] = False
     return spec.encode(data, ignore_device=ignore_device, **options)
+
+
+def child_to_numpy(spec: TensorSpec, value: Any, copy: bool) -> Any:
+    """A child's `to_numpy`. An override may not know `copy`, and to copy is never wrong."""
+    if copy or "to_numpy" in spec._overrides:
+        return spec.to_numpy(value)
+    return spec.to_numpy(value, copy=False)
 
 
 def descendants(spec: Any) -> Iterator[TensorSpec]:
@@ -123,6 +139,22 @@ def descendants(spec: Any) -> Iterator[TensorSpec]:
     for child in spec._children():
         yield child
         yield from descendants(child)
+
+
+def detach_entry(entry: Any, original: Any = None) -> Any:
+    """Make a spec that only stands for an entry refuse edits, which would otherwise be lost.
+
+    Args:
+        entry: The new spec.
+        original: If its children are new too, the member's spec of which it is a copy.
+    """
+    entry.__dict__["_detached"] = weakref.ref(entry)
+    if original is not None:
+        if isinstance(entry, Leaf):
+            entry.__dict__["_original"] = original
+        for child, inner in zip(entry._children(), original._children(), strict=False):
+            detach_entry(child, inner)
+    return entry
 
 
 def common_dtype(specs: Iterable[TensorSpec]) -> torch.dtype | None:

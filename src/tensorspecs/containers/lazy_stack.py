@@ -97,6 +97,11 @@ class LazyStack(Container[Any]):
     def _event_dims(self) -> int:
         return int(max(member._event_dims for member in self.members))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(type(self), name) and any(name in m._fields for m in self.members):
+            raise SpecError(f"a lazy stack has no {name} of its own; set that of each member")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return max(self.shape[0], 0)
 
@@ -279,7 +284,13 @@ class LazyStack(Container[Any]):
         return self._join(self._map_members(project_row, parts, calls))
 
     def encode(
-        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+        self,
+        val: Any,
+        *,
+        ignore_device: bool = False,
+        batch_dims: int = 0,
+        copy: bool = True,
+        extra: str = "error",
     ) -> Any:
         """Convert arrays, lists or numbers to tensors of the members' dtypes and shapes.
 
@@ -287,6 +298,7 @@ class LazyStack(Container[Any]):
             val: A tuple with an item for each member, or data that has a dim for the members.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
+            copy: Has no effect, as the result is always new.
             extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
 
         Returns:

@@ -418,6 +418,8 @@ class SpecMapping(TensorSpec):
             return default
         spec = self[key]
         del self[key]
+        if spec is not None and spec._is_detached():
+            return spec.clone()
         return spec
 
     def separates(self, *keys: NestedKey, default: Any = None) -> Any:

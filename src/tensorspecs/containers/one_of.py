@@ -108,7 +108,9 @@ class OneOf(PaddedTree):
 
     if TYPE_CHECKING:  # the inherited method, with a more exact type
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> tuple[Any, ...]: ...
 
     def _decode_one(self, val: Any) -> Any:
         name = self._branch_name(entry(val, "index"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import descendants, draw_child, project_child
+from tensorspecs.containers.container import descendants, detach_entry, draw_child, project_child
 from tensorspecs.containers.slots import align, blend, collate, move, unwrap
 from tensorspecs.containers.tree import Tree, common_device, sample_shape_of
 from tensorspecs.core import nested
@@ -118,8 +118,8 @@ class PaddedTree(Tree):
 
     def _get(self, name: str) -> Any:
         spec = super()._get(name)
-        # Many specs share the specs of the controls, so a user gets a copy to edit.
-        return spec.clone() if name in self._control_names else spec
+        # Many specs share the specs of the controls.
+        return detach_entry(spec.clone()) if name in self._control_names else spec
 
     def _inner_ndim(self, name: str, spec: TensorSpec) -> int:
         return spec.ndim + int(name in self._default_widths)
@@ -249,7 +249,7 @@ class PaddedTree(Tree):
         return {name: entries[name] for name in specs}
 
     def encode(  # type: ignore[override]
-        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
     ) -> "TensorDictBase":
         """Convert a value of Gymnasium's Sequence, Graph or OneOf space to padded tensors.
 
@@ -258,6 +258,7 @@ class PaddedTree(Tree):
                 a tuple of those. A value that has the form of a sample is only moved.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             A TensorDict with the keys of a sample.
@@ -304,12 +305,13 @@ class PaddedTree(Tree):
             return self._filled(0, (0,) * ndim)
         return collate(rows)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Convert a value to one of Gymnasium's Sequence, Graph or OneOf space, without padding.
 
         Args:
             val: A value in the form of a sample, with any leading dims.
             safe: Raise an `AssertionError` if the value is no member.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             What `encode` takes. A batch gives nested tuples.

@@ -16,7 +16,7 @@ from tensorspecs.containers.mapping import SpecMapping
 from tensorspecs.containers.watch import Watch
 from tensorspecs.core import nested
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.overrides import has_public_overrides
+from tensorspecs.core.overrides import has_public_overrides, has_unprojected_rules
 from tensorspecs.core.shapes import Shape, ends_with
 
 K = TypeVar("K", bound=Hashable)
@@ -96,6 +96,7 @@ class Plan:
         self.has_only_leaves = len(self._leaves) == len(self.slots)
         #: Whether the shortcuts may be taken at all.
         self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
+        self.is_usable &= not any(map(has_unprojected_rules, specs))
         self.is_usable &= all(-1 not in spec.shape for spec in leaf_specs)
         self._steps: list[Step] = self._bundle()
         if earlier is not None and self.watch.repeats_earlier:

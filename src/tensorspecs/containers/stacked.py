@@ -1,7 +1,7 @@
 """Lazy stacks of specs that differ, and `torch.stack` on specs."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers.composite import Composite
-from tensorspecs.containers.container import NestedKey, as_key, require_key
+from tensorspecs.containers.container import NestedKey, as_key, detach_entry, require_key
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.mapping import SpecMapping, Write
 from tensorspecs.containers.tree import map_values
@@ -63,12 +63,13 @@ class Stacked(LazyStack):
     def domain(self) -> Any:
         return self.members[0].domain
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Convert a value to NumPy, member by member.
 
         Args:
             val: A value in the form of a sample, with any leading dims.
             safe: Raise an `AssertionError` if the value is no member.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             One array if the members' arrays have one shape, and else a tuple of them.
@@ -147,7 +148,9 @@ class StackedComposite(LazyStack, SpecMapping):
             return None
         if any(spec is None for spec in specs):
             raise SpecError(f"{name!r} is None in only some members; index the stack to read it")
-        return stack_of(specs, self.dim)
+        entry = stack_of(specs, self.dim)
+        holds_members = isinstance(entry, LazyStack) and entry.members[0] is specs[0]
+        return detach_entry(entry, None if holds_members else specs[0])
 
     def _kind_of_entry(self, name: str) -> type:
         return type(self.members[0]._get(name))
@@ -200,7 +203,7 @@ class StackedComposite(LazyStack, SpecMapping):
     def _edit_members(self, change: Callable[[Any, Any], object], arguments: Sequence[Any]) -> Self:
         """Call `change(member, argument)` for each member, after a trial on copies."""
         self._require_unlocked()
-        for members in (copy.deepcopy(self.members), self.members):
+        for members in (deepcopy(self.members), self.members):
             for member, argument in zip(members, arguments, strict=True):
                 change(member, argument)
         return self
@@ -236,12 +239,13 @@ class StackedComposite(LazyStack, SpecMapping):
             else:
                 self[name].type_check(entry(value, name))
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Convert a value to NumPy.
 
         Args:
             val: A value in the form of a sample, or a tuple with the value of each member.
             safe: Raise an `AssertionError` if the value is no member.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             A dict with the keys that all members share. For a tuple, a tuple of each member's

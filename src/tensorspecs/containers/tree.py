@@ -11,6 +11,7 @@ from tensorspecs.containers.container import (
     Container,
     NestedKey,
     S,
+    child_to_numpy,
     dims_before_entry,
     draw_child,
     fails_every_row,
@@ -350,11 +351,19 @@ class Tree(Container[S]):
             return project_child(spec, require_entry(val, name), call)
 
         if self._is_dependent(calls):
-            return dependent.map_in_order(specs, calls, sample_shape_of(self, val), project)
-        return map_entries(specs, lambda name, spec: project(name, spec, calls[name]))
+            entries = dependent.map_in_order(specs, calls, sample_shape_of(self, val), project)
+        else:
+            entries = map_entries(specs, lambda name, spec: project(name, spec, calls[name]))
+        return self._infer_batch(entries)[0]  # which refuses entries with unlike batch dims
 
     def encode(
-        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+        self,
+        val: Any,
+        *,
+        ignore_device: bool = False,
+        batch_dims: int = 0,
+        copy: bool = True,
+        extra: str = "error",
     ) -> S:
         """Convert nested arrays, lists or numbers to tensors of the entries' dtypes and shapes.
 
@@ -362,6 +371,7 @@ class Tree(Container[S]):
             val: A mapping, which may lack some keys, or a vector environment's array of mappings.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
+            copy: `False` lets the result share memory with arrays that need no change.
             extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
 
         Returns:
@@ -381,9 +391,6 @@ class Tree(Container[S]):
             raise ValueError(f"extra is 'error' or 'drop', got {extra!r:.40}")
         if is_object_array(val) and (batch_dims or self.shape):
             val = self._columns(present_rows(val))
-        encoded: S | None = self._shortcut(shortcuts.encode, self, val, ignore_device, batch_dims)
-        if encoded is not None:
-            return encoded
         nested.require_tree(val)
         specs, entries = self._entries(), {}
         unbatched = not batch_dims and -1 not in self.shape
@@ -395,7 +402,7 @@ class Tree(Container[S]):
                 known = list(self._known_entries())
                 raise KeyError(f"there is no spec for {name!r}, only for {known}")
             try:
-                x = container.encode_child(spec, data, ignore_device, batch_dims, extra)
+                x = container.encode_child(spec, data, ignore_device, batch_dims, extra, copy)
             except SpecError as error:
                 raise at_key(name, error) from None
             unbatched = unbatched and type(x) is Tensor and x.ndim == len(spec.shape)
@@ -434,14 +441,12 @@ class Tree(Container[S]):
         rebuilt = {name: specs[name].zero(drop_last(batch, self.ndim)) for name in empty}
         return entries | rebuilt, batch
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         if safe:
             self.assert_is_in(val)
-        arrays = self._shortcut(shortcuts.to_numpy, val)
-        if arrays is not None:
-            return arrays
         nested.require_tree(val)
-        return self._arrange(map_values(self._entries(), val, lambda _, spec, x: spec.to_numpy(x)))
+        arrays = map_values(self._entries(), val, lambda _, spec, x: child_to_numpy(spec, x, copy))
+        return self._arrange(arrays)
 
     def _arrange(self, arrays: dict[str, Any]) -> Any:
         """The result of `to_numpy`, given the arrays of the entries."""

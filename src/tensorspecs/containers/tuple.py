@@ -64,7 +64,13 @@ class Tuple(Tree):
         return list(self._entries())
 
     def encode(
-        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, extra: str = "error"
+        self,
+        val: Any,
+        *,
+        ignore_device: bool = False,
+        batch_dims: int = 0,
+        copy: bool = True,
+        extra: str = "error",
     ) -> "TensorDictBase":
         """Convert a tuple of arrays, lists or numbers to tensors of the members' dtypes and shapes.
 
@@ -73,6 +79,7 @@ class Tuple(Tree):
                 each item holds all rows of its member, as in Gymnasium's vector environments.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
+            copy: `False` lets the result share memory with arrays that need no change.
             extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
 
         Returns:
@@ -92,11 +99,15 @@ class Tuple(Tree):
             if not is_ordered(val) or len(val) != len(self.specs):
                 raise SpecError(f"expected a tuple of {len(self.specs)} items, got {val!r:.60}")
             val = dict(zip(self._entries(), val, strict=True))
-        return super().encode(val, ignore_device=ignore_device, batch_dims=batch_dims, extra=extra)
+        return super().encode(
+            val, ignore_device=ignore_device, batch_dims=batch_dims, copy=copy, extra=extra
+        )
 
     if TYPE_CHECKING:  # the inherited method, with a more exact type
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> tuple[Any, ...]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> tuple[Any, ...]: ...
 
     def _arrange(self, arrays: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(require_entry(arrays, name) for name in self._entries())

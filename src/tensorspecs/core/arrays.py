@@ -58,6 +58,14 @@ def as_tensor(data: Any) -> Tensor:
     return torch.from_numpy(array)
 
 
+def as_own_tensor(data: Any) -> Tensor:
+    """`as_tensor` that shares no memory with an array, which its owner may go on writing to."""
+    x = as_tensor(data)
+    if isinstance(data, (Tensor, int, float, list, tuple, np.generic)):
+        return x
+    return x.clone()
+
+
 def _without_rounding(data: Any, floats: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """NumPy reads integers among floats, or beyond int64, as float64, which has only 53 bits."""
     if not (abs(floats) >= 2.0**53).any():
@@ -93,15 +101,23 @@ def column_of(rows: list[Any], key: Any) -> np.ndarray[Any, Any]:
     return np.fromiter((None if row is None else row[key] for row in rows), object, len(rows))
 
 
-def as_array(x: Tensor) -> np.ndarray[Any, Any]:
-    """A tensor's values on the host. NumPy has no bfloat16, so that becomes float32."""
+def on_host(x: Tensor) -> Tensor:
+    """A tensor's values on the host, without a gradient."""
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, got a {type(x).__name__}")
-    if x.dtype is torch.bfloat16:
-        x = x.float()
     if x.requires_grad or not x.is_cpu:
-        x = x.detach().cpu()
-    return x.numpy()
+        return x.detach().cpu()
+    return x
+
+
+def as_array(x: Tensor, copy: bool = False) -> np.ndarray[Any, Any]:
+    """A tensor's values as an array. NumPy has no bfloat16, so that becomes float32."""
+    values = on_host(x)
+    if values.dtype is torch.bfloat16:
+        return values.float().numpy()
+    if copy and x.is_cpu:
+        return values.numpy().copy()
+    return values.numpy()
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -162,6 +178,16 @@ def tensor_of(value: Any, shape: Shape) -> Tensor:
             f"the value has shape {tuple(x.shape)}, which does not end in {tuple(shape)}"
         )
     return x
+
+
+def refuse_other_frames(x: Tensor, dtype: torch.dtype) -> None:
+    """Refuse floats for bytes and bytes for floats, which tend to differ by a factor of 255."""
+    is_mixed = x.is_floating_point() != dtype.is_floating_point
+    if is_mixed and torch.uint8 in (x.dtype, dtype):
+        raise SpecError(
+            f"the value is {dtype_name(x.dtype)}, but the spec is {dtype_name(dtype)}, so its "
+            "scale is in doubt; give values in the spec's dtype and range, or a spec of these"
+        )
 
 
 def has_nan(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import inexact, saturate
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import DETACHED, SpecError
 from tensorspecs.core.fields import Field
 from tensorspecs.core.params import Param, same_tensor
 from tensorspecs.core.revision import note_edit
@@ -83,9 +83,25 @@ class Edits:
         self.assigned: set[str] = set()
         #: Whether the leaf's state has yet to be checked.
         self.unchecked = False
+        #: Copies that were read through a stack, to which a write would be lost.
+        self.guarded: dict[str, Loan] = {}
+
+    def guard(self, loan: Loan | None, name: str) -> None:
+        """Raise at the next use if this copy has been written to. It replaces the previous one."""
+        self._check_guarded()
+        if loan is not None:
+            self.guarded[name] = loan
+
+    def _check_guarded(self) -> None:
+        for name, loan in tuple(self.guarded.items()):
+            if loan.is_written():
+                del self.guarded[name]
+                raise SpecError(f"{name} was written to, but {DETACHED}")
 
     def are_pending(self) -> bool:
         """Whether there is anything to apply."""
+        if self.guarded:
+            self._check_guarded()
         if self.unchecked:
             return True
         for loan in tuple(self.loans.values()):  # noqa: SIM110  (this runs at every step)
@@ -95,6 +111,8 @@ class Edits:
 
     def assign(self, leaf: "Leaf", field: Field, value: Any) -> None:
         """Record a new value of a field."""
+        if isinstance(field, Param):
+            field.check_edit(leaf, value)
         if isinstance(field, Param) and isinstance(value, Tensor):
             with torch.inference_mode(False):
                 value = _private_copy(value, field.dtype(leaf))
@@ -159,6 +177,7 @@ class Edits:
                         f"{tuple(shape)}, so the write would be broadcast; "
                         f"assign {param.name} again"
                     )
+                param.check_edit(leaf, loan.tensor)
                 result.__dict__[param.slot] = loan.tensor.detach()
         result._complete()
         return result
@@ -186,7 +205,7 @@ class Edits:
                     self.loans.pop(param.name, None)
             self.assigned.clear()
             self.unchecked = False
-            if not self.loans:
+            if not (self.loans or self.guarded):
                 leaf.__dict__["_edits"] = None
             note_edit()
 

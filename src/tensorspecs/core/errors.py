@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.call import EMPTY_ROW
-from tensorspecs.core.tracing import is_onnx_export, is_symbolic
+from tensorspecs.core.tracing import is_onnx_export, is_symbolic, is_tracing
 
 Key = tuple[str, ...]
 S = TypeVar("S")
 T = TypeVar("T")
+
+DETACHED = (
+    "an entry that is read through a lazy stack, or the index of a OneOf, is a new spec, so an "
+    "edit of it would be lost; edit a member, as in team[0][key], assign an edited clone() back, "
+    "or pass mask= to the call"
+)
 
 
 class SpecError(ValueError, RuntimeError):
@@ -84,3 +90,11 @@ def refuse_any(bad: Tensor, message: str) -> None:
     if not bad.is_meta and bad.any():
         index = bad.nonzero()[0].tolist()
         raise SpecError(message.format(f" {index}" if index else ""))
+
+
+def assert_none(bad: Tensor, message: str) -> None:
+    """`refuse_any` that never waits: an accelerator asserts, and so fails at some later call."""
+    if bad.is_cpu or is_tracing():
+        refuse_any(bad, message)
+    else:
+        torch._assert_async(~bad.any(), message.format(""))

@@ -189,7 +189,8 @@ class Hooks(Support):
                 f"_to_features of this {self.kind} gave the shape {tuple(features.shape)}, "
                 f"but its _feature_dim calls for {wanted}"
             )
-        return features.to(dtype).reshape(*x.shape[: x.ndim - len(row)], self.feature_dim(row))
+        features = features.to(dtype, copy=True)  # the hook may have given a view of `x`
+        return features.reshape(*x.shape[: x.ndim - len(row)], self.feature_dim(row))
 
     def from_features(self, features: Tensor, row: Shape) -> Tensor:
         if self._inherits(*FEATURE_HOOKS):

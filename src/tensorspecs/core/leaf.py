@@ -11,7 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.distributions import Distribution
 
 from tensorspecs.core import printing
-from tensorspecs.core.arrays import AS_NUMPY, as_array, as_tensor, exactly, fitted
+from tensorspecs.core.arrays import AS_NUMPY, as_array, as_own_tensor, as_tensor, exactly, fitted
 from tensorspecs.core.cache import EMPTY, Cache
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device, dtype_on
@@ -22,7 +22,7 @@ from tensorspecs.core.fields import Field, Static
 from tensorspecs.core.hooks import Hooks
 from tensorspecs.core.inspection import inspect_value, nested_rows
 from tensorspecs.core.masks import refuse_size
-from tensorspecs.core.overrides import has_new_rules
+from tensorspecs.core.overrides import has_new_rules, has_unprojected_rules, require_member
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.report import Fault, Finding
@@ -72,7 +72,13 @@ class Leaf(TensorSpec):
     _takes_masks: ClassVar[bool] = False
     #: Whether the hooks decide the allowed values, rather than a built-in support alone.
     _uses_hooks: ClassVar[bool] = True
-    _transient: ClassVar[tuple[str, ...]] = ("_edits", "_cache", "_has_call_mask", "_params_read")
+    _transient: ClassVar[tuple[str, ...]] = (
+        "_edits",
+        "_cache",
+        "_has_call_mask",
+        "_params_read",
+        "_original",
+    )
     _edits: Edits | None
     _cache: Cache
     _stored_mask: Tensor | None
@@ -80,6 +86,8 @@ class Leaf(TensorSpec):
     _has_call_mask = False
     #: In the copy on which `_distribution` runs under a mask, the parameters that it has read.
     _params_read: list[str] | None = None
+    #: In an entry that was read through a stack, the first member's leaf that it stands for.
+    _original: "Leaf | None" = None
 
     @classmethod
     def _read_class_body(cls) -> None:
@@ -575,6 +583,8 @@ class Leaf(TensorSpec):
         self._note_read(param.name)
         edits = self._edits or Edits()
         tensor = edits.lend(self, param)
+        if self._original is not None and self._is_detached():
+            self._original._open_edits().guard(edits.loans.get(param.name), param.name)
         if edits.loans and edits is not self._edits and not is_tracing():
             self.__dict__["_edits"] = edits
             note_edit()
@@ -589,11 +599,12 @@ class Leaf(TensorSpec):
 
     def _replace_mask(self, mask: Tensor | None) -> None:
         """Store a mask that fits, at once. What is derived from the other state stays cached."""
+        self._require_attached()
         edits = self._edits
         if edits is not None:
             edits.loans.pop("mask", None)
             edits.assigned.discard("mask")
-            if not (edits.loans or edits.unchecked):
+            if not (edits.loans or edits.unchecked or edits.guarded):
                 object.__setattr__(self, "_edits", None)
         object.__setattr__(self, "_stored_mask", mask)
         if is_dynamo_compiling() and self.device == HOST:  # reading the cache would tie code to it
@@ -678,7 +689,13 @@ class Leaf(TensorSpec):
         return val.shape
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Tensor:
-        x = val if type(val) is Tensor and val.dtype is self.dtype else as_tensor(val)
+        projected = self._projection(val, mask, fallback)
+        if self._overrides and fallback is None and has_unprojected_rules(self):
+            require_member(self, projected, mask)
+        return projected
+
+    def _projection(self, val: Any, mask: Any, fallback: Any) -> Tensor:
+        x = val if type(val) is Tensor and val.dtype is self.dtype else as_own_tensor(val)
         support = self._support_on(x.device)
         if x.is_nested:
             parts = nested_rows(self, x, mask)
@@ -693,16 +710,14 @@ class Leaf(TensorSpec):
             support = support.restrict(mask)
         return support.nearest(x, fallback)
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
-        if type(val) is np.ndarray:
-            fits = val.shape[batch_dims:] == self.shape and 0 <= (batch_dims or 0) <= val.ndim
-            usual = fits and val.dtype is AS_NUMPY.get(self.dtype)
-            if usual and val.flags.carray and self.device == HOST:
-                try:
-                    return torch.from_numpy(val)
-                except ValueError:  # a reversed dim of size 1 counts as contiguous
-                    pass
-        x = as_tensor(val)
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Tensor:
+        if type(val) is np.ndarray and copy and self.device == HOST:  # the usual case, quickly
+            fits = val.shape[batch_dims:] == self.shape and 0 <= batch_dims <= val.ndim
+            if fits and val.dtype is AS_NUMPY.get(self.dtype):
+                return torch.from_numpy(val.copy())
+        x = as_own_tensor(val) if copy else as_tensor(val)
         if batch_dims or x.shape != self.shape:
             if not batch_dims and isinstance(val, Tensor) and ends_with(x.shape, self.shape):
                 batch_dims = x.ndim - self.ndim  # a batch of samples need not say so
@@ -722,7 +737,7 @@ class Leaf(TensorSpec):
             leaf = leaf._with_mask(None)
         return widen(values)[leaf.valid(values)].to(values.dtype)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         if safe:
             self.assert_is_in(val)
-        return as_array(val)
+        return as_array(val, copy)

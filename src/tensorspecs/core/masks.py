@@ -1,6 +1,5 @@
 """Reading the masks that callers give."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core.arrays import as_tensor, column_of, is_object_array
-from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.errors import SpecError, assert_none
+from tensorspecs.core.shapes import Shape, broadcast, ends_with
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.core.within import Within, is_number
-
-_GYMNASIUMS_BITS = "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value"
 
 
 def as_mask(mask: Any) -> Tensor:
@@ -24,13 +21,8 @@ def as_mask(mask: Any) -> Tensor:
     if given.dtype is torch.bool:
         return given
     flags = given.bool()
-    message = "a mask holds 0 or 1, but not its element{}"
-    if given.is_cpu:
-        refuse_any(flags.to(given.dtype) != given, message)
-    elif given.is_floating_point():
-        # Raising would wait for the device. But an additive mask must not pass, as its 0 and -inf
-        # would be read as the opposite of what they mean.
-        torch._assert_async((flags == given).all(), message.format(""))
+    # An additive mask must not pass, as its 0 and -inf would be read as their opposites.
+    assert_none(flags.to(given.dtype) != given, "a mask holds 0 or 1, but not its element{}")
     return flags
 
 
@@ -132,13 +124,11 @@ def join_groups(mask: Any, sizes: list[int]) -> Any:
 
 def pair_flags(mask: Any, full: Shape) -> Tensor:
     """A mask of bits with a last dim of two flags, also from MaskablePPO's flat one."""
-    if isinstance(mask, np.ndarray) and mask.dtype == np.int8 and mask.shape == full[:-1]:
-        if not _fits(mask.shape, full):
-            raise SpecError(f"{_GYMNASIUMS_BITS}, but a Binary needs two flags for each bit")
-        warnings.warn(
-            f"{_GYMNASIUMS_BITS}, but here its last dim says whether 0 and 1 are allowed; "
-            "pass bools if you mean that",
-            stacklevel=1,
+    is_int8 = isinstance(mask, np.ndarray) and mask.dtype == np.int8
+    if is_int8 and len(full) > 1 and ends_with(mask.shape, full[:-1]):
+        raise SpecError(
+            "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value, but a "
+            "Binary needs two flags for each bit, which allow 0 and 1; pass those as bools"
         )
     flags = as_mask(mask)
     if len(full) > 1 and flags.shape[-1:] == (2 * full[-2],) and not _fits(flags.shape, full):

@@ -1,7 +1,7 @@
 """Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
 
 import sys
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -124,6 +124,18 @@ def _merge_into(entries: dict[str, Any], name: str, value: Any) -> None:
     entries[name] = value
 
 
+def tensors_of(x: Any) -> Iterator[Tensor]:
+    """The tensors in a value."""
+    if isinstance(x, Tensor):
+        yield x
+        return
+    if is_tree(x):
+        x = list(entries_of(x).values())
+    if isinstance(x, (list, tuple)):
+        for part in x:
+            yield from tensors_of(part)
+
+
 def device_of(x: Any) -> torch.device | None:
     """The device of the first tensor in a value."""
     if isinstance(x, Tensor):
@@ -174,30 +186,35 @@ def _layout(x: Any) -> tuple[Shape, torch.dtype] | None:
     return None
 
 
-def rebind(tree: Any, entries: Any) -> Any:
+def rebind(tree: Any, entries: Any, written: list[Any] | None = None) -> Any:
     """The tree with new values for some of its entries: itself, or a copy if it is read-only.
 
-    Unless both arguments are trees, the result is just `entries`.
+    Unless both arguments are trees, the result is just `entries`. An inner tree that two keys
+    share can hold the values of only one, so the second key gets a copy; `written` lists those met.
     """
     if not (is_tree(tree) and is_tree(entries)):
         return entries
-    if is_batched_tree(tree):
-        if tree.is_locked:
-            tree = tree.copy()
-        if not isinstance(entries, dict):
-            return tree.update(entries)
-        write = tree.set
-    else:
-        if not isinstance(tree, MutableMapping):
-            tree = dict(tree)
-        write = tree.__setitem__
+    if written is None:
+        written = []
+    if any(tree is other for other in written) or _is_read_only(tree):
+        tree = tree.copy() if is_batched_tree(tree) else dict(tree)
+    written.append(tree)
+    if is_batched_tree(tree) and not isinstance(entries, dict):
+        return tree.update(entries)
+    write = tree.set if is_batched_tree(tree) else tree.__setitem__
     for name, new in entries_of(entries).items():
         old = entry(tree, name)
         if not isinstance(new, Tensor):
-            new = rebind(old, new)
+            new = rebind(old, new, written)
         if new is not old:
             write(name, new)
     return tree
+
+
+def _is_read_only(tree: Any) -> bool:
+    if is_batched_tree(tree):
+        return bool(tree.is_locked)
+    return not isinstance(tree, MutableMapping)
 
 
 def join(parts: Sequence[Any], dim: int) -> Any:

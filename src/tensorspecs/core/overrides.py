@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
+from tensorspecs.core.errors import assert_none
 from tensorspecs.core.fields import Field
 from tensorspecs.core.labels import ElementText
 from tensorspecs.core.nested import take
@@ -74,6 +76,22 @@ def has_new_rules(spec: "TensorSpec", since: str = "") -> bool:
     places = spec._overrides
     written_at = places.get(since, len(type(spec).__mro__))
     return any(places[name] < written_at for name in RULES if name in places)
+
+
+def has_unprojected_rules(spec: "TensorSpec") -> bool:
+    """Whether a user's class has rules that were written later than any way to project."""
+    if not spec._overrides:
+        return False
+    return has_new_rules(spec, since="_project") and has_new_rules(spec, since="project")
+
+
+def require_member(spec: "TensorSpec", projected: Any, mask: Any) -> None:
+    """Refuse a projection that breaks the rules of a subclass."""
+    assert_none(
+        ~spec.valid(projected, **Call(mask).options()),
+        "the nearest value{} breaks a rule of a subclass, of which the inherited projection knows "
+        "nothing; give that class the hook _project, or a container the method project",
+    )
 
 
 class _Judging(threading.local):

@@ -133,6 +133,9 @@ class Param(Field, Generic[T]):
             return as_tensor(small).expand(value.shape)
         return as_tensor(value)
 
+    def check_edit(self, spec: "Leaf", value: Compact | None) -> None:
+        """Raise if a value that a user assigned or wrote would have no effect."""
+
     def fit(self, spec: "Leaf", value: Compact | None) -> Compact | None:
         """What to store for a value of any dtype and size: a private, cast and compact copy."""
         if value is None:

@@ -5,6 +5,7 @@ here, once, over that list. The methods about values are abstract, or follow fro
 """
 
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -18,7 +19,7 @@ from tensorspecs.core import overrides, pickling, printing
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.dtypes import Number
-from tensorspecs.core.errors import DimError, SpecError
+from tensorspecs.core.errors import DETACHED, DimError, SpecError
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
 from tensorspecs.core.indexing import ALL, Index
 from tensorspecs.core.masks import shape_of
@@ -71,6 +72,9 @@ class TensorSpec(ABC):
     _transient: ClassVar[tuple[str, ...]] = ()
     #: The hooks and methods that users' classes have written; see `overrides.py`.
     _overrides: ClassVar[dict[str, int]] = {}
+
+    #: For a spec that `detach_entry` has made read-only, a reference to itself.
+    _detached: "weakref.ref[TensorSpec] | None" = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -186,7 +190,7 @@ class TensorSpec(ABC):
 
     def _extras(self) -> dict[str, Any]:
         """The attributes that a user or a subclass added without declaring them."""
-        known = {field.slot for field in self._fields.values()}.union(self._transient)
+        known = {"_detached", *self._transient, *[field.slot for field in self._fields.values()]}
         return {name: value for name, value in self.__dict__.items() if name not in known}
 
     def _children(self) -> Iterator["TensorSpec"]:
@@ -198,8 +202,17 @@ class TensorSpec(ABC):
         if field is None:
             object.__setattr__(self, name, value)
         else:
+            self._require_attached()
             self._assign(field, value)
             note_edit()
+
+    def _is_detached(self) -> bool:
+        """Whether the spec only stands for an entry. A copy of such a spec is like any other."""
+        return self._detached is not None and self._detached() is self
+
+    def _require_attached(self) -> None:
+        if self._is_detached():
+            raise SpecError(DETACHED)
 
     def _assign(self, field: Field, value: Any) -> None:
         """Set a field. The value is tried on a copy first, so a bad one changes nothing."""
@@ -210,6 +223,7 @@ class TensorSpec(ABC):
 
     def _become(self, other: Self) -> None:
         """Take over the fields of a spec that was derived from this one."""
+        self._require_attached()
         for field in self._fields.values():
             self.__dict__[field.slot] = other.__dict__[field.slot]
         note_edit()
@@ -987,15 +1001,19 @@ class TensorSpec(ABC):
         return self.project(val, mask, fallback)
 
     @abstractmethod
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Any:
         """Convert data, such as an environment's observation, to the form of a sample.
 
-        Bounds are not checked; `is_in` does that. The result may share memory with the data.
+        Bounds are not checked; `is_in` does that. Arrays are copied, since environments reuse
+        theirs. A tensor that needs no change is returned as it is.
 
         Args:
             val: Numbers, lists, arrays or tensors, nested as the spec is.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many dims the data has before the spec's shape.
+            copy: `False` lets the result share memory with arrays that need no change.
 
         Returns:
             The data with the spec's shape, dtype and device.
@@ -1012,16 +1030,17 @@ class TensorSpec(ABC):
         """
 
     @abstractmethod
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Convert a sample to what an environment takes. This is the inverse of `encode`.
 
         Args:
             val: The sample, or a batch, on any device.
             safe: Check first that it is a member.
+            copy: `False` lets the result share memory with a CPU tensor.
 
         Returns:
-            An array, which shares memory with a CPU tensor; bfloat16 becomes float32. A single
-            category is a NumPy scalar, and a container gives a dict or a tuple.
+            A new array; bfloat16 becomes float32. A single category is a NumPy scalar, and a
+            container gives a dict or a tuple.
 
         Raises:
             AssertionError: If `safe` is true and the value is not a member.

@@ -144,10 +144,11 @@ class Support:
         return math.prod(row)
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
-        """The features of each row along a last dim."""
-        if len(row) == 1 and x.dtype is dtype:
-            return x[...]  # the quickest way to a view
-        return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
+        """The features of each row along a last dim, in a new tensor."""
+        features = x.clone() if x.dtype is dtype else saturate(x, dtype)
+        if len(row) == 1:
+            return features
+        return features.reshape(*x.shape[: x.ndim - len(row)], math.prod(row))
 
     def from_features(self, features: Tensor, row: Shape) -> Tensor:
         """The inverse of `to_features`. The caller projects the result."""

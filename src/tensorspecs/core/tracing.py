@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from tensorspecs.core import versions
@@ -31,8 +32,13 @@ def is_symbolic() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether any tracer is active: those of `is_symbolic`, `torch.func` or `torch.jit.trace`."""
-    return is_symbolic() or _C._are_functorch_transforms_active() or _C._is_tracing()
+    """Whether tensors stand for more than their values, which a detour through NumPy would lose.
+
+    That is so under `is_symbolic`, `torch.func`, `torch.jit.trace` and forward-mode gradients.
+    """
+    if is_symbolic() or _C._are_functorch_transforms_active() or _C._is_tracing():
+        return True
+    return forward_ad._current_level >= 0
 
 
 def is_onnx_export() -> bool:

@@ -1,7 +1,7 @@
 """The mask of a Bounded or an Unbounded: limits for one call."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -30,6 +30,17 @@ class Within:
 
     def _parts(self) -> list[Any]:
         return [self.low, self.high]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # A TensorDict asks for `numpy` before it wraps an object as data without batch dims.
+            if name == "numpy" and not all(map(is_number, self._parts())):
+                raise TypeError(
+                    "a TensorDict would not index or shuffle the limits of a Within with its rows; "
+                    "store the tensors, and make the Within from them where you need it"
+                )
+            raise AttributeError(f"a Within has no attribute {name!r}")
 
 
 @dataclass(frozen=True, eq=False)

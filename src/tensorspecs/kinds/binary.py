@@ -78,5 +78,5 @@ class Binary(Categorical):
     def _make_support(self, device: torch.device) -> Bits:
         return Bits(self, device, 2, 0)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]:
-        return np.asarray(super().to_numpy(val, safe))
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> NDArray[Any]:
+        return np.asarray(super().to_numpy(val, safe, copy=copy))

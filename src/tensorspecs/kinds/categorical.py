@@ -118,8 +118,8 @@ class Categorical(Discrete):
     def space(self, box: CategoricalBox) -> None:
         self.n = box.n
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
-        return super().to_numpy(val, safe)[()]  # a NumPy scalar if there are no dims
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
+        return super().to_numpy(val, safe, copy=copy)[()]  # a NumPy scalar if there are no dims
 
     def to_categorical_spec(self) -> Self:
         """Describe the categories by their numbers, as this kind already does.
@@ -152,9 +152,12 @@ class Categorical(Discrete):
             >>> ts.Categorical(3).to_one_hot(torch.tensor(2))
             tensor([False, False,  True])
         """
+        from tensorspecs.kinds.one_hot import OneHot
+
         if safe:
             self.assert_is_in(val)
-        return self.to_one_hot_spec()._unmasked_support(val.device).encode(val)  # type: ignore[no-any-return]
+        one_hot = OneHot(self.n, device=val.device, start=self.start)
+        return one_hot._unmasked_support(val.device).encode(val)  # type: ignore[no-any-return]
 
     def to_one_hot_spec(self) -> "OneHot":
         """Describe the categories as one-hot vectors.
@@ -169,6 +172,6 @@ class Categorical(Discrete):
         """
         from tensorspecs.kinds.one_hot import OneHot
 
-        spec = self._up_to_date()
+        spec = self._without_own_rules()
         shape = (*spec.shape, spec.n)
         return OneHot(spec.n, shape, spec.device, mask=spec._stored_mask, start=spec.start)

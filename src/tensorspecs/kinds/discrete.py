@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Generator, Tensor
@@ -23,7 +23,7 @@ from tensorspecs.core.tracing import is_readable
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.counting import combinations, power_product
 from tensorspecs.supports.masked import Masked
-from tensorspecs.supports.numbers import Numbers
+from tensorspecs.supports.one_hots import OneHots
 
 
 class Discrete(Leaf):
@@ -59,6 +59,15 @@ class Discrete(Leaf):
                 f"the value has shape {tuple(val.shape)}, but the last dim of this "
                 f"{kind_of(self)} has size {self.shape[-1]}"
             )
+
+    def _without_own_rules(self) -> Self:
+        """The spec with its edits applied, for a conversion to a built-in kind."""
+        if has_new_rules(self):
+            raise SpecError(
+                f"this {kind_of(self)} has rules of its own, which a spec of another kind would "
+                "drop; convert it by hand"
+            )
+        return self._up_to_date()
 
     # These hooks run only for a subclass. `Hooks` then puts in the caller's fallback.
 
@@ -104,11 +113,11 @@ class Discrete(Leaf):
                 spec._make_support(HOST).check_width(mask.shape[-1])
         self._replace_mask(mask)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         # A buffer may have held the categories in another dtype.
         if not safe and isinstance(val, Tensor) and val.dtype is not self.dtype:
             val = exactly(val, self.dtype)
-        return super().to_numpy(val, safe)
+        return super().to_numpy(val, safe, copy=copy)
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         """Convert a sample to the numbers of its categories.
@@ -135,7 +144,9 @@ class Discrete(Leaf):
             raise SpecError(f"the index must be a sample, got a {type(index).__name__}")
         self._require_value_shape(index)
         categories = self._unmasked_support(index.device)
-        if isinstance(categories, Numbers) and is_readable(index):
+        if isinstance(categories, OneHots):
+            categories.require_winners(index)
+        elif is_readable(index):
             for fault in categories.faults(widen(exactly(index, self.dtype))):
                 if fault.bad is not None:
                     refuse_any(fault.bad, "element{} of the index is not one of the categories")

@@ -119,7 +119,9 @@ class Interval(Leaf):
 
     if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> NDArray[Any]: ...
 
     def cardinality(self) -> int | float:
         if has_new_rules(self) and not self.dtype.is_floating_point:

@@ -120,7 +120,9 @@ class MultiCategorical(Discrete):
 
     if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> NDArray[Any]: ...
 
     def to_categorical_spec(self) -> Self:
         """Describe the categories by their numbers, as this kind already does.
@@ -180,7 +182,7 @@ class MultiCategorical(Discrete):
             >>> ts.MultiCategorical([2, 3]).to_one_hot_spec()
             MultiOneHot(nvec=(2, 3), shape=(5,), dtype=bool, device=cpu)
         """
-        spec, categories = self._up_to_date(), self._unmasked_support(HOST)
+        spec, categories = self._without_own_rules(), self._unmasked_support(HOST)
         start = spec._param("start", HOST)
         if not categories.has_common_groups or start.ndim > spec._event_dims:
             return torch.stack([row.to_one_hot_spec() for row in spec.unbind(0)])

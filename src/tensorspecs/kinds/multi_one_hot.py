@@ -82,12 +82,14 @@ class MultiOneHot(OneHot):
 
     if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> NDArray[Any]: ...
 
     # A MultiCategorical is a Categorical by `register`, which type checkers do not see.
     def to_categorical_spec(self) -> "MultiCategorical":  # type: ignore[override]
         from tensorspecs.kinds.multi_categorical import MultiCategorical
 
-        spec = self._up_to_date()
+        spec = self._without_own_rules()
         shape, mask = (*spec.shape[:-1], len(spec.nvec)), spec._stored_mask
         return MultiCategorical(spec.nvec, shape, spec.device, mask=mask, start=spec.start)

@@ -1,10 +1,10 @@
 """Data that is not a tensor, which tensordict carries as NonTensorData or NonTensorStack."""
 
 import contextlib
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -86,7 +86,7 @@ def _copy_payload(data: Any, copies: dict[int, Any] | None = None) -> Any:
 
 def _copy_object(data: Any) -> Any:
     with contextlib.suppress(Exception):  # a payload can be any object
-        duplicate = copy.deepcopy(data)
+        duplicate = deepcopy(data)
         if same_value(duplicate, data):
             return duplicate
     return data
@@ -225,7 +225,9 @@ class NonTensor(PythonData):
             raise SpecError(f"no member of this {kind_of(self)} is nearest, as its {report}")
         return val
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Any:
         if is_non_tensor(val):
             return val
         if batch_dims and isinstance(val, str):
@@ -235,15 +237,17 @@ class NonTensor(PythonData):
         elif type(val) is tuple and math.prod(self.shape) > 1 and len(val) == self.shape[0]:
             rows = [self[0].encode(row) for row in val]  # as `to_numpy` writes payloads that differ
         else:
+            val = _copy_payload(val) if copy else val
             return self._filled(lambda: val, self._batch_shape(None))
         return wrap_each(iter(rows).__next__, (len(rows),), self.device)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Unwrap the data of a sample. This is the inverse of `encode`.
 
         Args:
             val: A NonTensorData or a NonTensorStack. Anything else is returned as it is.
             safe: Check first that it is a member.
+            copy: `False` gives the data itself rather than a copy.
 
         Returns:
             The data. For a batch, or if the elements differ, nested tuples of it.
@@ -256,6 +260,10 @@ class NonTensor(PythonData):
         """
         if safe:
             self.assert_is_in(val)
+        data = self._unwrap(val)
+        return _copy_payload(data) if copy else data
+
+    def _unwrap(self, val: Any) -> Any:
         if not is_non_tensor(val):
             return val
         if val.ndim > self.ndim:

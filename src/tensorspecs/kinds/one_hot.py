@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core.arrays import as_array, as_tensor, exactly, fitted
+from tensorspecs.core.arrays import as_array, as_tensor, exactly, fitted, on_host
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Static
@@ -92,7 +92,9 @@ class OneHot(Discrete):
     def _make_support(self, device: torch.device) -> OneHots:
         return OneHots(self, device, self.shape[-1], self.start)
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Tensor:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Tensor:
         """Convert the numbers of categories to one-hot vectors.
 
         Args:
@@ -100,6 +102,7 @@ class OneHot(Discrete):
                 next free position.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many batch dims the data has.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             One-hot vectors with the spec's shape, dtype and device.
@@ -135,23 +138,27 @@ class OneHot(Discrete):
             return codes
         return codes.to(spec.device)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Convert one-hot vectors to their categories. This is the inverse of `encode`.
 
         Args:
-            val: The sample, or a batch, on any device.
+            val: The sample, or a batch, on any device. Of scores, the highest wins.
             safe: Check first that it is a member.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             An array of categories, or a NumPy scalar for a single one. With `use_register`, the
             values that `encode` was given.
+
+        Raises:
+            SpecError: If a vector has no single highest element, as one of zeros has not.
 
         Example:
             >>> import tensorspecs as ts
             >>> ts.OneHot(3).to_numpy(torch.tensor([[False, False, True], [True, False, False]]))
             array([2, 0])
         """
-        categories: Any = as_array(self.to_categorical(val, safe))
+        categories: Any = as_array(self.to_categorical(on_host(val), safe))
         if self.use_register:
             categories = register.decode(categories - np.squeeze(self._starts()), self.registered)
         return categories[()]
@@ -173,7 +180,7 @@ class OneHot(Discrete):
             >>> ts.OneHot(3, shape=(8, 3)).to_categorical_spec()
             Categorical(n=3, shape=(8,), dtype=int64, device=cpu)
         """
-        spec = self._up_to_date()
+        spec = self._without_own_rules()
         mask = spec._stored_mask
         return Categorical(spec.n, spec.shape[:-1], spec.device, mask=mask, start=spec.start)
 

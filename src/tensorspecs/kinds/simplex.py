@@ -109,7 +109,9 @@ class Simplex(Leaf):
 
     if TYPE_CHECKING:  # the inherited method, whose result is always an array for this kind
 
-        def to_numpy(self, val: Any, safe: bool | None = None) -> NDArray[Any]: ...
+        def to_numpy(
+            self, val: Any, safe: bool | None = None, *, copy: bool = True
+        ) -> NDArray[Any]: ...
 
     def cardinality(self) -> float:
         return math.inf

@@ -138,7 +138,9 @@ class Text(PythonData):
             return self._nearest(val)
         return wrap_all(map(self._nearest, payloads(val)), size, self.device)
 
-    def encode(self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0) -> Any:
+    def encode(
+        self, val: Any, *, ignore_device: bool = False, batch_dims: int = 0, copy: bool = True
+    ) -> Any:
         if is_non_tensor(val):
             return val
         rows, size = [val], list[int]()
@@ -151,12 +153,13 @@ class Text(PythonData):
             raise SpecError(f"strings of shape {tuple(size)} do not fit {tuple(self.shape)}")
         return wrap_all(map(_as_string, rows), tuple(size), self.device)
 
-    def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
+    def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         """Unwrap the strings of a sample. This is the inverse of `encode`.
 
         Args:
             val: A sample, a batch or a plain string.
             safe: Check first that it is a member.
+            copy: Has no effect, as the result is always new.
 
         Returns:
             A string, or nested tuples of strings for a batch.

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST, DeviceLike
-from tensorspecs.core.dtypes import RANGES, Number
+from tensorspecs.core.dtypes import RANGES, Number, saturate, widen
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.labels import ElementText
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Compact, Param
@@ -18,7 +20,20 @@ from tensorspecs.supports.range import FullRange, Range
 
 
 class _Hint(Param[Tensor]):
-    """A bound that limits nothing, and so is dropped where it no longer suits the spec."""
+    """A bound that limits nothing, and so is dropped where it no longer suits the spec.
+
+    Stored specs and TorchRL's transforms can bring any value. A user's edit cannot.
+    """
+
+    def check_edit(self, spec: Leaf, value: Compact | None) -> None:
+        if value is None:
+            return
+        given, end = widen(saturate(as_tensor(value).cpu(), spec.dtype)), self.when_unset(spec)
+        if not (given <= end if self.name == "low" else given >= end).all():
+            raise SpecError(
+                f"an Unbounded allows every value, so this {self.name} would limit nothing; "
+                "use a Bounded in its place"
+            )
 
     def when_unset(self, spec: Leaf) -> Number:
         least, most = RANGES[spec.dtype]
@@ -44,8 +59,7 @@ class Unbounded(Interval):
     """A tensor of any values of its dtype, NaN included.
 
     Floats are sampled from a standard normal and integers from the dtype's full range.
-    `.low` and `.high` read as the ends of that range. Bounds assigned to them are stored as a
-    hint, and play no part in sampling, membership or equality.
+    `.low` and `.high` read as the ends of that range, and refuse bounds that would limit it.
 
     Args:
         shape: The shape of a sample.

@@ -57,13 +57,12 @@ def to_features(
 
     Args:
         spec: A spec of fixed size.
-        x: A value, behind any leading dims. A number that is no category gets no one in its
-            one-hot.
+        x: A value, behind any leading dims. The one-hot of a number that is no category is NaN.
         batch_dims: As for `feature_dim`.
         dtype: The dtype of the features, by default torch's default one.
 
     Returns:
-        A tensor of shape `(*batch, feature_dim(spec))`. Categories become one-hots, and other
+        A new tensor of shape `(*batch, feature_dim(spec))`. Categories become one-hots, and other
         numbers are not scaled; see `to_unit`.
 
     Raises:
@@ -105,11 +104,11 @@ def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> An
         batch_dims: As for `feature_dim`.
 
     Returns:
-        A member for any vector, as `spec.project` would give. Among categories, the one with the
-        largest feature wins.
+        The member that `spec.project` would give, except that a NaN stays. Among categories, the
+        one with the largest feature wins.
 
     Raises:
-        SpecError: If the features have the wrong shape.
+        SpecError: If the features have the wrong shape, or those of a discrete value have a NaN.
 
     Example:
         >>> import tensorspecs as ts
@@ -146,6 +145,9 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
         The scaled value, in which the entries of an integer Bounded are floats. A container comes
         back as a shallow copy.
 
+    Raises:
+        SpecError: If floats are given for bytes or bytes for floats, or a fraction for an integer.
+
     Example:
         >>> import tensorspecs as ts
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
@@ -174,8 +176,11 @@ def from_unit(spec: TensorSpec, u: Any) -> Any:
         u: A scaled value, behind any leading dims.
 
     Returns:
-        The value in the spec's range and dtype. What lies beyond a bound goes to that bound. A
-        container comes back as a shallow copy.
+        The value in the spec's range and dtype. What lies beyond a bound goes to that bound, and a
+        NaN stays. A container comes back as a shallow copy.
+
+    Raises:
+        SpecError: If a NaN would have to become an integer.
 
     Example:
         >>> import tensorspecs as ts

@@ -185,7 +185,7 @@ class Numbers(Categories):
             raise SpecError(f"the fallback has shape {shapes}")
         return torch.where(empty, self.on_device(fallback).to(x.dtype), x).to(self.dtype)
 
-    # The features are one-hots. What is no category gets only zeros.
+    # The features are one-hots. What is no category gets NaN, as zeros would pass unnoticed.
 
     def feature_dim(self, row: Shape) -> int:
         return Grid(self, row).width
@@ -195,7 +195,9 @@ class Numbers(Categories):
         if tables is None:
             tables = remembered(self._one_hot_tables, row, self._make_one_hot_tables, row)
         grid, offsets, owners, numbers = tables
-        if owners is not None and x.dtype is torch.int64 and self._has_few_features(x):
+        test = self.quick_test if x.dtype is torch.int64 and is_readable(x) and x.numel() else None
+        are_categories = test is not None and test(x)
+        if are_categories and numbers is not None and x.numel() * grid.most <= _FEW_FEATURES:
             if len(row) != 1:
                 x = x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
             chosen = x if grid.count == 1 else x.index_select(-1, owners)
@@ -203,25 +205,25 @@ class Numbers(Categories):
         indices, is_category = self._read(x, grid)
         columns = indices if grid.count == 1 else indices + offsets
         ones = is_category.to(dtype)
-        return ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
-
-    def _has_few_features(self, x: Tensor) -> bool:
-        if is_compiling():
-            return False
-        return not x.is_cpu or x.numel() * self.summary.most <= _FEW_FEATURES
+        features = ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
+        if are_categories:
+            return features
+        if grid.count > 1:
+            is_category = is_category.index_select(-1, owners)
+        return torch.where(is_category, features, math.nan)
 
     @derived
     def _one_hot_tables(self) -> dict[Shape, Any]:
         return {}
 
-    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Any, Any]:
-        """Where each group's features begin, and each feature's group and number if that pays."""
+    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor, Tensor | None]:
+        """Where each group's features begin, each feature's group, and its number if that pays."""
         grid = Grid(self, row)
         self.require_members()
         groups = Groups.of(self.sizes_in(grid.shape).reshape(grid.count))
-        if is_tracing() or grid.width > _FEW_FEATURES or getattr(self.first, "ndim", 0) > len(row):
-            return grid, groups.offsets, None, None
         owners = groups.owners(grid.width)
+        if is_tracing() or grid.width > _FEW_FEATURES or getattr(self.first, "ndim", 0) > len(row):
+            return grid, groups.offsets, owners, None
         firsts = (self.first + groups.offsets.new_zeros(row)).reshape(grid.count)
         numbers = torch.arange(grid.width, device=self.device) + (firsts - groups.offsets)[owners]
         return grid, groups.offsets, owners, numbers

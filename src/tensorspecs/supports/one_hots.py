@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from tensorspecs.core.arrays import as_int64, as_tensor
 from tensorspecs.core.dtypes import widen
-from tensorspecs.core.errors import CategoryError, SpecError, refuse_any
+from tensorspecs.core.errors import CategoryError, SpecError, assert_none, refuse_any
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope
@@ -82,8 +82,20 @@ class OneHots(Categories):
         return self.values(numbers - self.first)
 
     def decode(self, x: Tensor) -> Tensor:
-        """The inverse of `encode`."""
+        """The inverse of `encode`. Of scores, the highest wins."""
+        self.require_winners(x)
         return masking.best(x, None, self.groups).indices + self.first
+
+    def require_winners(self, x: Tensor) -> None:
+        """Raise unless each group has a single highest element, as zeros and NaN have not."""
+        if x.dtype is not torch.bool:
+            x = widen(x.detach())
+            highest = self._at_each_column(x.gather(-1, self.columns(x)))
+            x = (x == highest) & (x == x).all(-1, keepdim=True)
+        assert_none(
+            ~self._is_one_hot(x),
+            "the one-hot{} names no category, as no single element of it is the highest",
+        )
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         if self.summary.fewest == 0:

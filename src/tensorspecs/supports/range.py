@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import flat, has_nan, tensor_of
+from tensorspecs.core.arrays import flat, has_nan, refuse_other_frames, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import (
@@ -20,7 +20,7 @@ from tensorspecs.core.dtypes import (
     saturate,
     widen,
 )
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, assert_none
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import refuse_function
 from tensorspecs.core.params import Compact
@@ -229,8 +229,12 @@ class Range(Support):
 
     def to_unit(self, value: Any) -> Any:
         x = tensor_of(value, self.shape)
+        refuse_other_frames(x, self.dtype)
         if not self.dtype.is_floating_point:
-            return self._integer_box.to_unit(saturate(x, torch.int64)).to(torch.get_default_dtype())
+            integers = saturate(x, torch.int64)
+            if x.is_floating_point():
+                assert_none(integers != x, "element{} is no integer, as this spec's values are")
+            return self._integer_box.to_unit(integers).to(torch.get_default_dtype())
         x = saturate(x, at_least_single(self.dtype))
         if x.dtype is widest_float(self.device):
             return saturate(self._float_box(x).squash.to_unit(x), self.dtype)

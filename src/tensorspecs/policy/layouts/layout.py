@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Choice
-from tensorspecs.core.arrays import as_tensor, tensor_of
+from tensorspecs.core.arrays import as_tensor, has_nan, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.dtypes import saturate
-from tensorspecs.core.errors import Key, SpecError, dotted
+from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import device_of
+from tensorspecs.core.nested import device_of, tensors_of
 from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.tracing import is_readable
 from tensorspecs.kinds.interval import Interval
 
 S = TypeVar("S", bound=TensorSpec)
@@ -40,6 +41,11 @@ def read_flat(given: Any, what: str, sizes: Sizes) -> Tensor:
             f"the {what} have shape {tuple(flat.shape)}, but the spec needs a last dim of {needed}"
         )
     return flat
+
+
+def refuse_nan(x: Tensor) -> None:
+    """Raise for a NaN that is about to become an ordinary value."""
+    assert_none(x.isnan(), "the input{} is NaN, which gives no value; has the network diverged?")
 
 
 def has_log_scales(spec: TensorSpec) -> bool:
@@ -91,10 +97,12 @@ class Layout(Generic[S]):
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The features of a value; on `device` if it holds no tensor."""
         width, x = self.feature_dim(), tensor_of(value, self.spec.shape)
-        return saturate(x, dtype).reshape(*x.shape[: x.ndim - len(self.row)], width)
+        features = x.clone() if x.dtype is dtype else saturate(x, dtype)
+        return features.reshape(*x.shape[: x.ndim - len(self.row)], width)
 
     def from_features(self, features: Tensor) -> Any:
-        return self.spec.project(features.reshape((*features.shape[:-1], *self.row)))
+        x = features.reshape((*features.shape[:-1], *self.row))
+        return self._showing_nan(self.spec.project(x), x)
 
     def to_unit(self, value: Any) -> Any:
         return value
@@ -125,11 +133,31 @@ class Layout(Generic[S]):
             "or describe it with a kind that has one"
         )
 
+    def _showing_nan(self, member: Tensor, source: Tensor) -> Tensor:
+        """The member, with NaN in each value that was made from one. Projection has hidden it.
+
+        `source` has the numbers of one value after another. A discrete value cannot hold a NaN, so
+        for that it is an error.
+        """
+        if not source.is_floating_point() or not member.numel():
+            return member
+        if is_readable(source) and not has_nan(source):
+            return member
+        if self.spec.domain == "discrete" or not member.is_floating_point():
+            refuse_nan(source)
+            return member
+        event_dims = self.spec._event_dims
+        values = member.shape[: member.ndim - event_dims]
+        is_nan = source.isnan().reshape(*values, -1).any(-1)
+        return member.masked_fill(is_nan.reshape((*values, *[1] * event_dims)), math.nan)
+
     def _through_override(self, value: Any) -> Any:
         """A container's value, made of members, as its subclass would project it."""
-        if has_overridden(self.spec, "project"):
-            return self.spec.project(value)
-        return value
+        if not has_overridden(self.spec, "project"):
+            return value
+        for x in tensors_of(value):
+            refuse_nan(x)
+        return self.spec.project(value)
 
     def require_plain_rules(self) -> None:
         """Refuse to draw the parts of a container whose subclass has rules across them."""
@@ -152,13 +180,17 @@ class LeafLayout(Layout[Leaf]):
 
     def from_features(self, features: Tensor) -> Any:
         support = self.spec._support_on(features.device)
-        return self.spec.project(support.from_features(features, self.row))
+        x = self.spec.project(support.from_features(features, self.row))
+        return self._showing_nan(x, features)
 
     def to_unit(self, value: Any) -> Any:
         return self.spec._support_on(device_of(value) or HOST).to_unit(value)
 
     def from_unit(self, value: Any) -> Any:
-        return self.spec._support_on(device_of(value) or HOST).from_unit(value)
+        x = self.spec._support_on(device_of(value) or HOST).from_unit(value)
+        if x is value:
+            return x
+        return self._showing_nan(x, as_tensor(value))
 
     def param_dim(self) -> int:
         return self.spec._support_on(HOST).param_dim(self.row)

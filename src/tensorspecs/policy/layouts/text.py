@@ -13,7 +13,7 @@ from tensorspecs.core.nested import is_non_tensor
 from tensorspecs.core.shapes import ends_with
 from tensorspecs.kinds import Text
 from tensorspecs.kinds.non_tensor import payloads, wrap_all
-from tensorspecs.policy.layouts.layout import Layout
+from tensorspecs.policy.layouts.layout import Layout, refuse_nan
 
 
 class TextLayout(Layout[Text]):
@@ -60,6 +60,7 @@ class TextLayout(Layout[Text]):
 
     def from_features(self, features: Tensor) -> Any:
         spec, shape = self.spec, (*features.shape[:-1], *self.row)
+        refuse_nan(features)
         characters = [*spec.charset, ""]
         codes = saturate(features, torch.int64).clamp(0, len(spec.charset))
         rows = codes.reshape(math.prod(shape), spec.max_length).tolist()

@@ -17,7 +17,7 @@ from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.nested import is_batched_tree, require_tree
 from tensorspecs.core.shapes import concrete
 from tensorspecs.policy.compound import Product, Tagged, entry_of
-from tensorspecs.policy.layouts.layout import Layout, Sizes
+from tensorspecs.policy.layouts.layout import Layout, Sizes, refuse_nan
 
 T = TypeVar("T")
 Child = Layout[Any]
@@ -129,8 +129,9 @@ class PaddedLayout(_EntriesLayout):
         def scaled(name: str, child: Child, x: Any) -> Any:
             if name not in items:
                 return x
-            new = scale(child, x)
-            if new is x:
+            live = blend(in_use[name], x)  # padding may hold anything, which must raise nothing
+            new = scale(child, live)
+            if new is live:
                 return x
             return blend(in_use[name], new, x)
 
@@ -163,17 +164,21 @@ class OneOfLayout(PaddedLayout):
                 padding = part[..., :1].expand(*part.shape[:-1], width - part.shape[-1])
                 chosen = torch.where(index == int(name), torch.cat([part, padding], -1), chosen)
         batch = index.shape[: index.ndim - 1 - len(self.row)]
-        return torch.cat([index.to(dtype), chosen], -1).reshape(*batch, self.feature_dim())
+        joined = torch.cat([index.to(dtype), chosen], -1)
+        is_branch = self.children["index"].spec.project(index) == index
+        return torch.where(is_branch, joined, math.nan).reshape(*batch, self.feature_dim())
 
     def from_features(self, features: Tensor) -> Any:
         slots = features.reshape(*features.shape[:-1], *self.row, 1 + self._branch_width())
+        refuse_nan(slots[..., 0])
         index = self.children["index"].spec.project(slots[..., 0])
 
         def decode(name: str, child: Child) -> Any:
             if name == "index":
                 return index
-            branch = child.from_features(slots[..., 1 : 1 + child.feature_dim()])
-            return blend(index == int(name), branch)
+            chosen = index == int(name)
+            own = blend(chosen, slots[..., 1 : 1 + child.feature_dim()])  # no other branch's NaN
+            return blend(chosen, child.from_features(own))
 
         entries = map_entries(self.children, decode)
         return self._through_override(self.spec._assemble(entries, index.shape, features.device))
