@@ -263,7 +263,7 @@ class LazyStack(Container[Any]):
         try:
             parts = self._unstack(val)
         except SpecError as error:
-            return [Finding(Fault(None, str(error)))]
+            return [Finding(Fault(None, str(error)), code="dims")]
         by_member, dims, batches = [], [], []
         for member, part, call in zip(self.members, parts, calls, strict=True):
             by_member.append(member._findings(part, call.mask, strict))
@@ -276,7 +276,7 @@ class LazyStack(Container[Any]):
         # Sizes are compared, not put in a set: hashing one makes torch.compile specialise on it.
         if any(batch != batches[0] for batch in batches):
             reason = f"has members with the leading dims {sorted(set(batches))}"
-            findings.append(Finding(Fault(None, reason)))
+            findings.append(Finding(Fault(None, reason), code="dims"))
         return findings
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> Any:

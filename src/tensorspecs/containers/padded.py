@@ -213,7 +213,7 @@ class PaddedTree(Tree):
         try:
             widths = self._value_widths(val)
         except SpecError as error:
-            return structural or [Finding(Fault(None, str(error)))]
+            return structural or [Finding(Fault(None, str(error)), code="dims")]
         live = self._live_from(val, widths)
         in_live_slots = []
         for found in findings + self._control_findings(val, widths):

@@ -274,7 +274,7 @@ class Tree(Container[S]):
             if _same_batch(batch, batches[0]):
                 return found
             reason = f"has the batch dims {tuple(batch)}, but others have {tuple(batches[0])}"
-            return [*found, Finding(Fault(None, reason))]
+            return [*found, Finding(Fault(None, reason), code="dims")]
 
         specs = self._known_entries()
         if not self._is_dependent(calls):
@@ -286,7 +286,8 @@ class Tree(Container[S]):
         findings = [finding.under(name) for name in by_name for finding in by_name[name]]
         if strict:
             extra = [str(name) for name in nested.names_of(val) if name not in calls]
-            findings += [Finding(Fault(None, "is not in the spec"), key=(name,)) for name in extra]
+            fault = Fault(None, "is not in the spec")
+            findings += [Finding(fault, key=(name,), code="extra key") for name in extra]
         return findings
 
     def type_check(self, value: Any, selected_keys: Any = None) -> None:

@@ -34,7 +34,7 @@ def inspect_value(leaf: "Leaf", val: Any, mask: Any, strict: bool) -> list[Findi
         findings.append(Finding(Fault(None, f"has dtype {names}"), val))
     if not ends_with(val.shape, leaf.shape):
         shapes = f"{tuple(val.shape)}, which does not end in {tuple(leaf.shape)}"
-        return [*findings, Finding(Fault(None, f"has shape {shapes}"), val)]
+        return [*findings, Finding(Fault(None, f"has shape {shapes}"), val, code="dims")]
     if mask is not None:
         support = support.restrict(mask)
     if val.dtype is leaf.dtype:
@@ -68,7 +68,7 @@ def _inspect_nested(leaf: "Leaf", nested: Tensor, mask: Any, strict: bool) -> li
     try:
         rows = nested_rows(leaf, nested, mask)
     except SpecError as error:
-        return [Finding(Fault(None, str(error)))]
+        return [Finding(Fault(None, str(error)), code="dims")]
     findings = []
     for position, (spec, row, row_mask) in enumerate(rows):
         for finding in spec._inspect(row, row_mask, strict):

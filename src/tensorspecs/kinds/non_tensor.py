@@ -135,7 +135,7 @@ class PythonData(TensorSpec):
             return [Finding(Fault(None, f"is a {type(val).__name__}, not non-tensor data"))]
         if is_non_tensor(val) and not ends_with(val.shape, self.shape):
             shapes = f"{tuple(val.shape)}, which does not end in {tuple(self.shape)}"
-            return [Finding(Fault(None, f"has shape {shapes}"))]
+            return [Finding(Fault(None, f"has shape {shapes}"), code="dims")]
         return self._inspect_elements(val)
 
     def _inspect_elements(self, val: Any) -> list[Finding]:
