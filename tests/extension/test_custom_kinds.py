@@ -256,3 +256,25 @@ def test_an_old_attribute_with_the_name_of_a_hook_still_loads():
     spec = ts.Bounded(0, 1, (1,))
     spec._distribution = "uniform"
     assert pickle.loads(pickle.dumps(spec))._distribution == "uniform"
+
+
+SAMPLERS = {
+    "Beta": lambda p: Beta(*p.exp().unbind(-1)),
+    "Normal": lambda p: torch.distributions.Normal(p[..., 0], 0.01),
+    "Laplace": lambda p: torch.distributions.Laplace(p[..., 0], 0.01),
+    "RelaxedBernoulli": lambda p: torch.distributions.RelaxedBernoulli(p.new_ones(()), p[..., 0]),
+    "Binomial": lambda p: torch.distributions.Binomial(1, p[..., 0]),
+    "Poisson": lambda p: torch.distributions.Poisson(p[..., 0]),
+    "Categorical": lambda p: torch.distributions.Categorical(p),
+}
+
+
+@pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS)
+def test_any_torch_distribution_draws_from_the_given_generator(make, monkeypatch):
+    monkeypatch.setattr(Share, "_distribution", lambda _, params: make(params))
+    params, state = torch.full((2,), 0.5), torch.get_rng_state()
+    policy = ts.distribution(Share(()), params)
+    drawn = policy.sample((30,), generator=torch.Generator().manual_seed(3))
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(3)
+    assert torch.equal(drawn, make(params).sample((30,)).float())

@@ -87,13 +87,11 @@ def test_an_rsample_is_scored_before_squashing_and_passes_its_gradient_on():
     loc = torch.tensor([14.0], requires_grad=True)
     policy = ts.distribution(spec, {"a": (loc, -5), "b": lambda earlier: (earlier["a"], -3)})
     assert policy.has_rsample
-    action, other = policy.rsample(), policy.rsample()
+    action = policy.rsample()
     assert action["b"] == 1
-    assert_close(torch.autograd.grad(policy.log_prob(action), loc)[0], torch.tensor([2.0]))
-    for a in (other["a"], torch.zeros(1)):
-        mixed = {"a": a, "b": action["b"]}
-        copy = {name: x.detach().clone() for name, x in mixed.items()}
-        assert_close(policy.log_prob(mixed), policy.log_prob(copy))
+    for value in (action, action.clone()):
+        (gradient,) = torch.autograd.grad(policy.log_prob(value), loc, retain_graph=True)
+        assert_close(gradient, torch.tensor([2.0]), atol=1e-3, rtol=0)
 
 
 NESTED = {
@@ -213,3 +211,30 @@ def test_an_rsample_is_scored_anew_once_an_entry_without_a_gradient_is_edited():
     normal = torch.distributions.Normal(0, 1)
     expected = normal.log_prob(first) + normal.log_prob(second - first)
     assert_close(policy.log_prob(action), expected.sum())
+
+
+@pytest.mark.parametrize("case", ["flat", "nested", "whole entry", "branch"])
+def test_the_gradients_of_the_entropy_and_the_kl_are_unbiased(case):
+    spec, mask = NESTED.get(case, (ORDER, RULES))
+    params = torch.randn(2, ts.param_dim(spec), dtype=torch.float64, requires_grad=True)
+    p, q = (ts.distribution(spec, row, mask) for row in params)
+    actions = spec.enumerate()
+    actions = actions[p.log_prob(actions) > -math.inf]
+    log_p, log_q = p.log_prob(actions), q.log_prob(actions)
+    for estimates, terms in [
+        (p.given(actions).entropy(), -log_p),
+        (kl_divergence(p.given(actions), q.given(actions)), log_p - log_q),
+    ]:
+        means = log_p.exp().detach() @ estimates, log_p.exp() @ terms
+        assert_close(*[torch.autograd.grad(x, params, retain_graph=True)[0] for x in means])
+
+
+@pytest.mark.parametrize("draw", ["sample", "rsample"])
+def test_a_continuous_earlier_entry_counts_once_in_the_gradient_of_the_entropy(draw):
+    """The second log-scale is the first value, so the entropy rises by 1 with the first mean."""
+    spec = ts.Composite(first=ts.Unbounded(1), second=ts.Unbounded(1))
+    loc = torch.zeros(1, requires_grad=True)
+    params = {"first": (loc, 0.0), "second": lambda earlier: (0.0, earlier["first"])}
+    policy = ts.distribution(spec, params)
+    entropy = policy.given(getattr(policy, draw)((20_000,))).entropy().mean()
+    assert torch.autograd.grad(entropy, loc)[0].item() == pytest.approx(1, abs=0.06)

@@ -44,7 +44,7 @@ def test_parts_and_their_scores(batch_dims):
     policy = ts.distribution(SPEC, params, {"move": [True, False, True]}, batch_dims=batch_dims)
     logits = params[:, :3].index_fill(1, torch.tensor(1), -math.inf)
     assert_close(policy["move"].probs, logits.softmax(-1))
-    assert_close(policy["move"].logits, logits.log_softmax(-1))
+    assert_close(policy["move"].logits, logits.log_softmax(-1).clamp(min=-1e4))
     assert_close(policy["arm", "lift"].loc, params[:, 9:11])
     assert_close(policy["arm"]["lift"].scale, params[:, 11:].exp())
     action = policy.sample((4,))

@@ -199,7 +199,7 @@ def test_joined_rsamples_are_scored_from_before_the_squash_in_any_mixture():
         ({"a": first["a"], "b": second["b"]}, [2, 2]),
         ({"a": first["a"], "b": first["b"].detach()}, [2, 0]),
         ({"a": 1.0, "b": first["b"]}, [0, 2]),
-        ({key: x.clone() for key, x in first.items()}, [0, 0]),
+        ({key: x.clone() for key, x in first.items()}, [2, 2]),
     ]:
         (gradient,) = torch.autograd.grad(policy.log_prob(value), params, retain_graph=True)
         assert gradient[::2].tolist() == pytest.approx(want, abs=1e-3)

@@ -1,4 +1,7 @@
+import copy
 import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -266,3 +269,68 @@ def test_bad_params_are_refused_with_the_sizes_by_key():
         ts.distribution(spec, torch.zeros(6, dtype=torch.int64))
     with pytest.raises(SpecError, match="move: this Categorical has a group of no categories"):
         ts.distribution(ts.Composite(move=ts.Categorical(0)), torch.zeros(0))
+
+
+KEPT = {
+    "logits": (ts.Categorical(3), lambda: None, None),
+    "mask": (ts.Categorical(3), lambda: torch.tensor([True, False, True]), None),
+    "fallback": (ts.Categorical(3), lambda: torch.zeros(3, dtype=torch.bool), torch.tensor(1)),
+    "limits": (ts.Bounded(-9, 9, (1,)), lambda: ts.Within(high=torch.zeros(1)), None),
+    "integers": (ts.Bounded(-9, 9, (1,), dtype=torch.int64), lambda: None, None),
+    "Simplex": (ts.Simplex(3), lambda: None, None),
+    "tree": (ts.Composite(a=ts.Categorical(3), b=ts.Unbounded(1)), lambda: None, None),
+    "dependent": (
+        ts.Composite(a=ts.Categorical(3), b=ts.Categorical(2)),
+        lambda: {"a": torch.tensor([True, False, True]), "b": allow_both},
+        None,
+    ),
+}
+
+
+def allow_both(earlier):
+    return [True, True]
+
+
+def observe(policy):
+    drawn = policy.sample((20,), generator=torch.Generator().manual_seed(0))
+    return policy.mode, drawn, policy.log_prob(drawn)
+
+
+@pytest.mark.parametrize(("spec", "make_mask", "fallback"), KEPT.values(), ids=KEPT)
+def test_a_distribution_outlives_its_arguments_and_pickles_at_any_time(spec, make_mask, fallback):
+    params, mask = torch.linspace(2, -1, ts.param_dim(spec)), make_mask()
+    fallback = copy.deepcopy(fallback)
+    policy = ts.distribution(spec, params, mask, fallback)
+    before = observe(policy)
+    params.neg_()
+    inner = mask["a"] if isinstance(mask, dict) else getattr(mask, "high", mask)
+    for x in (inner, fallback):
+        if x is not None:
+            x.copy_(x == 0)
+    spec.is_in(spec.project(spec.rand()))
+    for same in (policy, pickle.loads(pickle.dumps(policy))):
+        assert_close(observe(same), before)
+
+
+def test_threads_with_their_own_generators_disturb_nobody():
+    def draw(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return torch.stack([policy.sample(generator=generator) for _ in range(50)])
+
+    policy = ts.distribution(ts.Simplex(3), torch.zeros(64, 3))
+    alone = [draw(1), draw(2)]
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(2) as pool:
+        together = pool.map(draw, (1, 2))
+        meanwhile = torch.stack([torch.rand(()) for _ in range(3000)])
+    assert_close(list(together), alone, rtol=0, atol=0)
+    torch.manual_seed(0)
+    assert torch.equal(meanwhile, torch.stack([torch.rand(()) for _ in range(3000)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_bound_that_a_cast_has_rounded_outwards_still_scores_as_that_bound(dtype):
+    spec = ts.Bounded(-2.9683, 2.9683, ())
+    policy, bounds = random_policy(spec), torch.stack([spec.low, spec.high])
+    assert not spec.valid(bounds.to(dtype).float()).any()
+    assert_close(policy.log_prob(bounds.to(dtype)), policy.log_prob(bounds))

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import weakref
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch.testing import assert_close
 import tensorspecs as ts
 from tensorspecs.core.errors import SpecError
 from tensorspecs.distributions.categorical import inverse_cdf, search_on_host
+from tensorspecs.policy.layouts import layout_of
 
 INF, NAN = math.inf, math.nan
 
@@ -48,9 +48,7 @@ def sac_terms(spec, params):
 
 
 def assert_sac_gradient(spec, terms):
-    params = torch.full((ts.param_dim(spec, 0),), 12.0)
-    entropy = ts.distribution(spec, params.requires_grad_(), batch_dims=0).entropy()
-    is_mean = torch.autograd.grad(entropy, params)[0] != 0  # a log-scale of 12 is clamped
+    is_mean = ~torch.tensor(layout_of(spec, 0).find_log_scales())
     params = torch.where(is_mean, 12.0, -1.0).requires_grad_()
     got, want = terms(spec, params)
     assert want > 10
@@ -78,24 +76,100 @@ def test_so_they_do_under_vmap():
     assert_sac_gradient(box(), terms)
 
 
-def test_every_other_value_is_scored_from_the_value_alone():
-    params = torch.tensor([12.0, -1.0], requires_grad=True)
-    policy, rebuilt = ts.distribution(box(), params), ts.distribution(box(), params)
-    with torch.no_grad():
-        without_gradient = policy.rsample()
-    drawn = policy.rsample()
-    for value in (policy.sample(), without_gradient, drawn.detach(), drawn.clone()):
-        assert policy.log_prob(value) == rebuilt.log_prob(value) != policy.log_prob(drawn)
-    drawn *= 0.5
-    assert policy.log_prob(drawn) == rebuilt.log_prob(drawn.detach())
+COPIES = {
+    "clone": torch.clone,
+    "reshape": lambda x: x.flatten().reshape(x.shape),
+    "product": lambda x: x * 1.0,
+    "cat": lambda x: torch.cat(x.split(3)),
+    "cast": torch.Tensor.double,
+    "reversal": lambda x: x.flip(0),
+}
 
 
-def test_a_distribution_keeps_no_sample_alive_and_can_be_copied():
-    policy = ts.distribution(box(), torch.zeros(2, requires_grad=True))
-    sample = weakref.ref(policy.rsample())
-    assert sample() is None
+@pytest.mark.parametrize("make_copy", COPIES.values(), ids=COPIES)
+@pytest.mark.parametrize(
+    ("spec", "row"),
+    [(box(), [12.0, -1.0]), (ts.Bounded(3, INF, (1,)), [-30.0, 0.0]), (ts.Simplex(2), [-5.0, 0.0])],
+    ids=["closed", "half-open", "Simplex"],
+)
+def test_a_copy_of_an_rsample_scores_as_it_does_in_any_equal_distribution(spec, row, make_copy):
+    params = torch.tensor(row, requires_grad=True)
+    policy, rebuilt = ts.distribution(spec, params), ts.distribution(spec, params)
+    drawn = policy.rsample((8,))
+    scores = [policy.log_prob(drawn).mean(), rebuilt.log_prob(make_copy(drawn)).mean()]
+    assert_close(*scores)
+    assert_close(*[torch.autograd.grad(x, params, retain_graph=True)[0] for x in scores])
+
+
+def test_a_saturated_rsample_has_its_gradient_in_forward_mode_too():
+    def score(params):
+        policy = ts.distribution(box(), params)
+        return policy.log_prob(policy.rsample())
+
+    _, slope = torch.func.jvp(score, (torch.tensor([12.0, -1.0]),), (torch.tensor([1.0, 0.0]),))
+    assert slope.item() == pytest.approx(2, abs=1e-3)
+
+
+def test_a_saturated_rsample_passes_its_gradient_to_the_limits():
+    high = torch.tensor([4.0], requires_grad=True)
+    policy = ts.distribution(ts.Unbounded(1), torch.tensor([12.0, -1.0]), ts.Within(0, high))
+    (slope,) = torch.autograd.grad(policy.log_prob(policy.rsample()), high)
+    assert slope.item() == pytest.approx(-1 / 4, abs=0.01)
+
+
+def test_the_gradient_by_a_value_is_that_of_the_density():
+    spec, params = ts.Bounded(-1, 3, (1,), dtype=torch.float64), torch.randn(2, dtype=torch.float64)
+    values = spec.rand((5,)).requires_grad_()
+    inputs = (params.requires_grad_(), values)
+    assert torch.autograd.gradcheck(lambda p, x: ts.distribution(spec, p).log_prob(x), inputs)
+
+
+def entropy_of(spec, params):
+    return ts.distribution(spec, params).entropy()
+
+
+@pytest.mark.parametrize("backend", ["eager", "compiled", "func"])
+@pytest.mark.parametrize(
+    ("spec", "row", "outwards"),
+    [
+        (ts.Unbounded(1), [0.0, -14.0], -1),
+        (ts.Unbounded(1), [0.0, 14.0], 1),
+        (ts.Unbounded(1, dtype=torch.int64), [0.0, 14.0], 1),
+        (ts.Simplex(2), [0.0, -9.0], -1),
+    ],
+)
+def test_a_param_beyond_its_clamp_gets_only_a_gradient_that_leads_back(
+    spec, row, outwards, backend
+):
+    """In all these rows the entropy rises with the last param."""
+
+    def gradient(sign):
+        params = torch.tensor([row], requires_grad=True)
+        if backend == "func":
+            return torch.vmap(torch.func.grad(lambda p: sign * entropy_of(spec, p)))(params)[0, 1]
+        run = entropy_of
+        if backend == "compiled":
+            run = torch.compile(entropy_of, fullgraph=True, backend="eager")
+        return torch.autograd.grad(sign * run(spec, params).sum(), params)[0][0, 1]
+
+    torch.compiler.reset()
+    assert outwards * gradient(outwards) > 0.9
+    assert gradient(-outwards) == 0
+
+
+def test_a_distribution_can_be_copied():
     policy = ts.distribution(box(), torch.zeros(2))
     assert copy.deepcopy(policy).entropy() == policy.entropy()
+
+
+@pytest.mark.parametrize("log_scale", [0.5, 3.0, 12.0])
+def test_an_action_on_a_far_bound_narrows_a_wide_policy_and_keeps_its_exact_score(log_scale):
+    params = torch.tensor([0.0, log_scale], requires_grad=True)
+    score = ts.distribution(box(), params).log_prob([1.0])
+    assert score == ts.distribution(box(), params.detach()).log_prob([1.0])
+    by_mean, by_log_scale = torch.autograd.grad(-score, params)[0]
+    assert by_mean < -1
+    assert by_log_scale > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
@@ -163,7 +237,7 @@ def test_a_discrete_action_raises_and_scores_nan(leaf, bad):
             assert result.isnan().tolist() == [False, True]
 
 
-def test_where_nothing_can_raise_the_action_is_allowed_and_scores_nan():
+def test_compiled_code_refuses_a_nan_too_unless_it_is_masked():
     def act(logits):
         policy = ts.distribution(spec, logits, mask, fallback=-1)
         actions = torch.stack([policy.mode, *policy.sample((20,))])
@@ -172,11 +246,15 @@ def test_where_nothing_can_raise_the_action_is_allowed_and_scores_nan():
     torch.compiler.reset()
     spec, mask = ts.Categorical(3), torch.tensor([False, True, True])
     logits = torch.tensor(list(itertools.product([0, NAN, INF, -INF], repeat=3)))
-    actions, scores = torch.compile(act, fullgraph=True, backend="eager")(logits)
     allowed = mask & (logits != -INF)
+    is_bad = (allowed & ~logits.isfinite()).any(1)
+    compiled = torch.compile(act, fullgraph=True, backend="eager")
+    actions, scores = compiled(logits[~is_bad])
     expected = torch.cat([allowed, ~allowed.any(1, keepdim=True)], 1)  # the last is the fallback
-    assert expected[torch.arange(len(logits)), actions].all()
-    assert (scores.isnan() == (allowed & ~logits.isfinite()).any(1)).all()
+    assert expected[~is_bad][torch.arange(len(actions[0])), actions].all()
+    assert scores.isfinite().all()
+    with pytest.raises(RuntimeError, match="hold NaN"):
+        compiled(logits[~is_bad].index_fill(1, torch.tensor(1), NAN))
 
 
 def test_a_logit_of_minus_infinity_acts_as_a_mask():
@@ -229,9 +307,19 @@ def test_the_mode_is_the_largest_logit_however_close_the_next(logits):
     assert ts.distribution(ts.OneHot(3), logits, [1, 1, 0]).mode.tolist() == [0, 1, 0]
 
 
-def test_the_peak_of_a_nearly_flat_dirichlet():
-    mode = ts.distribution(ts.Simplex(2), torch.tensor([1e-20, 3e-20])).mode
-    assert mode.tolist() == pytest.approx([0.25, 0.75])
+@pytest.mark.parametrize(
+    ("alpha", "mode"),
+    [
+        ([1.001, 0.999], [0.5, 0.5]),
+        ([0.1, 0.3], [0.25, 0.75]),
+        ([1.5, 1.0], [2 / 3, 1 / 3]),
+        ([2.0, 4.0], [0.25, 0.75]),
+        ([5.0, 0.5], [1.0, 0.0]),
+    ],
+)
+def test_the_mode_of_a_dirichlet_goes_from_its_mean_to_its_peak(alpha, mode):
+    policy = ts.distribution(ts.Simplex(2), torch.tensor(alpha).log())
+    assert policy.mode.tolist() == pytest.approx(mode, abs=1e-3)
 
 
 def test_a_long_tail_is_drawn_evenly_and_as_often_as_it_is_scored():

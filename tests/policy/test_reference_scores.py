@@ -12,7 +12,7 @@ from scipy import integrate, special, stats
 from torch.distributions import kl_divergence
 
 import tensorspecs as ts
-from tensorspecs.distributions.gamma import draw_log_gamma
+from tensorspecs.distributions.dirichlet import draw_log_gamma
 
 INF = math.inf
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -82,17 +82,32 @@ def unsquash(below, above, x):
     return sign * (distance + mp.log(-mp.expm1(-distance))), -mp.expm1(-distance)
 
 
-def log_cdf(t):
-    return mp.log(mp.ncdf(t))
-
-
 def inner_neighbours(spec):
     return spec.low.nextafter(spec.high), spec.high.nextafter(spec.low)
+
+
+def step_score(spec, x):
+    """That of a 16-bit value inside: the mass of the reals that round to it, over their width."""
+    low, high, value = spec.low.item(), spec.high.item(), torch.tensor(float(x), dtype=spec.dtype)
+    ends = [(x + value.nextafter(value + far).item()) / 2 for far in (-INF, INF)]
+    with mp.workdps(200):
+        first, last = (unsquash(end - low, high - end, end)[0] for end in ends)
+
+    def score(loc, log_scale):
+        with mp.workdps(200):
+            start, end = ((z - loc) / mp.exp(log_scale) for z in (first, last))
+            if start + end > 0:
+                start, end = -end, -start
+            return mp.log((mp.ncdf(end) - mp.ncdf(start)) / (ends[1] - ends[0]))
+
+    return score
 
 
 def float_score(spec, x):
     """The log-probability of a member as a function of the params, and its `z`."""
     low, high, x = (mp.mpf(float(value)) for value in (spec.low, spec.high, x))
+    if x not in (low, high) and spec.dtype.itemsize == 2:
+        return step_score(spec, x), unsquash(x - low, high - x, x)[0]
     if x not in (low, high):
         z, slope = unsquash(x - low, high - x, x)
         return lambda loc, log_scale: mp.log(mp.npdf(z, loc, mp.exp(log_scale)) / slope), z
@@ -101,7 +116,17 @@ def float_score(spec, x):
         side, (z, _) = -1, unsquash(width, high - low - width, x)
     else:
         side, (z, _) = 1, unsquash(high - low - width, width, x)
-    return lambda loc, log_scale: log_cdf(side * (loc - z) / mp.exp(log_scale)) - mp.log(width), z
+    gap = 0.005 * ((high - low) / 2 if high - low < INF else 1)
+    near, _ = unsquash(*(gap, high - low - gap)[::-side], x)
+
+    def score(loc, log_scale):
+        tail, nearby = (
+            mp.ncdf((side * loc - start) / mp.exp(log_scale))
+            for start in (side * z, min(side * z, side * near))
+        )
+        return mp.log((tail + min(mp.exp(-15), width * 0.005 / gap) * nearby) / width)
+
+    return score, z
 
 
 @pytest.mark.parametrize(("low", "high", "dtype", "work"), FLOAT_CASES)
@@ -119,12 +144,17 @@ def test_a_float_inside_next_to_or_on_a_bound_has_its_exact_score(low, high, dty
     for (loc, log_scale), x, results in zip(params.tolist(), values, got, strict=True):
         score, z = float_score(spec, x)
         want = with_derivatives(score, [loc, log_scale])
+        is_on_bound = x in (spec.low, spec.high)
+        if is_on_bound and log_scale > 0 and (loc > z) != (x == spec.high):
+            want[1:] = with_derivatives(score, [loc, 0])[1], -1  # it leads to a scale of 1
         # A float holds z to its last few digits only, and a small scale magnifies that error.
-        scale, z = math.exp(log_scale), float(z)
+        scale, z = math.exp(min(log_scale, 0) if is_on_bound else log_scale), float(z)
         outer = abs(z) > 0.5 or high - low == INF
         t = abs(z - loc) / scale
         error = eps * (t + (abs(z) + outer * (1 + log_radius)) / scale)
-        error += 4 * eps * (x in (spec.low, spec.high))
+        error += 32 * eps * is_on_bound
+        if dtype.itemsize == 2:
+            error += 1e-3  # a step's mass is a difference of two CDFs
         slack = (t + 1 + error) * error + eps * (20 + log_radius + abs(z))
         tolerances = [slack, error / scale + eps * abs(want[1]), 2 * slack]
         for result, right, tolerance in zip(results, want, tolerances, strict=True):
@@ -180,20 +210,34 @@ def log_slope_and_derivative(low, high, z):
 
 
 @pytest.mark.parametrize(("low", "high", "dtype", "work"), FLOAT_CASES)
-def test_an_rsample_is_scored_from_the_value_before_squashing(low, high, dtype, work, rng):
-    spec, params = ts.Bounded(low, high, (), dtype=dtype), random_params(rng, 200, work)
-    policy = ts.distribution(spec, params)
+def test_rsamples_score_on_average_as_their_draws_before_squashing_do(low, high, dtype, work):
+    spec, draws = ts.Bounded(low, high, (), dtype=dtype), 2000
+    locs = torch.tensor([-60, -9, -3.3, 0.4, 3, 6.2, 8.3, 12, 18.2, 40], dtype=work)
+    params = torch.cartesian_prod(locs, torch.tensor([-4, -2, -0.5, 2], dtype=work))
+    policy = ts.distribution(spec, params.requires_grad_())
     torch.manual_seed(1)
-    scores = policy.log_prob(policy.rsample())
+    scores = policy.log_prob(policy.rsample((draws,))).sum(0) / 64  # in the range of float16
     torch.manual_seed(1)
-    noise = torch.randn(200, dtype=work).double().numpy()
+    noise = torch.randn(draws, len(params), dtype=work).double().numpy()
     loc, log_scale = params.detach().double().numpy().T
     step = noise * np.exp(log_scale)
     log_slope, derivative = log_slope_and_derivative(spec.low.item(), spec.high.item(), loc + step)
     want = [stats.norm.logpdf(noise) - log_scale - log_slope, -derivative, -1 - derivative * step]
-    got = torch.cat([scores[:, None], gradient(scores, params)], 1).detach().numpy().T
-    tolerance = 8 * torch.finfo(work).eps * (np.abs(want) + np.abs(step) + 20)
-    np.testing.assert_array_less(np.abs(got - want), tolerance)
+    got = torch.cat([scores[:, None], gradient(scores, params)], 1).detach().numpy().T * 64 / draws
+    errors, chance = np.abs(got - np.mean(want, 1)), 4 * np.std(want, 1) / draws**0.5
+    np.testing.assert_array_less(errors, chance + np.array([[0.2], [0.15], [0.3]]))
+    if dtype.itemsize > 2 and (low, high) in RANGES:  # where rounding hides next to nothing
+        np.testing.assert_array_less(errors[:, (abs(loc) < 4) & (log_scale < 0)], 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(("low", "high"), [(-INF, INF), (-1, 1), (0, INF)])
+def test_the_score_of_a_16_bit_sample_has_no_gradient_on_average(low, high, dtype):
+    params = torch.cartesian_prod(torch.tensor([-2.3, 0.7, 3]), torch.tensor([-8.0, -6, -4, -1]))
+    policy = ts.distribution(ts.Bounded(low, high, (), dtype=dtype), params.requires_grad_())
+    by_loc, by_log_scale = gradient(policy.log_prob(policy.sample((20_000,))).mean(0), params).T
+    assert (by_loc * policy.scale).abs().max() < 0.04
+    assert by_log_scale.abs().max() < 0.04
 
 
 @pytest.mark.parametrize("work", [F32, F64])

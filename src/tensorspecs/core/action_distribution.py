@@ -25,7 +25,7 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
     Attributes:
         probs: Of categories, the probability of each, laid out as a mask is. Of a Binary, the
             probability of a one.
-        logits: The logarithms of those; of a Binary, the log-odds.
+        logits: The logarithms of those, but -10,000 in place of `-inf`. Of a Binary, the log-odds.
         loc: Of a Bounded or an Unbounded, the mean of the Normal before any squashing.
         scale: The standard deviation of that Normal.
 
@@ -70,8 +70,8 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
             generator: The source of randomness, on the device of the params.
 
         Returns:
-            Actions as from `sample`. `log_prob` scores these very tensors from their values before
-            squashing, so its gradient stays exact on a bound.
+            Actions as from `sample`. The gradient of their `log_prob`, or of a copy's, stays right
+            where the squash saturates.
 
         Raises:
             NotImplementedError: If some part of the spec is discrete, as `has_rsample` tells.
@@ -156,8 +156,8 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
 
         Returns:
             A distribution that has an entropy, KL divergences and all its parts. For sampled
-            actions, the first two are unbiased estimates of the policy's. Without functions, it is
-            this distribution.
+            actions, the first two are unbiased estimates of the policy's, and so are their
+            gradients. Without functions, it is this distribution.
 
         Example:
             >>> import tensorspecs as ts

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
@@ -12,11 +13,12 @@ from torch.distributions import constraints, register_kl
 
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.arrays import tensor_of
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError, assert_none
 from tensorspecs.core.fields import same_value
+from tensorspecs.core.nested import is_batched_tree
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import is_readable
+from tensorspecs.core.within import Within
 
 #: `split` into contiguous copies, in one kernel. Torch's annotations say that it returns nothing.
 split_copies: Any = torch.split_with_sizes_copy
@@ -150,6 +152,25 @@ def draw_noise(
     return sampler(shape, dtype=dtype, device=device, generator=generator)
 
 
+def snapshot(option: Any) -> Any:
+    """A copy of params, a mask, a fallback or a value, to keep: its owner may overwrite it."""
+    if option is None:
+        return None
+    if isinstance(option, Tensor) or is_batched_tree(option):
+        return option.clone()
+    if isinstance(option, np.ndarray):
+        return option.copy()
+    if isinstance(option, dict):
+        return {name: snapshot(part) for name, part in option.items()}
+    if isinstance(option, list):
+        return [snapshot(part) for part in option]
+    if isinstance(option, tuple):
+        return tuple([snapshot(part) for part in option])
+    if isinstance(option, Within):
+        return type(option)(*snapshot(option._parts()))
+    return option
+
+
 def spread_nan(params: Tensor, dim: int) -> Tensor:
     """The params, but NaN all along `dim` wherever one of them is NaN or infinite.
 
@@ -160,6 +181,5 @@ def spread_nan(params: Tensor, dim: int) -> Tensor:
 
 
 def refuse_nan(x: Tensor, fault: str) -> None:
-    """Raise if `x` holds a NaN, which a discrete action cannot show, unless looking would wait."""
-    if is_readable(x):
-        refuse_any(x.isnan(), f"the params{{}} {fault}, so they give no action")
+    """Raise if `x` holds a NaN, which a discrete action cannot show."""
+    assert_none(x.isnan(), f"the params{{}} {fault}, so they give no action")

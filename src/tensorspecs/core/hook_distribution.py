@@ -1,19 +1,17 @@
 """Any of torch's distributions, as the distribution of a kind whose hook returns it."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions import Distribution, Independent, kl_divergence
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorspecs.core.call import EMPTY_ROW, Call
-from tensorspecs.core.distribution import LeafDistribution, refuse_nan
+from tensorspecs.core.distribution import LeafDistribution, refuse_nan, snapshot
 from tensorspecs.core.dtypes import inexact, saturate, widen
 from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape
 
 if TYPE_CHECKING:
@@ -44,11 +42,12 @@ class HookDistribution(LeafDistribution):
         self._hooks, self._inner, self.has_rsample = support, inner, inner.has_rsample
         self._params = params.detach()
         self._is_discrete = support.leaf.domain == "discrete"
-        self._rsamples: Rsamples[Tensor] = Rsamples()
+        #: What the inner distribution drew last. A transform with a cache knows it by identity.
+        self._last_draw: Tensor | None = None
         #: How many dims of a row run over its values.
         self._value_dims = len(row) - len(support.event_shape)
         self._empty = empty = support.empty_rows
-        self._fallback = 0 if call.fallback is None else call.fallback
+        self._fallback = 0 if call.fallback is None else snapshot(call.fallback)
         if empty is not None and call.fallback is None:
             if call.reachable is not None:
                 empty = empty & call.reachable[(..., *[None] * self._value_dims)]
@@ -74,11 +73,14 @@ class HookDistribution(LeafDistribution):
         if generator is None:
             drawn = sampler(torch.Size(sample_shape))
         else:
-            with _as_default(generator, self._device):
+            if generator.device.type != self._device.type:
+                raise SpecError(
+                    f"the generator is on {generator.device}, but the params are on {self._device}"
+                )
+            with _DrawingFrom(generator):
                 drawn = sampler(torch.Size(sample_shape))
-        sample = self._values(drawn)
-        self._rsamples.remember(sample, drawn)
-        return sample
+        self._last_draw = drawn if drawn.requires_grad else None
+        return self._values(drawn)
 
     @property
     def mode(self) -> Tensor:
@@ -93,9 +95,7 @@ class HookDistribution(LeafDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         given, hooks = self.read(value), self._hooks
-        drawn = self._rsamples.source_of(given)
-        if drawn is not None:  # which the inner distribution may know by its identity
-            return self._sum(self._inner.log_prob(drawn))
+        is_last_draw = given is self._last_draw
         shape = torch.broadcast_shapes(given.shape, (*self.batch_shape, *self.event_shape))
         given = given.expand(shape)
         x, event_dims = saturate(given, hooks.dtype), len(hooks.event_shape)
@@ -105,7 +105,9 @@ class HookDistribution(LeafDistribution):
         stand_in = hooks.without_empty_rows()._project(torch.full_like(x, 0.5, dtype=self._dtype))
         precise = given if x.is_floating_point() else widen(x)
         scored = torch.where(is_member[(..., *[None] * event_dims)], precise, widen(stand_in))
-        if not scored.is_floating_point():
+        if is_last_draw:
+            scored = value
+        elif not scored.is_floating_point():
             scored = scored.to(self._dtype if _wants_floats(self._inner) else torch.int64)
         if self._empty is not None:
             is_fallback = ~_any(widen(x) != widen(self._cast(stand_in)), event_dims)
@@ -123,22 +125,28 @@ class HookDistribution(LeafDistribution):
         return divergence.masked_fill(_any(self._empty != other._empty, self._value_dims), math.inf)
 
 
-@contextlib.contextmanager
-def _as_default(generator: Generator, device: torch.device) -> Iterator[None]:
-    """Put a generator's state into the default one, as torch's distributions take no other."""
-    if generator.device.type != device.type:
-        raise SpecError(f"the generator is on {generator.device}, but the params are on {device}")
-    module: Any = torch
-    where: tuple[torch.device, ...] = ()
-    if device.type != "cpu":
-        module, where = torch.get_device_module(device), (device,)
-    default_state = module.get_rng_state(*where)
-    module.set_rng_state(generator.get_state(), *where)
-    try:
-        yield
-        generator.set_state(module.get_rng_state(*where))
-    finally:
-        module.set_rng_state(default_state, *where)
+class _DrawingFrom(TorchDispatchMode):
+    """Hands a generator to the random operations of this thread, as torch's samplers take none."""
+
+    def __init__(self, generator: Generator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = generator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if name in _FILLERS:  # in older torch these take no generator
+            return _FILLERS[name](torch.empty_like(*args, **kwargs), generator=self._generator)
+        return func.overloadpacket(*args, **(kwargs | {"generator": self._generator}))
+
+
+_FILLERS: dict[str, Any] = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_}
 
 
 def _any(flags: Tensor, dims: int) -> Tensor:

@@ -230,7 +230,12 @@ class Hooks(Support):
             return self.inherited.distribution(params, row, call)
         self._refuse_limits("_distribution")
         shape = (*params.shape[:-1], *self._rows(row), self.leaf._param_dim())
-        return HookDistribution(self, params, row, call, self._call_hook(params.reshape(shape)))
+        # The distribution keeps all three, which the caller may overwrite or edit.
+        params, leaf = params.clone(), self.leaf.clone()
+        if self.mask is not None:
+            leaf = leaf._with_mask(self.mask.clone())
+        kept = Hooks(leaf, self.inherited)
+        return HookDistribution(kept, params, row, call, kept._call_hook(params.reshape(shape)))
 
     def _call_hook(self, params: Tensor) -> Distribution:
         """The result of `_distribution`, which under a mask must have been made with the mask.

@@ -68,6 +68,15 @@ class Support:
         self.dtype: torch.dtype = leaf.dtype
         self.device = device
 
+    def __getstate__(self) -> dict[str, Any]:
+        """All but what is `derived`, among which are functions that cannot be pickled."""
+        cls = type(self)
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(cls, name, None), derived)
+        }
+
     def signature(self) -> tuple[Any, ...]:
         """Plain values that are equal for two supports of the same members, masks aside."""
         return type(self), self.shape, self.dtype

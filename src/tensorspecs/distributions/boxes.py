@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, Number, saturate
-from tensorspecs.core.tracing import is_readable, is_tracing
+from tensorspecs.core.tracing import derived, is_readable, is_tracing
 from tensorspecs.distributions.gaussian import LOG_ROOT_2PI
 from tensorspecs.distributions.squash import (
     OrdinaryTanh,
@@ -20,6 +20,11 @@ from tensorspecs.distributions.squash import (
     is_ordinary,
     occurs,
 )
+
+#: A value is near a bound within this share of the range's radius, or this much if it has none.
+_NEAR = 0.005
+#: A bound gets so little of the mass near it that no number of samples would show it.
+_MOST_LOG_SHARE = -15
 
 
 class Tail(NamedTuple):
@@ -31,6 +36,19 @@ class Tail(NamedTuple):
     start: Tensor
     #: The logarithm of the length of their interval.
     log_width: Tensor
+    #: How far in `z` that start lies beyond the values that are merely near the bound.
+    lead: Tensor
+    #: The logarithm of the share that the bound gets of the mass of those.
+    log_share: Tensor
+
+
+class Edge(NamedTuple):
+    """The last value before a bound through which a gradient can pass, and back again."""
+
+    #: That value, or infinity where there is no bound.
+    value: Tensor
+    #: The `z` beyond which the squash gives values further out.
+    start: Tensor
 
 
 class FloatBox:
@@ -76,21 +94,46 @@ class FloatBox:
         #: The lower and the upper tail; `None` if no element has a bound.
         self.tails: tuple[Tail, Tail] | None = None
         if self.squash.has_bounds:
+            self._radius = (ends[1] / 2 - ends[0] / 2).detach().where(self.squash.closed, 1)
             self.tails = self._tail(self.squash.low, -1), self._tail(self.squash.high, 1)
+
+    def log_step(self, x: Tensor, direction: int) -> Tensor:
+        """The logarithm of the step from a value to the next one above (+1) or below (-1)."""
+        # Kernels compute 16-bit floats in float32, where `nextafter` finds a finer step, so it is
+        # scaled to the values' dtype.
+        step = (x.nextafter(torch.full_like(x, direction * math.inf)) - x).abs()
+        log_step = step.log() + math.log(torch.finfo(self.dtype).eps / torch.finfo(x.dtype).eps)
+        return log_step.clamp(min=log_least_positive(self.dtype))
 
     def _tail(self, bound: Tensor, side: int) -> Tail:
         bound = bound.detach()
         exists = bound.isfinite()
         if self.squash.point is not None:
             exists = exists & ~self.squash.point
-        # The step from the bound to the next value inside. Kernels compute 16-bit floats in
-        # float32, where `nextafter` finds a finer step, so it is scaled to the values' dtype.
-        step = (bound.nextafter(torch.full_like(bound, -side * math.inf)) - bound).abs()
-        log_step = step.log() + math.log(torch.finfo(self.dtype).eps / torch.finfo(step.dtype).eps)
-        log_width = log_step.clamp(min=log_least_positive(self.dtype)) - math.log(2)
-        log_width = torch.where(exists, log_width, 0)
+        log_width = torch.where(exists, self.log_step(bound, -side) - math.log(2), 0)
         start = self.squash.inverse_near_bound(log_width, side)
-        return Tail(torch.where(exists, bound, math.nan), start, log_width)
+        near = self.squash.inverse_near_bound((_NEAR * self._radius).log(), side)
+        lead = (side * (start - near)).clamp(min=0)
+        log_share = (log_width - self._radius.log()).clamp(max=_MOST_LOG_SHARE)
+        return Tail(torch.where(exists, bound, math.nan), start, log_width, lead, log_share)
+
+    @derived
+    def edges(self) -> tuple[Edge, Edge]:
+        """The lower and the upper edge of a box that has `tails`."""
+        assert self.tails is not None
+        if self.low.requires_grad or self.high.requires_grad:
+            gap = self._radius * 1e-4  # any nearer, huge gradients by value and bound would cancel
+        else:
+            gap = (self._radius / 100).clamp(max=least_divisor(self.dtype))
+        return self._edge(self.tails[0], gap, -1), self._edge(self.tails[1], gap, 1)
+
+    def _edge(self, tail: Tail, least_gap: Tensor, side: int) -> Edge:
+        half_step, is_open = tail.log_width.exp(), tail.bound.isnan()
+        value = tail.bound - side * torch.maximum(2 * half_step, least_gap)
+        value = value.to(self.dtype).to(value.dtype)
+        log_distance = (side * (tail.bound - value) - half_step).log().masked_fill(is_open, 0)
+        start = self.squash.inverse_near_bound(log_distance, side).detach()
+        return Edge(value.masked_fill(is_open, side * math.inf), start)
 
 
 def _choose_tanh(host_bounds: tuple[Any, Any], closed: Any) -> Callable[[Tensor, Tensor], Tanh]:
@@ -110,6 +153,11 @@ def log_least_positive(dtype: torch.dtype) -> float:
     """The logarithm of the least positive value of a float dtype."""
     info = torch.finfo(dtype)
     return math.log(info.tiny) + math.log(info.eps)
+
+
+def least_divisor(dtype: torch.dtype) -> float:
+    """The least number by which a gradient of this dtype can be divided, with room to spare."""
+    return float(torch.finfo(dtype).tiny ** 0.75)
 
 
 def open_ends(low: Any, high: Any, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from torch.nn.functional import hardtanh
 from tensorspecs.core.arrays import has_nan
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
-from tensorspecs.core.distribution import LeafDistribution, draw_noise, refuse_nan
+from tensorspecs.core.distribution import LeafDistribution, draw_noise, refuse_nan, snapshot
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.tracing import is_readable
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _LARGE_GROUP = 1024
 #: A log-probability whose mass is zero even in float64.
 _NO_MASS = -1000.0
+#: What `logits` shows for a forbidden category. Losses multiply it by its probability of zero.
+_FORBIDDEN_LOGIT = -1e4
 #: From this many elements on, the host's `exp2` of a product is quicker than its `exp`.
 _MANY_MASSES = 4096
 _LOG2_E = math.log2(math.e)
@@ -47,9 +49,11 @@ class MaskedCategorical(LeafDistribution):
 
     def __init__(self, grid: "Grid", logits: Tensor, mask: Tensor | None, call: Call) -> None:
         super().__init__(grid.categories, logits, grid.row)
-        self._grid, self._tables, self._fallback = grid, grid.tables, call.fallback
+        self._grid, self._tables, self._fallback = grid, grid.tables, snapshot(call.fallback)
         if mask is not None:
             logits = torch.where(grid.flags(mask, logits), logits, grid.minus_infinity)
+        else:
+            logits = logits.clone()  # the caller may overwrite them
         self._logits = self._tables.spread(logits)
         looks_for_empty = mask is not None or call.fallback is not None
         can_look = is_readable(logits)
@@ -110,19 +114,24 @@ class MaskedCategorical(LeafDistribution):
             packed = packed.scatter(-1, places, certain)
         return self._tables.unpack(packed, self._grid.width)
 
-    @property
-    def logits(self) -> Tensor:
-        """The log-probability of every category, laid out as a mask is."""
+    def _as_mask(self, flat: Tensor) -> Tensor:
+        """Something of every category, laid out as a mask is."""
         categories = self._grid.categories
         if not categories.has_common_groups:
-            return self.log_masses
+            return flat
         row = categories.mask_shape[len(categories.shape) - len(self._row) :]
-        return self.log_masses.reshape(*self._batch_shape, *row)
+        return flat.reshape(*self._batch_shape, *row)
+
+    @property
+    def logits(self) -> Tensor:
+        """The log-probability of every category, but finite for a forbidden one."""
+        log_masses = self._as_mask(self.log_masses)
+        return log_masses.masked_fill(log_masses == -math.inf, _FORBIDDEN_LOGIT)
 
     @property
     def probs(self) -> Tensor:
-        """The probability of every category, laid out as a mask is."""
-        return self.logits.exp()
+        """The probability of every category."""
+        return self._as_mask(self.log_masses).exp()
 
     def _values(self, index: Tensor, sample_shape: Shape) -> Tensor:
         """The value for indices in the order of `(*sample_shape, *batch, groups)`."""
@@ -137,13 +146,12 @@ class MaskedCategorical(LeafDistribution):
         return grid.categories.with_fallback(x, empty, self._fallback)
 
     def _logits_to_act_on(self) -> list[Tensor]:
-        """The logits, which give an allowed action even where a NaN cannot be refused."""
+        """The logits, which give an allowed action even where a NaN is refused only later."""
         if self._is_regular:
             return self._logits
-        if is_readable(self._packed):
-            firsts = self._tables.by_group([table[..., :1] for table in self._log_masses])
-            fault = "hold NaN or +inf, or forbid every category"
-            refuse_nan(self._grid.unflatten(firsts.squeeze(-1)), fault)
+        firsts = self._tables.by_group([table[..., :1] for table in self._log_masses])
+        fault = "hold NaN or +inf, or forbid every category"
+        refuse_nan(self._grid.unflatten(firsts.squeeze(-1)), fault)
         return [table.detach().nan_to_num(0.0, neginf=-math.inf) for table in self._logits]
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:

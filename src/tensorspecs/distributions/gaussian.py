@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from tensorspecs.core.gradients import gradients, needs_only_backward
 from tensorspecs.core.tracing import remembered
-from tensorspecs.distributions.recompute import gradients, needs_only_backward
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 _ROOT_PI = math.sqrt(math.pi)
@@ -45,6 +45,14 @@ def log_mass(low: Tensor, high: Tensor) -> Tensor:
     upper = log_cdf(high)
     log_ratio = (log_cdf(low) - upper).clamp(max=-torch.finfo(low.dtype).eps)
     return upper + (-log_ratio.expm1()).log()
+
+
+def tail_moments(start: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of a standard Normal, given that it lies above `start`."""
+    least = start.clamp(min=0)
+    # Far out the logarithms cancel, but the mean is always within 0.8 of `least`.
+    mean = (log_pdf(start) - log_cdf(-start)).exp().clamp(least, least + 0.8)
+    return mean, (1 - mean * (mean - start)).clamp(0, 1)
 
 
 class MeanSoftplus:

@@ -9,12 +9,12 @@ from torch import Generator, Tensor
 from tensorspecs.core.arrays import has_nan
 from tensorspecs.core.distribution import LeafDistribution, draw_noise, split_copies, spread_nan
 from tensorspecs.core.dtypes import saturate
-from tensorspecs.core.rsamples import Rsamples
+from tensorspecs.core.gradients import carries_gradient, clamp_params, with_value
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.distributions.boxes import FloatBox
-from tensorspecs.distributions.gaussian import log_cdf
+from tensorspecs.distributions.gaussian import log_cdf, log_mass, tail_moments
 from tensorspecs.distributions.squash import Identity, OrdinaryTanh
 
 #: Log-scales are clamped to this size, which keeps densities and their gradients finite.
@@ -41,7 +41,7 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         # The bounds may have batch dims, which the dim of the pair must not get between.
         pairs, dim = pairs.movedim(dim, 0).masked_fill(point, 0), 0
     loc, log_scale = spread_nan(pairs, dim).unbind(dim)
-    return loc, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+    return loc, clamp_params(log_scale, -_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
 
 
 def _are_moderate(params: Tensor) -> bool:
@@ -114,8 +114,6 @@ class SquashedNormal(MappedNormal):
         else:
             self._loc, self._log_scale = params, log_scale
         self._scale = self._log_scale.exp()
-        #: The standard noise of each sample, and its value before squashing.
-        self._rsamples: Rsamples[tuple[Tensor, Tensor]] = Rsamples()
 
     def _values(self, z: Tensor) -> Tensor:
         box = self._box
@@ -133,18 +131,16 @@ class SquashedNormal(MappedNormal):
         noise = draw_noise(torch.randn, shape, loc.dtype, loc.device, generator)
         z = torch.addcmul(loc, noise, self._scale)
         sample = self._values(z)
-        if torch.is_grad_enabled():
-            # A record that held the sample would keep it alive. Without a squash it needs no `z`.
-            self._rsamples.remember(sample, (noise, noise if sample is z else z))
-        return sample
+        if self._box.tails is None or not carries_gradient(sample):
+            return sample
+        # `log_prob` will divide by the slope that it finds from the rounded sample. So the gradient
+        # leaves with that same slope, which differs from the one at `z` only by the rounding.
+        seen, _ = self._squash.inverse(self._within_edges(sample.detach().to(z.dtype)))
+        return with_value(self._squash.forward(with_value(z, seen)), sample).to(sample.dtype)
 
-    def adopt(self, sample: Tensor, joined: Self, joined_sample: Tensor, elements: slice) -> None:
-        """Take as an `rsample` a tensor that was cut from that of a distribution of more leaves."""
-        source = joined._rsamples.source_of(joined_sample)
-        if source is not None and self._rsamples.source_of(sample) is None:
-            with torch.enable_grad():
-                noise, z = (x[..., elements].reshape(sample.shape) for x in source)
-            self._rsamples.remember(sample, (noise, z))
+    def _within_edges(self, x: Tensor) -> Tensor:
+        lower, upper = self._box.edges
+        return x.clamp(lower.value, upper.value)
 
     @property
     def mode(self) -> Tensor:
@@ -159,23 +155,31 @@ class SquashedNormal(MappedNormal):
         return self._total(terms, len(self._row))
 
     def log_prob(self, value: Any) -> Tensor:
-        x, box = self.read(value), self._box
-        source = self._rsamples.source_of(x)
-        if source is not None:
-            noise, z = source
-            return self._sum(self._log_density(noise, self._squash.log_slope(z)))
-        x = saturate(x, self._loc.dtype)
-        total = self._score_inside(x)
-        if total is not None:
-            return total
+        x, box = self._read_floats(value), self._box
+        is_reparameterised = carries_gradient(x)
+        if not is_reparameterised:
+            total = self._score_inside(x)
+            if total is not None:
+                return total
         outside = x.clamp(box.least, box.most) != x  # true of NaN and infinity too
         x = x.masked_fill(outside, 0)
+        terms = self._score_rsample(x) if is_reparameterised else self._score_value(x)
+        return self._rule_out(self._sum(terms), outside, len(self._row))
+
+    def _read_floats(self, value: Any) -> Tensor:
+        """A value in the dtype to compute in. A bound that a cast has rounded is still a bound."""
+        given, box = self.read(value), self._box
+        x = saturate(given, self._loc.dtype)
+        if given.is_floating_point() and given.dtype.itemsize < box.dtype.itemsize:
+            for bound in (box.least, box.most):
+                x = torch.where(given == bound.to(given.dtype), x.clamp(box.least, box.most), x)
+        return x
+
+    def _unsquash(self, x: Tensor) -> tuple[Tensor, Tensor]:
         z, log_slope = self._squash.inverse(x)
         if self._squash.point is not None:  # a point may be too far out to square
             z = z.masked_fill(self._squash.point, 0)
-        density = self._log_density((z - self._loc) / self._scale, log_slope)
-        total = self._sum(self._score_bounds(x, density))
-        return self._rule_out(total, outside, len(self._row))
+        return z, log_slope
 
     def _log_density(self, noise: Tensor, log_slope: Tensor | None) -> Tensor:
         log_peak = self._box.log_peak
@@ -185,7 +189,7 @@ class SquashedNormal(MappedNormal):
 
     def _score_inside(self, x: Tensor) -> Tensor | None:
         """The same scores sooner, if the host can see that no value is on or beyond a bound."""
-        if not is_readable(x):
+        if not is_readable(x) or self._box.dtype.itemsize == 2:
             return None
         if self._box.is_unbounded:
             z, log_slope = x, None
@@ -202,6 +206,31 @@ class SquashedNormal(MappedNormal):
             return total
         return None
 
+    def _score_value(self, x: Tensor) -> Tensor:
+        """The log-density of each element of a member that carries no gradient."""
+        if self._box.dtype.itemsize == 2:
+            x = x.to(self._box.dtype).to(x.dtype)
+            return self._score_bounds(x, self._score_steps(x))
+        z, log_slope = self._unsquash(x)
+        return self._score_bounds(x, self._log_density((z - self._loc) / self._scale, log_slope))
+
+    def _score_steps(self, x: Tensor) -> Tensor:
+        """The mean density over the reals that round to each 16-bit value, as a logarithm.
+
+        A policy can be narrower than those, and its density at the value itself means nothing then.
+        """
+        below, above = (self._box.log_step(x, direction).exp() / 2 for direction in (-1, 1))
+        (first, _), (last, _) = self._unsquash(x - below), self._unsquash(x + above)
+        low, high = (first - self._loc) / self._scale, (last - self._loc) / self._scale
+        log_width = (below + above).log()
+        # Over a step that is narrow for the Normal, two CDFs would cancel, and its density is flat.
+        least_gap = torch.finfo(x.dtype).eps ** 0.25
+        is_flat = (high - low) * (1 + low.abs()) < least_gap
+        mean_log_slope = log_width - (last - first).clamp(min=least_gap).log()
+        log_slope = torch.where(last - first < least_gap, self._unsquash(x)[1], mean_log_slope)
+        flat = self._log_density((low + high) / 2, log_slope)
+        return torch.where(is_flat, flat, log_mass(low, high) - log_width)
+
     def _score_bounds(self, x: Tensor, density: Tensor) -> Tensor:
         """The log-densities, with that of a value on a bound replaced.
 
@@ -216,9 +245,60 @@ class SquashedNormal(MappedNormal):
         if is_readable(on_bound) and not on_bound.any():
             return density
         margin = torch.where(on_lower, lower.start - self._loc, self._loc - upper.start)
-        log_mass = log_cdf(margin.masked_fill(~on_bound, 0) / self._scale)
+        margin = margin.masked_fill(~on_bound, 0)
+        lead = torch.where(on_lower, lower.lead, upper.lead)
+        log_share = torch.where(on_lower, lower.log_share, upper.log_share)
+
+        def log_mass_on_bound(scale: Tensor) -> Tensor:
+            # The tail of a float32 zero starts at z = -52, which would drag the mean away from
+            # all other targets. So a bound also gets a trace of the mass that is near it.
+            near = log_cdf((margin + lead) / scale)
+            return torch.logaddexp(log_cdf(margin / scale), near + log_share)
+
+        log_tail = log_mass_on_bound(self._scale)
+        if carries_gradient(log_tail):
+            # The quickest way into a tail is a huge scale, which puts half of the mass into each,
+            # whatever the mean. So the gradient towards a tail leads to a scale of at most 1.
+            excess = self._log_scale.relu() * (margin < 0)
+            guide = log_mass_on_bound((self._log_scale - excess).exp()) - excess
+            log_tail = with_value(guide, log_tail)
         log_width = torch.where(on_lower, lower.log_width, upper.log_width)
-        return torch.where(on_bound, log_mass - log_width, density)
+        return torch.where(on_bound, log_tail - log_width, density)
+
+    def _score_rsample(self, x: Tensor) -> Tensor:
+        """The log-density of each element of a member that carries a gradient, as SAC needs it.
+
+        Rounding has lost some of the draw `z`, and all of it once the squash saturates. So this is
+        the mean of the log-density over the draws that give this value.
+        """
+        inside = x
+        if self._box.tails is not None:
+            inside = with_value(x, self._within_edges(x))
+        z, log_slope = self._unsquash(inside)
+        offset, variance = self._undo_rounding(x.detach(), z.detach(), log_slope.detach())
+        noise = with_value(z - self._loc, offset) / self._scale
+        log_slope = self._squash.log_slope(with_value(z, self._loc + offset))
+        return self._log_density(noise, log_slope) - variance / 2
+
+    def _undo_rounding(self, x: Tensor, z: Tensor, log_slope: Tensor) -> tuple[Tensor, Tensor]:
+        """Given a value and its `z`, the mean of `draw - loc`, and the variance of the noise."""
+        loc, scale, box = self._loc.detach(), self._scale.detach(), self._box
+        # The rounding error, which is uniform over one step, is taken to be Normal.
+        step = (0.75 * torch.finfo(box.dtype).eps) * x.abs() / log_slope.exp()
+        variance = 1 / (1 + 12 * (scale / step).square())
+        offset = z - loc
+        offset = offset - (variance * offset).clamp(-step, step)
+        if box.tails is None:
+            return offset, variance
+        lower, upper = box.edges
+        is_low = x < lower.value
+        is_beyond = is_low | (x > upper.value)
+        if is_readable(is_beyond) and not is_beyond.any():
+            return offset, variance
+        ahead = torch.where(is_low, loc - lower.start, upper.start - loc)
+        tail_mean, tail_variance = tail_moments(ahead / scale)
+        tail_offset = torch.where(is_low, -scale, scale) * tail_mean
+        return tail_offset.where(is_beyond, offset), tail_variance.where(is_beyond, variance)
 
     def entropy(self) -> Tensor:
         terms = self._log_scale + self._box.standard_entropy

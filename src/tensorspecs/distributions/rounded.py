@@ -10,13 +10,13 @@ from torch import Generator, Tensor
 
 from tensorspecs.core.distribution import draw_noise, refuse_nan
 from tensorspecs.core.dtypes import saturate, widen
+from tensorspecs.core.gradients import Recomputed, needs_only_backward
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.distributions.boxes import IntegerBox
 from tensorspecs.distributions.gaussian import log_mass, log_pdf
 from tensorspecs.distributions.normal import MappedNormal, loc_and_log_scale
-from tensorspecs.distributions.recompute import Recomputed, needs_only_backward
 
 #: Entropy and KL sum over each value of an element that has at most this many, and else over runs.
 _TERMS = 256

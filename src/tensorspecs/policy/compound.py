@@ -12,18 +12,9 @@ from tensorspecs.containers.slots import blend
 from tensorspecs.containers.tree import Tree
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.errors import SpecError, map_entries
-from tensorspecs.core.nested import (
-    MISSING,
-    entry,
-    is_lazy,
-    is_tree,
-    join,
-    names_of,
-    require_tree,
-    tensordict,
-)
+from tensorspecs.core.gradients import chance_factor
+from tensorspecs.core.nested import MISSING, entry, join, names_of, require_tree, tensordict
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape, ShapeLike, broadcast
 from tensorspecs.core.spec import TensorSpec
 
@@ -163,8 +154,6 @@ class Members(SpecDistribution):
         #: Where the stack dim lies, counted from the end of the batch: negative if within it.
         self._dim = spec.dim - (spec.ndim - len(row))
         self.has_rsample = all(part.has_rsample for part in parts)
-        #: The members' samples that were stacked into each tensor. Members know only those.
-        self._rsamples: Rsamples[list[Any]] = Rsamples()
 
     @property
     def arrangement(self) -> tuple[int, int]:
@@ -184,32 +173,7 @@ class Members(SpecDistribution):
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
         dim = len(sample_shape) + len(self.batch_shape) + self._dim
-        samples = [part.draw(sample_shape, generator) for part in self._parts]
-        stacked = join(samples, dim)
-        if self.has_rsample and torch.is_grad_enabled():
-            self._remember(stacked, samples)
-        return stacked
-
-    def _remember(self, stacked: Any, samples: list[Any]) -> None:
-        if isinstance(stacked, Tensor):
-            self._rsamples.remember(stacked, samples)
-        elif is_tree(stacked) and not is_lazy(stacked):  # a lazy stack holds the samples themselves
-            for name in names_of(stacked):
-                self._remember(entry(stacked, name), [entry(sample, name) for sample in samples])
-
-    def _with_rsamples(self, value: Any, share: Any, member: int) -> Any:
-        """A member's share of a value, with its samples in place of views of their stack."""
-        if isinstance(value, Tensor):
-            samples = self._rsamples.source_of(value)
-            if samples is None:
-                return share
-            return samples[member]
-        if not is_tree(value) or is_lazy(value):
-            return share
-        return {
-            name: self._with_rsamples(entry(value, name), entry(share, name), member)
-            for name in names_of(share)
-        }
+        return join([part.draw(sample_shape, generator) for part in self._parts], dim)
 
     @property
     def mode(self) -> Any:
@@ -217,10 +181,7 @@ class Members(SpecDistribution):
 
     def _shares(self, value: Any) -> list[tuple[SpecDistribution, Any]]:
         """Each member's distribution, with its share of a value."""
-        shares = self._stack._member_values(value)
-        if self.has_rsample:
-            shares = [self._with_rsamples(value, share, i) for i, share in enumerate(shares)]
-        return list(zip(self._parts, shares, strict=True))
+        return list(zip(self._parts, self._stack._member_values(value), strict=True))
 
     def log_prob(self, value: Any) -> Tensor:
         return self._combine([part.log_prob(share) for part, share in self._shares(value)])
@@ -229,9 +190,7 @@ class Members(SpecDistribution):
         parts = [part.given(share) for part, share in self._shares(value)]
         if all(new is old for new, old in zip(parts, self._parts, strict=True)):
             return self
-        fixed = Members(self._stack, self._params, self._row, parts)
-        fixed._rsamples = self._rsamples
-        return fixed
+        return Members(self._stack, self._params, self._row, parts)
 
     def entropy(self) -> Tensor:
         return self._combine([part.entropy() for part in self._parts])
@@ -258,7 +217,7 @@ class Tagged(Product):
         if isinstance(fixed, Tagged) and fixed is not self:
             names = [name for name, part in self.parts.items() if fixed.parts[name] is not part]
             fixed.fixed_branches = tuple(names)
-            fixed.fixed_index = self.parts["index"].read(self._entry(value, "index"))
+            fixed.fixed_index = self.parts["index"].read(self._entry(value, "index")).clone()
         return fixed
 
     def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
@@ -276,12 +235,16 @@ class Tagged(Product):
         if name == "index":
             return term
         if name in self.fixed_branches:
-            # Where it was not chosen its functions saw padding, which would bias the estimate.
-            return torch.where(self.fixed_index == int(name), term, 0)
+            return self._where_chosen(name, term, self.fixed_index)
         log_mass = self.parts["index"].log_masses[..., int(name)]
         infinite = term == math.inf
         product: Tensor = log_mass.exp() * term.masked_fill(infinite, 0)
         return product.masked_fill(infinite & (log_mass > -math.inf), math.inf)
+
+    def _where_chosen(self, name: str, term: Tensor, index: Tensor) -> Tensor:
+        """A branch's term for a drawn index. Elsewhere its functions saw padding, so it is 0."""
+        log_mass = self.parts["index"].log_masses[..., int(name)]
+        return torch.where(index == int(name), term, 0) * chance_factor(log_mass)
 
     def log_prob(self, value: Any) -> Tensor:
         require_tree(value)
@@ -309,7 +272,7 @@ class Tagged(Product):
         def term(name: str, part: SpecDistribution) -> Tensor:
             divergence = part.kl(other.parts[name])
             if name in other.fixed_branches:
-                return torch.where(other.fixed_index == int(name), divergence, 0)
+                return self._where_chosen(name, divergence, other.fixed_index)
             return self._weighted(name, divergence)
 
         return self._sum(term)

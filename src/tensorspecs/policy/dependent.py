@@ -1,44 +1,32 @@
 """The distribution of a tree in which masks or params are functions of earlier entries."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
 from tensorspecs.containers.dependent import has_functions, map_in_order, require_batch
-from tensorspecs.containers.tree import drop_last
+from tensorspecs.containers.tree import Tree, drop_last
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import Call
-from tensorspecs.core.distribution import SpecDistribution
+from tensorspecs.core.distribution import SpecDistribution, snapshot
 from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.gradients import carries_gradient, chance_factor
 from tensorspecs.core.masks import is_function
-from tensorspecs.core.nested import entries_of, is_tree, require_tree
+from tensorspecs.core.nested import entries_of, is_tree
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.rsamples import Rsamples, version_of
 from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.compound import Product, TreeDistribution, entry_of
 from tensorspecs.policy.keyed_params import flat_params, params_by_name
+from tensorspecs.policy.layouts import layout_of
 from tensorspecs.policy.layouts.layout import LeafLayout
 from tensorspecs.policy.layouts.trees import Child, TreeLayout
 
 #: Draws from a part.
 Draw = Callable[[SpecDistribution], Any]
-#: A tensor that carries no gradient, with its version when it was drawn.
-Constant = tuple[Tensor, int]
-
-
-class Origin(NamedTuple):
-    """Where a tensor of an `rsample` comes from."""
-
-    #: The distribution with all functions evaluated at that sample.
-    fixed: SpecDistribution
-    #: The tensor's place among those of the sample.
-    position: int
-    #: For each tensor of the sample; `None` for those that carry a gradient.
-    constants: list[Constant | None]
 
 
 class Dependent(TreeDistribution):
@@ -54,8 +42,10 @@ class Dependent(TreeDistribution):
     def __init__(self, layout: Child, params: Any, template: Tensor, call: Call) -> None:
         row = tuple(layout.spec.shape[layout.batch_dims :])
         super().__init__(kind_of(layout.spec), template, row)
-        self._layout, self._params, self._template, self._call = layout, params, template, call
-        self._rsamples: Rsamples[Origin] = Rsamples()
+        # All of these are read again at each call, by when the caller may have changed them.
+        self._layout: Child = layout_of(layout.spec.clone(), layout.batch_dims)
+        self._params, self._template = snapshot(params), template
+        self._call = Call(snapshot(call.mask), snapshot(call.fallback), reachable=call.reachable)
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
@@ -82,46 +72,21 @@ class Dependent(TreeDistribution):
         return layout.distribution(params.expand(*self.batch_shape, -1), call)
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
-        fixed, sample = self._fix(sample_shape, lambda part: part.draw((), generator))
-        if torch.is_grad_enabled():
-            tensors = _tensors_of(self._layout, sample)
-            constants = [None if x.requires_grad else (x, version_of(x)) for x in tensors]
-            for position, x in enumerate(tensors):
-                self._rsamples.remember(x, Origin(fixed, position, constants))
-        return sample
+        return self._draw(sample_shape, lambda part: part.draw((), generator))
 
     @property
     def mode(self) -> Any:
         """The mode of each entry in turn, which need not be the likeliest combination."""
-        return self._fix((), lambda part: part.mode)[1]
+        return self._draw((), lambda part: part.mode)
 
-    def _fix(self, sample_shape: Shape, draw: Draw) -> tuple[SpecDistribution, Any]:
+    def _draw(self, sample_shape: Shape, draw: Draw) -> Any:
         template = self._template.expand(*sample_shape, *self._template.shape)
-        return _fix(self._layout, self._params, self._call, template, draw, None)
+        return _fix(self._layout, self._params, self._call, template, draw, None)[1]
 
     def given(self, value: Any) -> SpecDistribution:
-        fixed = self._source_of(value)
-        if fixed is not None:
-            return fixed
         value, batch = _broadcast_value(self._layout, value, self.batch_shape, self._device)
         template = self._template.expand(*batch, -1)
         return _fix(self._layout, self._params, self._call, template, None, value)[0]
-
-    def _source_of(self, value: Any) -> SpecDistribution | None:
-        """The parts that drew a value, if it is an `rsample`. They know it before squashing."""
-        tensors = _tensors_of(self._layout, value)
-        origins = [self._rsamples.source_of(x) for x in tensors]
-        known = [origin for origin in origins if origin is not None]
-        if not known or len(known[0].constants) != len(tensors):
-            return None
-        fixed, _, constants = known[0]
-        for position, origin in enumerate(origins):
-            if origin is None:
-                if not _is_unchanged(tensors[position], constants[position]):
-                    return None
-            elif origin.fixed is not fixed or origin.position != position:
-                return None
-        return fixed
 
     def log_prob(self, value: Any) -> Tensor:
         return self.given(value).log_prob(value)
@@ -139,6 +104,60 @@ class Dependent(TreeDistribution):
         _refuse("a KL divergence")
 
 
+class Conditioned(Product):
+    """The entries of a tree, with all functions evaluated at one value.
+
+    For a drawn value, the entropy and the KL divergence estimate those of the `Dependent`. So do
+    their gradients, since each term also answers to the chance of the entries that it came from.
+
+    Args:
+        spec: The tree.
+        template: A tensor with the batch shape, the dtype and the device.
+        row: The dims of a sample behind the batch dims.
+        parts: The distribution of each entry.
+        value: The value of each entry.
+        dependent_names: The entries whose mask or params have a function.
+    """
+
+    def __init__(
+        self,
+        spec: Tree,
+        template: Tensor,
+        row: Shape,
+        parts: dict[str, Any],
+        value: dict[str, Any],
+        dependent_names: list[str],
+    ) -> None:
+        super().__init__(spec, template, row, parts)
+        self._value, self._dependent_names = snapshot(value), dependent_names
+
+    def given(self, value: Any) -> SpecDistribution:
+        return self
+
+    def entropy(self) -> Tensor:
+        return self._estimate(lambda _, part: part.entropy(), self._dependent_names)
+
+    def _kl(self, other: Self) -> Tensor:
+        names = [*self._dependent_names, *getattr(other, "_dependent_names", [])]
+        return self._estimate(lambda name, part: part.kl(other.parts[name]), names)
+
+    def _estimate(
+        self, term: Callable[[str, SpecDistribution], Tensor], dependent_names: list[str]
+    ) -> Tensor:
+        """The sum of the entries' terms, of which those named depend on the entries before them."""
+        terms = map_entries(self.parts, term)
+        remaining = set(dependent_names)
+        log_probs: list[Tensor] = []
+        for name, part in self.parts.items():
+            if name in remaining and log_probs:
+                terms[name] = terms[name] * chance_factor(self._add(log_probs))
+            remaining.discard(name)
+            # Through an `rsample` the gradient flows already.
+            if remaining and not _has_gradient(self._value[name]):
+                log_probs.append(part.log_prob(self._value[name]))
+        return self._add(terms.values())
+
+
 def _refuse_kl(p: SpecDistribution, q: SpecDistribution) -> NoReturn:
     _refuse("a KL divergence")
 
@@ -152,9 +171,10 @@ def _refuse(what: str) -> NoReturn:
     raise SpecError(f"{what} depends on earlier entries; ask policy.given(action) for it")
 
 
-def _is_unchanged(x: Tensor, constant: Constant | None) -> bool:
-    """Whether this is the very tensor that was drawn, and has not been edited in place."""
-    return constant is not None and x is constant[0] and version_of(x) == constant[1]
+def _has_gradient(value: Any) -> bool:
+    if is_tree(value):
+        return any(_has_gradient(part) for part in entries_of(value).values())
+    return isinstance(value, Tensor) and carries_gradient(value)
 
 
 def _shares(layout: TreeLayout, params: Any, device: torch.device) -> dict[str, Any]:
@@ -185,8 +205,8 @@ def _fix(
     require_batch(flat.shape[:-1], batch)
     part = layout.distribution(flat.expand(*batch, -1), call)
     if draw is not None:
-        value = draw(part)
-    if is_dependent and (draw is None or torch.is_grad_enabled()):  # a tree in a stack or a OneOf
+        return part, draw(part)
+    if is_dependent:  # a tree in a stack or a OneOf
         part = part.given(value)
     return part, value
 
@@ -197,7 +217,8 @@ def _fix_entries(
     """`_fix` for a Composite or a Tuple, whose entries are visited in key order."""
     layout.require_plain_rules()
     spec, batch = layout.spec, template.shape[:-1]
-    shares = _shares(layout, params, template.device)
+    shares, calls = _shares(layout, params, template.device), spec._split_call(call)
+    dependent_names = [name for name in shares if has_functions((shares[name], calls[name].mask))]
     parts = {}
 
     def fix_entry(name: str, _: TensorSpec, entry_call: Call) -> Any:
@@ -207,27 +228,11 @@ def _fix_entries(
 
     specs = {name: child.spec for name, child in layout.children.items()}
     sample_shape = drop_last(batch, layout.batch_dims)
-    values = map_in_order(specs, spec._split_call(call), sample_shape, fix_entry, value, shares)
-    fixed = Product(spec, template, layout.row, parts)
+    values = map_in_order(specs, calls, sample_shape, fix_entry, value, shares)
     if draw is None:
-        return fixed, value
-    return fixed, spec._assemble(values, (*batch, *layout.row), template.device)
-
-
-def _tensors_of(layout: Child | None, value: Any) -> list[Tensor]:
-    """The tensors of a value, in the order of the spec's keys."""
-    if isinstance(layout, TreeLayout):
-        require_tree(value)
-        found = map_entries(
-            layout.children,
-            lambda name, child: _tensors_of(child, entry_of(value, name, child.spec)),
-        )
-        return [x for tensors in found.values() for x in tensors]
-    if is_tree(value):
-        return [x for part in entries_of(value).values() for x in _tensors_of(None, part)]
-    if isinstance(value, Tensor):
-        return [value]
-    return []
+        return Conditioned(spec, template, layout.row, parts, values, dependent_names), value
+    drawn = spec._assemble(values, (*batch, *layout.row), template.device)
+    return Product(spec, template, layout.row, parts), drawn
 
 
 def _broadcast_value(

@@ -18,7 +18,6 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.distribution import SpecDistribution, split_copies
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.rsamples import Rsamples
 from tensorspecs.core.shapes import Shape, ends_with, expands_to
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, is_tracing
@@ -105,8 +104,6 @@ class JoinedProduct(Product):
         for i, step in enumerate(layout.steps):
             self._steps.append(self._step_distribution(i, step, masks))
         self.has_rsample = all(part.has_rsample for part in self._steps)
-        #: For each slot of a bundle, the joined sample from which each of its samples was cut.
-        self._rsamples: dict[int, Rsamples[Tensor]] = {}
 
     def _step_distribution(self, i: int, step: Step, masks: dict[int, Any]) -> SpecDistribution:
         support: Any = step.spec._support_on(self._device)
@@ -185,13 +182,9 @@ class JoinedProduct(Product):
         return self._spec._assemble(dicts[0], batch, self._device)
 
     def _scatter_rsample(self, bundle: Bundle, x: Tensor, values: list[Any]) -> None:
-        """`Bundle.scatter` that keeps the gradient, and records where each part comes from."""
+        """`Bundle.scatter` that keeps the gradient."""
         for member, part in zip(bundle.members, split_copies(x, bundle.widths, -1), strict=True):
-            slot = member.slots[0]
-            values[slot] = part.view((*x.shape[:-1], *member.row))
-            self._rsamples.setdefault(slot, Rsamples()).remember(values[slot], x)
-        if "_leaves" in vars(self):  # the user may already hold an entry's distribution
-            self._pass_on_rsamples()
+            values[member.slots[0]] = part.view((*x.shape[:-1], *member.row))
 
     def log_prob(self, value: Any) -> Tensor:
         found = None if is_tracing() else self._plan.entries(value)
@@ -199,22 +192,13 @@ class JoinedProduct(Product):
             steps = zip(self.layout.steps, self._steps, strict=True)
             with contextlib.suppress(SpecError):
                 return self._add([part.log_prob(self._gather(s, found[0])) for s, part in steps])
-        self._pass_on_rsamples()
         return super().log_prob(value)
-
-    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
-        self._pass_on_rsamples()
-        return super().__getitem__(key)
 
     def given(self, value: Any) -> Self:
         return self
 
-    def log_probs(self, value: Any) -> Any:
-        self._pass_on_rsamples()
-        return super().log_probs(value)
-
     def _gather(self, step: Step, values: list[Any]) -> Any:
-        """The value of a step, which is the very sample that it drew if all parts come from that.
+        """The value of a step.
 
         Raises:
             SpecError: If the entries must be scored one by one instead.
@@ -227,25 +211,10 @@ class JoinedProduct(Product):
         for member in step.members:
             x = values[member.slots[0]]
             is_alike = batch is not None and isinstance(x, Tensor) and x.dtype is first.dtype
+            is_alike = is_alike and x.requires_grad == first.requires_grad  # it changes the score
             if not (is_alike and x.shape == batch + member.row):  # type: ignore[operator]
                 raise SpecError("the parts cannot be joined")
-        if step.slots[0] in self._rsamples:
-            sources = [self._rsamples[slot].source_of(values[slot]) for slot in step.slots]
-            if any(source is not sources[0] for source in sources):
-                raise SpecError("the parts come from several samples")
-            if sources[0] is not None:
-                return sources[0]
-        if "_leaves" in vars(self) and any(values[slot].requires_grad for slot in step.slots):
-            raise SpecError("a part may come from the rsample of an entry's distribution")
         return step.gather(values)
-
-    def _pass_on_rsamples(self) -> None:
-        """Tell the members' separate distributions what their samples were made from."""
-        for members, joined in zip(self.layout.members, self._steps, strict=True):
-            for member in members:
-                if member.slot in self._rsamples:
-                    for sample, source in self._rsamples[member.slot].items():
-                        self._leaves[member.slot].adopt(sample, joined, source, member.elements)
 
     def entropy(self) -> Tensor:
         return self._add([part.entropy() for part in self._steps])
