@@ -109,8 +109,8 @@ def test_maskable_ppos_flat_mask_of_bits(bits):
 
 
 def test_gymnasiums_mask_of_bits_is_never_misread_in_silence():
-    with pytest.warns(UserWarning, match="to Gymnasium.*pass bools"):
-        assert ts.Binary(2).rand(mask=flags(0, 1)).tolist() == [1, 1]
+    with pytest.raises(ts.SpecError, match="to Gymnasium"):
+        ts.Binary(2).rand(mask=flags(0, 1))
     with pytest.raises(ts.SpecError, match="to Gymnasium.*two flags for each bit"):
         ts.Binary(3).rand(mask=flags(0, 1, 2))
     assert checked(Strict(spaces.MultiBinary(2), flags(0, 1), [0, 1])).ok

@@ -3,12 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torchrl.data as rl
 from hypothesis import given
+from interop import stored_switch
 from tensordict import NonTensorData, NonTensorStack
 
 import tensorspecs as ts
@@ -158,21 +158,6 @@ def test_a_sitecustomize_reaches_any_process(tmp_path):
     assert run.stdout.split()[-1:] == [b"tensorspecs.kinds.binary"], run.stderr
 
 
-@pytest.fixture(scope="module")
-def output():
-    script = Path(__file__).with_name("torchrl_program.py")
-    command = [sys.executable, "-m", "tensorspecs.interop.torchrl", script]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stderr
-    return [line for line in run.stdout.splitlines() if line.partition(":")[0].isalpha()]
-
-
-def test_an_unchanged_torchrl_program_runs_on_our_specs(output):
-    ours = "tensorspecs.kinds.bounded"
-    assert output == [
-        f"transformed: {ours} (12,) 20",
-        "masked: [0, 1, 2, 3]",
-        f"workers: ['{ours}', '{ours}'] (2, 3)",
-        f"joblib: ['{ours}']",
-        "ppo: 2 updates, weights changed True",
-    ]
+@pytest.mark.parametrize("file", stored_switch.FILES, ids=lambda file: file.name)
+def test_load_opens_the_checkpoints_of_each_switch(file):
+    stored_switch.assert_opens(file, ts.load)

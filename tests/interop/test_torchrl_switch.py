@@ -1,118 +1,43 @@
-"""The switch changes no result, and checkpoints cross it both ways."""
+"""The switch changes no result, and checkpoints cross it both ways.
 
-import pickle
+It holds for a whole process, so one process runs the programs without it, and another runs the
+tests of `switch_script.py` under it. `SWITCH_PROGRAMS=all` runs all of the programs.
+"""
+
+import os
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-
-import tensorspecs as ts
+import torch
 
 HERE = Path(__file__).parent
-PROGRAM = HERE / "switch_program.py"
-WITHOUT_US = f"""
-import runpy, sys
+WITHOUT_TENSORSPECS = """
+import sys
 sys.modules["tensorspecs"] = None
-runpy.run_path({str(PROGRAM)!r}, run_name="__main__")
-"""
-OWN_CALLS = """
-import pickle, sys
-from pathlib import Path
-import numpy as np, pytest, torch
-import tensorspecs as ts
-from tensorspecs.interop.torchrl import install
-
-install()
-sys.path.append(sys.argv[1] + "/../..")
-import torchrl.data as rl
-from torchrl_samples import every_kind
-from tensordict import TensorDict
-from torchrl.modules import SafeModule
-
-with pytest.raises(ts.SpecError, match="uint8 cannot hold 0.5"):
-    rl.Bounded(0, 9, (1,), dtype=torch.uint8).encode(np.array([0.5]))
-box = rl.Bounded(-1, 1, (1,))
-assert box.project(torch.tensor([torch.nan]).double()) in box
-scores = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=rl.OneHot(2), safe=True)
-with pytest.raises(ts.SpecError, match="is NaN"):
-    scores(TensorDict(x=torch.tensor([0, torch.nan])))
-arm = SafeModule(torch.nn.Identity(), ["x"], ["action"], spec=rl.Bounded(0, 1, (2,)), safe=True)
-with pytest.raises(ts.SpecError, match="shape"):  # TorchRL refuses it too
-    arm(TensorDict(x=torch.zeros(2, 1)))
-
-files = sorted(Path(sys.argv[1]).glob("*/kinds.pt"))
-assert len(files) > 10
-for file in files:
-    release = tuple(map(int, file.parent.name.split(".")[:2]))
-    assert torch.load(file, weights_only=False) == every_kind(ts, release), file
-on_gpu = Path(sys.argv[1], "0.15.0/unit_cuda7.pt")
-assert torch.load(on_gpu, "cpu", weights_only=False) == ts.Bounded(0, 1, ())
-assert b"torchrl" not in pickle.dumps(rl.Binary(2))
-
-install(portable=True)
-install()
-saved = pickle.dumps(ts.Bounded(1.5, 2.5, ()))
-assert b"tensorspecs" not in saved
-with pytest.raises(ts.SpecError, match="cannot restore TorchRL's Bounded.*low"):
-    pickle.loads(saved.replace(np.float32(1.5).tobytes(), np.float32(3).tobytes()))
-arm = ts.Unbounded(2, labels=["pan", "lift"])
-assert pickle.loads(pickle.dumps(arm)).labels == arm.labels
-with pytest.raises(ts.SpecError, match="arm.grip: TorchRL has no way.*Simplex.*portable"):
-    pickle.dumps(ts.Composite({("arm", "grip"): ts.Simplex(2)}))
+import programs_script
+programs_script.main(sys.argv[1])
 """
 
 
-def run(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+def run(*arguments, **environment):
+    command, environment = [sys.executable, *arguments], os.environ | environment
+    done = subprocess.run(command, cwd=HERE, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Each run opens the checkpoint of the one before it."""
-    folder = tmp_path_factory.mktemp("switch")
-    run("-c", WITHOUT_US, folder, "plain")
-    run("-m", "tensorspecs.interop.torchrl", "--portable", PROGRAM, folder, "switched", "plain")
-    run("-c", WITHOUT_US, folder, "back", "switched")
-    return folder
+@pytest.mark.filterwarnings("ignore:memoized encoding")
+def test_programs_and_checkpoints_do_not_notice_the_switch(tmp_path, monkeypatch):
+    run("-c", WITHOUT_TENSORSPECS, tmp_path)
+    tests = ["pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "switch_script.py"]
+    variables = {"SWITCH_FOLDER": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run("-m", "tensorspecs.interop.torchrl", "-m", *tests, **variables)
 
+    monkeypatch.syspath_prepend(HERE)
+    import programs_script
 
-def test_a_program_computes_the_same_and_its_checkpoints_cross(folder):
-    (plain, projected), (switched, projected_by_us) = (
-        pickle.loads((folder / f"{name}.results").read_bytes()) for name in ("plain", "switched")
-    )
-    assert projected_by_us == projected
-    # TorchRL 0.11 by itself hands a MultiDiscrete of two groups one number, which is no member.
-    if metadata.version("torchrl").startswith("0.11."):
-        assert plain["greys"][0]["action"] == "0"
-        plain["greys"][0]["action"] = ("ndarray", "int64", (2,), "[0, 0]")
-    for name in plain:
-        assert switched[name][0] == plain[name][0], name
-
-    greys, board = "uint8 cannot hold 76.9", "data of shape (2, 3) does not fit the shape (6,)"
-    nested = {"eye": greys, "deep.board": board}
-    expected = {
-        "greys": {"observation": greys},
-        "board": {"observation": board},
-        "reward": {"reward": "float32 cannot hold 1e+300"},
-        "fraction": {"observation": "int64 cannot hold 1.5"},
-        "fraction as numbers": {"observation": "int64 cannot hold 1.5"},
-        "nested": nested,
-        "nested as numbers": nested,
-        "pair": {"observation": greys},
-        "team": {"data for ann": greys, "data for bob": greys},
-    }
-    for name, (_, warnings) in switched.items():
-        causes = expected.get(name, {})
-        assert len(warnings) == len(causes), (name, warnings)
-        for warning, (key, cause) in zip(warnings, causes.items(), strict=True):
-            assert f"'s {key} does not fit its spec: {cause}" in warning
-
-    assert b"tensorspecs" not in (folder / "switched.pt").read_bytes()
-    assert ts.load(folder / "switched_specs.pt") == ts.load(folder / "plain_specs.pt")
-
-
-def test_own_calls_keep_the_laws_and_pickles_are_validated():
-    run("-c", OWN_CALLS, HERE.parent / "files/data/torchrl")
+    assert b"tensorspecs" not in (tmp_path / "switched.pt").read_bytes()
+    loaded = torch.load(tmp_path / "switched.pt", weights_only=False)
+    programs_script.use(loaded)
+    assert type(loaded["actor"].spec).__module__ == "torchrl.data.tensor_specs"

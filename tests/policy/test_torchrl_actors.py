@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import CompositeDistribution, TensorDictModule
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -11,17 +11,12 @@ from torchrl.modules import MLP, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss, DiscreteSACLoss, SACLoss
 
 import tensorspecs as ts
+from tensorspecs.interop.torchrl import by_entry
 
 BOX = ts.Bounded(-2, 2, (2,))
 MIXED = ts.Composite(move=ts.Categorical(3), aim=BOX)
 ROWS = 16
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
-
-
-def by_entry(spec, params, mask=None):
-    policy = ts.distribution(spec, params, mask)
-    parts = {key: policy[key] for key in spec.keys(True, True)}
-    return CompositeDistribution.from_distributions(TensorDict({}, policy.batch_shape), parts)
 
 
 def make_actor(spec, distribution=ts.distribution, in_keys=("params",)):
@@ -89,6 +84,12 @@ def test_ppo_starts_at_a_ratio_of_one_and_has_the_exact_entropy(spec, distributi
     assert_close(terms["loss_objective"], -batch["advantage"].mean())
     assert_close(terms["entropy"], ts.distribution(spec, batch["params"], mask).entropy().mean())
     assert_trains(loss, terms["loss_objective"])
+
+
+def test_by_entry_refuses_entries_that_depend_on_others():
+    mask = {"aim": lambda chosen: ts.Within(0, chosen["move"][..., None] + 1)}
+    with pytest.raises(ts.SpecError, match="independent entries"):
+        by_entry(MIXED, torch.zeros(ts.param_dim(MIXED)), mask)
 
 
 def test_sac_pulls_back_a_saturated_mean():

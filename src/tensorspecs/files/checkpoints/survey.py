@@ -114,6 +114,7 @@ class Survey:
             self._fill(self._pop(_FILLS[code]), is_dict=code.startswith("SETITEM"))
         elif code == "GLOBAL":
             name = argument.replace(" ", ".").replace("__builtin__.", "builtins.")
+            name = name.replace("copy_reg.", "copyreg.")
             self.names.add(name)
             self._stack.append(_Node("name", name))
         elif code in ("REDUCE", "NEWOBJ"):
@@ -162,6 +163,8 @@ class Survey:
         name = callee.value
         if not _is_cheap_call(name, arguments):
             raise LoadError(f"it calls {name} in a way that torch.save never does")
+        if name == "pkgutil.resolve_name":  # by which the TorchRL switch names classes
+            self.names.update(str(x.value).replace(":", ".") for _, x in arguments.children)
         result = _Node("object", name, holds_tensors=name.startswith("torch._utils."))
         result.add(callee)
         result.add(arguments, extra_depth=0)

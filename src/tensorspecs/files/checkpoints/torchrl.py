@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from tensorspecs import containers, kinds
-from tensorspecs.core.labels import TEXT_FIELDS
+from tensorspecs.core.pickling import fill
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints.stand_ins import StandIn, stand_in
 from tensorspecs.files.errors import LoadError, brief, check_depth, located
 from tensorspecs.files.limits import MAX_BYTES
-from tensorspecs.interop.torchrl.attributes import Reader, stored_device
+from tensorspecs.interop.torchrl.attributes import (
+    FURTHER_FIELDS,
+    OUR_FIELDS,
+    Reader,
+    added_attributes,
+    stored_device,
+)
 from tensorspecs.interop.torchrl.convert import MODULE
-from tensorspecs.interop.torchrl.pickles import FURTHER_FIELDS
 
 _OTHER_NAMES: dict[type[TensorSpec], str] = {
     kinds.Bounded: "BoundedContinuous BoundedDiscrete BoundedTensorSpec",
@@ -38,9 +43,30 @@ KINDS = {
     for name in (kind.__name__, *others.split())
 }
 _BOXES = ("ContinuousBox", "CategoricalBox", "DiscreteBox", "BinaryBox", "BoxList")
+_CLASSES = [stand_in(name) for name in (*KINDS, *[f"{MODULE}.{box}" for box in _BOXES])]
+
+
+def _resolve_name(name: Any) -> Any:
+    """The stand-in for a class of TorchRL's, which the switch names in this way."""
+    for cls, dotted in _CLASSES:
+        if isinstance(name, str) and dotted == name.replace(":", "."):
+            return cls
+    raise LoadError(f"it asks for {brief(name)}, which is none of TorchRL's specs")
+
+
+def _new_instance(cls: Any, base: object, state: object) -> StandIn:
+    if not (isinstance(cls, type) and issubclass(cls, StandIn)):
+        raise LoadError(f"it builds {brief(cls)}, which is none of TorchRL's specs")
+    return cls()
+
+
 #: `getattr` is there for the bound method that every spec since 0.8 keeps as `encode`.
 STAND_INS = [
-    stand_in(name) for name in (*KINDS, *[f"{MODULE}.{box}" for box in _BOXES], "builtins.getattr")
+    *_CLASSES,
+    stand_in("builtins.getattr"),
+    stand_in("builtins.object"),
+    (_resolve_name, "pkgutil.resolve_name"),
+    (_new_instance, "copyreg._reconstructor"),
 ]
 
 #: What one spec takes from the budget, in which one element of a tensor costs 1.
@@ -85,13 +111,15 @@ class Converter(Reader):
         return spec
 
     def read(self, kind: type[TensorSpec], state: Any) -> TensorSpec:
-        """Also restore the labels and units that a portable pickle holds."""
+        """Also restore added attributes, and the fields that only tensorspecs has."""
         spec = super().read(kind, state)
-        if FURTHER_FIELDS not in state:
+        added = added_attributes(kind, state)
+        if not added:
             return spec
-        stored = self._get(state, FURTHER_FIELDS, dict)
-        texts = {name: stored[name] for name in TEXT_FIELDS if name in stored}
-        return kind._from_state(spec._state() | texts)
+        further = self._get(added, FURTHER_FIELDS, dict) if FURTHER_FIELDS in added else {}
+        fields = spec._state() | {name: further[name] for name in OUR_FIELDS if name in further}
+        extras = {name: self._resolve(x) for name, x in added.items() if name != FURTHER_FIELDS}
+        return fill(object.__new__(kind), fields, extras)
 
     def child(self, key: object, stored: Any) -> Any:
         try:

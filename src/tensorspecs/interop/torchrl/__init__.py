@@ -1,6 +1,7 @@
 """TorchRL: converting specs at the boundary, and a switch that makes it use these specs."""
 
+from tensorspecs.interop.torchrl.actors import by_entry
 from tensorspecs.interop.torchrl.convert import from_torchrl, to_torchrl
 from tensorspecs.interop.torchrl.switch import install
 
-__all__ = ["from_torchrl", "install", "to_torchrl"]
+__all__ = ["by_entry", "from_torchrl", "install", "to_torchrl"]

@@ -27,6 +27,11 @@ COPIED = {
     "batched": "batched",
     "feature_dims": "feature_dims",
 }
+#: The attribute in which our pickles have labels, units and the fields that a subclass declares.
+#: TorchRL carries it along and ignores it.
+FURTHER_FIELDS = "_further_fields"
+#: The fields of built-in kinds that go there.
+OUR_FIELDS = ("labels", "units", "n_is_shape", "scalar")
 #: The attributes that TorchRL gives its specs, but for those of `_OF_SOME_KINDS`.
 _OF_TORCHRL = frozenset(
     [

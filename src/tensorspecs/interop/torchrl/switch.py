@@ -1,16 +1,25 @@
-"""The import hook that supplies `torchrl.data.tensor_specs`, here and in spawned workers."""
+"""The switch: it supplies `torchrl.data.tensor_specs`, here and in spawned workers.
 
+Under it, a program that TorchRL runs rightly gives the same result. So it gives TorchRL's kinds the
+methods of the modules beside this one, for the whole process.
+"""
+
+import enum
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import abc, import_module, util
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from tensorspecs import containers, kinds, legacy
+from tensorspecs.containers.mapping import CUSTOM_WALKS
 from tensorspecs.core import versions
-from tensorspecs.interop.torchrl import lenient, pickles, stand_in
+from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.dtypes import RANGES
+from tensorspecs.interop.torchrl import envs, pickles, samples, sharing, structure, values
 from tensorspecs.interop.torchrl.convert import MODULE
-from tensorspecs.interop.torchrl.portable import rename_classes, write_torchrl_pickles
 
 #: The modules of `multiprocessing` and of joblib that prepare a spawned worker.
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn")
@@ -23,8 +32,8 @@ def install(portable: bool = False) -> None:
     file is written.
 
     Args:
-        portable: Pickle specs as TorchRL does, so that checkpoints open without tensorspecs. A
-            spec that TorchRL cannot express then cannot be pickled.
+        portable: Refuse to pickle a spec that TorchRL cannot express, so that every checkpoint
+            opens without tensorspecs. All others are pickled as TorchRL's in any case.
 
     Raises:
         RuntimeError: If it is too late, or TorchRL's release is not supported. Nothing has
@@ -51,6 +60,7 @@ def install(portable: bool = False) -> None:
                 "torchrl.data or torchrl.envs, or run python -m tensorspecs.interop.torchrl SCRIPT"
             )
         versions.require_torchrl_for_switch()
+        _change_classes()
         switch = _Switch()
         sys.meta_path.insert(0, switch)
         for name in _SPAWNERS:
@@ -58,13 +68,50 @@ def install(portable: bool = False) -> None:
                 _pass_on_to_workers(switch, import_module(name))
     if portable:
         switch.portable = True
-        write_torchrl_pickles()
-        if MODULE in sys.modules:
-            rename_classes()
+        pickles.refuse_what_torchrl_lacks()
+
+
+def _change_classes() -> None:
+    from tensordict.base import _NESTED_TENSORS_AS_LISTS
+
+    changes = [
+        (cls, name, value)
+        for module in (envs, pickles, sharing, structure, values)
+        for cls, attributes in module.ATTRIBUTES.items()
+        for name, value in attributes.items()
+    ]
+    for methods in (samples.METHODS, values.METHODS):
+        for (name, *parameters), by_class in methods.items():
+            for cls, theirs in by_class.items():
+                changes.append((cls, name, _by_arguments(getattr(cls, name), theirs, parameters)))
+    for cls, name, value in changes:  # only now, so that each has found our own method
+        setattr(cls, name, value)
+    kinds.Bounded.low.__class__ = kinds.Bounded.high.__class__ = structure.TruncatedBound
+    # With this `is_leaf`, TorchRL asks for the members of stacks.
+    CUSTOM_WALKS[id(_NESTED_TENSORS_AS_LISTS)] = structure.walk_into_stacks
+
+
+def _by_arguments(
+    ours: Callable[..., Any], theirs: Callable[..., Any], parameters: list[str]
+) -> Callable[..., Any]:
+    """A method that gives TorchRL's result, unless it gets more than TorchRL's `parameters`."""
+    count, names = len(parameters), frozenset(parameters)
+
+    @wraps(ours)
+    def method(spec: Any, *arguments: Any, **options: Any) -> Any:
+        if arguments[count:] or (options and not names.issuperset(options)):
+            return ours(spec, *arguments, **options)
+        return theirs(spec, *arguments, **options)
+
+    return method
+
+
+class _NoDefault(enum.Enum):
+    NO_DEFAULT = 1
 
 
 class _Switch(abc.MetaPathFinder, abc.Loader):
-    """Supplies the module of specs, and finds the modules whose calls of specs are lenient."""
+    """Supplies the module of specs, and finds the modules in which functions are wrapped."""
 
     portable = False
 
@@ -73,36 +120,36 @@ class _Switch(abc.MetaPathFinder, abc.Loader):
     ) -> ModuleSpec | None:
         if name == MODULE:
             return ModuleSpec(name, self)
-        if name not in lenient.CALLERS:
+        if name not in envs.WRAPPERS:
             return None
         found = PathFinder.find_spec(name, path)
         if found is not None and found.origin is not None:
-            found.loader = _RedirectingLoader(name, found.origin)
+            found.loader = _WrappingLoader(name, found.origin)
         return found
 
     def exec_module(self, module: ModuleType) -> None:
-        for additions in (stand_in.ATTRIBUTES, lenient.ATTRIBUTES, pickles.ATTRIBUTES):
-            for cls, attributes in additions.items():
-                for name, value in attributes.items():
-                    setattr(cls, name, value)
-        stand_in.add_walk_into_stacks()
-        vars(module).update(stand_in.module_contents())
-        if self.portable:
-            rename_classes()
+        for part in (kinds, containers, legacy):  # old pickles use the legacy names
+            vars(module).update({name: getattr(part, name) for name in part.__all__})
+        vars(module).update(
+            DEVICE_TYPING=DeviceLike,
+            NO_DEFAULT_RL=_NoDefault.NO_DEFAULT,
+            _minmax_dtype=RANGES.__getitem__,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that unpickles the switch installs it."""
         return install, (self.portable,)
 
 
-class _RedirectingLoader(SourceFileLoader):
-    """Makes a module's calls of specs lenient: in memory only, so Python's cache is unchanged."""
+class _WrappingLoader(SourceFileLoader):
+    """Wraps functions of one of TorchRL's modules, before any other module can import them."""
 
-    def get_code(self, fullname: str) -> CodeType | None:
-        code = super().get_code(fullname)
-        if code is None:
-            return None
-        return lenient.redirect(code, lenient.CALLERS[fullname])
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        for path, wrap in envs.WRAPPERS[module.__name__].items():
+            class_name, _, name = path.rpartition(".")
+            owner = getattr(module, class_name) if class_name else module
+            setattr(owner, name, wrap(getattr(owner, name)))
 
 
 def _pass_on_to_workers(switch: _Switch, spawner: Any) -> None:

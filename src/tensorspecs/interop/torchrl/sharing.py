@@ -1,0 +1,217 @@
+"""Under the switch: masks and bounds that stay the caller's own tensors, as TorchRL's do.
+
+Later writes to such a tensor count, reading it gives it back, and gradients reach it.
+"""
+
+# ruff: noqa: SLF001
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorspecs.core.edits import Edits, Loan
+from tensorspecs.core.fields import Field
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.params import Param
+from tensorspecs.core.shapes import concrete, expands_to
+from tensorspecs.core.tracing import is_tracing
+from tensorspecs.kinds import (
+    Bounded,
+    Categorical,
+    ContinuousBox,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    Unbounded,
+)
+from tensorspecs.kinds.discrete import Discrete
+
+L = TypeVar("L", bound=Leaf)
+
+
+class _SharingEdits(Edits):
+    """Edits that also follow tensors which the leaf shares with its user."""
+
+    #: By the name of its parameter, each shared tensor with the means to notice a write.
+    shared: dict[str, Loan]
+
+    def are_pending(self) -> bool:
+        return super().are_pending() or any(loan.is_written() for loan in self.shared.values())
+
+    def assign(self, leaf: Leaf, field: Field, value: Any) -> None:
+        self.shared.pop(field.name, None)
+        super().assign(leaf, field, value)
+
+    def lend(self, leaf: Leaf, param: Param[Any]) -> Tensor | None:
+        if param.name not in self.shared:
+            return super().lend(leaf, param)
+        tensor = self.shared[param.name].tensor.to(leaf.device)
+        if param.role == "mask":
+            return tensor.expand(concrete(param.shape(leaf)))
+        return tensor
+
+    def checked_copy(self, leaf: L, without: str = "") -> L:
+        return super().checked_copy(self._with_shared(leaf), without)
+
+    def unchecked_copy(self, leaf: L) -> L:
+        return super().unchecked_copy(self._with_shared(leaf))
+
+    def _with_shared(self, leaf: L) -> L:
+        result = leaf._unedited_copy()
+        if not isinstance(leaf, Unbounded):  # whose bounds limit nothing
+            for name, loan in self.shared.items():
+                vars(result)[leaf._fields[name].slot] = loan.tensor.detach()
+        return result
+
+    def apply(self, leaf: Leaf) -> None:
+        super().apply(leaf)
+        vars(leaf)["_edits"] = self
+        self.shared = {name: _watch(loan.tensor) for name, loan in self.shared.items()}
+
+
+def _watch(tensor: Tensor) -> Loan:
+    with torch.inference_mode(False):
+        if tensor.is_inference():  # which keeps no count of writes; a new view of its memory does
+            tensor = torch.utils.dlpack.from_dlpack(tensor)
+        return Loan(tensor, tensor.detach().clone())
+
+
+def _share(leaf: Leaf, name: str, tensor: Tensor) -> None:
+    edits: Any = leaf._open_edits()
+    if not isinstance(edits, _SharingEdits):
+        edits.__class__, edits.shared = _SharingEdits, {}
+    edits.loans.pop(name, None)
+    edits.shared[name] = _watch(tensor)
+
+
+def shared_tensors(leaf: Leaf) -> dict[str, Tensor]:
+    """The tensors that a leaf shares, by the names of their parameters."""
+    if not isinstance(leaf._edits, _SharingEdits):
+        return {}
+    return {name: loan.tensor for name, loan in leaf._edits.shared.items()}
+
+
+# Masks
+
+
+def share_mask(spec: Any, mask: Any) -> None:
+    """Follow the mask that the spec has just stored, unless storing it had to convert it."""
+    if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.flags.carray:
+        mask = torch.from_numpy(mask)
+    if is_tracing() or type(mask) is not Tensor or mask.is_meta:
+        return
+    if (mask.dtype, mask.device) == (torch.bool, spec.device):
+        full = spec._mask_shape
+        if mask.shape[-1] != full[-1] and mask.numel() == full[-1]:  # a board, or a column
+            mask = mask.reshape(-1)
+        if mask.shape[-1] == full[-1] and expands_to(mask.shape, concrete(full)):
+            _share(spec, "mask", mask)
+
+
+def _update_mask(spec: Any, mask: Any) -> None:
+    """Store a mask, and follow later writes to it."""
+    if isinstance(spec._edits, _SharingEdits):
+        spec._edits.shared.pop("mask", None)
+    _UPDATE_MASK(spec, mask)
+    share_mask(spec, mask)
+
+
+def _unshared(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`to_one_hot_spec` or its inverse, whose result must not share the stored mask it is given."""
+
+    def method(spec: Any) -> Any:
+        return convert(spec).clone()
+
+    return method
+
+
+# Bounds
+
+
+def bounds_of(spec: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The bounds of a Bounded as small as they broadcast, or the learned tensors themselves."""
+    low, high = spec._support_on(device).bounds
+    learned = _learned_bounds(spec)
+    return learned.get("low", low).to(device), learned.get("high", high).to(device)
+
+
+def _learned_bounds(spec: Leaf) -> dict[str, Tensor]:
+    return {name: bound for name, bound in shared_tensors(spec).items() if bound.requires_grad}
+
+
+def _share_learned(spec: Leaf, name: str, bound: Tensor) -> None:
+    """Keep a copy of a learned bound, through which its gradient flows."""
+    if spec.dtype.is_floating_point and not is_tracing():
+        _share(spec, name, bound.to(spec.device, spec.dtype).expand(concrete(spec.shape)).clone())
+
+
+def _bound_property(name: str) -> property:
+    """`low` or `high` of a box, which shares a tensor that is assigned to it with its spec."""
+    ours = getattr(ContinuousBox, name)
+
+    def assign(box: ContinuousBox, bound: Any) -> None:
+        spec = box._owner
+        if not (isinstance(spec, Leaf) and isinstance(bound, Tensor)) or is_tracing():
+            ours.fset(box, bound)
+            return
+        _share(spec, name, bound)
+        spec._open_edits().unchecked = True
+
+    return property(ours.fget, assign, doc=ours.__doc__)
+
+
+def _with_gradients(derive: Callable[..., Any], moves_elements: bool = False) -> Callable[..., Any]:
+    """A method that derives a Bounded from another, with its learned bounds carried over."""
+
+    def method(spec: Leaf, *arguments: Any) -> Any:
+        result = derive(spec, *arguments)
+        for name, bound in _learned_bounds(spec).items():
+            if moves_elements:
+                bound = arguments[0].tensor(bound.expand(concrete(spec.shape)))
+            _share_learned(result, name, bound)
+        return result
+
+    return method
+
+
+# Building and copying
+
+_UPDATE_MASK, _INIT, _DEEP_COPY = Discrete.update_mask, Leaf.__init__, Leaf.__deepcopy__
+
+
+def _init(spec: Leaf, shape: Any, device: Any = None, dtype: Any = None, **fields: Any) -> None:
+    _INIT(spec, shape, device, dtype, **fields)
+    if isinstance(spec, Discrete):
+        share_mask(spec, fields.get("mask"))
+    elif isinstance(spec, Bounded):
+        for name in ("low", "high"):
+            if getattr(fields.get(name), "requires_grad", False):
+                _share_learned(spec, name, fields[name])
+
+
+def _deep_copy(spec: Leaf, memo: dict[int, Any]) -> Leaf:
+    """A copy of an environment or a module shares with its own spec what the original does."""
+    result = _DEEP_COPY(spec, memo)
+    for name, tensor in shared_tensors(spec).items():
+        _share(result, name, deepcopy(tensor, memo) if tensor.is_leaf else tensor.clone())
+    return result
+
+
+ATTRIBUTES: dict[type, dict[str, Any]] = {
+    Leaf: {"__init__": _init, "__deepcopy__": _deep_copy},
+    Discrete: {"update_mask": _update_mask},
+    Categorical: {"to_one_hot_spec": _unshared(Categorical.to_one_hot_spec)},
+    MultiCategorical: {"to_one_hot_spec": _unshared(MultiCategorical.to_one_hot_spec)},
+    OneHot: {"to_categorical_spec": _unshared(OneHot.to_categorical_spec)},
+    MultiOneHot: {"to_categorical_spec": _unshared(MultiOneHot.to_categorical_spec)},
+    Bounded: {
+        "clone": _with_gradients(Bounded.clone),
+        "_convert": _with_gradients(Bounded._convert),
+        "_rebatch": _with_gradients(Bounded._rebatch, moves_elements=True),
+    },
+    ContinuousBox: {"low": _bound_property("low"), "high": _bound_property("high")},
+}
