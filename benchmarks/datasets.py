@@ -22,8 +22,7 @@ import torch
 
 import tensorspecs as ts
 from benchmarks.timing import table
-from tensorspecs.cli import commands
-from tensorspecs.cli.arguments import parse
+from tensorspecs import cli
 from tensorspecs.datasets.chunks import CHUNK_BYTES
 
 WIDTH = 17
@@ -66,7 +65,7 @@ def read(path):
 def check(path, spec, rows):
     out, bar = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(bar):
-        code = commands.run(parse(["check", str(path), "--spec", str(spec)]))
+        code = cli.main(["check", str(path), "--spec", str(spec)])
     text = re.sub("\x1b\\[[0-9;]*m", "", out.getvalue())
     assert code == 1
     assert f"row {rows - 1}: " in text

@@ -11,22 +11,31 @@ from types import ModuleType
 
 #: The old path and the present one, both below `tensorspecs`.
 MOVED = {
-    "audit.array_stats.ArrayStats": "statistics.array_stats.ArrayStats",
+    "_unpickle.restore": "core.pickling.restore",
+    "audit.array_stats.ArrayStats": "_moved.Attributes",
     "audit.datasets.check_dataset": "datasets.check_dataset",
     "audit.differences.Diff": "compare.Diff",
     "audit.differences.Difference": "compare.Difference",
     "audit.differences.diff": "compare.diff",
     "audit.inference.infer": "datasets.infer",
-    "audit.moments.Moments": "statistics.moments.Moments",
+    "audit.moments.Moments": "_moved.Attributes",
     "audit.quantiles.Sketch": "statistics.quantiles.Sketch",
     "audit.statistics.Stats": "statistics.Stats",
     "audit.statistics.stats": "datasets.stats",
-    "audit.unusual.Unusual": "statistics.unusual.Unusual",
+    "audit.unusual.Unusual": "statistics.stats.Unusual",
+    "files.storing.load": "loading.load",
 }
 
 
+class Attributes:
+    """Stands for a class that is gone. The object that holds it reads the old attributes."""
+
+
 def install() -> None:
-    """Make each old module importable, as an empty one that looks its names up in the table."""
+    """Let each old module look up its former names in the table. One that is gone is made anew.
+
+    An old module that still exists must have been imported by now, or it would be hidden.
+    """
     # Python imports a module's package first, and this one is gone.
     sys.modules["tensorspecs.audit"] = ModuleType("tensorspecs.audit")
     for path in MOVED:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -19,8 +18,8 @@ from torch_formats import LOADS_UNZIPPED
 from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
-from tensorspecs.datasets import chunks
-from tensorspecs.datasets.formats import columns, find_source
+from tensorspecs.datasets import chunks, columns
+from tensorspecs.datasets.formats import find_source
 from tensorspecs.datasets.formats import source as sources
 from tensorspecs.datasets.formats.disk import OpenFiles
 
@@ -30,7 +29,7 @@ SPEC = ts.Composite(arm={"pos": ts.Bounded(-1, 1, (2, 3))}, move=ts.Categorical(
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 500)
+    monkeypatch.setattr(sources, "PART_BYTES", 500)
     monkeypatch.chdir(tmp_path)
 
 
@@ -263,8 +262,6 @@ def test_hdf5_behind_a_block_of_the_users():
 
 
 def test_a_refusal_says_what_the_path_is():
-    with pa.ipc.new_file("table.npz", pa.schema([])):
-        pass
     Path("pointer.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("list.pt").write_bytes(pickle.dumps([1]))
     for file in ("robot/meta/info.json", "store/.zgroup", "notes/metadata.json", "notes/meta.json"):
@@ -273,14 +270,13 @@ def test_a_refusal_says_what_the_path_is():
     shutil.make_archive("packed", "zip", "notes")
     os.mkfifo("pipe.npy")
     for path, name in {
-        "table.npz": "Arrow",
         "pointer.h5": "Git LFS pointer",
-        "list.pt": "pickle",
+        "list.pt": "no known format",
         "robot": "LeRobot",
         "robot/meta/info.json": "LeRobot",
         "store": "zarr",
         "notes": "neither a Minari dataset nor",
-        "packed.zip": "zip archive of other files",
+        "packed.zip": "no known format",
         "pipe.npy": "pipe",
     }.items():
         assert name in reason(path)

@@ -2,11 +2,8 @@
 
 import math
 import multiprocessing
-import os
-import pickle
-import random
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,12 +17,10 @@ from hypothesis import strategies as st
 import tensorspecs as ts
 from tensorspecs.core.nested import plain
 from tensorspecs.datasets import chunks
-from tensorspecs.datasets.formats import find_source
 from tensorspecs.datasets.formats import source as sources
-from tensorspecs.datasets.formats.disk import OpenFiles
-from tensorspecs.datasets.scan import Checker
-from tensorspecs.datasets.tally import Tally
-from tensorspecs.statistics.places import Place
+from tensorspecs.datasets.keys import Ignore
+from tensorspecs.datasets.scan import Accumulator, scan
+from tensorspecs.datasets.selection import Selection
 from tensorspecs.testing.strategies import TENSOR_KINDS, specs
 
 SPEC = ts.Composite(pos=ts.Bounded(-1, [1, 2, 3]), move=ts.Categorical(4))
@@ -34,7 +29,7 @@ SPEC = ts.Composite(pos=ts.Bounded(-1, [1, 2, 3]), move=ts.Categorical(4))
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 500)
+    monkeypatch.setattr(sources, "PART_BYTES", 500)
     monkeypatch.chdir(tmp_path)
 
 
@@ -151,7 +146,7 @@ def test_progress_runs_from_nothing_to_everything():
 @pytest.mark.parametrize("order", "CF")
 def test_memory_does_not_follow_the_size_of_the_file(save, order, monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**16)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 2**30)
+    monkeypatch.setattr(sources, "PART_BYTES", 2**30)
     save("a", np.zeros((2**19, 4), np.float32, order))
     spec, files = ts.Bounded(0, 1, (4,)), list(tmp_path.iterdir())
     tracemalloc.start()
@@ -184,21 +179,29 @@ def mixed_files():
     ]
 
 
-def test_partial_results_merge_alike_in_any_order():
-    files = [name for name in mixed_files() if os.path.exists(name)]
-    jobs = [
-        Checker(Place(i, name), find_source(name), SPEC, False, 1) for i, name in enumerate(files)
-    ]
-    with OpenFiles() as opened:
-        tallies = [job.scan(span) for job in jobs for span in job.divide(opened)]
-    expected = ts.check_dataset(files, SPEC)
-    assert len(tallies) > 10
-    for seed in range(5):
-        random.Random(seed).shuffle(tallies)
-        total = Tally()
-        for tally in tallies:
-            total.merge(pickle.loads(pickle.dumps(tally)))
-        assert total.report() == expected
+class Rows(Accumulator):
+    """Where each chunk lies, and the keys that it has."""
+
+    def __init__(self):
+        self.seen = []
+
+    def add(self, chunk):
+        self.seen.append((chunk.location.file, chunk.rows, [key[0] for key in chunk.columns]))
+
+    def merge(self, later):
+        self.seen += later.seen
+
+
+def test_one_scan_gives_each_accumulator_every_row_once_and_in_order():
+    shard("a.pt", obs=torch.zeros(101), success=torch.zeros(1))
+    alone, first, second = Rows(), Rows(), Rows()
+    coverage = scan("a.pt", Selection(None, 1, None, Ignore()), [alone])
+    with ThreadPoolExecutor(2) as pool:
+        scan("a.pt", Selection(None, 1, None, Ignore()), [first, second], pool)
+    assert first.seen == second.seen == alone.seen
+    assert [row for _, rows, _ in alone.seen for row in rows] == list(range(101))
+    assert (alone.seen[0][2], alone.seen[-1][2]) == (["pos", "move", "obs"], ["obs"])
+    assert (coverage.rows, len(alone.seen) > 10) == (100, True)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from audit.tables import cells
 
 import tensorspecs as ts
 from tensorspecs.datasets import chunks
-from tensorspecs.datasets.formats.lerobot.features import Feature
+from tensorspecs.datasets.formats.lerobot.metadata import Feature
 
 CAMERA = "observation.images.top"
 

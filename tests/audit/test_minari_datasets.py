@@ -158,7 +158,7 @@ def test_minari_0_4_has_its_metadata_in_the_main_file(tmp_path):
 def test_damaged_metadata_is_named(tmp_path, storage):
     folder = record(tmp_path, "Pendulum-v1", storage, episodes=1)
     (folder / "data/metadata.json").write_text('{"total_epi')
-    assert str(ts.check_dataset(folder)).endswith("has a damaged metadata.json")
+    assert "has a damaged metadata.json: invalid JSON" in str(ts.check_dataset(folder))
 
 
 def test_a_spec_may_name_the_infos_or_a_key_that_is_missing(tmp_path):

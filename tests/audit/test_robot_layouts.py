@@ -65,7 +65,7 @@ def test_episodes_by_pattern_with_a_final_observation_and_a_return():
 
 
 def test_the_final_observation_of_a_file_is_checked_once(monkeypatch):
-    monkeypatch.setattr(sources, "SPAN_BYTES", 64)
+    monkeypatch.setattr(sources, "PART_BYTES", 64)
     with h5py.File("a.h5", "w") as file:
         file.update(obs=rows(21) * np.nan, action=rows(20))
     report = ts.check_dataset("a.h5", finite=True)
@@ -177,7 +177,7 @@ def test_a_zarr_array_that_cannot_be_read_hides_no_other(change, reason):
 
 def test_parquet_is_read_as_it_was_written(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 4096 * 30)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 4096 * 70)
+    monkeypatch.setattr(sources, "PART_BYTES", 4096 * 70)
     grid = np.random.default_rng(0).random((200, 2, 3))
     grid[151, 1, 2] = 7
     columns = {

@@ -49,7 +49,7 @@ def stats_of(x, **options):
 )
 def test_short_data_has_numpys_statistics(x, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 3000)
+    monkeypatch.setattr(sources, "PART_BYTES", 3000)
     found, wide = stats_of(x), x.astype(np.longdouble)
     assert_allclose(found.mean, wide.mean(0).astype("f8"), rtol=1e-12)
     assert_allclose(found.std, wide.std(0).astype("f8"), rtol=1e-5, atol=1e-17)
@@ -62,7 +62,7 @@ def test_short_data_has_numpys_statistics(x, monkeypatch):
 @pytest.mark.parametrize("chunk_bytes", [2**14, 2**22])
 def test_quantiles_keep_their_stated_error(chunk_bytes, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(sources, "SPAN_BYTES", 2**20)
+    monkeypatch.setattr(sources, "PART_BYTES", 2**20)
     n = 200_001
     x = np.stack([RANDOM.standard_cauchy(n), np.arange(n), RANDOM.random(n) ** 20], 1)
     x[::3, 2] = np.nan
@@ -106,7 +106,7 @@ def test_keys_specs_and_batch_dims():
     with pytest.raises(KeyError, match="only for"):
         found["name"]
     for spec, message in (
-        ({"leg": ts.Unbounded(2)}, "none of the arrays"),
+        ({"leg": ts.Unbounded(2)}, "leg is missing"),
         ({"leg": ts.Unbounded(2), "name": ts.Text(1)}, "leg is missing"),
         ({"arm/pos": ts.Unbounded(2)}, "shape"),
     ):
@@ -257,7 +257,7 @@ def test_the_tables_of_statistics_show_text_as_text():
         ["key", "element", "mean", "std", "min", "max", "histogram"],
         ["<b>", "<i> (</td>)", "2", "1", "1", "3", "█        █"],
         ["<b>", "a&b\\x1b (</td>)", "5", "0", "5", "5", ""],
-        ["unusual"],
-        ["<u>.npz: <b> has values that are not finite, which are left out: 1"],
+        ["notes"],
+        ["warning: <u>.npz: <b> has values that are not finite, which are left out: 1"],
     ]
     assert str(found).splitlines()[2].split() == ["<b>", "a&b\\x1b", "(</td>)", *"5055"]

@@ -21,7 +21,7 @@ import yaml
 from files import own_samples, release_0_2, torchrl_samples
 
 import tensorspecs as ts
-from tensorspecs._unpickle import restore
+from tensorspecs.core.pickling import restore
 from tensorspecs.files.storing import is_spec_file
 
 ODD = [

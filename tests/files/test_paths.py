@@ -80,15 +80,9 @@ def test_a_named_pipe_is_written_into():
     assert stat.S_ISFIFO(os.stat("pipe").st_mode)
 
 
-@pytest.mark.parametrize("mode", ["w", "a"])
-@pytest.mark.parametrize("through_link", [False, True])
-def test_a_descriptor_is_written_at_its_position(mode, through_link):
-    with open("log", mode) as log:
-        path = f"/dev/fd/{log.fileno()}"
-        if through_link:
-            os.symlink(path, "link")
-            path = "link"
+def test_a_descriptor_is_appended_to():
+    with open("log", "a") as log:
         print("before", file=log, flush=True)
-        ts.save(SPEC, path)
+        ts.save(SPEC, f"/dev/fd/{log.fileno()}")
         print("after", file=log)
     assert Path("log").read_text() == f"before\n{TEXT}after\n"

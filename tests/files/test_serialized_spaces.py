@@ -107,7 +107,7 @@ def test_a_discrete_from_isaac_lab_keeps_its_start_and_dtype():
     ("text", "message"),
     [
         (isaac("python", "Dict", value={"arm": BOX.replace("0.0", '"x"')}), "low of arm: expected"),
-        (isaac("python", "Tuple", value=[THREE, BOX[:-9]]), "1: the JSON ends too early"),
+        (isaac("python", "Tuple", value=[THREE, BOX[:-9]]), "1: invalid JSON"),
         (isaac("python", "Discret", value=3), "did you mean 'Discrete'"),
         (isaac("Python", "Discrete", value=3), "did you mean 'python'"),
         (isaac("gymnasium", "Discrete", n=3, strat=1), "did you mean 'start'"),

@@ -3,7 +3,6 @@
 import json
 import math
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -129,10 +128,6 @@ def test_whole_bounds_stay_exact_beside_an_infinity():
     assert spec.high.tolist() == [2**62 + 1, 2**63 - 1]
 
 
-# Python 3.13 points at the comma, and older releases at the bracket after it.
-COMMA_COLUMN = 8 if sys.version_info >= (3, 13) else 9
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -150,26 +145,59 @@ COMMA_COLUMN = 8 if sys.version_info >= (3, 13) else 9
         (robot(hihg=1), "arm.joints: unknown Bounded field 'hihg'; did you mean 'high'?"),
         (robot(kind="Boundd"), "arm.joints: unknown kind 'Boundd'; did you mean 'Bounded'?"),
         (robot(kind="os.system"), "arm.joints: unknown kind 'os.system'; use "),
-        (robot().replace('"low": 0', '"low": 0, "low": 1'), "arm.joints: the key 'low' appears"),
+        (robot().replace('"low": 0', '"low": 0, "low": 1'), "the key 'low' appears twice"),
         (robot().replace('[{"joints"', '[{"joints": null}, {"joints"'), "entries of arm: the key"),
         (robot().replace('"low": 0,', ""), "arm.joints: this Bounded needs a value for low"),
         (robot(low="\x1b").replace("joints", "\\u001b[2J"), "low of arm.\\x1b[2J: expected"),
         ('{"tensorspecs": 2, "root": {}}', "this is format version 2, but this release reads"),
         ('{"kind": "OneHot", "n": 3, "shape": [4]}', "n: the shape [4] must end in n=3"),
-        ('{"kind": "Binary",\n "n": 3,}', f"line 2, column {COMMA_COLUMN}: JSON allows no comma"),
-        ('{"kind": "Binary", // bits\n"n": 3}', "line 1, column 20: JSON has no comments"),
-        ("{'kind': 'Binary'}", "line 1, column 2: invalid JSON"),
-        ("kind: Binary\nn: 3", "expected JSON or a torch.save file"),
-        ('{"kind": "Text", "charset": "é"}'.encode("cp1252"), "byte 29 is not UTF-8 text"),
         ('{"lr": 0.1}', "a spec needs a \"kind\", but this has only the keys ['lr']"),
         ("[]", "expected a spec"),
         (" \n", "it is empty"),
-        ("1" * 5000, "it holds a number of thousands of digits"),
     ],
     ids=lambda value: repr(value[-24:]),
 )
 def test_a_mistake_is_named_with_its_place(content, message, refusal):
     assert refusal(content).startswith(message)
+
+
+@pytest.mark.parametrize(
+    ("content", "where", "cause"),
+    [
+        ('{"kind": "Binary",\n "n": 3,}', "line 2", "trailing comma"),
+        ('{"kind": "Binary", // bits\n"n": 3}', "line 1 column 20", "comment"),
+        ("{'kind': 'Binary'}", "line 1 column 2", "double quotes"),
+        ("kind: Binary\nn: 3", "at 'kind: Binary", "files named .yaml"),
+        ('{"kind": "Text", "charset": "é"}'.encode("cp1252"), "position 29", "not UTF-8"),
+        ("1" * 5000, "5000 digits", "limit"),
+    ],
+    ids=lambda value: repr(value[-24:]),
+)
+def test_invalid_json_is_refused_with_its_place(content, where, cause, refusal):
+    message = refusal(content)
+    assert (where in message, cause in message) == (True, True), message
+
+
+SAVED = ts.to_dict(ts.Unbounded(2))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"kind": "Unbounded", "low": 0},
+        {"tensorspecs": 1, "kind": "unbounded", "low": 0, "high": 1, "shape": [2]},
+        SAVED | {"high": [1, "inf"]},
+        SAVED | {"high": [1, 2, 3]},
+        {"kind": "Composite", "entries": {"arm": SAVED | {"low": -1}}},
+    ],
+)
+def test_bounds_given_to_an_unbounded_are_refused(data):
+    with pytest.raises(ts.LoadError, match="limit nothing; use a Bounded"):
+        ts.from_dict(data)
+
+
+def test_an_unbounded_may_state_its_open_ends():
+    assert ts.from_dict(SAVED | {"low": "-inf", "high": None}) == ts.Unbounded(2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -213,7 +241,7 @@ def test_the_limit_on_levels_is_the_same_for_writing_and_reading(tmp_path):
 
 
 def test_deep_brackets_are_refused_but_not_those_in_strings(refusal):
-    assert refusal("[" * 10**6).startswith("it nests more than 256 brackets")
+    assert refusal("[" * 10**6).startswith("it nests too many brackets")
     spec = ts.NonTensor(example_data=["\\", '"' + "[" * 1000])
     assert ts.from_json(ts.to_json(spec)) == spec
 

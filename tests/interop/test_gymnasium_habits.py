@@ -7,7 +7,6 @@ import torch
 from gymnasium import spaces
 
 import tensorspecs as ts
-from tensorspecs.datasets.rollout import check_rollout, spec_of
 
 
 def flags(*values):
@@ -53,8 +52,7 @@ class Strict(gym.Env):
 
 
 def checked(env):
-    options = {"steps": 20, "seed": 0, "strict": False, "progress": lambda *_: None}
-    return check_rollout(env, "env", spec_of(env), **options)
+    return ts.check_env(env, steps=20)
 
 
 @pytest.mark.parametrize(("space", "mask"), MASKED.values(), ids=MASKED)

@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tensorspecs.cli.arguments import UNUSABLE, parse
+from _tensorspecs_command import parse
+from tensorspecs.cli import inputs, output
+from tensorspecs.cli.commands import COMMANDS, UNUSABLE
 
 __all__ = ["main"]
 
@@ -28,12 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a key may be beyond the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        # Torch takes seconds to import, and `--help` and mistakes in usage need none of it.
-        from tensorspecs.cli import commands
-
-        return commands.run(arguments)
+        inputs.import_modules(arguments.modules)
+        with output.notices():
+            return COMMANDS[arguments.command](arguments)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return UNUSABLE
+    except OSError as error:
+        output.complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, TypeError, ImportError) as error:
+        output.complain(str(error))
+    except Exception as error:  # a traceback would exit with 1, which means findings
+        output.complain(f"{type(error).__name__}: {error}")
+    return UNUSABLE

@@ -2,39 +2,25 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from tensorspecs.cli import inputs, output, saving, stats_table
-from tensorspecs.cli.arguments import CLEAN, DEFAULT_STEPS, FINDINGS, GYM_PREFIX, UNUSABLE
+from _tensorspecs_command import DEFAULT_STEPS, GYM_PREFIX
+from tensorspecs.cli import inputs, output, saving
 from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets import check_dataset, infer, stats
-from tensorspecs.datasets.rollout import check_rollout, spec_of
+from tensorspecs.datasets import check_dataset, check_env, infer, stats
 
+T = TypeVar("T")
 
-def run(arguments: Namespace) -> int:
-    """Run a command and return its exit code. An error becomes one line on standard error."""
-    try:
-        inputs.import_modules(arguments.modules)
-        with output.notices():
-            return _COMMANDS[arguments.command](arguments)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        if error.filename:
-            output.complain(f"{error.filename}: {error.strerror}")
-        else:
-            output.complain(str(error))
-    except (ValueError, TypeError, ImportError) as error:
-        output.complain(str(error))
-    except Exception as error:  # a traceback would exit with 1, which means findings
-        output.complain(f"{type(error).__name__}: {error}")
-    return UNUSABLE
+# The exit codes.
+CLEAN = 0
+FINDINGS = 1
+UNUSABLE = 2
 
 
 def _show(arguments: Namespace) -> int:
@@ -43,55 +29,42 @@ def _show(arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> int:
-    spec = None
-    if arguments.spec is not None:
-        spec = inputs.read_spec(arguments.spec)
-    if arguments.data[0].startswith(GYM_PREFIX):
-        report, unit = _check_env(arguments, spec), "step"
+    is_env, strict = arguments.data[0].startswith(GYM_PREFIX), arguments.strict
+    if is_env:
+        spec, steps = _given_spec(arguments), arguments.steps or DEFAULT_STEPS
+        with inputs.environment(arguments.data[0]) as env, output.progress_bar() as bar:
+            report = check_env(env, spec, steps, arguments.seed or 0, strict=strict, progress=bar)
     else:
-        report, unit = _check_files(arguments, spec), "row"
+        report = _scan(check_dataset, arguments, strict=strict, finite=arguments.finite)
     if arguments.json:
-        output.print_json(output.report_data(report))
+        output.print_json(report)
     else:
-        output.print_report(report, unit)
+        output.print_report(report, "step" if is_env else "row")
     if report.unread:
         return UNUSABLE
-    if report.violations:
-        return FINDINGS
-    return CLEAN
+    return FINDINGS if report.violations else CLEAN
 
 
-def _check_files(arguments: Namespace, spec: TensorSpec | None) -> Report:
+def _given_spec(arguments: Namespace) -> TensorSpec | None:
+    return None if arguments.spec is None else inputs.read_spec(arguments.spec)
+
+
+def _scan(function: Callable[..., T], arguments: Namespace, **options: bool) -> T:
+    """Call `check_dataset` or `stats` with the options that they share."""
+    spec = _given_spec(arguments)
     with (
         inputs.executor(arguments.workers, arguments.scheduler, arguments.modules) as executor,
         output.progress_bar() as bar,
     ):
-        return check_dataset(
+        return function(
             arguments.data,
             spec,
             executor,
-            strict=arguments.strict,
             progress=bar,
             batch_dims=arguments.batch_dims,
             episodes=arguments.episodes,
-            finite=arguments.finite,
             ignore=arguments.ignore,
-        )
-
-
-def _check_env(arguments: Namespace, spec: TensorSpec | None) -> Report:
-    (name,) = arguments.data
-    with inputs.environment(name) as env, output.progress_bar() as bar:
-        if spec is None:
-            spec = spec_of(env)
-        return check_rollout(
-            env,
-            name,
-            spec.cpu(),
-            steps=arguments.steps or DEFAULT_STEPS,
-            seed=arguments.seed or 0,
-            strict=arguments.strict,
-            progress=bar,
+            **options,
         )
 
 
@@ -99,7 +72,7 @@ def _diff(arguments: Namespace) -> int:
     a, b = inputs.read_spec(arguments.a), inputs.read_spec(arguments.b)
     differences = diff(a, b, arguments.for_policy)
     if arguments.json:
-        output.print_json(output.diff_data(differences))
+        output.print_json(differences)
     else:
         output.print_diff(differences, arguments.for_policy)
     if arguments.for_policy and differences.compatible:
@@ -123,26 +96,11 @@ def _infer(arguments: Namespace) -> int:
 
 
 def _stats(arguments: Namespace) -> int:
-    spec = None
-    if arguments.spec is not None:
-        spec = inputs.read_spec(arguments.spec)
-    with (
-        inputs.executor(arguments.workers, arguments.scheduler, arguments.modules) as executor,
-        output.progress_bar() as bar,
-    ):
-        found = stats(
-            arguments.data,
-            spec,
-            executor,
-            progress=bar,
-            batch_dims=arguments.batch_dims,
-            episodes=arguments.episodes,
-            ignore=arguments.ignore,
-        )
+    found = _scan(stats, arguments)
     if arguments.json:
-        output.print_json(stats_table.stats_data(found))
+        output.print_json(found)
     else:
-        stats_table.print_stats(found)
+        output.print_stats(found)
     return CLEAN
 
 
@@ -177,7 +135,7 @@ def _cast(spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
     return spec.to(dtype)
 
 
-_COMMANDS: dict[str, Callable[[Namespace], int]] = {
+COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "show": _show,
     "check": _check,
     "diff": _diff,

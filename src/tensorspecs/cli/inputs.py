@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from tensorspecs.cli.arguments import GYM_PREFIX
+from _tensorspecs_command import GYM_PREFIX
 from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.rollout import spec_of
-from tensorspecs.files import load
 from tensorspecs.files.module_state import STATE_KEY, is_module_state, read_module_state
+from tensorspecs.interop.gymnasium import from_gymnasium
+from tensorspecs.loading import load
 
 CONNECT_SECONDS = 10
 
@@ -42,13 +42,17 @@ def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
     """The spec that a SPEC argument names. A checkpoint's specs make a Composite, if several."""
     if name.startswith(GYM_PREFIX):
         with environment(name) as env:
-            return spec_of(env).to(device)
-    specs = dict(_find_specs(load(name, device), (), device))
-    if not specs:
+            spaces = {"observations": env.observation_space, "actions": env.action_space}
+        specs = {key: from_gymnasium(space, "cpu") for key, space in spaces.items()}
+        return Composite(specs).to(device)
+    found = list(_find_specs(load(name, device), (), device))
+    if not found:
         raise SpecError(f"{name}: it holds no spec")
-    if len(specs) == 1:
-        return specs.popitem()[1]
-    return Composite(specs)
+    if len(dict(found)) < len(found):
+        raise SpecError(f"{name}: two of its specs have the same key; pick one with ts.load")
+    if len(found) == 1:
+        return found[0][1]
+    return Composite(dict(found))
 
 
 def _find_specs(
@@ -103,50 +107,14 @@ def executor(
                 raise SpecError(f"the scheduler at {scheduler} has no workers") from None
             yield client.get_executor(pure=False)  # a file may have changed since an equal task
     elif workers is not None and workers > 1:
-        with _process_pool(workers, modules) as pool:
+        context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
+        with ProcessPoolExecutor(workers, context, _start_worker, (modules,)) as pool:
             yield pool
     else:
         yield None
 
 
-@contextmanager
-def _process_pool(workers: int, modules: list[str]) -> Iterator[Executor]:
-    """A pool whose workers are ended at once when the command is, as by Ctrl-C."""
-    context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
-    others = set(multiprocessing.active_children())
-    with _QuietPool(workers, context, _start_worker, (modules,)) as pool:
-        try:
-            yield pool
-        except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()
-            raise
-
-
-class _QuietPool(ProcessPoolExecutor):
-    """A pool that prints no traceback when Ctrl-C is pressed and its workers are killed."""
-
-    def submit(self, *args: Any, **kwargs: Any) -> Any:
-        with _interrupts_blocked():  # workers start here, and inherit this before importing torch
-            future: Any = super().submit(*args, **kwargs)
-        # Python 3.11 fails on a cancelled future when it finds its workers dead.
-        future.cancel = lambda: False
-        return future
-
-
-@contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 def _start_worker(modules: list[str]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # for Windows, which has no masks
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once
     torch.set_num_threads(1)
     import_modules(modules)

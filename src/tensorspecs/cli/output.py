@@ -3,7 +3,6 @@
 Users' text only ever reaches Rich inside `Text`, escaped, so it is never taken for markup.
 """
 
-import dataclasses
 import json
 import math
 import sys
@@ -20,25 +19,18 @@ from rich.text import Text
 from rich.tree import Tree
 
 from tensorspecs.compare import Diff
-from tensorspecs.compare.differences import cells_of
 from tensorspecs.core.errors import printable
 from tensorspecs.core.printing import kind_of, settings_of
-from tensorspecs.core.report import Report, Violation
+from tensorspecs.core.report import Report
+from tensorspecs.core.results import Result
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.work import Notice
+from tensorspecs.datasets.scan import Notice
 from tensorspecs.files.declaration import named_children
+from tensorspecs.statistics import Stats
 
 
 def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def wide_console() -> Console:
-    """Standard output, which wraps at the edge of a terminal and never in a pipe."""
-    console = _console()
-    if not console.is_terminal:
-        console.width = sys.maxsize >> 32
-    return console
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -93,7 +85,10 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 def print_spec(spec: TensorSpec) -> None:
     """The spec as a tree."""
-    wide_console().print(_tree(Text(), spec))
+    console = _console()
+    if not console.is_terminal:  # a pipe has no edge to wrap at
+        console.width = sys.maxsize >> 32
+    console.print(_tree(Text(), spec))
 
 
 def _tree(label: Text, spec: TensorSpec | None) -> Tree:
@@ -116,57 +111,34 @@ def print_report(report: Report, unit: str) -> None:
         _print(line)
     for unread in report.unread:
         complain(str(unread))
-    summary = f"{count(report.rows or 0, unit)} checked"
+    summary = f"{_count(report.rows or 0, unit)} checked"
     if report.ok:
         say(f"ok: {summary}", "green")
     elif report.rows or report.violations:
         keys = {violation.key for violation in report.violations}
         if keys:
-            summary += f", violations in {count(len(keys), 'key')}"
+            summary += f", violations in {_count(len(keys), 'key')}"
         if report.unread:
             summary += ", some data is unread"
         say(f"failed: {summary}", "bold red")
 
 
-def count(number: int, noun: str) -> str:
+def _count(number: int, noun: str) -> str:
     """The number with its noun, as in "2 rows"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
 
 
-def report_data(report: Report) -> dict[str, Any]:
-    """The JSON form of a report."""
-    return {
-        "ok": report.ok,
-        "rows": report.rows,
-        "violations": [_violation_data(violation) for violation in report.violations],
-        "unread": [dataclasses.asdict(unread) for unread in report.unread],
-    }
-
-
-def _violation_data(violation: Violation) -> dict[str, Any]:
-    data = dataclasses.asdict(violation)
-    for name in ("label", "unit"):
-        if data[name] is None:
-            del data[name]
-    return data
-
-
-# Differences
+# Differences and statistics
 
 
 def print_diff(differences: Diff, for_policy: bool) -> None:
-    """A table on a terminal and otherwise a line for each difference, then the verdict."""
-    console = _console()
+    """The differences, and the verdict."""
     if not differences:
         say("no differences", "green")
         return
-    if console.is_terminal:
-        console.print(_table(differences, "weights" if for_policy else "data"))
-    else:
-        for difference in differences:
-            say(str(difference))
+    _print_table(differences)
     if for_policy and differences.compatible:
         say("compatible: weights for the first spec mean the same under the second", "green")
     elif for_policy:
@@ -177,26 +149,32 @@ def print_diff(differences: Diff, for_policy: bool) -> None:
         say("breaking: data for the first spec may be invalid for the second", "bold red")
 
 
-def _table(differences: Diff, judged: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    for title in ("key", "what", "first", "second", judged):
+def print_stats(stats: Stats) -> None:
+    """A line for each element and for each unusual episode, and one that sums up."""
+    _print_table(stats)
+    say(f"{_count(stats.rows, 'row')}, {len(stats.unusual) or 'nothing'} unusual")
+
+
+def _print_table(result: Result) -> None:
+    """A table on a terminal that can draw one, and otherwise the result's plain lines."""
+    console = _console()
+    if not (console.is_terminal and console.encoding.startswith("utf")):
+        print(result)
+        return
+    header, rows, _, notes = result._table()
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in header:
         table.add_column(title, overflow="fold")
-    for row in differences:
-        key, *middle, verdict = cells_of(row)
-        colour = "green" if row.compatible else "red"
-        table.add_row(_text(key, "bold"), *map(_text, middle), _text(verdict, colour))
-    return table
+    for key, *cells in rows:
+        table.add_row(_text(key, "bold"), *map(_text, cells))
+    console.print(table)
+    for note in notes:
+        say(note, "yellow")
 
 
-def diff_data(differences: Diff) -> dict[str, Any]:
-    """The JSON form of a diff."""
-    rows = [dataclasses.asdict(difference) for difference in differences]
-    return {"compatible": differences.compatible, "differences": rows}
-
-
-def print_json(data: dict[str, Any]) -> None:
+def print_json(result: Result) -> None:
     """Standard JSON in ASCII, in which NaN and the infinities are strings."""
-    print(json.dumps(_spell_non_finite(data), indent=2, default=repr), flush=True)
+    print(json.dumps(_spell_non_finite(result.to_dict()), indent=2, default=repr), flush=True)
 
 
 def _spell_non_finite(data: Any) -> Any:

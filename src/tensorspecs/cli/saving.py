@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorspecs.cli import output
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files import save
+from tensorspecs.files import save, to_json
 from tensorspecs.files.destination import is_replaceable
 from tensorspecs.files.storing import is_spec_file
 
@@ -44,7 +44,8 @@ def _lies_in(path: str, source: str) -> bool:
 def write_output(spec: TensorSpec, path: str) -> None:
     """Write the spec, and show it if it went to a file rather than to a stream."""
     if path == STANDARD_OUTPUT:
-        path = "/dev/stdout"
+        print(to_json(spec))
+        return
     save(spec, path)
     if is_replaceable(path):
         output.print_spec(spec)

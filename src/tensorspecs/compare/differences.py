@@ -5,20 +5,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from tensorspecs.compare.containment import field_fits, kind_fits
-from tensorspecs.compare.diff_text import first_change, first_text_change, kind_or_none, outline
 from tensorspecs.compare.policy_fit import dtype_keeps_meaning, field_keeps_meaning
 from tensorspecs.containers import Choice, Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.tree import Tree
-from tensorspecs.core import html
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.fields import Child
-from tensorspecs.core.labels import TEXT_FIELDS, ElementText, texts_of
+from tensorspecs.core.labels import TEXT_FIELDS, ElementText, Texts, as_text_array, texts_of
 from tensorspecs.core.overrides import VERDICTS, has_new_rules, has_overridden
-from tensorspecs.core.printing import kind_of, show
+from tensorspecs.core.printing import MOST_VALUES, kind_of, show
 from tensorspecs.core.registry import base_kind
+from tensorspecs.core.results import Result, Table
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds.discrete import Discrete
@@ -56,12 +61,12 @@ class Difference:
     index: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        key, what, _, _, verdict = cells_of(self)
+        key, what, _, _, verdict = _cells_of(self)
         sides = " -> ".join(side for side in (self.a, self.b) if side is not None)
         return f"{key}: {what} {sides} ({verdict})"
 
 
-def cells_of(difference: Difference) -> list[str]:
+def _cells_of(difference: Difference) -> list[str]:
     """The difference as a row of a table: its key, what changed, both sides and the verdict."""
     what = difference.what
     if difference.index:
@@ -71,7 +76,7 @@ def cells_of(difference: Difference) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Diff:
+class Diff(Result):
     """All differences between two specs. Like any collection, it is true unless it is empty.
 
     Attributes:
@@ -103,15 +108,19 @@ class Diff:
     def __str__(self) -> str:
         return "\n".join(map(str, self.differences)) or "no differences"
 
-    def _repr_html_(self) -> str:
-        if not self.differences:
-            caption = "no differences"
-        elif self.compatible:
-            caption = "compatible"
-        else:
-            caption = "breaking"
+    def to_dict(self) -> dict[str, Any]:
+        rows = [dataclasses.asdict(difference) for difference in self.differences]
+        return {"compatible": self.compatible, "differences": rows}
+
+    def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return {"differences": tuple(Difference(**row) for row in stored["differences"])}
+
+    def _table(self) -> Table:
+        caption = "no differences"
+        if self.differences:
+            caption = "compatible" if self.compatible else "breaking"
         header = ["key", "what", "first", "second", "verdict"]
-        return html.table(header, [cells_of(row) for row in self.differences], caption)
+        return Table(header, [_cells_of(row) for row in self.differences], caption)
 
 
 def diff(a: TensorSpec, b: TensorSpec, for_policy: bool = False) -> Diff:
@@ -206,7 +215,7 @@ class _Comparison:
     def _compare(self, a: Any, b: Any, key: Key) -> None:
         if a is None or b is None:
             if a is not b:
-                sides = kind_or_none(a), kind_or_none(b)
+                sides = _kind_or_none(a), _kind_or_none(b)
                 self._note(key, "kind", sides, b is None, _is_empty(a) and _is_empty(b))
             return
         start = len(self.differences)
@@ -264,11 +273,11 @@ class _Comparison:
                 continue
             if isinstance(field, Child):
                 fits = isinstance(a, Choice) and _other_kind_fits(a, b)
-                sides = outline(old), outline(new)
+                sides = _outline(old), _outline(new)
                 self._note(key, name, sides, fits, self._choices_keep_meaning(a, b))
                 continue
             fits = _option_fits(name, old, new) if isinstance(a, Tree) else field_fits(name, a, b)
-            index, old, new = first_change(old, new)
+            index, old, new = _first_change(old, new)
             sides = show(old, a.dtype), show(new, b.dtype)
             self._note(key, name, sides, fits, field_keeps_meaning(name, a, b), index)
 
@@ -286,7 +295,7 @@ class _Comparison:
         for name in TEXT_FIELDS:
             old, new = texts_of(a, name), texts_of(b, name)
             if not ElementText().same(old, new):
-                index, sides = first_text_change(old, new)
+                index, sides = _first_text_change(old, new)
                 self._note(key, name, sides, old is None or new is None, False, index)
 
     def _compare_keys(self, a: Any, b: Any, key: Key) -> None:
@@ -303,7 +312,7 @@ class _Comparison:
         for name, spec in in_a.items():
             if name not in in_b:  # an extra key is ignored, but not a branch or an edge
                 harmless = _is_empty(spec) and not is_padded
-                self._note((*key, name), "missing", (outline(spec), None), not is_padded, harmless)
+                self._note((*key, name), "missing", (_outline(spec), None), not is_padded, harmless)
             elif is_padded:
                 self._compare_separately(spec, in_b[name], (*key, name), (0, 0))
             else:
@@ -312,7 +321,7 @@ class _Comparison:
             if name not in in_a:
                 is_optional = _is_empty(spec)
                 harmless = is_optional and not is_padded
-                self._note((*key, name), "added", (None, outline(spec)), is_optional, harmless)
+                self._note((*key, name), "added", (None, _outline(spec)), is_optional, harmless)
 
     def _compare_members(self, a: Any, b: Any, key: Key) -> None:
         dim = a.dim if isinstance(a, LazyStack) else b.dim
@@ -396,3 +405,58 @@ def _option_fits(name: str, old: Any, new: Any) -> bool:
     if name in ("max_len", "max_nodes", "max_edges"):
         return new is None or (old is not None and old <= new)
     return name in ("data_cls", "stack")
+
+
+def _first_change(old: Any, new: Any) -> tuple[Shape, Any, Any]:
+    """Two values; or if one is too large to print, where they first differ and the values there."""
+    if old is None or new is None or not any(map(_is_elided, (old, new))):
+        return (), old, new
+    try:
+        x, y = torch.broadcast_tensors(_on_host(old), _on_host(new))
+        index = tuple((widen(x) != widen(y)).nonzero()[0].tolist())
+    except (RuntimeError, IndexError):  # they differ in shape, or only beyond float64
+        return (), old, new
+    if isinstance(old, Tensor):
+        old = x[index]
+    if isinstance(new, Tensor):
+        new = y[index]
+    return index, old, new
+
+
+def _on_host(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(HOST)
+    return torch.tensor(value, dtype=torch.float64, device=HOST)
+
+
+def _first_text_change(old: Texts | None, new: Texts | None) -> tuple[Shape, tuple[str, str]]:
+    """`_first_change` for labels or units, with the two sides as text."""
+    x, y = as_text_array(old), as_text_array(new)
+    if x.shape != y.shape or x.size <= MOST_VALUES:
+        return (), (show(old), show(new))
+    index = tuple(np.argwhere(x != y)[0].tolist())
+    return index, (show(x[index]), show(y[index]))
+
+
+def _is_elided(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_meta and show(value).startswith("<")
+
+
+def _kind_or_none(spec: Any) -> str:
+    """The kind of an entry, which may be `None`."""
+    if spec is None:
+        return "None"
+    return kind_of(spec)
+
+
+def _outline(specs: Any) -> str:
+    """A spec or a list of them on one line, without the children of containers."""
+    if isinstance(specs, list):
+        return f"[{', '.join(map(_outline, specs))}]"
+    text = repr(specs)
+    if "\n" not in text:
+        return text
+    keys = ""
+    if isinstance(specs, Composite):
+        keys = f"keys={show(list(specs.keys())):.60}, "
+    return f"{kind_of(specs)}({keys}shape={show(specs.shape)})"

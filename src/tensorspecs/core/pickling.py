@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tensorspecs._unpickle import restore
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name
 from tensorspecs.core.errors import SpecError
@@ -44,7 +43,7 @@ def reduce(spec: "TensorSpec") -> tuple[Any, ...]:
     for name, value in spec._state().items():
         field = spec._fields[name]
         if isinstance(field, Param) and isinstance(value, Tensor):
-            fields[name] = _pack(value)
+            fields[name] = pack(value)
         elif name in ("dtype", "device") and value is not None:
             fields[name] = str(value).removeprefix("torch.")
         elif not field.is_default(value):
@@ -68,8 +67,8 @@ def _portable(name: str, value: Any) -> Any:
     return value
 
 
-def rebuild(version: object, kind: object, fields: object, extras: object) -> "TensorSpec":
-    """The spec that `reduce` described."""
+def restore(version: object, kind: object, fields: object, extras: object) -> "TensorSpec":
+    """The spec that `reduce` described. All that it is given is checked."""
     from tensorspecs.core.spec import TensorSpec
 
     if type(version) is not int or version != VERSION:
@@ -88,6 +87,11 @@ def rebuild(version: object, kind: object, fields: object, extras: object) -> "T
         raise SpecError(f"cannot restore a pickled {cls.__name__}: {error}") from error
 
 
+# Stored files name it by this module, which `_moved.py` provides.
+restore.__module__ = "tensorspecs._unpickle"
+torch.serialization.add_safe_globals([restore])
+
+
 def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> "TensorSpec":
     """Give a blank instance its fields and a user's attributes, after checking them."""
     spec._declare(fields)
@@ -102,7 +106,7 @@ def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
     if isinstance(cls._fields.get(name), Param):
         if isinstance(value, (int, float)):
             return value
-        return _unpack(value)
+        return unpack(value)
     # A view of one byte can claim any length, and a reader of sizes would go through all of it.
     if isinstance(value, Tensor) and value.numel() > value.untyped_storage().nbytes():
         raise SpecError(f"its {name} claims more data than it has")
@@ -122,14 +126,16 @@ def _is_reserved(spec: "TensorSpec", name: str) -> bool:
     return any(name in vars(base) for base in type(spec).__mro__ if is_ours(base))
 
 
-def _pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
+def pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
+    """A tensor as plain data."""
     if x.is_meta:
         raise SpecError("a mask on the meta device has no values to save; remove or replace it")
     data = _little_endian(x.to(HOST).reshape(-1).contiguous()).view(torch.uint8).numpy().tobytes()
     return dtype_name(x.dtype), tuple(x.shape), data or None  # torch.load refuses empty bytes
 
 
-def _unpack(packed: object) -> Tensor:
+def unpack(packed: object) -> Tensor:
+    """The tensor that `pack` described, on the CPU."""
     damaged = SpecError("one of its tensors is damaged")
     layouts = ((str, tuple, bytes), (str, tuple, type(None)))
     if not isinstance(packed, tuple) or tuple(map(type, packed)) not in layouts:

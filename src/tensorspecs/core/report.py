@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core import html
 from tensorspecs.core.errors import Key, dotted, printable
 from tensorspecs.core.fields import same_value
 from tensorspecs.core.labels import Texts, text_at
 from tensorspecs.core.nested import plain
 from tensorspecs.core.printing import show
+from tensorspecs.core.results import Result, Table
 from tensorspecs.core.shapes import Shape
 
 
@@ -298,7 +298,7 @@ class Unread:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Result):
     """The result of a check. It is true if everything was read and nothing is wrong.
 
     It prints with a line for each violation, and shows as a table in a notebook.
@@ -333,14 +333,30 @@ class Report:
     def __str__(self) -> str:
         return "\n".join(map(str, (*self.violations, *self.unread))) or "ok"
 
-    def _repr_html_(self) -> str:
+    def to_dict(self) -> dict[str, Any]:
+        violations = [dict(vars(violation)) for violation in self.violations]
+        for violation in violations:
+            for name in ("label", "unit"):
+                if violation[name] is None:
+                    del violation[name]
+        unread = [dict(vars(part)) for part in self.unread]
+        return {"ok": self.ok, "rows": self.rows, "violations": violations, "unread": unread}
+
+    def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "violations": tuple(Violation(**violation) for violation in stored["violations"]),
+            "unread": tuple(Unread(**part) for part in stored["unread"]),
+            "rows": stored["rows"],
+        }
+
+    def _table(self) -> Table:
         caption = "" if self.rows is None else f"{self.rows:,} rows checked"
         if self.ok:
-            return html.table(["result"], [["ok"]], caption)
-        header = ("file", "place", "value", "problem", "count")
+            return Table(["result"], [["ok"]], caption)
         # What was not read comes first, so that a long list of violations cannot hide it.
         rows = [(part._origin(), "", "", f"not checked: {part.reason}", "") for part in self.unread]
         rows += [violation._cells() for violation in self.violations]
+        table = Table(["file", "place", "value", "problem", "count"], rows, caption)
         if any(row[0] for row in rows):
-            return html.table(header, rows, caption)
-        return html.table(header[1:], [row[1:] for row in rows], caption)
+            return table
+        return table.without("file")

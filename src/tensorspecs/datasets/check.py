@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from typing import Any, Self
 
-from tensorspecs.core.errors import Key, SpecError
+import torch
+from torch import Tensor
+
+from tensorspecs.compare import diff
+from tensorspecs.containers import Composite
+from tensorspecs.core.dtypes import RANGES
+from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.labels import texts_of
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.entries import leaves_of, without
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats import PathLike, as_paths, find_source, list_files
-from tensorspecs.datasets.formats.disk import OpenFiles
-from tensorspecs.datasets.formats.source import Source, Span
-from tensorspecs.datasets.scan import Checker
-from tensorspecs.datasets.scan_episodes import EpisodeChecker
-from tensorspecs.datasets.selection import notice_uneven_names
-from tensorspecs.datasets.tally import Tally
-from tensorspecs.datasets.work import for_workers, give_notices, run
-from tensorspecs.statistics.names import Ignore
+from tensorspecs.datasets.chunks import Chunk
+from tensorspecs.datasets.columns import SkippedObjects, Undecoded
+from tensorspecs.datasets.coverage import NO_ARRAYS, NOTHING_NAMED, Coverage, DataError, Location
+from tensorspecs.datasets.findings import Findings, entry_violation
+from tensorspecs.datasets.formats import PathLike
+from tensorspecs.datasets.formats.source import Part, Rules
+from tensorspecs.datasets.keys import Ignore, leaves_of
+from tensorspecs.datasets.reader import Reader
+from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.selection import Selection
+from tensorspecs.kinds import Bounded, NonTensor, Unbounded
 
 NO_SPEC = "brings no spec of its own; give one, or pass finite=True (--finite) to find NaN"
+NOT_DECODED = "is a video, which is not decoded; its spec must allow every uint8"
 
 
 def check_dataset(
@@ -72,58 +83,142 @@ def check_dataset(
         >>> found.index, found.value, found.reason
         ((1, 1), 5.0, 'is above 1.0')
     """
-    spec = for_workers(spec)
-    if not isinstance(batch_dims, int) or batch_dims < 0:
-        raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
+    selection = Selection(
+        spec, batch_dims, episodes, Ignore(ignore), own_spec=True, beside_rows=True
+    )
+    spec_rules, format_rules = SpecRules(strict, finite), FormatRules()
+    accumulators = [spec_rules, format_rules]
+    coverage = scan(source, selection, accumulators, executor, progress, keep_going=True)
+    findings = spec_rules.findings
+    for location, rules in format_rules.by_source.items():
+        with coverage.skipping(location):
+            rules.conclude(coverage)
+        findings.merge(rules.findings)
+    give_notices(coverage)
+    return findings.report(coverage)
 
-    total, ignored = Tally(), Ignore(ignore)
-    parts: list[tuple[Checker, Span]] = []
-    watched: list[tuple[Checker, OpenFiles]] = []
-    paths = as_paths(source)
-    given_paths = set(paths)
-    for place in list_files(paths, total.notices):
-        with total.skipping(place):
-            with OpenFiles() as files:
-                found = find_source(place.file, episodes, spec)
-                row_spec = _spec_for(found, spec, ignored)
-                if row_spec is None:
-                    if found.needs_spec and not finite and place.file in given_paths:
-                        raise DataError(NO_SPEC)
-                    total.notices.add("without a spec, values are only checked to be finite")
-                needs_finite = finite or found.always_finite or row_spec is None
-                kind = EpisodeChecker if found.separate_entries else Checker
-                checker = kind(place, found, row_spec, strict, batch_dims, needs_finite, ignored)
-                spans = checker.divide(files)
-            parts += [(checker, span) for span in spans]
-            watched.append((checker, files))
 
-    tallies = {checker.place: Tally() for checker, _ in watched}
-    for checker, result in run(parts, executor, progress):
-        if isinstance(result, DataError):
-            tallies[checker.place].skip(checker.place, str(result))
+class SpecRules(Accumulator):
+    """Finds the values that break the spec. Without one, they must only be finite."""
+
+    def __init__(self, strict: bool, finite: bool) -> None:
+        self.strict, self.finite, self.findings = strict, finite, Findings()
+        self._leaves: dict[Key, TensorSpec] | None = None
+
+    def begin(self, reader: Reader, part: Part, coverage: Coverage) -> None:
+        if reader.spec is not None:
+            self._leaves = dict(leaves_of(reader.spec))
+        elif reader.source.needs_spec and not reader.location.in_folder and not self.finite:
+            raise DataError(NO_SPEC)
         else:
-            tallies[checker.place].merge(result)
-    for checker, files in watched:
-        tally = tallies[checker.place]
-        with tally.skipping(checker.place):
-            files.require_unchanged()
-            checker.source.conclude(checker.place, tally)
-        total.merge(tally)
-    notice_uneven_names(total.name_sets, total.notices)
-    give_notices(total.notices)
-    return total.report()
+            coverage.notices.add("without a spec, values are only checked to be finite")
+        self.finite |= reader.source.always_finite or reader.spec is None
+
+    def add(self, chunk: Chunk) -> None:
+        has_values = any(column.has_values for column in chunk.columns.values())
+        is_hollow = chunk.rows and chunk.columns and not has_values  # its length may be any
+        if not is_hollow:
+            self._check_values(chunk)
+        if is_hollow or not (has_values or self.findings.broken_rules):
+            raise DataError(NO_ARRAYS if self._leaves is None else NOTHING_NAMED)
+        if not chunk.location.row:
+            self._check_columns(chunk)
+
+    def finish(self) -> None:
+        self._leaves = None  # a worker need not send them back
+
+    def merge(self, later: Self) -> None:
+        self.findings.merge(later.findings)
+
+    def _check_values(self, chunk: Chunk) -> None:
+        spec, values, batch_dims = chunk.spec, chunk.values, chunk.batch_dims
+        finite = self.finite or self.strict
+        if spec is None:
+            values, batch_dims = _floats_in(values) if finite else None, min(batch_dims, 1)
+        if values is None:
+            return
+        labels = {key: column.labels for key, column in chunk.columns.items()}
+        self.findings.check(
+            _unbounded_like(values, batch_dims) if spec is None else spec,
+            values,
+            chunk.location,
+            batch_dims,
+            self.strict and spec is not None,
+            finite,
+            labels,
+            is_partial=not chunk.steps,
+        )
+
+    def _check_columns(self, chunk: Chunk) -> None:
+        """Check what is known of entire arrays: their labels, and the size of a video's frames."""
+        for key, column in chunk.columns.items():
+            spec, reason = (self._leaves or {}).get(key), None
+            if isinstance(column, SkippedObjects) and self._leaves is None:
+                chunk.coverage.notices.add(f"left out {dotted(key)}, which {column.reason}")
+            elif isinstance(column, Undecoded):
+                shape = column.shape[1:]
+                if isinstance(spec, Leaf) and (spec.shape, spec.dtype) != (shape, torch.uint8):
+                    reason = f"has uint8 frames of shape {shape}, which its spec does not describe"
+                elif not _allows_every_frame(spec):
+                    chunk.coverage.skip(chunk.location, f"{dotted(key)} {NOT_DECODED}")
+            elif column.labels and spec is not None and spec.ndim == 1:
+                labels = texts_of(spec, "labels")
+                if isinstance(labels, tuple) and labels != column.labels:
+                    reason = f"has the labels {list(column.labels)}, not {list(labels)}"
+            if reason is not None:
+                self.findings.note(entry_violation(key, reason), chunk.location)
 
 
-def _spec_for(source: Source, given: TensorSpec | None, ignore: Ignore) -> TensorSpec | None:
-    """The given spec, or else the dataset's, without the ignored keys."""
-    spec = given
-    if spec is None:
-        spec = source.spec
-    if spec is None or not ignore:
-        return spec
-    keys = [key for key, _ in leaves_of(spec)]
-    rest: TensorSpec | None = without(spec, {}, [key for key in keys if key and key in ignore])[0]
-    remaining = dict(leaves_of(rest))
-    if any(key not in remaining and key not in ignore for key in keys):
-        raise DataError("cannot be checked: only a Composite can have an entry ignored")
-    return rest
+class FormatRules(Accumulator):
+    """Applies the rules of each source whose format has some."""
+
+    def __init__(self) -> None:
+        self.by_source: dict[Location, Rules] = {}
+
+    def begin(self, reader: Reader, part: Part, coverage: Coverage) -> None:
+        ignore = reader.selection.ignore
+        rules = reader.source.rules(part, reader.location, reader.spec, ignore, coverage)
+        if rules is not None:
+            self.by_source[reader.location] = rules
+
+    def add(self, chunk: Chunk) -> None:
+        for rules in self.by_source.values():
+            rules.add(chunk)
+
+    def finish(self) -> None:
+        for rules in self.by_source.values():
+            rules.finish()
+
+    def merge(self, later: Self) -> None:
+        for location, rules in later.by_source.items():
+            if self.by_source.setdefault(location, rules) is not rules:
+                self.by_source[location].merge(rules)
+
+
+def _allows_every_frame(spec: TensorSpec | None) -> bool:
+    if not isinstance(spec, Leaf):
+        return type(spec) is NonTensor
+    frames = Bounded(0, 255, spec.shape, "cpu", torch.uint8)
+    return not has_new_rules(spec) and diff(frames, spec).compatible
+
+
+def _floats_in(value: Any) -> Any:
+    """The tensors of a value that could hold a NaN, in dtypes that a spec can have."""
+    if isinstance(value, dict):
+        parts = {name: _floats_in(part) for name, part in value.items()}
+        return {name: part for name, part in parts.items() if part is not None}
+    if not isinstance(value, Tensor):
+        return None
+    if value.is_complex():
+        return torch.view_as_real(value.resolve_conj())
+    if not value.is_floating_point():
+        return None
+    if value.dtype not in RANGES:  # such as float8
+        return value.float()
+    return value
+
+
+def _unbounded_like(value: Any, batch_dims: int) -> TensorSpec:
+    if isinstance(value, dict):
+        return Composite({name: _unbounded_like(part, batch_dims) for name, part in value.items()})
+    return Unbounded(value.shape[batch_dims:], value.device, value.dtype)

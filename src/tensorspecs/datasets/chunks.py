@@ -1,24 +1,85 @@
-"""From the arrays of a file to the values that a spec checks, a few rows at a time."""
+"""Chunks of rows: how they are read from open arrays, and what takes them in."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tensorspecs.core.errors import Key, dotted
-from tensorspecs.core.shapes import Shape
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import Column, columns
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets.columns import Column, Tree, columns
+from tensorspecs.datasets.coverage import Boundaries, Coverage, DataError, Location
 from tensorspecs.kinds.non_tensor import wrap, wrap_each
-from tensorspecs.statistics.names import flat_name
+from tensorspecs.statistics.moments import Array
 
 #: The most of one array in a chunk: little enough to be checked while it is in the CPU's cache.
 CHUNK_BYTES = 2**22
 #: The most of all arrays together.
 MAX_CHUNK_BYTES = 2**24
-#: Entries with these prefixes may have one more row, for the state after the last action.
-OBSERVATION_PREFIXES = ("obs", "state", "info")
+
+
+class OpenArrays(NamedTuple):
+    """A file or an episode, as its format gives it. One that cannot be opened is `Broken`."""
+
+    arrays: Tree
+    #: The rows that belong to the part, if the arrays have been measured and cut into several.
+    rows: range | None = None
+    #: The episode that the arrays hold, or else the episodes, if there are any.
+    episode: int | None = None
+    boundaries: Boundaries | None = None
+    #: The number of rows, if the format declares it and has compared the arrays with it.
+    length: int | None = None
+    #: Arrays that the spec does not describe, but a check must be able to read.
+    beside: "Tree | None" = None
+    #: In a dataset of several files, the one that holds the arrays.
+    file: str | None = None
+
+    def location_in(self, source: Location) -> Location:
+        """Where the arrays lie, given the location of their source."""
+        episode = source.episode if self.episode is None else self.episode
+        return source._replace(episode=episode, boundaries=self.boundaries)
+
+
+class Chunk(NamedTuple):
+    """Some rows of the arrays of a file or an episode, as accumulators get them."""
+
+    location: Location
+    #: Their numbers in the arrays, or `None` if the arrays are a single sample.
+    rows: range | None
+    batch_dims: int
+    #: Nested dicts of tensors, without videos and what could not be read. `None` if that is all.
+    values: Any
+    #: What describes just these values, if anything does.
+    spec: TensorSpec | None
+    #: The selected arrays by key, videos included.
+    columns: dict[Key, Column]
+    #: How many rows of the dataset it holds in full: none if it is a final observation, say.
+    steps: int
+    #: All that the file has, selected or not.
+    opened: OpenArrays
+    #: Takes note of whatever an accumulator leaves out.
+    coverage: Coverage
+
+    def value(self, key: Key) -> Any:
+        """The values of one of the columns, or `None` if they were not read."""
+        found = self.values
+        for name in key:
+            found = None if found is None else found.get(name)
+        return found
+
+    def numbers(self) -> Iterator[tuple[Key, Array]]:
+        """Each array of numbers, with one dim of rows."""
+        for key in self.columns:
+            x = self.value(key)
+            if not isinstance(x, Tensor) or not x.numel():
+                continue
+            if x.is_complex():
+                raise error_at(key, "holds complex numbers, which have no order")
+            if x.is_floating_point() and x.itemsize < 4:  # NumPy lacks most of these dtypes
+                x = x.float()
+            yield key, x.numpy(force=True).reshape(-1, *x.shape[self.batch_dims :])
 
 
 def verify(tree: Any) -> None:
@@ -26,60 +87,13 @@ def verify(tree: Any) -> None:
     _map(tree, lambda column: column.verify(), ())
 
 
-def is_named(key: Key, prefixes: tuple[str, ...]) -> bool:
-    """Whether a part of the key starts with one of the prefixes."""
-    return any(part.startswith(prefixes) for part in flat_name(key).lower().split("."))
-
-
-def batch_shape(tree: Any, batch_dims: int) -> Shape:
-    """The leading dims that all arrays of the tree have. Without arrays, they are 0.
-
-    Observations may have one row more than this.
-    """
-    keys_by_batch: dict[Shape, list[Key]] = {}
-    for key, column in columns(tree):
-        if not column.shape:
-            raise error_at(key, "is a single value, not an array of rows")
-        if len(column.shape) < batch_dims:
-            raise error_at(key, f"has the shape {column.shape}, too few dims for {batch_dims=}")
-        keys_by_batch.setdefault(column.shape[:batch_dims], []).append(key)
-    if len(keys_by_batch) == 2:
-        shorter, longer = sorted(keys_by_batch)
-        if longer == (shorter[0] + 1, *shorter[1:]) and _have_final_observation(
-            keys_by_batch[longer], keys_by_batch[shorter]
-        ):
-            return shorter
-    if len(keys_by_batch) > 1:
-        counts = [
-            f"{dotted(keys[0])} has {' x '.join(map(str, batch))} rows"
-            for batch, keys in keys_by_batch.items()
-        ]
-        raise DataError(f"has arrays of unequal length: {', '.join(counts[:3])}")
-    return next(iter(keys_by_batch), (0,) * batch_dims)
-
-
-def _have_final_observation(longer: list[Key], shorter: list[Key]) -> bool:
-    """Whether the longer arrays are all the observations, rather than some having lost a row."""
-    if any(is_named(key[:1], ("obs",)) for key in shorter):
-        return False
-    return all(is_named(key, OBSERVATION_PREFIXES) for key in longer)
-
-
 def has_values(tree: Any) -> bool:
     """Whether any array has values to read."""
     return any(column.has_values for _, column in columns(tree))
 
 
-def measure(tree: Any, batch_dims: int) -> tuple[int, int]:
-    """The length of the verified arrays of a file, and about how much memory one row takes."""
-    verify(tree)
-    batch = batch_shape(tree, batch_dims)
-    if min(batch) < 1:
-        raise DataError("has no rows")
-    return batch[0], _row_bytes(tree)
-
-
-def _row_bytes(tree: Any) -> int:
+def row_bytes(tree: Any) -> int:
+    """About how much memory one row of all arrays takes."""
     if not has_values(tree):
         return 0
     return max(sum(column.row_bytes for _, column in columns(tree)), 1)
@@ -89,7 +103,7 @@ def split(tree: Any, rows: range) -> Iterator[range]:
     """The rows of each chunk."""
     if has_values(tree):
         widest = max(column.row_bytes for _, column in columns(tree))
-        step = min(MAX_CHUNK_BYTES // _row_bytes(tree), CHUNK_BYTES // max(widest, 1))
+        step = min(MAX_CHUNK_BYTES // row_bytes(tree), CHUNK_BYTES // max(widest, 1))
     else:
         step = len(rows)  # no file size limits the number of such rows
     gaps = {row for _, column in columns(tree) for row in column.gaps(rows) if row in rows}

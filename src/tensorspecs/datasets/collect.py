@@ -1,23 +1,23 @@
 """Computing the statistics of a dataset."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from typing import Self
 
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.errors import Key, SpecError, dotted
+from tensorspecs.core.labels import Texts, texts_of
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats import PathLike, as_paths, find_source, list_files
-from tensorspecs.datasets.formats.disk import OpenFiles
-from tensorspecs.datasets.formats.source import Span
-from tensorspecs.datasets.selection import notice_uneven_names
-from tensorspecs.datasets.stats_scan import PartialStats, StatsCollector
-from tensorspecs.datasets.stream import errors_naming
-from tensorspecs.datasets.work import for_workers, give_notices, run
-from tensorspecs.statistics.names import Ignore
-from tensorspecs.statistics.places import Place
-from tensorspecs.statistics.stats import Stats, make_stats
-from tensorspecs.statistics.unusual import Unusual, find_unusual
+from tensorspecs.datasets.chunks import Chunk, error_at
+from tensorspecs.datasets.columns import STORED_TWICE, SkippedObjects, Undecoded
+from tensorspecs.datasets.episodes import Episodes
+from tensorspecs.datasets.formats import PathLike
+from tensorspecs.datasets.keys import Ignore, leaves_of
+from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.selection import Selection
+from tensorspecs.statistics.array_stats import ArrayStats
+from tensorspecs.statistics.stats import Stats, flat_name, make_stats
 
 
 def stats(
@@ -60,40 +60,68 @@ def stats(
         >>> stats.rows, stats["action"].mean
         (3, tensor([ 2., 30.], dtype=torch.float64))
     """
-    spec = for_workers(spec)
-    if not isinstance(batch_dims, int) or batch_dims < 1:
-        raise SpecError(f"batch_dims counts the dims of rows, so it cannot be {batch_dims!r}")
-
-    total, ignored = PartialStats(), Ignore(ignore)
-    parts: list[tuple[StatsCollector, Span]] = []
-    watched: list[tuple[StatsCollector, OpenFiles]] = []
-    for place in list_files(as_paths(source), total.notices):
-        with errors_naming(place.file), OpenFiles() as files:
-            found = find_source(place.file, episodes, spec)
-            collector = StatsCollector(place, found, spec, batch_dims, ignored)
-            parts += [(collector, span) for span in collector.divide(files)]
-        watched.append((collector, files))
-
-    rows: Counter[Place] = Counter()
-    for collector, result in run(parts, executor, progress):
-        with errors_naming(collector.place.file):
-            if isinstance(result, DataError):
-                raise result
-            total.merge(result)
-            rows[collector.place] += result.rows
-    for collector, files in watched:
-        with errors_naming(collector.place.file):
-            files.require_unchanged()
-            collector.source.verify_counts(rows[collector.place])
-    notice_uneven_names(total.name_sets, total.notices)
-    give_notices(total.notices)
-    if not total.arrays:
+    selection = Selection(spec, batch_dims, episodes, Ignore(ignore))
+    if batch_dims == 0:
+        raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
+    statistics, by_episode = Statistics(), Episodes()
+    coverage = scan(source, selection, [statistics, by_episode], executor, progress)
+    give_notices(coverage)
+    if not statistics.arrays:
         raise SpecError("the data holds no rows of numbers")
+    arrays = {array.key: array for array in statistics.arrays.values()}
+    return make_stats(arrays, coverage.rows, by_episode.unusual(arrays))
 
-    arrays = {array.key: array for array in total.arrays.values()}
-    unusual: list[tuple[Place, Unusual]] = []
-    for key, array in arrays.items():
-        unusual += find_unusual(key, array.episodes, len(array.moments.count))
-        array.episodes = {}  # a large dataset's summaries would fill the result
-    unusual.sort(key=lambda pair: (pair[0].shard, pair[0].episode or 0))
-    return make_stats(arrays, total.rows, (warning for _, warning in unusual))
+
+class Statistics(Accumulator):
+    """The statistics of each array of numbers."""
+
+    def __init__(self) -> None:
+        #: By flat name, since one file may have `arm/pos` where another has the group `arm`.
+        self.arrays: dict[str, ArrayStats] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        leaves = dict(leaves_of(chunk.spec))
+        _require_arrays(chunk, leaves)
+        for key, rows in chunk.numbers():
+            spec, units = leaves.get(key), None
+            labels: Texts | None = chunk.columns[key].labels
+            if isinstance(spec, Leaf):
+                _require_described(key, rows.shape[1:], labels, spec)
+                labels, units = texts_of(spec, "labels") or labels, texts_of(spec, "units")
+            elif chunk.spec is not None:
+                continue
+            if (name := flat_name(key)) in self.arrays:
+                self.arrays[name].add(rows, labels)
+            else:
+                self.arrays[name] = ArrayStats.of(key, rows, labels, units)
+
+    def merge(self, later: Self) -> None:
+        for name, array in later.arrays.items():
+            if self.arrays.setdefault(name, array) is not array:
+                self.arrays[name].merge(array)
+
+
+def _require_arrays(chunk: Chunk, leaves: dict[Key, TensorSpec]) -> None:
+    """Raise if an array is missing or has two names, and mention those that have no statistics."""
+    notices, names = chunk.coverage.notices, set()
+    for key, column in chunk.columns.items():
+        if flat_name(key) in names:
+            raise error_at(key, STORED_TWICE)
+        names.add(flat_name(key))
+        if isinstance(column, Undecoded):
+            notices.add(f"left out {dotted(key)}, as videos are not decoded")
+        elif isinstance(column, SkippedObjects) and chunk.spec is None:
+            notices.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
+    for key, spec in leaves.items():
+        if not isinstance(spec, Leaf):
+            notices.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")
+        elif key not in chunk.columns:
+            raise error_at(key, "is missing")
+
+
+def _require_described(key: Key, shape: Shape, labels: Texts | None, spec: Leaf) -> None:
+    if len(shape) != spec.ndim or not ends_with(shape, spec.shape):
+        raise error_at(key, f"has rows of shape {shape}, not {tuple(spec.shape)}")
+    wanted = texts_of(spec, "labels")
+    if labels and isinstance(wanted, tuple) and wanted != labels:
+        raise error_at(key, f"has the labels {list(labels)}, not {list(wanted)}")

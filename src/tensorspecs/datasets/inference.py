@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial, reduce
-from typing import overload
+from typing import Any, Self, overload
 
 import torch
 
 from tensorspecs.containers import Composite
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import Key, SpecError, at_key
+from tensorspecs.core.errors import Key, SpecError, at_key, dotted
+from tensorspecs.core.nested import entry, is_batched_tree, is_tree, names_of
+from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.formats import as_paths, find_source, list_files
-from tensorspecs.datasets.formats.columns import Undecoded
-from tensorspecs.datasets.formats.disk import OpenFiles
-from tensorspecs.datasets.stream import Rows, Stream, errors_naming
-from tensorspecs.datasets.summaries import Entries, Numbers, Summariser, Summary, merged
-from tensorspecs.datasets.work import give_notices
-from tensorspecs.statistics.names import Ignore
+from tensorspecs.datasets.chunks import Chunk
+from tensorspecs.datasets.columns import Undecoded
+from tensorspecs.datasets.keys import Ignore
+from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.selection import Selection
+from tensorspecs.datasets.summaries import Summary, summarise
 
 
 @overload
@@ -77,67 +78,90 @@ def infer(
         >>> ts.infer({"move": torch.tensor([0, 3, 1])})["move"]
         Categorical(n=4, shape=(), dtype=int64, device=cpu)
     """
-    if not isinstance(batch_dims, int) or batch_dims < 0:
-        raise SpecError(f"batch_dims counts dims, so it cannot be {batch_dims!r}")
+    selection = Selection(None, batch_dims, episodes, Ignore(ignore))
     if isinstance(data, Iterator):  # such as Path.glob gives
         data = list(data)
-    items = [data]
-    if isinstance(data, list | tuple | set | frozenset):
-        items = list(data)
+    items: list[Any] = list(data) if isinstance(data, list | tuple | set | frozenset) else [data]
     if not all(isinstance(item, str | os.PathLike) for item in items):
         if episodes is not None:
             raise SpecError("episodes is a pattern for the groups of a file, not of data in memory")
-        return Summariser(batch_dims, per_element, Ignore(ignore)).of(data).spec()
+        return _spec_of(data, selection, per_element, (), [])
     if batch_dims == 0:
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
-
-    total: Summary | None = None
-    notices, ignored = set[str](), Ignore(ignore)
-    for place in list_files(as_paths(items), notices):
-        with errors_naming(place.file):
-            stream = Stream(place, find_source(place.file, episodes), None, batch_dims, ignored)
-            for summary in _summarise_source(stream, per_element, notices):
-                if total is not None:
-                    summary = merged(total, summary)
-                total = summary
-    assert total is not None
-    give_notices(notices)
-    return total.spec()
+    draft = Draft(per_element)
+    give_notices(scan(items, selection, [draft]))
+    specs = {key: summary.spec() for key, summary in draft.summaries.items()}
+    return specs[()] if () in specs else Composite(specs)
 
 
-def _summarise_source(stream: Stream, per_element: bool, notices: set[str]) -> Iterator[Summary]:
-    """A summary for each block."""
-    with OpenFiles() as watched:
-        spans = stream.divide(watched)
-    summarise = partial(_summarise_array, batch_dims=stream.batch_dims, per_element=per_element)
-    total = 0
-    for span in spans:
-        for _, rows, arrays in stream.blocks(span, notices):
-            total += rows
-            yield _nested({array.key: summarise(array) for array in arrays})
-    watched.require_unchanged()
-    stream.source.verify_counts(total)
+class Draft(Accumulator):
+    """A summary of each array, all of which every file and episode must have."""
+
+    def __init__(self, per_element: bool) -> None:
+        self.per_element = per_element
+        self.summaries: dict[Key, Summary] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        if chunk.steps:
+            self._require_keys(chunk.columns)
+        for key, column in chunk.columns.items():
+            if isinstance(column, Undecoded):
+                frames = Summary(
+                    column.shape[1:],
+                    torch.uint8,
+                    HOST,
+                    torch.tensor([0, 255], dtype=torch.uint8, device=HOST),
+                )
+                self._extend(key, frames)
+            elif (value := chunk.value(key)) is not None:
+                with _errors_at(key):
+                    summary = summarise(value, chunk.batch_dims, self.per_element)
+                self._extend(key, replace(summary, labels=column.labels))
+
+    def merge(self, later: Self) -> None:
+        if later.summaries:
+            self._require_keys(later.summaries)
+        for key, summary in later.summaries.items():
+            self._extend(key, summary)
+
+    def _require_keys(self, later: Mapping[Key, object]) -> None:
+        if self.summaries and (unshared := self.summaries.keys() ^ later.keys()):
+            raise SpecError(f"{dotted(min(unshared))}: only some of the data has this entry")
+
+    def _extend(self, key: Key, later: Summary) -> None:
+        if key in self.summaries:
+            with _errors_at(key):
+                later = self.summaries[key].merged(later)
+        self.summaries[key] = later
 
 
-def _summarise_array(array: Rows, batch_dims: int, per_element: bool) -> Summary:
-    column = array.column
-    if isinstance(column, Undecoded):
-        shape = column.shape[batch_dims:]
-        return Numbers(shape, torch.uint8, HOST, count=1, low=0, high=255, one_hot=False)
+def _spec_of(
+    data: Any, selection: Selection, per_element: bool, key: Key, batches: list[Shape]
+) -> TensorSpec:
+    """The spec of data in memory. `batches` collects the batch dims, which all tensors share."""
+    batch_dims = selection.batch_dims
+    if not is_tree(data):
+        summary = summarise(data, batch_dims, per_element)
+        if summary.batch is not None:
+            batches.append(summary.batch)
+            if summary.batch != batches[0]:
+                raise SpecError(f"its batch dims are {summary.batch}, but others have {batches[0]}")
+        return summary.spec()
+    entries = {}
+    for name in names_of(data):
+        if not isinstance(name, str):
+            raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
+        if (inner := (*key, name)) not in selection.ignore:
+            with _errors_at((name,)):
+                entries[name] = _spec_of(entry(data, name), selection, per_element, inner, batches)
+    return Composite(entries, shape=data.shape[batch_dims:] if is_batched_tree(data) else ())
+
+
+@contextmanager
+def _errors_at(key: Key) -> Iterator[None]:
     try:
-        parts = (Summariser(batch_dims, per_element).of(x) for _, x in array.chunks())
-        summary = reduce(merged, parts)
+        yield
     except SpecError as error:
-        raise reduce(lambda inner, name: at_key(name, inner), array.key[::-1], error) from None
-    if isinstance(summary, Numbers):
-        return replace(summary, labels=column.labels)
-    return summary
-
-
-def _nested(by_key: dict[Key, Summary]) -> Summary:
-    if () in by_key:
-        return by_key[()]
-    groups: dict[str, dict[Key, Summary]] = {}
-    for key, summary in by_key.items():
-        groups.setdefault(key[0], {})[key[1:]] = summary
-    return Entries({name: _nested(group) for name, group in groups.items()})
+        for name in reversed(key):
+            error = at_key(name, error)
+        raise error from None

@@ -9,9 +9,10 @@ from typing import Any
 
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.core.errors import Key
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.report import Violation
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.entries import entries_of, has_fixed_entries
+from tensorspecs.datasets.keys import entries_of, has_fixed_entries
 
 
 def remove_misshapen(
@@ -39,11 +40,18 @@ def _shape_violations(spec: TensorSpec, chunk: Any, batch_dims: int) -> list[Vio
     if not isinstance(chunk, dict) and chunk.shape[batch_dims:] == spec.shape:
         return []
     row = _first_row(chunk, batch_dims)
-    structural = [found for found in spec.check(row).violations if found.total is None]
-    if any(_is_about_dims(found.reason) for found in structural):
-        if batch_dims == 0:
-            return structural
-        return [replace(found, reason=_in_each_row(found.reason)) for found in structural]
+    structural = [found for found in spec._findings(row, None, False) if found.is_structural()]
+    violations = []
+    for found in structural:
+        (violation,) = found.violations()
+        if found.code == "dims" and batch_dims and isinstance(spec, Leaf):
+            shapes = f"{tuple(row.shape)}, which does not end in {tuple(spec.shape)}"
+            violation = replace(violation, reason=f"has rows of shape {shapes}")
+        elif found.code == "dims" and batch_dims:
+            violation = replace(violation, reason=f"{violation.reason}, in each row")
+        violations.append(violation)
+    if any(found.code == "dims" for found in structural):
+        return violations
 
     extra = tuple(spec.valid(row).shape)
     if not extra:
@@ -54,7 +62,7 @@ def _shape_violations(spec: TensorSpec, chunk: Any, batch_dims: int) -> list[Vio
         reason = f"has rows of shape {tuple(row.shape)}, not {tuple(spec.shape)}"
     needed = batch_dims + len(extra)
     way_out = f"if {needed} dims count rows, pass batch_dims={needed} (--batch-dims {needed})"
-    return [*structural, Violation((), (), None, f"{reason}; {way_out}", 1)]
+    return [*violations, Violation((), (), None, f"{reason}; {way_out}", 1)]
 
 
 def _first_row(chunk: Any, batch_dims: int) -> Any:
@@ -63,15 +71,3 @@ def _first_row(chunk: Any, batch_dims: int) -> Any:
     if chunk is None or batch_dims == 0:
         return chunk
     return chunk[(0,) * batch_dims]
-
-
-def _is_about_dims(reason: str) -> bool:
-    return "shape" in reason or " dim" in reason or "the stack has" in reason
-
-
-def _in_each_row(reason: str) -> str:
-    if reason.startswith("has shape"):
-        return reason.replace("has shape", "has rows of shape", 1)
-    if _is_about_dims(reason):
-        return f"{reason}, in each row"
-    return reason

@@ -1,31 +1,80 @@
-"""Finding, among the arrays of a file, the ones that a spec names or that hold rows."""
+"""What is to be read of a dataset, and finding it among the arrays of a file."""
 
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tensorspecs.core.errors import Key, dotted
+from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets import chunks
-from tensorspecs.datasets.entries import entries_of, has_any_group, has_fixed_entries, without
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import (
+from tensorspecs.datasets.columns import (
+    STORED_TWICE,
     Broken,
     Column,
-    Group,
-    Objects,
+    LazyGroup,
+    PythonObjects,
     SkippedObjects,
     Tree,
     columns,
 )
-from tensorspecs.kinds.non_tensor import NonTensor
-from tensorspecs.kinds.text import Text
-from tensorspecs.statistics.names import SEPARATOR, Ignore, first_few, natural_order
+from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.formats.source import Source
+from tensorspecs.datasets.keys import (
+    SEPARATOR,
+    Ignore,
+    entries_of,
+    first_few,
+    has_any_group,
+    has_fixed_entries,
+    leaves_of,
+    natural_order,
+    without,
+)
+from tensorspecs.kinds import NonTensor, Text
+from tensorspecs.statistics.stats import flat_name
 
-#: Groups that usually hold no rows, such as the weights of D4RL's policies.
-METADATA_GROUPS = ("meta", "metadata")
+
+@dataclass
+class Selection:
+    """What a scan reads: the arrays that a spec names, or else all that hold rows."""
+
+    spec: TensorSpec | None
+    batch_dims: int
+    #: A pattern for the groups of a file that are episodes.
+    episodes: str | None
+    ignore: Ignore
+    #: Whether a dataset's own spec serves if there is no other.
+    own_spec: bool = False
+    #: Whether to read the arrays beside the rows too, such as one that has lost most of its rows.
+    beside_rows: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batch_dims, int) or self.batch_dims < 0:
+            raise SpecError(f"batch_dims counts dims, so it cannot be {self.batch_dims!r}")
+        self.spec = on_host(self.spec)
+
+    def spec_for(self, source: Source) -> TensorSpec | None:
+        """The spec by which a source is read, without the ignored keys."""
+        spec = source.spec if self.spec is None and self.own_spec else self.spec
+        if spec is None or not self.ignore:
+            return spec
+        keys = {key for key, _ in leaves_of(spec)}
+        ignored = {key for key in keys if key and key in self.ignore}
+        rest: TensorSpec | None = without(spec, {}, ignored)[0]
+        if dict(leaves_of(rest)).keys() != keys - ignored:
+            raise DataError("cannot be checked: only a Composite can have an entry ignored")
+        return rest
+
+
+def on_host(spec: TensorSpec | None) -> TensorSpec | None:
+    """The user's spec on the CPU, where data is checked. A worker may have no other device."""
+    if spec is None:
+        return None
+    if not isinstance(spec, TensorSpec):
+        raise TypeError(f"expected a spec, got a {type(spec).__name__}; ts.load reads a spec file")
+    return spec.to("cpu")
 
 
 def select_in_file(spec: TensorSpec, tree: Tree) -> Any:
@@ -39,11 +88,9 @@ def select_in_file(spec: TensorSpec, tree: Tree) -> Any:
     return select(spec, tree)
 
 
-def select(spec: TensorSpec | None, tree: Tree) -> Any:
+def select(spec: TensorSpec, tree: Tree) -> Any:
     """The tree under the keys of the spec, with `None` for each entry that the spec lacks."""
-    if spec is None:
-        return None
-    if isinstance(tree, Objects) and type(spec) is NonTensor:
+    if isinstance(tree, PythonObjects) and type(spec) is NonTensor:
         return SkippedObjects(tree)
     if isinstance(tree, Column):
         return tree.as_described_by(tuple(spec.shape))
@@ -53,31 +100,47 @@ def select(spec: TensorSpec | None, tree: Tree) -> Any:
         return open_all(tree)
 
     entries = entries_of(spec)
-    members = Group(_members(tree, entries, _by_prefix(entries), ""))
+    members = LazyGroup(_members(tree, entries, _by_prefix(entries), ""))
     unnamed = dict.fromkeys(name for name in members if name not in entries)
     unnamed_by_prefix = _by_prefix(unnamed)
     selected: dict[str, Any] = {}
     for name, entry_spec in entries.items():
-        if name in members:
-            selected[name] = None  # without opening an entry whose spec is None
-            if entry_spec is not None:
-                selected[name] = select(entry_spec, members[name])
-            continue
-        below = [flat for flat in unnamed_by_prefix.get(name, ()) if flat in unnamed]
-        if below:
-            nested = ((flat[len(name) + 1 :], partial(members.__getitem__, flat)) for flat in below)
-            selected[name] = select(entry_spec, Group(nested))
-        for flat in below:
+        others = [flat for flat in unnamed_by_prefix.get(flat_name(name), ()) if flat in unnamed]
+        if name in members and not has_fixed_entries(entry_spec):  # `a.b` is no part of a leaf `a`
+            others = [flat for flat in others if len(flat) == len(name)]
+        for flat in others:
             del unnamed[flat]
+        if name in members:
+            others.append(name)
+        if others:
+            selected[name] = None
+        if others and entry_spec is not None:  # an entry whose spec is None is not opened
+            selected[name] = select(entry_spec, _joined(members, others, len(name)))
     return selected | unnamed
 
 
+def _joined(members: LazyGroup, names: list[str], length: int) -> Tree:
+    """The one entry that some members make up, whose names have the same first `length` letters."""
+    if len(names) == 1 and len(names[0]) == length:
+        return members[names[0]]
+    parts = []
+    for name in names:
+        if len(name) > length:
+            parts.append((name[length + 1 :], partial(members.__getitem__, name)))
+        elif isinstance(group := members[name], Mapping):
+            parts += [(inner, partial(group.__getitem__, inner)) for inner in group]
+        else:
+            return Broken(STORED_TWICE)
+    return LazyGroup(parts)
+
+
 def _by_prefix(names: Iterable[str]) -> dict[str, list[str]]:
-    """The flat names under each group: `a.b/c` is listed under `a` and under `a.b`."""
+    """The names under each flat name: `a.b/c` is listed under `a`, `a.b` and `a.b.c`."""
     found: dict[str, list[str]] = {}
     for name in names:
-        for separator in SEPARATOR.finditer(name):
-            found.setdefault(name[: separator.start()], []).append(name)
+        ends = [separator.start() for separator in SEPARATOR.finditer(name)]
+        for end in (*ends, len(name)):
+            found.setdefault(flat_name(name[:end]), []).append(name)
     return found
 
 
@@ -90,9 +153,9 @@ def _members(
     """The members of a tree. A group that the spec names only in flat keys gives its members."""
     for name in tree:
         path = prefix + name
-        if path in flat_keys and path not in entries and isinstance(group := tree[name], Mapping):
-            with_separator = flat_keys[path][0][: len(path) + 1]
-            yield from _members(group, entries, flat_keys, with_separator)
+        below = [key for key in flat_keys.get(flat_name(path), ()) if len(key) > len(path)]
+        if below and path not in entries and isinstance(group := tree[name], Mapping):
+            yield from _members(group, entries, flat_keys, below[0][: len(path) + 1])
         else:
             yield path, partial(tree.__getitem__, name)
 
@@ -125,44 +188,7 @@ def without_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
     def member(name: str) -> Tree:
         return without_ignored(tree[name], ignore, (*key, name))
 
-    return Group((name, partial(member, name)) for name in tree if (*key, name) not in ignore)
-
-
-def select_rows(tree: Tree, notices: set[str]) -> Any:
-    """The arrays that hold rows, when no spec names any. A notice names each other array."""
-    tree = without_scalars(tree)
-    lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
-    step_keys = {key for key in lengths if chunks.is_named(key, ("obs", "action"))}
-    metadata_keys = set(filter(_is_metadata, lengths))
-    candidates = (step_keys - metadata_keys) or (lengths.keys() - metadata_keys) or lengths.keys()
-    rows = max((lengths[key] for key in candidates), default=0)
-
-    left_out = []
-    for key, length in lengths.items():
-        if key in metadata_keys:
-            holds_rows = length == rows
-        else:
-            # A length near that of the others is more likely damage, which reading reports.
-            holds_rows = key in step_keys or rows / 2 <= length <= rows * 2
-        if not holds_rows:
-            left_out.append(key)
-            notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
-    _, tree = without(None, tree, left_out)
-    return without_scalars(tree)
-
-
-def arrays_beside_rows(tree: Tree, rows: Any) -> dict[Key, Column]:
-    """The arrays that `select_rows` has left out of `rows`, other than metadata."""
-    selected = dict(columns(rows))
-    return {
-        key: column
-        for key, column in columns(without_scalars(tree))
-        if key not in selected and not _is_metadata(key)
-    }
-
-
-def _is_metadata(key: Key) -> bool:
-    return bool(key) and SEPARATOR.split(key[0])[0] in METADATA_GROUPS
+    return LazyGroup((name, partial(member, name)) for name in tree if (*key, name) not in ignore)
 
 
 def notice_numbered_groups(tree: Tree, spec: TensorSpec | None, notices: set[str]) -> None:
@@ -181,17 +207,9 @@ def notice_numbered_groups(tree: Tree, spec: TensorSpec | None, notices: set[str
         )
 
 
-def notice_uneven_names(name_sets: set[frozenset[str]], notices: set[str]) -> None:
-    """Name the arrays that some files or episodes lack, which no spec is there to report."""
-    if len(name_sets) > 1:
-        uneven = frozenset.union(*name_sets) - frozenset.intersection(*name_sets)
-        names = [name or "an array without a name" for name in sorted(uneven)]
-        notices.add(f"only some files or episodes have {first_few(names)}")
-
-
 def without_scalars(tree: Any) -> Any:
     """The tree without single values, such as a version, and with all objects left unread."""
-    if isinstance(tree, Objects):
+    if isinstance(tree, PythonObjects):
         return SkippedObjects(tree)
     if isinstance(tree, Column):
         return tree

@@ -3,14 +3,13 @@
 from tensorspecs.core.registry import register_kind
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.schema import json_schema
-from tensorspecs.files.storing import from_dict, from_json, load, save, to_dict, to_json
+from tensorspecs.files.storing import from_dict, from_json, save, to_dict, to_json
 
 __all__ = [
     "LoadError",
     "from_dict",
     "from_json",
     "json_schema",
-    "load",
     "register_kind",
     "save",
     "to_dict",

@@ -19,6 +19,7 @@ from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields
 from tensorspecs.files.errors import LoadError, brief, check_depth, located, unknown
 from tensorspecs.files.limits import VERSION
 from tensorspecs.files.numbers import read_array, read_integer, read_number, read_sizes
+from tensorspecs.kinds import Unbounded
 
 #: Torch's other names for dtypes, except `float` and `int`, which mean something else to NumPy.
 _DTYPE_ALIASES = {"half": "float16", "double": "float64", "long": "int64"}
@@ -46,14 +47,32 @@ def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARE
             shape = values.get("shape", parent.shape) if field.batched else ()
             container = _Parent(shape, values.get("device", parent.device), parent.depth + 1)
             values[field.name] = _read_children(field, data[field.name], device, container)
+    edits = {name: values.pop(name) for name in _typed_bounds(kind, data)}
     try:
         if "shape" in fields and "shape" not in values:
             values["shape"] = defaults.default_shape(kind, values, parent.shape)
         if "device" in fields and "device" not in values:
             values["device"] = defaults.default_device(kind, values, parent.device)
-        return kind._from_state(defaults.shape_dependent_defaults(kind, values) | values)
+        spec = kind._from_state(defaults.shape_dependent_defaults(kind, values) | values)
+        for name, value in edits.items():
+            setattr(spec, name, value)  # which refuses a bound that would limit nothing
+        spec._state()
     except Exception as error:  # a user's kind may refuse its state in any way
         raise located(error) from error
+    return spec
+
+
+def _typed_bounds(kind: Kind, data: dict[str, Any]) -> list[str]:
+    """The bounds that someone has given to an Unbounded, unlike the hints that `save` has stored.
+
+    It writes them before the shape, and leaves out neither that nor the dtype and the device.
+    """
+    if not issubclass(kind, Unbounded):
+        return []
+    names = list(data)
+    is_complete = all(name in data for name in COMMON_FIELDS)
+    typed = names[names.index("shape") :] if is_complete else names
+    return [name for name in ("low", "high") if name in typed]
 
 
 def _read_kind(data: Any) -> Kind:

@@ -11,7 +11,6 @@ import torch
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.files.errors import LoadError, brief, check_depth, located, unknown
 from tensorspecs.files.numbers import EMPTY, read_array
-from tensorspecs.files.signatures import refuse_other_documents
 from tensorspecs.files.text import loads
 
 Data = dict[str, Any]
@@ -46,7 +45,8 @@ def translate_spaces(data: Any) -> Any:
         data = loads(data)
     if not isinstance(data, dict) or data.keys() & {KIND_KEY, VERSION_KEY}:
         return data
-    refuse_other_documents(data.keys())
+    if "codebase_version" in data:  # it has `total_episodes` too
+        raise LoadError("it is the info.json of a LeRobot dataset; load the dataset's folder")
     if data.keys() & {*_DATASET, "total_episodes"}:
         return _dataset(data)
     if "type" in data and (data.keys() & _SPACE_KEYS or str(data["type"]) in _FIELDS):

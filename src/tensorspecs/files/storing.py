@@ -13,7 +13,6 @@ from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import signatures
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
-from tensorspecs.files.configs import parse_text
 from tensorspecs.files.destination import write_bytes
 from tensorspecs.files.errors import LoadError, brief
 from tensorspecs.files.limits import MAX_BYTES, VERSION
@@ -21,7 +20,7 @@ from tensorspecs.files.model_metadata import read_onnx, read_safetensors
 from tensorspecs.files.plain import as_plain
 from tensorspecs.files.reader import read_spec
 from tensorspecs.files.spaces import translate_spaces
-from tensorspecs.files.text import check_size, dumps, loads
+from tensorspecs.files.text import check_size, dumps, loads, parse_text
 from tensorspecs.files.writer import write_spec
 
 PathLike = str | os.PathLike[str]
@@ -145,49 +144,15 @@ def save(spec: TensorSpec, path: PathLike) -> None:
     write_bytes(os.path.expanduser(os.fsdecode(path)), f"{to_json(spec)}\n".encode())
 
 
-def load(path: PathLike, device: DeviceLike | None = None) -> Any:
-    """Read the spec in a file. No code from the file is ever run.
-
-    Args:
-        path: A JSON file of `save`, Minari or Isaac Lab; a `.yaml`, `.yml` or `.toml` file; a
-            safetensors or `.onnx` file with specs in its metadata; a safetensors file with the
-            weights of `tensorspecs.nn` modules; a `torch.save` file with specs of this library or
-            of TorchRL; or the folder of a Minari or LeRobot dataset. `~` is the home folder.
-        device: Replaces the stored devices, as `.to(device)` would.
-
-    Returns:
-        The spec. A `torch.save` file gives all that it holds, with its specs converted, and a
-        model with several specs gives a dict of them. The result is therefore typed as `Any`;
-        write `spec: ts.Composite = ts.load(path)` to tell an editor what to expect.
-
-    Raises:
-        LoadError: If the file cannot be read, or describes no spec.
-        ImportError: If the package for YAML, safetensors or ONNX is needed and not installed.
-
-    Example:
-        >>> import tensorspecs as ts
-        >>> import pathlib, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "move.json")
-        ...     _ = path.write_text('{"kind": "categorical", "n": 4}')
-        ...     ts.load(path)
-        Categorical(n=4, shape=(), dtype=int64, device=cpu)
-    """
-    source = os.path.expanduser(os.fsdecode(path))
-    target_device = _optional_device(device)
-    if os.path.isdir(source):
-        from tensorspecs.datasets.formats import (
-            spec_of_dataset,  # a layer above, which reads datasets
-        )
-
-        return spec_of_dataset(source).to(target_device)
+def read_file(path: str, device: DeviceLike | None) -> Any:
+    """What `load` gives for a file."""
     try:
-        with open(source, "rb") as file:
-            return _read_file(file, source, target_device)
+        with open(path, "rb") as file:
+            return _read_file(file, path, _optional_device(device))
     except OSError as error:
-        raise LoadError(f"cannot read it: {error.strerror or error}", source=source) from error
+        raise LoadError(f"cannot read it: {error.strerror or error}", source=path) from error
     except LoadError as error:
-        error.source = source
+        error.source = path
         raise
 
 
@@ -213,7 +178,8 @@ def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
         return read_safetensors(path, device)
     if is_checkpoint(start):
         return read_checkpoint(file, device)
-    signatures.refuse_other_formats(start)
+    if name := signatures.other_format(start):
+        raise LoadError(f"it is {name}")
     if path.lower().endswith(".onnx"):  # the format has no signature
         file.seek(0)
         return read_onnx(file, device)

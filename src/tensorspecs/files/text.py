@@ -1,22 +1,33 @@
-"""JSON text: laid out for reading and diffing, and parsed within the limits."""
+"""Text: JSON that is laid out for reading and diffing, and the parsing of JSON, YAML and TOML."""
 
 import json
 import re
+import tomllib
 from collections import Counter
+from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
-from tensorspecs.core.errors import Key
+from tensorspecs.core.optional import require
+from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.files.errors import LoadError, brief
-from tensorspecs.files.limits import MAX_BRACKETS, MAX_BYTES
+from tensorspecs.files.limits import MAX_BRACKETS, MAX_BYTES, MAX_CONFIG_BYTES
+from tensorspecs.files.plain import as_plain
 
 _one_line = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
-NOT_JSON = "expected JSON or a torch.save file"
-
-_STRING = re.compile(rb'"[^"]*"?')
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+#: How a file of `save` starts, which is JSON whatever its suffix.
+_SAVED = re.compile(rf'\{{\s*"{VERSION_KEY}": '.encode())
+_TOML_STRING_OR_COMMENT = re.compile(
+    r"""\#.*
+    | '{3} [\s\S]*? (?:'{3,5}|\Z) | "{3} (?:\\[\s\S]?|[^\\])*? (?:"{3,5}|\Z)
+    | ' [^'\n]* '? | " (?:\\.|[^"\\\n])* "?
+    """,
+    re.VERBOSE,
+)
+_USUAL_CAUSES = (
+    "is it cut short, not UTF-8, or with a comment or a trailing comma? "
+    "YAML and TOML are read from files named .yaml, .yml or .toml"
+)
 
 
 def dumps(data: Any) -> str:
@@ -61,87 +72,65 @@ def check_size(size: int) -> None:
         raise LoadError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a spec")
 
 
-def decode(content: bytes) -> str:
-    """The text for bytes in UTF-8, UTF-16 or UTF-32."""
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        if error.end == len(error.object) and error.start:
-            raise LoadError("it ends in the middle of a character; is it cut short?") from None
-        raise LoadError(
-            f"byte {error.start} is not {error.encoding.upper()} text; "
-            "if this is a text file, save it as UTF-8"
-        ) from None
-
-
 def loads(text: str | bytes) -> Any:
     """The data in a JSON text, or in its bytes."""
     check_size(len(text))
-    if not isinstance(text, str):
-        text = decode(text)
-    text = text.lstrip("\ufeff")
     if not text.strip():
         raise LoadError("it is empty")
-    if _bracket_depth(text) > MAX_BRACKETS:
-        raise LoadError(f"it nests more than {MAX_BRACKETS} brackets, which is the limit")
-    duplicates: list[tuple[dict[str, Any], str]] = []
-
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members = dict(pairs)
-        if len(members) < len(pairs):
-            ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-            duplicates.append((members, name))
-        return members
-
+    if isinstance(text, str):
+        text = text.removeprefix("\ufeff")
     try:
-        data = json.loads(text, object_pairs_hook=as_dict)
+        return json.loads(text, object_pairs_hook=_without_duplicates)
+    except LoadError:
+        raise
+    except RecursionError:
+        raise LoadError("it nests too many brackets") from None
     except json.JSONDecodeError as error:
-        raise LoadError(_explain_syntax_error(error)) from error
-    except ValueError:
-        raise LoadError("it holds a number of thousands of digits") from None
-    if duplicates:
-        parent, name = duplicates[-1]  # an earlier one may lie in a value that was overwritten
-        key = _find_key(data, parent) or ()
-        raise LoadError(f"the key {brief(name)} appears twice; keep one", key)
-    return data
+        found = brief(error.doc[error.pos : error.pos + 20])
+        raise LoadError(f"invalid JSON at {found}: {error}; {_USUAL_CAUSES}") from None
+    except ValueError as error:
+        raise LoadError(f"invalid JSON: {error}; {_USUAL_CAUSES}") from None
 
 
-def _bracket_depth(text: str) -> int:
-    """The deepest nesting of brackets, found without the recursion that a parser needs."""
-    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    brackets = np.frombuffer(_STRING.sub(b"", unescaped).translate(None, _NOT_BRACKETS), np.int8)
-    steps = (brackets & 2) - 1  # that bit is set in [ and {, and clear in ] and }
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise LoadError(f"the key {brief(name)} appears twice; keep one")
+    return members
 
 
-def _explain_syntax_error(error: json.JSONDecodeError) -> str:
-    text = error.doc
-    where = f"line {error.lineno}, column {error.colno}"
-    before, rest = text[: error.pos].rstrip(), text[error.pos :].strip()
-    if not text.lstrip().startswith(("{", "[", '"', "/")) or re.match(r"\s*\[+[a-z_]", text):
-        return f"{NOT_JSON}, but it starts with {brief(text[:20])}"
-    if error.msg == "Extra data" and rest.startswith(("{", "[")):
-        return f"{where}: a second JSON value starts here, as in JSON Lines; a spec is one value"
-    if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+-]*", rest):
-        return f"the JSON ends too early, at {where}; is it cut short?"
-    if rest.startswith(("//", "/*", "#")):
-        return f"{where}: JSON has no comments; remove this one"
-    if "trailing" in error.msg or (before.endswith(",") and rest.startswith(("]", "}"))):
-        return f"{where}: JSON allows no comma before a closing bracket; remove it"
-    fault = error.msg.removesuffix(" at")
-    return f"{where}: invalid JSON at {brief(rest[:20])}: {fault[0].lower()}{fault[1:]}"
+def parse_text(content: bytes, path: str) -> Any:
+    """The data in a text file: JSON, or the YAML or TOML that its suffix announces."""
+    suffix = PurePath(path).suffix.lower()
+    if suffix not in (".yaml", ".yml", ".toml") or _SAVED.match(content):
+        return loads(content)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise LoadError(
+            f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB, the limit for YAML and TOML; use JSON"
+        )
+    try:
+        text = content.decode(json.detect_encoding(content))
+        data = _parse_toml(text) if suffix == ".toml" else _parse_yaml(text)
+    except LoadError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"invalid {suffix[1:].upper()}: {error}") from None
+    if data is None or data == {}:
+        raise LoadError("it is empty")
+    return as_plain(data)
 
 
-def _find_key(data: Any, wanted: object, in_entries: bool = False) -> Key | None:
-    """The key of an object in the data, without `entries` and the positions in that list."""
-    if data is wanted:
-        return ()
-    steps = data.items() if isinstance(data, dict) else enumerate(data)
-    for step, value in steps:
-        if not isinstance(value, list | dict):
-            continue
-        hidden = isinstance(data, list) if in_entries else step == "entries"
-        rest = _find_key(value, wanted, hidden)
-        if rest is not None:
-            return rest if hidden else (str(step), *rest)
-    return None
+def _parse_toml(text: str) -> dict[str, Any]:
+    # The memory that tomllib needs for a key such as a.b.c grows with the square of its parts.
+    words = re.findall(r"[\w \t.-]+", _TOML_STRING_OR_COMMENT.sub("", text))
+    if any(word.count(".") > MAX_BRACKETS for word in words):
+        raise LoadError(f"it has more than {MAX_BRACKETS} levels, which is the limit")
+    return tomllib.loads(text)
+
+
+def _parse_yaml(text: str) -> Any:
+    require("yaml", "yaml")
+    from tensorspecs.files.yaml_text import parse_yaml
+
+    return parse_yaml(text)

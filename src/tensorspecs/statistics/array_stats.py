@@ -1,81 +1,154 @@
 """The statistics of one array, in a form that adds up over chunks and workers."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
-from tensorspecs.core.errors import Key, SpecError
-from tensorspecs.core.labels import Texts
+from tensorspecs.core.errors import Key, SpecError, dotted
+from tensorspecs.core.labels import Texts, text_at
+from tensorspecs.core.pickling import pack, unpack
 from tensorspecs.core.shapes import Shape
 from tensorspecs.statistics.moments import Array, Moments, pixel_dims
-from tensorspecs.statistics.places import Place
 from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Sketch
-from tensorspecs.statistics.unusual import EpisodeSummary
+
+#: The columns of `ArrayStats.lines`.
+HEADER = ("key", "element", "mean", "std", "min", "max", "histogram")
+#: An array with more elements, none of them labelled, gets one line for them all.
+MAX_LINES = 32
+BARS = " ▁▂▃▄▅▆▇█"
+BINS = 10
+#: The parts of the moments, in the order in which they are stored.
+MOMENTS = ("count", "mean", "squared_deviations", "low", "high")
 
 
+@dataclass
 class ArrayStats:
-    """The moments and quantiles of an array's elements, and a summary of each episode."""
+    """The moments and quantiles of an array's elements."""
 
-    def __init__(
-        self, key: Key, shape: Shape, is_image: bool, labels: Texts | None, units: Texts | None
-    ) -> None:
-        self.key, self.shape, self.labels, self.units = key, shape, labels, units
-        #: The dims whose elements share their quantiles: in an image, all but that of channels.
-        self.pooled_dims: tuple[int, ...] = ()
-        if is_image:
-            self.pooled_dims = pixel_dims(shape)
-        self.sketch_shape = tuple(
-            1 if dim in self.pooled_dims else size for dim, size in enumerate(shape)
-        )
-        self.sketch: Sketch | None = None
-        if (width := math.prod(self.sketch_shape)) <= MAX_ELEMENTS:
-            self.sketch = Sketch(width)
-        self._moments: Moments | None = None
-        self.episodes: dict[Place, EpisodeSummary] = {}
+    key: Key
+    #: Of one row.
+    shape: Shape
+    #: The dims whose elements share their quantiles: in an image, all but that of channels.
+    pooled_dims: tuple[int, ...]
+    labels: Texts | None
+    units: Texts | None
+    moments: Moments
+    #: `None` if the rows are too wide to have quantiles.
+    sketch: Sketch | None = None
+
+    @classmethod
+    def of(cls, key: Key, rows: Array, labels: Texts | None, units: Texts | None) -> "ArrayStats":
+        """The statistics of at least one row."""
+        moments = Moments.of(rows.reshape(len(rows), -1))
+        stats = cls(key, rows.shape[1:], _pooled_dims(rows), labels, units, moments)
+        if (width := math.prod(stats.sketch_shape)) <= MAX_ELEMENTS:
+            stats.sketch = Sketch.empty(width)
+        stats._add_to_sketch(rows)
+        return stats
 
     @property
-    def moments(self) -> Moments:
-        assert self._moments is not None
-        return self._moments
+    def sketch_shape(self) -> Shape:
+        """The shape of a quantile."""
+        return tuple(1 if dim in self.pooled_dims else size for dim, size in enumerate(self.shape))
 
-    def add(self, x: Array, place: Place, rows: range) -> None:
-        """Add a chunk, whose first dim holds these rows of a block."""
-        flat = x.reshape(-1, math.prod(self.shape))
-        self._add_moments(Moments.of(flat))
-        if self.sketch is not None:
-            dims = [1 + dim for dim in self.pooled_dims]
-            pooled = np.moveaxis(x.reshape(-1, *self.shape), dims, range(1, 1 + len(dims)))
-            self.sketch.add(pooled.reshape(-1, math.prod(self.sketch_shape)))
-        start, per_step = 0, len(flat) // len(rows)  # more than 1 with several batch dims
-        for episode, steps in place.runs(rows):
-            stop = start + len(steps) * per_step
-            summary = EpisodeSummary.of(flat[start:stop], steps)
-            self._add_episode(Place(place.shard, place.file, episode), summary)
-            start = stop
+    def add(self, rows: Array, labels: Texts | None) -> None:
+        """Add later rows."""
+        self._admit(rows.shape[1:], _pooled_dims(rows), labels)
+        self.moments = self.moments.merged(Moments.of(rows.reshape(len(rows), -1)))
+        self._add_to_sketch(rows)
 
     def merge(self, later: "ArrayStats") -> None:
         """Add the statistics of later rows."""
-        if (self.shape, self.pooled_dims) != (later.shape, later.pooled_dims):
-            raise SpecError(
-                f"has rows of shape {later.shape}, or a dtype, unlike those of earlier data"
-            )
-        if self.labels and later.labels and self.labels != later.labels:
-            raise SpecError(
-                f"has the labels {list(later.labels)}, but earlier data has {list(self.labels)}"
-            )
-        self.labels = self.labels or later.labels
-        self._add_moments(later.moments)
+        self._admit(later.shape, later.pooled_dims, later.labels)
+        self.moments = self.moments.merged(later.moments)
         if self.sketch is not None and later.sketch is not None:
             self.sketch.merge(later.sketch)
-        for place, summary in later.episodes.items():
-            self._add_episode(place, summary)
 
-    def _add_moments(self, moments: Moments) -> None:
-        if self._moments is not None:
-            moments = self._moments.merged(moments)
-        self._moments = moments
+    def _admit(self, shape: Shape, pooled_dims: Shape, labels: Texts | None) -> None:
+        """Raise unless later rows mean the same, and take their labels if there are none yet."""
+        name = dotted(self.key) or "value"
+        if (shape, pooled_dims) != (self.shape, self.pooled_dims):
+            raise SpecError(f"{name} has rows of shape {shape}, or a dtype, unlike earlier data")
+        if self.labels and labels and self.labels != labels:
+            raise SpecError(
+                f"{name} has the labels {list(labels)}, but earlier data has {list(self.labels)}"
+            )
+        self.labels = self.labels or labels
 
-    def _add_episode(self, place: Place, summary: EpisodeSummary) -> None:
-        if place in self.episodes:
-            summary = self.episodes[place].merged(summary)
-        self.episodes[place] = summary
+    def _add_to_sketch(self, rows: Array) -> None:
+        if self.sketch is not None:
+            dims = [1 + dim for dim in self.pooled_dims]
+            pooled_first = np.moveaxis(rows, dims, range(1, 1 + len(dims)))
+            self.sketch.add(pooled_first.reshape(-1, math.prod(self.sketch_shape)))
+
+    def stored(self) -> dict[str, Any]:
+        """All of it as plain data."""
+        moments = [pack(torch.from_numpy(getattr(self.moments, name))) for name in MOMENTS]
+        sketch = None if self.sketch is None else self.sketch.stored()
+        return vars(self) | {"moments": moments, "sketch": sketch}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "ArrayStats":
+        """The inverse of `stored`."""
+        fields = dict(stored)
+        fields["moments"] = Moments(*(unpack(part).numpy() for part in stored["moments"]))
+        if stored["sketch"] is not None:
+            fields["sketch"] = Sketch.restored(stored["sketch"])
+        return cls(**fields)
+
+    @classmethod
+    def migrated(cls, old: Any) -> "ArrayStats":
+        """The statistics whose attributes 0.2.0 pickled."""
+        moments = Moments(*(getattr(vars(old)["_moments"], name) for name in MOMENTS))
+        return cls(old.key, old.shape, old.pooled_dims, old.labels, old.units, moments, old.sketch)
+
+    def lines(self) -> Iterator[list[str]]:
+        """A row of a table for each element or channel, or for all elements of a large array."""
+        key = dotted(self.key) or "value"
+        sample = None if self.sketch is None else self.sketch.sample()
+        if math.prod(self.sketch_shape) > MAX_LINES and not isinstance(self.labels, tuple):
+            moments = self.moments.pooled((-1,), (0,))
+            yield [key, f"all of {self.shape}", *_cells(moments, 0, sample)]
+            return
+        moments = self.moments.pooled(self.shape, self.pooled_dims)
+        for i, index in enumerate(np.ndindex(self.sketch_shape)):
+            element_sample = None if sample is None else (sample[0][i], sample[1][i])
+            yield [key, self._element_name(index), *_cells(moments, i, element_sample)]
+
+    def _element_name(self, index: Shape) -> str:
+        name = text_at(self.labels, index) or ""
+        if index and not name:
+            places = [":" if dim in self.pooled_dims else str(at) for dim, at in enumerate(index)]
+            name = f"[{', '.join(places)}]"
+        if unit := text_at(self.units, index):
+            return f"{name} ({unit})".lstrip()
+        return name
+
+
+def _pooled_dims(rows: Array) -> Shape:
+    is_image = rows.dtype == np.uint8 and rows.ndim > 2
+    return pixel_dims(rows.shape[1:]) if is_image else ()
+
+
+def _cells(moments: Moments, i: int, sample: tuple[Array, Array] | None) -> list[str]:
+    if not moments.count[i]:
+        return ["nan", "nan", "nan", "nan", ""]
+    low, high = moments.low[i], moments.high[i]
+    numbers = [f"{x:.4g}" for x in (moments.mean[i], moments.std[i], low, high)]
+    return [*numbers, "" if sample is None else _histogram(*sample, low, high)]
+
+
+def _histogram(values: Array, weights: Array, low: float, high: float) -> str:
+    """Bars from the least value to the greatest. A blank bin holds no value of the sample."""
+    half_range = high / 2 - low / 2  # halved, not to overflow
+    if not half_range > 0:
+        return ""
+    shares = (values[weights > 0].astype(np.float64) / 2 - low / 2) / half_range
+    bins = (shares * BINS).astype(int).clip(0, BINS - 1)
+    counts = np.bincount(bins, weights[weights > 0], BINS)
+    heights = np.ceil(counts / max(counts.max(), 1) * (len(BARS) - 1)).astype(int)
+    return "".join(BARS[height] for height in heights)

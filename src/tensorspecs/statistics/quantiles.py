@@ -5,8 +5,13 @@ second value moves to the next level, where it counts double. That shifts any ra
 weight of one value of the level, and these shifts are added up.
 """
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import torch
+
+from tensorspecs.core.pickling import pack, unpack
 from tensorspecs.statistics.moments import Array
 
 #: How many values of each element a level holds, unless that gives more than `LEVEL_VALUES` in all.
@@ -16,16 +21,32 @@ LEVEL_VALUES = 2**21
 MAX_ELEMENTS = 2**14
 
 
+@dataclass
 class Sketch:
     """A weighted sample of each element's values, with NaN for any that is not finite."""
 
-    def __init__(self, elements: int) -> None:
-        self.capacity = min(CAPACITY, LEVEL_VALUES // max(elements, 1))
-        #: For each level, arrays of shape (elements, values), and how often it has been halved.
-        self.levels: list[list[Array]] = []
-        self.halvings: list[int] = []
-        #: The most by which a rank is off.
-        self.error = 0
+    capacity: int
+    #: For each level, arrays of shape (elements, values), and how often it has been halved.
+    levels: list[list[Array]]
+    halvings: list[int]
+    #: The most by which a rank is off.
+    error: int = 0
+
+    @classmethod
+    def empty(cls, elements: int) -> "Sketch":
+        """The sketch of no rows."""
+        return cls(min(CAPACITY, LEVEL_VALUES // max(elements, 1)), [], [])
+
+    def stored(self) -> dict[str, Any]:
+        """All of it as plain data."""
+        levels = [[pack(torch.from_numpy(part)) for part in parts] for parts in self.levels]
+        return vars(self) | {"levels": levels}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Sketch":
+        """The inverse of `stored`."""
+        levels = [[unpack(part).numpy() for part in parts] for parts in stored["levels"]]
+        return cls(stored["capacity"], levels, list(stored["halvings"]), stored["error"])
 
     def add(self, rows: Array) -> None:
         """Add values, given as an array of shape (rows, elements)."""

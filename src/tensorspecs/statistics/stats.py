@@ -1,25 +1,55 @@
 """The statistics of a dataset, by element."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core import html
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
-from tensorspecs.statistics.array_stats import ArrayStats
+from tensorspecs.core.results import Result, Table
+from tensorspecs.statistics.array_stats import HEADER, ArrayStats
 from tensorspecs.statistics.moments import Array
-from tensorspecs.statistics.names import flat_name
 from tensorspecs.statistics.quantiles import MAX_ELEMENTS, quantile
-from tensorspecs.statistics.stats_lines import HEADINGS, lines_of
-from tensorspecs.statistics.unusual import Unusual
 
-_HEADER = ["key", "element", *HEADINGS, "histogram"]
+#: The quantiles that `to_dict` gives: those that LeRobot stores, under its names.
+LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
 
-class Stats:
+def flat_name(key: str | Key) -> str:
+    """The one spelling of `("agent", "pos")`, `"agent/pos"` and `"agent.pos"`: the last."""
+    if not isinstance(key, str):
+        key = ".".join(key)
+    return key.replace("/", ".")
+
+
+@dataclass(frozen=True)
+class Unusual:
+    """A warning about one entry of an episode.
+
+    Attributes:
+        file: The file or folder, as it was named.
+        episode: The number of the episode, or `None` if the file has no episodes.
+        key: The nested key of the entry.
+        reason: What is unusual about it.
+    """
+
+    file: str
+    episode: int | None
+    key: Key
+    reason: str
+
+    def __str__(self) -> str:
+        place = printable(self.file)
+        if self.episode is not None:
+            place += f", episode {self.episode}"
+        return f"{place}: {dotted(self.key) or 'value'} {self.reason}"
+
+
+class Stats(Result):
     """The statistics of one array, or of several by key. Only `stats` makes them.
 
     `stats["arm", "pos"]`, `stats["arm"]["pos"]` and `stats["arm.pos"]` are the same. An array's
@@ -87,21 +117,38 @@ class Stats:
         return f"Stats({', '.join(shapes)}; {self.rows} rows, {len(self.unusual)} unusual)"
 
     def __str__(self) -> str:
-        rows = [_HEADER[:-1], *([*map(printable, row[:-1])] for row in self._table_rows())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *(f"warning: {found}" for found in self.unusual)])
+        return self._table().without("histogram").text()
 
-    def _repr_html_(self) -> str:
-        text = html.table(_HEADER, self._table_rows(), f"{self.rows:,} rows")
-        if self.unusual:
-            text += html.table(["unusual"], [[found] for found in self.unusual])
-        return text
+    def to_dict(self) -> dict[str, Any]:
+        entries = []
+        for key, array in self._arrays.items():
+            found = make_stats({(): array}, self.rows, ())
+            entry: dict[str, Any] = {"key": key, "labels": array.labels, "units": array.units}
+            for name in ("count", "mean", "std", "min", "max"):
+                entry[name] = getattr(found, name).tolist()
+            if array.sketch is not None:
+                entry |= {name: found.quantile(q).tolist() for name, q in LEVELS.items()}
+                entry["quantile_error"] = found.quantile_error
+            entries.append(entry)
+        return {"rows": self.rows, "stats": entries, "unusual": list(map(asdict, self.unusual))}
 
-    def _table_rows(self) -> Iterator[list[str]]:
-        for array in self._arrays.values():
-            for name, numbers, histogram in lines_of(array):
-                yield [dotted(array.key) or "value", name.removeprefix("[]"), *numbers, histogram]
+    def _table(self) -> Table:
+        lines = [line for array in self._arrays.values() for line in array.lines()]
+        notes = [f"warning: {found}" for found in self.unusual]
+        return Table(HEADER, lines, f"{self.rows:,} rows", notes)
+
+    def _stored(self) -> dict[str, Any]:
+        arrays = [(key, array.stored()) for key, array in self._arrays.items()]
+        return {"rows": self.rows, "arrays": arrays, "unusual": list(map(asdict, self.unusual))}
+
+    def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
+        arrays = {key: ArrayStats.restored(array) for key, array in stored["arrays"]}
+        unusual = [Unusual(**found) for found in stored["unusual"]]
+        return vars(make_stats(arrays, stored["rows"], unusual))
+
+    def _migrated(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        arrays = {key: ArrayStats.migrated(old) for key, old in attributes["_arrays"].items()}
+        return vars(make_stats(arrays, attributes["rows"], attributes["unusual"]))
 
     @property
     def _array(self) -> ArrayStats:
@@ -189,6 +236,7 @@ class Stats:
 
 
 def make_stats(arrays: dict[Key, ArrayStats], rows: int, unusual: Iterable[Unusual]) -> Stats:
+    """The statistics of some arrays, with the warnings that are about them."""
     made, keys = Stats(), {array.key for array in arrays.values()}
     made._arrays, made.rows = arrays, rows  # noqa: SLF001
     made.unusual = tuple(found for found in unusual if found.key in keys)

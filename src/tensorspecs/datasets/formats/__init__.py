@@ -7,30 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.errors import DataError, explain
-from tensorspecs.datasets.formats.aloha import AlohaFile
-from tensorspecs.datasets.formats.d4rl import D4rlFile
-from tensorspecs.datasets.formats.diffusion_policy import DiffusionPolicyStore
-from tensorspecs.datasets.formats.groups import GroupEpisodes
+from tensorspecs.datasets.coverage import DataError, Location, explain
+from tensorspecs.datasets.formats.disk import first_bytes
 from tensorspecs.datasets.formats.hdf5 import Hdf5File
-from tensorspecs.datasets.formats.lerobot import LeRobot
-from tensorspecs.datasets.formats.lerobot.normalizer import LeRobotNormalizer
-from tensorspecs.datasets.formats.memmap import MemmapFolder
+from tensorspecs.datasets.formats.hdf5_layouts import AlohaFile, D4rlFile, Robomimic
+from tensorspecs.datasets.formats.lerobot import LeRobot, LeRobotNormalizer
+from tensorspecs.datasets.formats.memmap import STORAGE_META, MemmapFolder, ReplayStorage
 from tensorspecs.datasets.formats.minari import Minari
-from tensorspecs.datasets.formats.npy import NpyFile
-from tensorspecs.datasets.formats.npz import NpzFile
+from tensorspecs.datasets.formats.npy import NpyFile, NpzFile
 from tensorspecs.datasets.formats.parquet import ParquetFile
-from tensorspecs.datasets.formats.pt import PtFile
-from tensorspecs.datasets.formats.refusals import refusal
-from tensorspecs.datasets.formats.replay_buffer import ReplayStorage
-from tensorspecs.datasets.formats.robomimic import Robomimic
-from tensorspecs.datasets.formats.safetensors import SafetensorsFile
-from tensorspecs.datasets.formats.source import Source
-from tensorspecs.datasets.formats.zarr import ZarrStore
+from tensorspecs.datasets.formats.source import GroupEpisodes, Source
+from tensorspecs.datasets.formats.tensors import PtFile, SafetensorsFile
+from tensorspecs.datasets.formats.zarr import DiffusionPolicyStore, ZarrStore
+from tensorspecs.datasets.keys import first_few, natural_order
 from tensorspecs.files import LoadError
-from tensorspecs.files.signatures import USE_INFER
-from tensorspecs.statistics.names import first_few, natural_order
-from tensorspecs.statistics.places import Place
+from tensorspecs.files.signatures import USE_INFER, other_format
 
 PathLike = str | os.PathLike[str]
 
@@ -58,10 +49,10 @@ SOURCES: tuple[type[Source], ...] = (
 DATA_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".parquet", ".zarr")
 
 
-def find_source(name: str, episodes: str | None = None, spec: TensorSpec | None = None) -> Source:
+def find_source(name: str, episodes: str | None = None) -> Source:
     """The source at a path, or a `DataError` that says what lies there instead.
 
-    `episodes` is a pattern for its groups that are episodes, and `spec` what it will be read by.
+    `episodes` is a pattern for its groups that are episodes.
     """
     path = Path(os.path.expanduser(name)).absolute()  # a worker may have another working directory
     size = path.stat().st_size
@@ -72,12 +63,21 @@ def find_source(name: str, episodes: str | None = None, spec: TensorSpec | None 
             raise DataError("is empty")
     source = _detect(path)
     if source is None:
-        raise DataError(refusal(path))
+        raise DataError(_refusal(path))
     if episodes is not None:
         return GroupEpisodes.matching(source, episodes)
-    if spec is not None:
-        return source.as_described_by(spec)
     return source
+
+
+def _refusal(path: Path) -> str:
+    """What a path is, if no source reads it."""
+    if (path / STORAGE_META).exists() or (path / "storage" / STORAGE_META).exists():
+        return "is a TorchRL storage that holds no TensorDict"
+    if path.is_dir():
+        return "is neither a Minari dataset nor of another known layout, and holds no files of data"
+    if name := other_format(first_bytes(path)):
+        return f"is {name}"
+    return f"is of no known format; those are {', '.join(DATA_SUFFIXES)}"
 
 
 def spec_of_dataset(name: str) -> TensorSpec:
@@ -100,21 +100,21 @@ def _detect(path: Path) -> Source | None:
     return None
 
 
-def list_files(names: list[str], notices: set[str]) -> list[Place]:
-    """The place of each source. A folder of no known layout is replaced by the data in it."""
-    places: list[Place] = []
-    for name in names:
+def list_files(given: Any, notices: set[str]) -> list[Location]:
+    """The location of each source. A folder of no known layout is replaced by the data in it."""
+    locations: list[Location] = []
+    for name in _as_paths(given):
         others: list[str] = []
         files = []
         if os.path.isdir(os.path.expanduser(name)) and not _is_data(name):
             files = list(_data_in(name, others, set()))
         if not files:
-            places.append(Place(len(places), name))
+            locations.append(Location(len(locations), name))
         elif others:
             notices.add(f"left out files of no known format: {first_few(others)}")
         for file in files:
-            places.append(Place(len(places), file, _episode_number(file)))
-    return places
+            locations.append(Location(len(locations), file, _episode_number(file), in_folder=True))
+    return locations
 
 
 def _episode_number(file: str) -> int | None:
@@ -154,7 +154,7 @@ def _is_data(name: str) -> bool:
         return True
 
 
-def as_paths(given: Any) -> list[str]:
+def _as_paths(given: Any) -> list[str]:
     """One path or several as a list."""
     paths = [given]
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping):

@@ -1,14 +1,15 @@
 """Opening the files of a dataset, and noticing when they change."""
 
-import json
 import os
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tensorspecs.datasets.errors import DataError
+from tensorspecs.datasets.coverage import DataError
+from tensorspecs.files import LoadError
 from tensorspecs.files.signatures import START_BYTES
+from tensorspecs.files.text import loads
 
 ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 ZIP_END_BYTES = 22
@@ -55,9 +56,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise DataError(f"has lost its {path.name}")
     try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        data = None
+        data = loads(path.read_bytes())
+    except LoadError as error:
+        raise DataError(f"has a damaged {path.name}: {error.cause.partition(';')[0]}") from None
     if not isinstance(data, dict):
         raise DataError(f"has a damaged {path.name}")
     return data

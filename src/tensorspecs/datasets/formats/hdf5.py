@@ -1,28 +1,35 @@
-"""HDF5 files, whose groups are nested entries."""
+"""HDF5 files, whose groups are nested entries.
 
+HDF5 silently gives a fill value for all that was never written, that lies in a file it cannot
+open, or that lies behind the end of one. So the storage of each dataset is verified.
+"""
+
+import math
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from tensorspecs.core.optional import require
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import (
+from tensorspecs.datasets.columns import (
     Broken,
     Column,
-    Group,
-    Objects,
+    LazyGroup,
+    PythonObjects,
     ReadAhead,
     Tree,
     decoded,
     is_supported,
     itemsize_of,
 )
+from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
-from tensorspecs.datasets.formats.hdf5_storage import open_file, open_sources, require_written
 from tensorspecs.datasets.formats.source import ArraySource
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+#: Virtual datasets may draw on each other, but deeper than this they are taken for a circle.
+MAX_LEVELS = 16
 
 
 class Hdf5File(ArraySource):
@@ -56,7 +63,7 @@ def tree_of(node: Any, files: OpenFiles, parents: tuple[Any, ...] = ()) -> Tree:
     if isinstance(node, Mapping):
         if node in parents:
             return Broken("is a link to a group that contains it")
-        return Group((name, partial(_member, node, name, files, parents)) for name in node)
+        return LazyGroup((name, partial(_member, node, name, files, parents)) for name in node)
     if getattr(node, "shape", None) is None:
         return Broken("is a broken link, or holds no array")
     column = Dataset(node, files)
@@ -65,7 +72,7 @@ def tree_of(node: Any, files: OpenFiles, parents: tuple[Any, ...] = ()) -> Tree:
     else:
         readable = is_supported(node.dtype.base)
     if not readable:
-        return Objects(f"has the dtype {node.dtype.base}, which no spec has", column.shape)
+        return PythonObjects(f"has the dtype {node.dtype.base}, which no spec has", column.shape)
     return column
 
 
@@ -99,3 +106,92 @@ class Dataset(Column):
             return decoded(self._ahead.slice(self._dataset.__getitem__, start, stop))
         except OSError as error:
             raise DataError(f"is damaged, fails its checksum or needs a plugin: {error}") from None
+
+
+def open_file(path: Path, files: OpenFiles, extra: str = "hdf5") -> Any:
+    """The h5py file, open for reading."""
+    h5py = require("h5py", extra)
+    try:
+        return files.enter_context(h5py.File(files.watch(path), "r"))
+    except OSError as error:
+        if error.errno:  # a lock or a permission rather than the contents
+            raise
+        raise DataError(f"is a truncated or damaged HDF5 file: {error}") from None
+
+
+def require_written(dataset: Any, files: OpenFiles) -> None:
+    """Raise unless there is storage for each value of the dataset."""
+    files.watch(_file_of(dataset))  # a link may have led to another file
+    if dataset.chunks is not None:
+        sizes = zip(dataset.shape, dataset.chunks, strict=True)
+        needed = math.prod((size + chunk - 1) // chunk for size, chunk in sizes)
+        if (stored := dataset.id.get_num_chunks()) < needed:
+            raise DataError(f"was written only in part: it has {stored} of {needed} chunks")
+    elif dataset.external:
+        folder = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()))
+        remaining = dataset.nbytes
+        for name, offset, size in dataset.external:
+            path, used = files.watch(folder / name), min(size, remaining)
+            if used and (not path.is_file() or path.stat().st_size < offset + used):
+                raise DataError(f"lies in {name}, which is missing or truncated")
+            remaining -= used
+    elif not dataset.id.get_storage_size() and dataset.size and not dataset.is_virtual:
+        raise DataError("was never written")
+
+
+def open_sources(dataset: Any, files: OpenFiles, level: int = 0) -> list[Any]:
+    """The datasets that a virtual one draws on. They stay open, so that HDF5 can open them too."""
+    if not dataset.is_virtual:
+        return []
+    if level == MAX_LEVELS:
+        raise DataError("is a virtual dataset that draws on itself")
+    h5s = require("h5py", "hdf5").h5s
+    sources = []
+    covered = dataset.id.get_space()
+    covered.select_none()
+    for target, file_name, name, selection in dataset.virtual_sources():
+        if target.get_select_type() == h5s.SEL_ALL:
+            covered.select_hyperslab((0,) * dataset.ndim, dataset.shape, op=h5s.SELECT_OR)
+        else:
+            start, stride, count, block = target.get_regular_hyperslab()
+            if h5s.UNLIMITED in (*count, *block):
+                raise DataError("is a virtual dataset without an end, whose gaps cannot be told")
+            covered.select_hyperslab(start, count, stride, block, op=h5s.SELECT_OR)
+        source = _source_file(dataset, file_name, files).get(name.replace("%%", "%"))
+        if getattr(source, "shape", None) is None:
+            raise DataError(f"draws on {name} in {file_name}, which is missing")
+        if selection.get_select_type() == h5s.SEL_ALL:
+            fits = source.size == target.get_select_npoints()
+        else:
+            ends = zip(selection.get_select_bounds()[1], source.shape, strict=True)
+            fits = all(last < size for last, size in ends)
+        if not fits:
+            raise DataError(f"draws on {name} in {file_name}, whose shape has changed")
+        sources += [source, *open_sources(source, files, level + 1)]
+    if covered.get_select_npoints() < dataset.size:
+        raise DataError("is a virtual dataset with gaps, for which it has no source")
+    return sources
+
+
+def _source_file(dataset: Any, name: str, files: OpenFiles) -> Any:
+    """The file that a virtual dataset names, looked for in the order in which HDF5 does."""
+    if name == ".":
+        return dataset.file
+    path, parent = Path(name.replace("%%", "%")), _file_of(dataset)
+    places = []
+    if path.is_absolute():
+        places.append(path)
+        path = Path(path.name)
+    if prefix := dataset.id.get_access_plist().get_virtual_prefix():
+        places += [Path(folder, path) for folder in os.fsdecode(prefix).split(os.pathsep)]
+    for place in (*places, parent.parent / path, path, parent.resolve().parent / path):
+        if place.is_file():
+            try:
+                return open_file(place, files)
+            except DataError as error:
+                raise DataError(f"draws on {name}, which {error}") from None
+    raise DataError(f"draws on {name}, which is missing")
+
+
+def _file_of(dataset: Any) -> Path:
+    return Path(os.fsdecode(require("h5py", "hdf5").h5f.get_name(dataset.id)))

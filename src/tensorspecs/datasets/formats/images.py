@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import Sliced
+from tensorspecs.datasets.columns import Sliced
+from tensorspecs.datasets.coverage import DataError
 
 #: Neither format compresses further, so a header that claims more is damaged.
 MAX_PIXELS_PER_BYTE = 10_000

@@ -5,24 +5,36 @@ metadata names, which runs code. The tests read datasets that Minari has just wr
 compare them with what Minari reads.
 """
 
+import math
 import re
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
+from tensorspecs.containers import Composite
 from tensorspecs.core.errors import dotted
 from tensorspecs.core.optional import require
+from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.entries import entries_of
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.arrow import arrow_column, read_table
-from tensorspecs.datasets.formats.columns import Broken, Column, Tree, columns
+from tensorspecs.datasets.chunks import OpenArrays
+from tensorspecs.datasets.columns import (
+    Broken,
+    Column,
+    LazyGroup,
+    PythonObjects,
+    Sliced,
+    Tree,
+    columns,
+)
+from tensorspecs.datasets.coverage import DataError, explain
 from tensorspecs.datasets.formats.disk import OpenFiles, json_keys, read_json
-from tensorspecs.datasets.formats.hdf5 import tree_of
-from tensorspecs.datasets.formats.hdf5_storage import open_file, require_written
+from tensorspecs.datasets.formats.hdf5 import open_file, require_written, tree_of
 from tensorspecs.datasets.formats.images import image_column
-from tensorspecs.datasets.formats.source import EpisodeSource
+from tensorspecs.datasets.formats.parquet import itemsize_of_type
+from tensorspecs.datasets.formats.source import Measure, Part, Source, split_episodes
+from tensorspecs.datasets.keys import SEPARATOR, entries_of
 from tensorspecs.files import from_dict
 from tensorspecs.kinds import Categorical
 
@@ -40,12 +52,12 @@ MAX_MISSING = 10_000
 Episode = tuple[Mapping[str, Tree], int]
 
 
-class Minari(EpisodeSource):
+@dataclass(frozen=True)
+class Minari(Source):
     """The `data` folder of a dataset."""
 
-    aliases: ClassVar[Mapping[str, str]] = ALIASES
-    implied = OUTCOMES
-    optional = ("infos",)
+    #: The groups that the keys of the spec lie in, if it is read by one.
+    named: frozenset[str] | None = None
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
@@ -81,7 +93,40 @@ class Minari(EpisodeSource):
             raise DataError(f"is stored as {storage!r:.40}, not as hdf5, arrow or parquet")
         return storage
 
-    def episodes(self) -> list[int]:
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if not isinstance(spec, Composite) or not entries_of(spec):
+            raise DataError("has episodes, so its spec must be a Composite of their entries")
+        return Minari(self.path, frozenset(SEPARATOR.split(key)[0] for key in entries_of(spec)))
+
+    def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
+        paths = [files.watch(path) for path in (self.path, *self.path.rglob("*"))]
+        stored_bytes = sum(path.stat().st_size for path in paths if path.is_file())
+        numbers = self._episodes()
+        return split_episodes(numbers, max(stored_bytes // len(numbers), 1))
+
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        open_episode = self.open(files)
+        for number in part.numbers:
+            try:
+                stored, steps = open_episode(number)
+            except Exception as error:  # one bad episode must not hide the next
+                yield OpenArrays(Broken(explain(error)), episode=number)
+            else:
+                arrays, beside = self._as_named(stored)
+                yield OpenArrays(arrays, episode=number, length=steps, beside=beside)
+
+    def _as_named(self, stored: Mapping[str, Tree]) -> tuple[Tree, Tree]:
+        """The entries under the spec's names for them, and the outcomes that it does not name."""
+        arrays, named = dict(stored), self.named or ()
+        for alias, name in ALIASES.items():
+            if alias in named and alias not in arrays:
+                arrays[alias] = arrays[name] if name in named else arrays.pop(name)
+        if "infos" not in named:
+            arrays.pop("infos", None)
+        unnamed = [name for name in OUTCOMES if named and name in arrays and name not in named]
+        return arrays, {name: arrays.pop(name) for name in unnamed}
+
+    def _episodes(self) -> list[int]:
         numbers, stated = self._stored_episodes(), self.metadata.get("total_episodes")
         if isinstance(stated, int) and stated <= len(numbers) + MAX_MISSING:
             numbers.update(range(stated))
@@ -99,13 +144,14 @@ class Minari(EpisodeSource):
 
     def verify_counts(self, rows: int | None) -> None:
         stated = self.metadata.get("total_episodes")
-        if stated != len(self.episodes()):  # a missing episode among them is reported by number
+        if stated != len(self._episodes()):  # a missing episode among them is reported by number
             found = len(self._stored_episodes())
             raise DataError(f"has {found} episodes, but its metadata says {stated!r:.40}")
         if rows is not None:
             _require_steps(rows, self.metadata)
 
     def open(self, files: OpenFiles) -> Callable[[int], Episode]:
+        """A function that gives the arrays of an episode and its number of steps."""
         spaces = entries_of(self.spec)
         if self.storage == "hdf5":
             file = self._main_file(files)
@@ -123,7 +169,7 @@ class Minari(EpisodeSource):
         paths = sorted(folder.glob(f"*.{self.storage}"))
         if not paths:
             raise DataError("is missing")
-        table = read_table(paths)
+        table = _read_table(paths)
         arrays = {}
         for name in table.column_names:
             array = table[name]
@@ -146,15 +192,15 @@ class Minari(EpisodeSource):
             }
         if space is None:
             if b"shape" not in notes:
-                return arrow_column(array, None)
-            return arrow_column(array, tuple(int(n) for n in notes[b"shape"].split(b",") if n))
+                return _arrow_column(array, None)
+            return _arrow_column(array, tuple(int(n) for n in notes[b"shape"].split(b",") if n))
         if arrow.types.is_binary(array.type) and len(array):
             first = array[0].as_py()
             return image_column(lambda rows: array[rows].to_pylist(), len(array), first, "minari")
         narrowed = self.metadata.get("minari_version") in INT32_VERSIONS
         if narrowed and isinstance(space, Categorical) and arrow.types.is_int32(array.type):
             array = array.cast(str(space.dtype).removeprefix("torch."))
-        return arrow_column(array, tuple(space.shape))
+        return _arrow_column(array, tuple(space.shape))
 
 
 def _are_minari_keys(keys: set[str]) -> bool:
@@ -216,14 +262,58 @@ def _hdf5_tree(node: Any, space: Any, files: OpenFiles) -> Tree:
     if space is None or node is None:
         return tree_of(node, files)
     if isinstance(node, Mapping):
-        spaces, tree = entries_of(space), {}
+        spaces, members = entries_of(space), []
         for stored_name, member in node.items():
             name = stored_name.removeprefix("_index_")  # a member of a Tuple
-            tree[name] = _hdf5_tree(member, spaces.get(name), files)
-        return tree
+            members.append((name, partial(_hdf5_tree, member, spaces.get(name), files)))
+        return dict(LazyGroup(members))
     # Older datasets have raw images and no flag that says so, but only JPEGs have too few dims.
     is_image = space.ndim in (2, 3) and min(space.shape[:2]) >= 32
     if is_image and node.ndim in (1, 2) and len(node):
         require_written(node, files)
         return image_column(node.__getitem__, len(node), node[0], "minari")
     return tree_of(node, files)
+
+
+def _read_table(paths: list[Path]) -> Any:
+    """The rows of some .arrow or .parquet files as one table."""
+    arrow = require("pyarrow", "minari")
+    tables = []
+    try:
+        for path in paths:
+            if path.suffix == ".arrow":
+                tables.append(arrow.ipc.open_file(arrow.memory_map(str(path))).read_all())
+                continue
+            parquet = require("pyarrow.parquet", "minari")
+            with parquet.ParquetFile(path, page_checksum_verification=True) as file:
+                tables.append(file.read())
+        table = arrow.concat_tables(tables)
+        table.validate(full=True)
+    except (arrow.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):  # a permission rather than the contents
+            raise
+        raise DataError(f"is truncated or damaged: {error}") from None
+    return table
+
+
+def _arrow_column(array: Any, row_shape: Shape | None) -> Column:
+    """A column of numbers, strings, or lists of one size, which take `row_shape` if it fits."""
+    types, element = require("pyarrow", "minari").types, array.type
+    is_list = types.is_fixed_size_list(element)
+    shape: Shape = ()
+    if is_list:
+        shape, element = (element.list_size,), element.value_type
+        if row_shape is not None and math.prod(row_shape) == shape[0]:
+            shape = row_shape
+    itemsize = itemsize_of_type(element)
+    if itemsize is None:
+        return PythonObjects(f"has the type {element}, which no spec has", (len(array),))
+
+    def fetch(rows: slice) -> Any:
+        part = array[rows].combine_chunks()
+        values = part.flatten() if is_list else part
+        if part.null_count or values.null_count:
+            raise DataError("has null values")
+        return values.to_numpy(zero_copy_only=False).reshape(len(part), *shape)
+
+    return Sliced(fetch, (len(array), *shape), itemsize)

@@ -1,35 +1,36 @@
-"""NumPy's .npy files. NumPy reads the header; `np.load` would read the entire array."""
+"""NumPy's .npy and .npz files. NumPy reads the header; `np.load` would read the entire array."""
 
 import math
+import shutil
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from tokenize import TokenError
 from typing import IO, Any, Self
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 from numpy.lib import format as npy
 
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import (
+from tensorspecs.datasets.columns import (
     Column,
-    Objects,
+    LazyGroup,
+    PythonObjects,
     Raw,
     ReadAhead,
     Tree,
     decoded,
-    fill,
     is_supported,
     itemsize_of,
     require_size,
 )
-from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
+from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes, open_zip, zip_names
 from tensorspecs.datasets.formats.source import ArraySource
 
-#: Reading this much costs about as much as a seek.
-SEEK_BYTES = 2**13
-#: How much of an array in Fortran order is transposed at a time, within the CPU's cache.
-TILE_BYTES = 2**18
+#: How much of each run of an array in Fortran order is read at least.
+RUN_BYTES = 2**13
 
 
 class NpyFile(ArraySource):
@@ -43,10 +44,10 @@ class NpyFile(ArraySource):
 
     def open(self, files: OpenFiles) -> Tree:
         stream = files.enter_context(files.watch(self.path).open("rb"))
-        return array_in(stream, self.path.stat().st_size)
+        return _array_in(stream, self.path.stat().st_size)
 
 
-def array_in(stream: IO[bytes], size: int) -> Column:
+def _array_in(stream: IO[bytes], size: int) -> Column:
     """The array that fills a stream of `size` bytes."""
     try:
         if npy.read_magic(stream) == (1, 0):
@@ -56,9 +57,9 @@ def array_in(stream: IO[bytes], size: int) -> Column:
     except (ValueError, SyntaxError, TypeError, TokenError):  # NumPy parses it as Python
         raise DataError("has no valid .npy header") from None
     if dtype.hasobject:
-        return Objects("holds Python objects, which are never unpickled", shape)
+        return PythonObjects("holds Python objects, which are never unpickled", shape)
     if not is_supported(dtype):
-        return Objects(f"has the dtype {dtype}, which no spec has", shape)
+        return PythonObjects(f"has the dtype {dtype}, which no spec has", shape)
     offset = stream.tell()
     require_size(size, offset + math.prod(shape) * dtype.itemsize)
     kind = Raw
@@ -74,29 +75,45 @@ class Fortran(Raw):
 
     @cached_property
     def _ahead(self) -> ReadAhead:
-        return ReadAhead(self, SEEK_BYTES // self.dtype.itemsize)
+        return ReadAhead(self, RUN_BYTES // self.dtype.itemsize)
 
     def read(self, start: int, stop: int) -> Any:
         return decoded(self._ahead.slice(self._fetch, start, stop))
 
     def _fetch(self, rows: slice) -> Any:
-        length, size = self.shape[0], self.dtype.itemsize
-        count, width = rows.stop - rows.start, math.prod(self.shape[1:])
-        # If little lies between the wanted parts of the runs, many runs are read at once.
-        runs_per_read = 1
-        if (length - count) * size <= SEEK_BYTES:
-            runs_per_read = max(TILE_BYTES // (length * size), 1)
-        if runs_per_read > 1:
-            tile = np.empty((runs_per_read, length), self.dtype)
-            data = np.empty((count, width), self.dtype, order="C")
-        else:
-            tile = np.empty((1, count), self.dtype)
-            data = np.empty((count, width), self.dtype, order="F")
-        with self.open_stream() as stream:
-            for first in range(0, width, runs_per_read):
-                runs = tile[: width - first]
-                wanted = runs.reshape(-1)[: (len(runs) - 1) * length + count]
-                offset = self.offset + (first * length + rows.start) * size
-                fill(wanted.view(np.uint8), stream, offset)
-                data[:, first : first + len(runs)] = runs[:, :count].T
-        return data.reshape((count, *self.shape[1:]), order="F")
+        with self.open_stream() as stream:  # mapped anew, so that its pages do not stay resident
+            return np.memmap(stream, self.dtype, "r", self.offset, self.shape, "F")[rows].copy("K")
+
+
+class NpzFile(ArraySource):
+    """Arrays by name. Each is read front to back, so that its checksum is verified."""
+
+    seekable = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if any(name.endswith(".npy") for name in zip_names(path)):
+            return cls(path)
+        return None
+
+    def open(self, files: OpenFiles) -> Tree:
+        archive = open_zip(self.path, files)
+        return LazyGroup(
+            (member.filename.removesuffix(".npy"), partial(_member, archive, member, files))
+            for member in archive.infolist()
+            if member.filename.endswith(".npy")
+        )
+
+
+def _member(archive: ZipFile, member: ZipInfo, files: OpenFiles) -> Column:
+    @cache
+    def unpacked() -> Path:
+        path = Path(files.enter_context(TemporaryDirectory()), "array.npy")
+        with archive.open(member) as packed, path.open("wb") as copy:
+            shutil.copyfileobj(packed, copy)
+        return path
+
+    column = _array_in(files.enter_context(archive.open(member)), member.file_size)
+    if isinstance(column, Fortran):  # its rows cannot be read front to back
+        column.open_stream = lambda: unpacked().open("rb")
+    return column

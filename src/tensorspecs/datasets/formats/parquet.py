@@ -12,13 +12,19 @@ import numpy as np
 from tensorspecs.core.errors import Key
 from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.arrow import itemsize_of_type
-from tensorspecs.datasets.formats.columns import Column, Group, Objects, Tree, decoded
+from tensorspecs.datasets.columns import (
+    STRING_BYTES,
+    Column,
+    LazyGroup,
+    PythonObjects,
+    Tree,
+    decoded,
+)
+from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
 from tensorspecs.datasets.formats.images import image_column
 from tensorspecs.datasets.formats.source import ArraySource
-from tensorspecs.files.signatures import format_name
+from tensorspecs.files.signatures import other_format
 
 EXTRA = "parquet"
 MAGIC = b"PAR1"
@@ -58,8 +64,8 @@ def open_parquet(path: Path, files: OpenFiles) -> Any:
         if getattr(error, "errno", None):  # a permission rather than the contents
             raise
         start = first_bytes(path)
-        if not start.startswith(MAGIC) and (name := format_name(start)):
-            raise DataError(f"is {name}, not a Parquet table") from None
+        if not start.startswith(MAGIC) and (name := other_format(start)):
+            raise DataError(f"is {name}") from None
         raise DataError("is a truncated or damaged Parquet file") from None
 
 
@@ -78,7 +84,7 @@ class Table:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def tree(self) -> Group:
+    def tree(self) -> LazyGroup:
         """The columns."""
         return self._group(self.file.schema_arrow, ())
 
@@ -91,8 +97,8 @@ class Table:
                 array = array.flatten()[array.type.get_field_index(inner)]
             yield getattr(array, "storage", array)
 
-    def _group(self, fields: Any, key: Key) -> Group:
-        return Group(
+    def _group(self, fields: Any, key: Key) -> LazyGroup:
+        return LazyGroup(
             (field.name, partial(self._member, field.type, (*key, field.name))) for field in fields
         )
 
@@ -119,7 +125,7 @@ class Table:
             kind = kind.value_type
         itemsize = itemsize_of_type(kind)
         if itemsize is None:
-            return Objects(f"has the type {kind}, which no spec has", (len(self),))
+            return PythonObjects(f"has the type {kind}, which no spec has", (len(self),))
         if None in sizes and len(self):
             array = stream.first()
             for dim in range(len(sizes)):
@@ -197,3 +203,13 @@ class _Values(Column):
         return np.frombuffer(
             array.buffers()[1], values.dtype, len(array), array.offset * values.itemsize
         )
+
+
+def itemsize_of_type(element: Any) -> int | None:
+    """What a number or a string of an Arrow type counts as in memory. Other types give `None`."""
+    types = require("pyarrow", "parquet").types
+    if types.is_string(element) or types.is_large_string(element):
+        return STRING_BYTES
+    if types.is_integer(element) or types.is_floating(element) or types.is_boolean(element):
+        return max(int(element.bit_width) // 8, 1)
+    return None

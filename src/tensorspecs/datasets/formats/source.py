@@ -1,29 +1,32 @@
 """The interface between a format and all that reads datasets."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.errors import explain
-from tensorspecs.datasets.formats.columns import Broken, Column, Tree
+from tensorspecs.datasets.chunks import Chunk, OpenArrays
+from tensorspecs.datasets.columns import Broken, PythonObjects, Tree
+from tensorspecs.datasets.coverage import Coverage, DataError, Location
+from tensorspecs.datasets.findings import Findings
 from tensorspecs.datasets.formats.disk import OpenFiles
-from tensorspecs.datasets.tally import Tally
-from tensorspecs.statistics.names import Ignore
-from tensorspecs.statistics.places import Boundaries, Place
+from tensorspecs.datasets.keys import Ignore, natural_order
 
-#: About how much data a span has. Each span opens its files anew, which also bounds how much of a
+#: About how much data a part has. Each part opens its files anew, which also bounds how much of a
 #: memory-mapped file is resident.
-SPAN_BYTES = 2**27
+PART_BYTES = 2**27
 MAX_EPISODES = 256
 
 #: Gives the number of rows that will be read from the arrays of a file, and the bytes of each.
 Measure = Callable[[Tree], tuple[int, int]]
 
 
-class Span(NamedTuple):
+class Part(NamedTuple):
     """Some rows of a file, or some episodes of a dataset: the unit of work for an executor."""
 
     #: The numbers of those rows or episodes.
@@ -34,41 +37,26 @@ class Span(NamedTuple):
     detail: Any = None
 
 
-class Block(NamedTuple):
-    """Arrays that are open for reading, and which of their rows belong to the span.
+class Rules(ABC):
+    """A format's own rules, which compare the data with its metadata, for one part of a source."""
 
-    An episode or a file that cannot be opened has a `Broken` for its arrays.
-    """
+    findings: Findings
 
-    arrays: Tree
-    #: `None` for all of them.
-    rows: range | None
-    #: The episode that the arrays hold, or else the episodes, if there are any.
-    episode: int | None = None
-    boundaries: Boundaries | None = None
-    #: In a dataset of several files, the one that holds the arrays.
-    file: str | None = None
+    @abstractmethod
+    def add(self, chunk: Chunk) -> None:
+        """Inspect the next chunk."""
 
-    def place_in(self, source: Place) -> Place:
-        """Where the block lies, given the place of its source."""
-        place = source._replace(boundaries=self.boundaries)
-        if self.episode is None:
-            return place
-        return place._replace(episode=self.episode)
-
-
-class Inspector:
-    """Compares the data of a span with the dataset's metadata. This one finds nothing."""
-
-    def begin_block(self, block: Block) -> Mapping[str, Column]:
-        """The columns that it needs to see of the next block."""
-        return {}
-
-    def inspect_rows(self, place: Place, rows: range, values: Mapping[str, Any]) -> None:
-        """Inspect the next rows of those columns. One that could not be read is `None`."""
-
+    @abstractmethod
     def finish(self) -> None:
-        """Inspect what is left once all blocks have been seen."""
+        """Inspect what is left once all chunks of the part have been seen."""
+
+    @abstractmethod
+    def merge(self, later: Self) -> None:
+        """Take in the rules of the next part."""
+
+    @abstractmethod
+    def conclude(self, coverage: Coverage) -> None:
+        """Apply the rules that need the entire source, once all its parts are merged."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +68,6 @@ class Source(ABC):
 
     path: Path
 
-    #: The stored name of an entry, by another name that a spec may have for it.
-    aliases: ClassVar[Mapping[str, str]] = {}
-    #: Entries that the format adds. Unless a spec names them, they may hold any numbers.
-    implied: ClassVar[tuple[str, ...]] = ()
-    #: Entries that are left out unless a spec names them.
-    optional: ClassVar[tuple[str, ...]] = ()
-    #: Whether each entry of an episode has a length of its own, which the source has verified.
-    separate_entries: ClassVar[bool] = False
     #: Whether a check that has neither a spec nor `finite=True` is refused as a likely mistake.
     needs_spec: ClassVar[bool] = True
     #: Whether NaN and infinity are reported even if nobody asks.
@@ -108,25 +88,26 @@ class Source(ABC):
         return self
 
     @abstractmethod
-    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
-        """All the data, cut into spans. Each file that matters is watched through `files`."""
+    def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
+        """All the data, cut into parts. Each file that matters is watched through `files`."""
 
     @abstractmethod
-    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
-        """The blocks of a span, which can be read until `files` closes."""
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        """The files or episodes of a part, which can be read until `files` closes."""
 
     def verify_counts(self, rows: int | None) -> None:  # noqa: B027
         """Compare the metadata with the number of rows read, which is `None` if some are unread."""
 
-    def inspector(
-        self, span: Span, place: Place, tally: Tally, spec: TensorSpec | None, ignore: Ignore
-    ) -> Inspector:
-        """What checks a span beyond its spec, and records in `tally` what it finds."""
-        return Inspector()
-
-    def conclude(self, place: Place, tally: Tally) -> None:
-        """Run the checks that need the entire dataset, given the tally of all its spans."""
-        self.verify_counts(None if tally.unread else tally.rows)
+    def rules(
+        self,
+        part: Part,
+        location: Location,
+        spec: TensorSpec | None,
+        ignore: Ignore,
+        coverage: Coverage,
+    ) -> Rules | None:
+        """What a check asks of this format beyond the spec."""
+        return None
 
 
 class ArraySource(Source):
@@ -139,54 +120,89 @@ class ArraySource(Source):
     def open(self, files: OpenFiles) -> Tree:
         """The arrays."""
 
-    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+    def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
         rows, row_bytes = measure(self.open(files))
         if row_bytes == 0 or not self.seekable:
-            return [Span(range(rows), max(rows * row_bytes, 1))]
-        return _split(range(rows), row_bytes, SPAN_BYTES // row_bytes)
+            return [Part(range(rows), max(rows * row_bytes, 1))]
+        return _split(range(rows), row_bytes, PART_BYTES // row_bytes)
 
-    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
-        assert isinstance(span.numbers, range)
-        yield Block(self.open(files), span.numbers)
-
-
-class EpisodeSource(Source):
-    """A source that has a tree of arrays for each episode, and counts its steps."""
-
-    separate_entries = True
-
-    @abstractmethod
-    def episodes(self) -> Sequence[int]:
-        """The numbers of the episodes, of which there is at least one."""
-
-    @abstractmethod
-    def open(self, files: OpenFiles) -> Callable[[int], tuple[Mapping[str, Tree], int]]:
-        """A function that gives the arrays of an episode and its number of steps."""
-
-    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
-        paths = [files.watch(path) for path in (self.path, *self.path.rglob("*"))]
-        stored_bytes = sum(path.stat().st_size for path in paths if path.is_file())
-        numbers = self.episodes()
-        episode_bytes = max(stored_bytes // len(numbers), 1)
-        return split_episodes(numbers, episode_bytes)
-
-    def read(self, files: OpenFiles, span: Span) -> Iterator[Block]:
-        open_episode = self.open(files)
-        for number in span.numbers:
-            try:
-                arrays, steps = open_episode(number)
-            except Exception as error:  # one bad episode must not hide the next
-                yield Block(Broken(explain(error)), range(0), number)
-            else:
-                yield Block(arrays, range(steps), number)
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        assert isinstance(part.numbers, range)
+        yield OpenArrays(self.open(files), part.numbers)
 
 
-def split_episodes(numbers: Sequence[int], bytes_each: int) -> list[Span]:
-    """The spans of episodes that are opened one by one."""
-    return _split(numbers, bytes_each, min(SPAN_BYTES // bytes_each, MAX_EPISODES))
+def split_episodes(numbers: Sequence[int], bytes_each: int) -> list[Part]:
+    """The parts of episodes that are opened one by one."""
+    return _split(numbers, bytes_each, min(PART_BYTES // bytes_each, MAX_EPISODES))
 
 
-def _split(numbers: Sequence[int], bytes_each: int, max_length: int) -> list[Span]:
+def _split(numbers: Sequence[int], bytes_each: int, max_length: int) -> list[Part]:
     step = max(max_length, 1)
     pieces = (numbers[start : start + step] for start in range(0, len(numbers), step))
-    return [Span(piece, len(piece) * bytes_each) for piece in pieces]
+    return [Part(piece, len(piece) * bytes_each) for piece in pieces]
+
+
+@dataclass(frozen=True)
+class GroupEpisodes(Source):
+    """The groups of another source that match a pattern."""
+
+    inner: ArraySource
+    pattern: str
+
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        return None
+
+    @staticmethod
+    def matching(source: Source, pattern: str) -> "GroupEpisodes":
+        """The episodes of a source, whatever layout it was taken to have."""
+        if isinstance(source, GroupEpisodes):
+            source = source.inner
+        if not isinstance(source, ArraySource):
+            raise DataError("has episodes of its own, so it takes no pattern for them")
+        return GroupEpisodes(source.path, source, pattern)
+
+    def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
+        keys = list(_matches(self.inner.open(files), self.pattern.strip("/").split("/")))
+        if not keys:
+            raise DataError(f"has no group that matches {self.pattern!r:.80}")
+        by_number = _numbered(keys)
+        parts = split_episodes(sorted(by_number), max(self.path.stat().st_size // len(keys), 1))
+        return [part._replace(detail=[by_number[n] for n in part.numbers]) for part in parts]
+
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        opened: dict[Key, Tree] = {(): self.inner.open(files)}
+
+        def member(key: Key) -> Tree:
+            if key[:-1] not in opened:
+                opened[key[:-1]] = member(key[:-1])
+            group = opened[key[:-1]]
+            if isinstance(group, Mapping):
+                return group[key[-1]]
+            return group
+
+        for number, key in zip(part.numbers, part.detail, strict=True):
+            yield OpenArrays(member(key), episode=number)
+
+
+def _matches(tree: Tree, patterns: list[str]) -> Iterator[Key]:
+    may_be_group = isinstance(tree, Broken) and not isinstance(tree, PythonObjects)
+    if may_be_group or (isinstance(tree, Mapping) and not patterns):
+        yield ()
+    elif isinstance(tree, Mapping):
+        for name in sorted(tree, key=natural_order):
+            if fnmatchcase(name, patterns[0]):
+                yield from ((name, *key) for key in _matches(tree[name], patterns[1:]))
+
+
+def _numbered(keys: list[Key]) -> dict[int, Key]:
+    """By the last number in each name if that tells them all apart, and else by position."""
+    by_number = {}
+    for key in keys:
+        if numbers := re.findall(r"\d+", "/".join(key)):
+            by_number[int(numbers[-1])] = key
+    if len(by_number) == len(keys):
+        return by_number
+    return dict(enumerate(keys))

@@ -10,27 +10,34 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+import numpy as np
+
 from tensorspecs.core.optional import require
-from tensorspecs.datasets.errors import DataError, parsing
-from tensorspecs.datasets.formats.columns import (
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.chunks import OpenArrays
+from tensorspecs.datasets.columns import (
     READ_AHEAD_BYTES,
+    Broken,
     Column,
-    Group,
-    Objects,
+    LazyGroup,
+    PythonObjects,
     ReadAhead,
     Tree,
     decoded,
     is_supported,
     itemsize_of,
 )
+from tensorspecs.datasets.coverage import Boundaries, DataError, parsing
 from tensorspecs.datasets.formats.disk import OpenFiles, zip_names
-from tensorspecs.datasets.formats.source import ArraySource
+from tensorspecs.datasets.formats.source import ArraySource, Part, Source
+from tensorspecs.datasets.keys import has_any_group
 
 MARKERS = (".zarray", "zarr.json", ".zgroup")
 #: The codecs that only turn bytes into numbers or strings.
@@ -43,6 +50,7 @@ CODECS = {
 #: An array that lacks more chunks than this is unread as a whole.
 MAX_LOST_CHUNKS = 1000
 LOST_CHUNK = "lacks a chunk: it is lost, or held only the fill value and was never written"
+ENDS = "meta/episode_ends"
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,7 @@ class _Store:
     def tree(self, folder: PurePosixPath) -> Tree:
         metadata = self._metadata(folder)
         if "shape" not in metadata:
-            return Group(
+            return LazyGroup(
                 (name, partial(self.tree, folder / name)) for name in self._folders_in(folder)
             )
         with parsing("description of a zarr array"):
@@ -143,7 +151,7 @@ class _Store:
             self.zarr_store, path=path, mode="r", zarr_format=version
         )
         if array.dtype.kind not in "OT" and not is_supported(array.dtype):
-            return Objects(f"has the dtype {array.dtype}, which no spec has", array.shape)
+            return PythonObjects(f"has the dtype {array.dtype}, which no spec has", array.shape)
         return _Array(array, self, folder)
 
     def count_files(self, folder: PurePosixPath) -> int:
@@ -215,3 +223,59 @@ class _Array(Column):
             return self._array[rows]
         except Exception:  # each codec has its own errors
             raise DataError("has a chunk that is damaged or fails its checksum") from None
+
+
+class DiffusionPolicyStore(ZarrStore):
+    """Diffusion Policy's episodes, end to end in the arrays of `data`, and where each ends."""
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        store = super().detect(path)
+        if store is None or (path / ENDS).is_dir():
+            return store
+        if any(name.startswith(f"{store.root / ENDS}/") for name in zip_names(path)):
+            return store
+        return None
+
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if has_any_group(spec, ("data", "meta")):
+            return ZarrStore(self.path, self.root)
+        return self
+
+    def open(self, files: OpenFiles) -> Tree:
+        return self._open(files)[0]
+
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        assert isinstance(part.numbers, range)
+        arrays, boundaries = self._open(files)
+        yield OpenArrays(arrays, part.numbers, boundaries=boundaries)
+
+    def _open(self, files: OpenFiles) -> tuple[Tree, Boundaries]:
+        root = super().open(files)
+        data, meta = _member(root, "data"), _member(root, "meta")
+        ends = chunks.read_all({ENDS: _member(meta, "episode_ends")})[ENDS].numpy()
+        if ends.ndim != 1 or ends.dtype.kind not in "iu":
+            raise DataError(f"has a {ENDS} that is no list of integers")
+        starts = np.concatenate([[0], ends.astype(np.int64)])
+        if (np.diff(starts) < 0).any():
+            raise DataError(f"has a {ENDS} that goes back")
+        boundaries = Boundaries(starts, np.arange(len(ends)), np.zeros(len(ends), np.int64))
+        return _of_length(data, int(starts[-1])), boundaries
+
+
+def _member(group: Tree, name: str) -> Tree:
+    if isinstance(group, Broken):
+        return group
+    if isinstance(group, Column) or name not in group:
+        raise DataError(f"has no {name}")
+    return group[name]
+
+
+def _of_length(tree: Tree, rows: int) -> Tree:
+    if isinstance(tree, Mapping):
+        return LazyGroup(
+            (name, partial(lambda name: _of_length(tree[name], rows), name)) for name in tree
+        )
+    if tree.shape and tree.shape[0] != rows:
+        return Broken(f"has {tree.shape[0]} rows, but {ENDS} says {rows}")
+    return tree

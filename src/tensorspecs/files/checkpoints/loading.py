@@ -11,9 +11,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from tensorspecs._unpickle import restore
 from tensorspecs.core import versions
 from tensorspecs.core.devices import HOST
+from tensorspecs.core.pickling import restore
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints import torchrl
 from tensorspecs.files.checkpoints.archive import PICKLE_STARTS, ZIP_START, survey_file

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.datasets.formats.lerobot.features import BOOKKEEPING
-from tensorspecs.datasets.formats.lerobot.metadata import Episode, Metadata
-from tensorspecs.datasets.tally import Tally
+from tensorspecs.datasets.coverage import Location
+from tensorspecs.datasets.findings import Findings
+from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, Episode, Metadata
 from tensorspecs.statistics.moments import Array
-from tensorspecs.statistics.places import Place
 
 #: By how many seconds a timestamp may be off, as in LeRobot, beside its own rounding.
 TIME_TOLERANCE = 1e-4
@@ -20,17 +19,21 @@ TIME_TOLERANCE = 1e-4
 class CounterInspector:
     """Compares the counters of consecutive chunks with the values that they should have."""
 
-    def __init__(self, metadata: Metadata, tally: Tally) -> None:
-        self.metadata, self.tally = metadata, tally
+    def __init__(self, metadata: Metadata, findings: Findings) -> None:
+        self.metadata, self.findings = metadata, findings
         #: For each counter, its error in the row before the chunk, and whether that was too large.
         self._last: dict[str, tuple[float, bool]] = {}
 
     def inspect(
-        self, place: Place, rows: range, values: Mapping[str, Tensor], listed: Mapping[int, Episode]
+        self,
+        location: Location,
+        rows: range,
+        values: Mapping[str, Tensor],
+        listed: Mapping[int, Episode],
     ) -> None:
         """Inspect the next rows of a file, for which the metadata lists these episodes."""
         values = {name: x for name, x in values.items() if name in BOOKKEEPING and x.ndim == 1}
-        runs = list(place.runs(rows))
+        runs = list(location.runs(rows))
         steps = np.concatenate([np.arange(run.start, run.stop) for _, run in runs])
 
         def compare(name: str, expected: Array, reason: str, tolerance: float = 0) -> None:
@@ -38,7 +41,7 @@ class CounterInspector:
             bad = self._new_errors(name, x, expected, steps, tolerance)
             if bad is not None:
                 fault = Fault(torch.from_numpy(bad), reason, torch.from_numpy(expected).to(x.dtype))
-                self.tally.note_values(Finding(fault, x, (name,)), place)
+                self.findings.note_values(Finding(fault, x, (name,)), location)
 
         frames = steps
         if "frame_index" in values:
@@ -53,7 +56,7 @@ class CounterInspector:
             reason = f"is not {{}}, the time of its frame at {fps:g} fps"
             compare("timestamp", frames / fps, reason, TIME_TOLERANCE)
         if "task_index" in values:
-            self._inspect_tasks(values["task_index"], place)
+            self._inspect_tasks(values["task_index"], location)
 
     @np.errstate(invalid="ignore")
     def _new_errors(
@@ -74,7 +77,7 @@ class CounterInspector:
         bad: Array = is_off & (jumps | ~was_off)  # a slow drift never jumps
         return bad
 
-    def _inspect_tasks(self, x: Tensor, place: Place) -> None:
+    def _inspect_tasks(self, x: Tensor, location: Location) -> None:
         tasks = self.metadata.info.get("total_tasks")
         if not isinstance(tasks, int):
             return  # the totals report it
@@ -82,4 +85,4 @@ class CounterInspector:
         if numbers.min() < 0 or numbers.max() >= tasks:
             bad = torch.from_numpy((numbers < 0) | (numbers >= tasks))
             fault = Fault(bad, f"is not among the {tasks} of total_tasks")
-            self.tally.note_values(Finding(fault, x, ("task_index",)), place)
+            self.findings.note_values(Finding(fault, x, ("task_index",)), location)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.report import Fault, Violation
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.lerobot.features import Feature
+from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.formats.lerobot.metadata import Feature
 from tensorspecs.statistics.moments import Array, Moments
 
 #: By how much of the standard deviation a stored mean or standard deviation may be off.

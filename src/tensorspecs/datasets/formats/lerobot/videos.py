@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorspecs.core.optional import require
-from tensorspecs.datasets.errors import DataError, explain
+from tensorspecs.datasets.coverage import Coverage, DataError, Location, explain
 from tensorspecs.datasets.formats.lerobot.metadata import Clip, Episode, Metadata
-from tensorspecs.datasets.tally import Tally, entry_violation
-from tensorspecs.statistics.places import Place
 
 DAMAGED = "is truncated, damaged or no MP4 video"
 
@@ -29,15 +27,15 @@ class Video(NamedTuple):
         return self.times[start:end]
 
 
-def inspect_videos(
+def video_faults(
     metadata: Metadata,
     name: str,
     episodes: list[Episode],
     lengths: Mapping[int, int],
-    place: Place,
-    tally: Tally,
-) -> None:
-    """Inspect one camera in some episodes, given the numbers of rows that they really have."""
+    location: Location,
+    coverage: Coverage,
+) -> Iterator[tuple[int, str, str]]:
+    """The episode, rule and reason of each fault of a camera, given the episodes' real lengths."""
     by_file: dict[str, list[Episode]] = {}
     for episode in episodes:
         by_file.setdefault(episode.clips[name].file, []).append(episode)
@@ -49,13 +47,13 @@ def inspect_videos(
             if not isinstance(error, ImportError):
                 reason = f"{file} {reason}"
             for episode in shown:
-                tally.skip(place._replace(episode=episode.number), reason)
+                coverage.skip(location._replace(episode=episode.number), reason)
             continue
         previous = None
         for episode in sorted(shown, key=lambda episode: episode.clips[name].start):
             rows = lengths.get(episode.number) or episode.length
             for rule, reason in _faults(video, metadata, name, episode, previous, rows):
-                tally.note_episode(rule, entry_violation((name,), reason), place, episode.number)
+                yield episode.number, rule, reason
             previous = episode
 
 

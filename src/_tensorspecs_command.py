@@ -1,15 +1,12 @@
-"""The arguments and exit codes of the commands. This file imports neither torch nor Rich."""
+"""The arguments of the `tensorspecs` command, and its entry point.
+
+This module lies outside the package, which imports torch, so that `--help` answers at once.
+"""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from os.path import expanduser
-
-import tensorspecs
-
-# The exit codes.
-CLEAN = 0
-FINDINGS = 1
-UNUSABLE = 2
 
 GYM_PREFIX = "gym:"
 DEFAULT_STEPS = 1000
@@ -21,6 +18,14 @@ _DATA_HELP = (
 )
 
 
+def main() -> int:
+    """Run the command of this process."""
+    parse(None)
+    from tensorspecs import cli
+
+    return cli.main()
+
+
 def parse(argv: Sequence[str] | None) -> Namespace:
     """Parse the command line. This exits after the help, the version or a mistake in usage."""
     parser = ArgumentParser(
@@ -30,9 +35,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "and 2 for input that cannot be used.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {tensorspecs.__version__}"
-    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tensorspecs')}")
     parser.set_defaults(modules=[])
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -185,8 +188,8 @@ def _refuse_conflicting_options(check: ArgumentParser, arguments: Namespace) -> 
             check.error("--workers and --scheduler are for files, not for gym:ENV")
         if arguments.batch_dims != 1:
             check.error("--batch-dims is for files, not for gym:ENV")
-        if arguments.episodes or arguments.ignore or arguments.finite:
-            check.error("--episodes, --ignore and --finite are for files, not for gym:ENV")
+        if arguments.episodes or arguments.ignore:
+            check.error("--episodes and --ignore are for files, not for gym:ENV")
     elif arguments.steps is not None or arguments.seed is not None:
         check.error("--steps and --seed are for gym:ENV, not for files")
 

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, and `torch.load` reads without running code."""
+"""Files of tensors: what `torch.load` reads without running code, and safetensors."""
 
 import pickle
 from collections.abc import Mapping
@@ -12,17 +12,21 @@ import torch
 from torch import Tensor
 
 from tensorspecs.core.nested import is_non_tensor, is_ragged
-from tensorspecs.datasets.errors import DataError
-from tensorspecs.datasets.formats.columns import (
+from tensorspecs.core.optional import require
+from tensorspecs.datasets.columns import (
     Broken,
-    Group,
-    Objects,
+    Column,
+    LazyGroup,
+    PythonObjects,
+    Sliced,
     Tree,
     in_memory,
     require_size,
 )
+from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes, open_zip, zip_names
-from tensorspecs.datasets.formats.source import ArraySource, Measure, Span
+from tensorspecs.datasets.formats.source import ArraySource, Measure, Part
+from tensorspecs.files.signatures import is_safetensors
 from tensorspecs.kinds.non_tensor import payloads
 
 #: The format from before torch 1.6 is no archive, and starts with a pickle of this number.
@@ -38,13 +42,13 @@ class PtFile(ArraySource):
             return cls(path)
         return None
 
-    def spans(self, files: OpenFiles, measure: Measure) -> list[Span]:
+    def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
         if not _is_old(self.path):  # torch writes checksums, but never verifies them
             archive = open_zip(self.path, files)
             has_checksums = any(member.CRC for member in archive.infolist())  # they are optional
             if has_checksums and (damaged := archive.testzip()):
                 raise DataError(f"is damaged: {damaged} fails its checksum")
-        return super().spans(files, measure)
+        return super().parts(files, measure)
 
     def open(self, files: OpenFiles) -> Tree:
         if _is_old(self.path):
@@ -87,15 +91,42 @@ def _tree(data: Any) -> Tree:
         items = list(payloads(data))
         if all(isinstance(item, str) for item in items):
             return in_memory(np.array(items, dtype=object).reshape(data.shape))
-        return Objects("holds Python objects, not a tensor", tuple(data.shape))
+        return PythonObjects("holds Python objects, not a tensor", tuple(data.shape))
     if is_ragged(data):  # as a mapping, it hides the keys that only some members have
         return Broken("is a lazy stack whose members differ; save each by itself")
     if isinstance(data, Mapping):
-        return Group((str(name), partial(_tree, part)) for name, part in data.items())
+        return LazyGroup((str(name), partial(_tree, part)) for name, part in data.items())
     if not isinstance(data, list | tuple):
-        return Objects(f"is a {type(data).__name__}, not a tensor")
+        return PythonObjects(f"is a {type(data).__name__}, not a tensor")
     if all(isinstance(item, str) for item in data):
         return in_memory(np.array(data, dtype=object))
     if all(isinstance(item, Tensor | Mapping) for item in data):
         return _tree(dict(enumerate(data)))
-    return Objects(f"is a {type(data).__name__}, not a tensor", (len(data),))
+    return PythonObjects(f"is a {type(data).__name__}, not a tensor", (len(data),))
+
+
+class SafetensorsFile(ArraySource):
+    """Tensors by name. The library verifies that they fill the file."""
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if is_safetensors(first_bytes(path)):
+            return cls(path)
+        return None
+
+    def open(self, files: OpenFiles) -> Tree:
+        library = require("safetensors", "safetensors")
+        try:
+            file = files.enter_context(library.safe_open(files.watch(self.path), framework="pt"))
+        except library.SafetensorError as error:
+            raise DataError(f"is a truncated or damaged safetensors file: {error}") from None
+        names = file.keys()
+        return LazyGroup((name, partial(_column, file, name)) for name in names)
+
+
+def _column(file: Any, name: str) -> Column:
+    tensor = file.get_slice(name)
+    shape = tuple(tensor.get_shape())
+    if not shape or 0 in shape:  # such tensors cannot be sliced
+        return in_memory(file.get_tensor(name))
+    return Sliced(tensor.__getitem__, shape, tensor[:1].itemsize)

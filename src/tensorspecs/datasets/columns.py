@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from tensorspecs.core.errors import Key
 from tensorspecs.core.shapes import Shape
-from tensorspecs.datasets.errors import DataError
+from tensorspecs.datasets.coverage import DataError
 from tensorspecs.kinds.non_tensor import wrap
 
 #: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
 STRING_BYTES = 4096
 #: The most that is read ahead for one array.
 READ_AHEAD_BYTES = 2**26
+STORED_TWICE = "is stored twice, perhaps under two spellings, so one would hide the other"
 
 
 class Column(ABC):
@@ -66,14 +67,14 @@ class Column(ABC):
 Tree: TypeAlias = "Column | Mapping[str, Tree]"
 
 
-class Group(Mapping[str, Tree]):
+class LazyGroup(Mapping[str, Tree]):
     """Trees by name, each opened only when it is asked for, as a file may have very many."""
 
     def __init__(self, members: Iterable[tuple[str, Callable[[], Tree]]]) -> None:
         self._openers: dict[str, Callable[[], Tree]] = {}
         for name, opener in members:
             if name in self._openers:
-                self._openers[name] = lambda: Broken("is stored twice, so one would hide the other")
+                self._openers[name] = lambda: Broken(STORED_TWICE)
             else:
                 self._openers[name] = opener
 
@@ -108,16 +109,16 @@ class Broken(Column):
         raise DataError(self.reason)
 
 
-class Objects(Broken):
+class PythonObjects(Broken):
     """Data that is neither numbers nor strings. Only a NonTensor can describe it, unread."""
 
 
 class SkippedObjects(Column):
-    """Stands in for `Objects` where any would do, so that they need not be loaded."""
+    """Stands in for `PythonObjects` where any would do, so that they need not be loaded."""
 
     itemsize = 1
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: PythonObjects) -> None:
         self.shape, self.reason = objects.shape, objects.reason
 
     @property
@@ -135,7 +136,7 @@ class Undecoded(Column):
     shape: Shape
 
     def read(self, start: int, stop: int) -> Any:
-        raise DataError("is a video, which is not decoded; its spec must allow every uint8")
+        return None
 
 
 @dataclass
@@ -180,7 +181,7 @@ class Raw(Column):
     """Elements that lie side by side in a stream. Reading them maps nothing into memory."""
 
     #: Is called for each read, as a folder may have more arrays than a process may keep open.
-    open_stream: Callable[[], AbstractContextManager[IO[bytes]]]
+    open_stream: Callable[[], AbstractContextManager[Any]]
     offset: int
     dtype: np.dtype[Any] | torch.dtype
     shape: Shape
@@ -190,18 +191,14 @@ class Raw(Column):
         shape, stored_size = self.shape_of_rows(start, stop), self.dtype.itemsize
         data = np.empty(math.prod(shape) * stored_size, np.uint8)
         with self.open_stream() as stream:
-            fill(data, stream, self.offset + start * math.prod(shape[1:]) * stored_size)
+            offset = self.offset + start * math.prod(shape[1:]) * stored_size
+            if stream.tell() != offset:
+                stream.seek(offset)
+            if stream.readinto(data.data) != data.size:
+                raise DataError("ends early: the file is truncated")
         if isinstance(self.dtype, torch.dtype):
             return torch.from_numpy(data).view(self.dtype).view(shape)
         return decoded(data.view(self.dtype).reshape(shape))
-
-
-def fill(buffer: np.ndarray[Any, Any], stream: Any, offset: int) -> None:
-    """Read bytes from an offset of the stream into the entire buffer."""
-    if stream.tell() != offset:
-        stream.seek(offset)
-    if stream.readinto(buffer.data) != buffer.size:
-        raise DataError("ends early: the file is truncated")
 
 
 def require_size(size: int, needed: int) -> None:

@@ -1,15 +1,19 @@
-"""Episodes that differ grossly from the rest."""
+"""What each entry does in each episode, and the episodes that differ grossly from the rest."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from tensorspecs.core.errors import Key, dotted, printable
+from tensorspecs.core.errors import Key
+from tensorspecs.datasets.chunks import Chunk
+from tensorspecs.datasets.coverage import Location
+from tensorspecs.datasets.scan import Accumulator
+from tensorspecs.statistics.array_stats import ArrayStats
 from tensorspecs.statistics.moments import Array
-from tensorspecs.statistics.places import Place
+from tensorspecs.statistics.stats import Unusual, flat_name
 
 #: With fewer episodes, there is no rest to differ from.
 MIN_EPISODES = 3
@@ -19,29 +23,6 @@ MIN_ROWS = 5
 SCALE_FACTOR = 15
 #: The scale of wider rows, such as images, is not followed.
 MAX_ELEMENTS = 256
-
-
-@dataclass(frozen=True)
-class Unusual:
-    """A warning about one entry of an episode.
-
-    Attributes:
-        file: The file or folder, as it was named.
-        episode: The number of the episode, or `None` if the file has no episodes.
-        key: The nested key of the entry.
-        reason: What is unusual about it.
-    """
-
-    file: str
-    episode: int | None
-    key: Key
-    reason: str
-
-    def __str__(self) -> str:
-        place = printable(self.file)
-        if self.episode is not None:
-            place += f", episode {self.episode}"
-        return f"{place}: {dotted(self.key) or 'value'} {self.reason}"
 
 
 class EpisodeSummary(NamedTuple):
@@ -101,50 +82,89 @@ class EpisodeSummary(NamedTuple):
         )
 
 
-def find_unusual(
-    key: Key, episodes: Mapping[Place, EpisodeSummary], elements: int
-) -> Iterator[tuple[Place, Unusual]]:
-    """The warnings about one entry.
+Summaries = dict[Location, EpisodeSummary]
+Reasons = Iterator[tuple[Location, str]]
+
+
+class Episodes(Accumulator):
+    """A summary of each array of numbers in each episode."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Summaries] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        location, rows = chunk.location, chunk.rows or range(1)
+        runs = [
+            (Location(location.shard, location.file, episode), steps)
+            for episode, steps in location.runs(rows)
+        ]
+        for key, x in chunk.numbers():
+            name, flat = flat_name(key), x.reshape(len(x), -1)
+            start, per_step = 0, len(x) // len(rows)  # more than 1 with several batch dims
+            for episode, steps in runs:
+                stop = start + len(steps) * per_step
+                self._extend(name, episode, EpisodeSummary.of(flat[start:stop], steps))
+                start = stop
+
+    def merge(self, later: Self) -> None:
+        for name, summaries in later.by_name.items():
+            for episode, summary in summaries.items():
+                self._extend(name, episode, summary)
+
+    def _extend(self, name: str, episode: Location, later: EpisodeSummary) -> None:
+        summaries = self.by_name.setdefault(name, {})
+        summaries[episode] = summaries[episode].merged(later) if episode in summaries else later
+
+    def unusual(self, arrays: Mapping[Key, ArrayStats]) -> list[Unusual]:
+        """The warnings about some arrays, in the order of the episodes."""
+        found = [
+            (episode, key, reason)
+            for key, array in arrays.items()
+            for episode, reason in _reasons(self.by_name[flat_name(key)], math.prod(array.shape))
+        ]
+        found.sort(key=lambda item: (item[0].shard, item[0].episode or 0))
+        return [Unusual(at.file, at.episode, key, reason) for at, key, reason in found]
+
+
+def _reasons(episodes: Summaries, elements: int) -> Reasons:
+    """What is unusual about one entry.
 
     A single number, such as a reward or a gripper, is often constant for an entire episode.
     So only entries of several elements are compared.
     """
-    reasons = [
-        (place, f"has values that are not finite, which are left out: {summary.not_finite}")
-        for place, summary in episodes.items()
-        if summary.not_finite
-    ]
+    for location, summary in episodes.items():
+        if count := summary.not_finite:
+            yield location, f"has values that are not finite, which are left out: {count}"
     if elements > 1 and len(episodes) >= MIN_EPISODES:
-        reasons += [*_other_scales(episodes), *_frozen(episodes), *_zeros(episodes)]
-    for place, reason in reasons:
-        yield place, Unusual(place.file, place.episode, key, reason)
+        for rule in (_other_scales, _frozen, _zeros):
+            yield from rule(episodes)
 
 
 def _is_rare(count: int, total: int) -> bool:
     return count <= total / 3
 
 
-def _frozen(episodes: Mapping[Place, EpisodeSummary]) -> Iterator[tuple[Place, str]]:
-    constant = {place: summary for place, summary in episodes.items() if summary.is_constant}
+def _frozen(episodes: Summaries) -> Reasons:
+    constant = {location: summary for location, summary in episodes.items() if summary.is_constant}
     if _is_rare(len(constant), len(episodes)):
-        for place, summary in constant.items():
+        for location, summary in constant.items():
             if summary.rows >= MIN_ROWS and not summary.zero_rows:
-                yield place, f"is frozen: all its {summary.rows} rows are the same"
+                yield location, f"is frozen: all its {summary.rows} rows are the same"
 
 
-def _zeros(episodes: Mapping[Place, EpisodeSummary]) -> Iterator[tuple[Place, str]]:
-    zeroed = {place: summary for place, summary in episodes.items() if summary.zero_rows}
+def _zeros(episodes: Summaries) -> Reasons:
+    zeroed = {location: summary for location, summary in episodes.items() if summary.zero_rows}
     if _is_rare(len(zeroed), len(episodes)):
-        for place, summary in zeroed.items():
+        for location, summary in zeroed.items():
             count = f"{summary.zero_rows} of its {summary.rows} rows"
-            yield place, f"is all zeros in {count}, first in row {summary.first_zero_row}"
+            yield location, f"is all zeros in {count}, first in row {summary.first_zero_row}"
 
 
-def _other_scales(episodes: Mapping[Place, EpisodeSummary]) -> Iterator[tuple[Place, str]]:
+def _other_scales(episodes: Summaries) -> Reasons:
     """Episodes in which most elements are far smaller, or far larger, than in the median one."""
     sizes = {
-        place: summary.magnitudes / summary.rows
-        for place, summary in episodes.items()
+        location: summary.magnitudes / summary.rows
+        for location, summary in episodes.items()
         if summary.magnitudes is not None and summary.rows >= MIN_ROWS and not summary.is_constant
     }
     if len(sizes) < MIN_EPISODES:
@@ -157,10 +177,10 @@ def _other_scales(episodes: Mapping[Place, EpisodeSummary]) -> Iterator[tuple[Pl
     ratios = table[:, used] / usual[used]
     smaller = ((ratios > 0) & (ratios < 1 / SCALE_FACTOR)).mean(1) > 0.5
     larger = (ratios > SCALE_FACTOR).mean(1) > 0.5
-    places = list(sizes)
+    locations = list(sizes)
     for i in np.flatnonzero(smaller | larger).tolist():
         ratio = float(np.median(ratios[i][ratios[i] > 0]))
         size = f"{ratio:.0f} times larger"
         if smaller[i]:
             size = f"{1 / ratio:.0f} times smaller"
-        yield places[i], f"is on another scale: about {size} than in the other episodes"
+        yield locations[i], f"is on another scale: about {size} than in the other episodes"

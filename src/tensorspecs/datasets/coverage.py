@@ -1,0 +1,147 @@
+"""Where in a dataset a row lies, and which rows could not be read."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.report import Unread
+
+NO_ARRAYS = "holds no arrays of numbers or strings"
+NOTHING_NAMED = "was not checked, as the spec names no array with values in it"
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+
+
+class DataError(ValueError):
+    """Data that cannot be read. The message is one line for the user, without the file's name."""
+
+
+def explain(error: BaseException) -> str:
+    """The cause of a failed read, on one line."""
+    text = " ".join(str(error).split())
+    if isinstance(error, DataError | SpecError | ImportError):
+        return text
+    if isinstance(error, FileNotFoundError):
+        return "does not exist"
+    if isinstance(error, BadZipFile | zlib.error):
+        return f"is a damaged zip archive: {text:.200}"
+    if isinstance(error, OSError) and error.errno:
+        return f"cannot be read: {os.strerror(error.errno)}"
+    return f"cannot be read, and may be damaged: {type(error).__name__}: {text:.200}"
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Blame the metadata for the errors that a missing field, or one of a wrong type, causes."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError):
+        raise DataError(f"has a damaged {what}") from None
+
+
+class Boundaries(NamedTuple):
+    """How the rows of a table divide into episodes that lie end to end."""
+
+    #: The first row of each run of rows that belong to one episode, and then the number of rows.
+    starts: Integers
+    episodes: Integers
+    #: The step at which each run begins: 0, unless an episode is interrupted by another.
+    first_steps: Integers
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The episode of a row, and its step in that episode."""
+        run = int(self.starts.searchsorted(row, "right")) - 1
+        return int(self.episodes[run]), int(self.first_steps[run] + row - self.starts[run])
+
+    def runs(self, rows: range) -> Iterator[tuple[int, range]]:
+        """Each episode among some rows, with the steps of it that they hold."""
+        first = int(self.starts.searchsorted(rows.start, "right")) - 1
+        last = int(self.starts.searchsorted(rows.stop))
+        starts = self.starts[first : last + 1].tolist()
+        episodes, steps = self.episodes[first:last].tolist(), self.first_steps[first:last].tolist()
+        for episode, step, start, stop in zip(episodes, steps, starts, starts[1:], strict=False):
+            if start < stop:  # an episode may have no rows
+                shift = step - start
+                yield episode, range(max(start, rows.start) + shift, min(stop, rows.stop) + shift)
+
+
+class Location(NamedTuple):
+    """Where a chunk begins."""
+
+    #: The position of the file among the sources.
+    shard: int
+    file: str
+    episode: int | None = None
+    #: `None` if the chunk is a single sample rather than rows.
+    row: int | None = None
+    boundaries: Boundaries | None = None
+    #: Whether the file was found in a folder, rather than named by the user.
+    in_folder: bool = False
+
+    def locate(self, row: int) -> tuple[int | None, int]:
+        """The episode of a row of the arrays, if they have episodes, and its row in that."""
+        if self.boundaries is None:
+            return self.episode, row
+        return self.boundaries.locate(row)
+
+    def runs(self, rows: range) -> Iterator[tuple[int | None, range]]:
+        """`locate` for a range of rows, which may hold several episodes."""
+        if self.boundaries is None:
+            yield self.episode, rows
+        else:
+            yield from self.boundaries.runs(rows)
+
+
+@dataclass
+class Coverage:
+    """How much of a dataset was read, what could not be, and what was left out."""
+
+    rows: int = 0
+    #: The episodes, by the position and name of the file and the reason.
+    failures: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
+    notices: set[str] = field(default_factory=set)
+    #: Without a spec, the distinct sets of flat names that the files and episodes have.
+    name_sets: set[frozenset[str]] = field(default_factory=set)
+
+    @contextmanager
+    def skipping(self, location: Location) -> Iterator[None]:
+        """Record any failure to read as unread data, and go on after the `with` block."""
+        try:
+            yield
+        except Exception as error:  # each format's library has its errors for damaged files
+            self.skip(location, explain(error))
+
+    def skip(self, location: Location, reason: str) -> None:
+        """Record a file, or an episode of it, that could not be read."""
+        episodes = self.failures.setdefault((location.shard, location.file, reason), set())
+        if location.episode is not None:
+            episodes.add(location.episode)
+
+    def skip_rows(self, location: Location, rows: range, reasons: Iterable[str]) -> None:
+        """Record the episodes of some rows, of which some arrays could not be read."""
+        for reason in reasons:
+            for episode, _ in location.runs(rows):
+                self.skip(location._replace(episode=episode), reason)
+
+    def merge(self, later: "Coverage") -> None:
+        """Add the record of another part."""
+        self.rows += later.rows
+        self.notices |= later.notices
+        self.name_sets |= later.name_sets
+        for cause, episodes in later.failures.items():
+            self.failures.setdefault(cause, set()).update(episodes)
+
+    def unread(self) -> tuple[Unread, ...]:
+        """What could not be read, by file, and in each in the order in which it was met."""
+        causes = sorted(self.failures.items(), key=lambda item: item[0][0])
+        return tuple(
+            Unread(file, reason, tuple(sorted(episodes))) for (_, file, reason), episodes in causes
+        )

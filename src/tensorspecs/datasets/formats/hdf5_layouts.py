@@ -1,0 +1,159 @@
+"""The HDF5 files of robomimic and LIBERO, of ALOHA and Mobile ALOHA, and of D4RL."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets.chunks import OpenArrays
+from tensorspecs.datasets.columns import Broken, Column, LazyGroup, Tree
+from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.formats.disk import OpenFiles
+from tensorspecs.datasets.formats.hdf5 import Hdf5File, has_layout, open_file, tree_of
+from tensorspecs.datasets.formats.images import image_column
+from tensorspecs.datasets.formats.source import GroupEpisodes, Part, Source
+from tensorspecs.datasets.keys import has_any_group
+
+DEMOS = "demo_[0-9]*"
+ACTION, POSITIONS = "action", "observations/qpos"
+D4RL_ARRAYS = ("observations", "actions", "rewards", "terminals")
+
+
+class Robomimic(GroupEpisodes):
+    """A group `data/demo_N` for each episode, with counts that the data must agree with."""
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if has_layout(path, lambda file: bool(_demos(file))):
+            return cls(path, Hdf5File(path), f"data/{DEMOS}")
+        return None
+
+    def as_described_by(self, spec: TensorSpec) -> Source:
+        if has_any_group(spec, ("data", "mask")):
+            return self.inner
+        return self
+
+    def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
+        file = open_file(self.path, files)
+        for key, opened in zip(part.detail, super().read(files, part), strict=True):
+            steps, stated = _steps(file.get("/".join(key)))
+            if steps != stated:
+                reason = f"has {steps} actions, but its num_samples says {stated!s:.40}"
+                opened = opened._replace(arrays=Broken(reason))
+            yield opened
+
+    def verify_counts(self, rows: int | None) -> None:
+        with OpenFiles() as files:
+            file = open_file(self.path, files)
+            demos, attributes = _demos(file), file["data"].attrs
+            if (stated := attributes.get("num_demos", len(demos))) != len(demos):
+                raise DataError(f"has {len(demos)} demos, but its num_demos says {stated!s:.40}")
+            if rows is not None and "total" in attributes:
+                steps = [_steps(file["data"].get(name))[0] for name in demos]
+                if None not in steps and (total := sum(filter(None, steps))) != attributes["total"]:
+                    raise DataError(
+                        f"has {total} steps, but its total says {attributes['total']!s:.40}"
+                    )
+
+
+def _demos(file: Any) -> list[str]:
+    data = file.get("data")
+    if not hasattr(data, "keys"):
+        return []
+    return [name for name in data if fnmatchcase(name, DEMOS)]
+
+
+def _steps(demo: Any) -> tuple[int | None, Any]:
+    """The number of actions in a demo, and the number that it states."""
+    if not hasattr(demo, "keys") or not getattr(demo.get("actions"), "shape", None):
+        return None, None
+    steps = len(demo["actions"])
+    return steps, demo.attrs.get("num_samples", steps)
+
+
+class AlohaFile(Hdf5File):
+    """One episode, whose cameras may be stored as padded JPEG bytes."""
+
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if has_layout(path, _is_aloha):
+            return cls(path)
+        return None
+
+    def open(self, files: OpenFiles) -> Tree:
+        file = open_file(self.path, files)
+        for name in (ACTION, POSITIONS):
+            if not getattr(file.get(name), "shape", None):
+                raise DataError(f"has no array of rows in {name}")
+        actions, positions = len(file[ACTION]), len(file[POSITIONS])
+        if actions != positions:
+            raise DataError(f"has {actions} actions, but {positions} observations")
+        if not file.attrs.get("compress"):
+            return tree_of(file, files)
+        return _with_cameras(tree_of(file, files), ("observations", "images"))
+
+
+def _is_aloha(file: Any) -> bool:
+    return "sim" in file.attrs and ACTION in file and POSITIONS in file
+
+
+def _with_cameras(tree: Tree, path: tuple[str, ...]) -> Tree:
+    """The tree with the arrays of the group at `path` decoded."""
+    if not isinstance(tree, Mapping):
+        return tree
+
+    def member(name: str) -> Tree:
+        if not path:
+            return _camera(tree[name])
+        if name == path[0]:
+            return _with_cameras(tree[name], path[1:])
+        return tree[name]
+
+    return LazyGroup((name, partial(member, name)) for name in tree)
+
+
+class _Camera(Column):
+    """Decoded frames, unless the spec describes their bytes."""
+
+    itemsize = 1
+
+    def __init__(self, stored: Column) -> None:
+        stored.verify()  # before a row is read, which may be huge if it is not really stored
+        self._stored = stored
+        first = self._bytes(slice(0, 1))[0]
+        self._frames = image_column(self._bytes, stored.shape[0], first, "hdf5")
+        self.shape = self._frames.shape
+
+    def _bytes(self, rows: slice) -> Any:
+        return self._stored.read(rows.start, rows.stop).numpy()
+
+    def read(self, start: int, stop: int) -> Any:
+        return self._frames.read(start, stop)
+
+    def as_described_by(self, row_shape: Shape) -> Column:
+        if len(row_shape) == 1:
+            return self._stored
+        return self
+
+
+def _camera(stored: Tree) -> Tree:
+    if isinstance(stored, Column) and len(stored.shape) == 2 and stored.shape[0]:
+        return _Camera(stored)
+    return stored
+
+
+class D4rlFile(Hdf5File):
+    """D4RL's plain arrays of transitions."""
+
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, path: Path) -> Self | None:
+        if has_layout(path, lambda file: all(name in file for name in D4RL_ARRAYS)):
+            return cls(path)
+        return None

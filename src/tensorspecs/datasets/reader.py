@@ -1,0 +1,158 @@
+"""From the open arrays of any format to chunks of the selected rows."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorspecs.containers import Composite
+from tensorspecs.core.errors import Key
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.datasets import chunks
+from tensorspecs.datasets.chunks import Chunk, OpenArrays
+from tensorspecs.datasets.columns import Broken, Tree, Undecoded, columns
+from tensorspecs.datasets.coverage import NO_ARRAYS, Coverage, DataError, Location
+from tensorspecs.datasets.formats.source import Source
+from tensorspecs.datasets.keys import entries_of, without
+from tensorspecs.datasets.rows import batch_shape, divide_by_length
+from tensorspecs.datasets.selection import (
+    Selection,
+    is_one_sample,
+    notice_numbered_groups,
+    open_all,
+    select_in_file,
+    without_ignored,
+    without_scalars,
+)
+from tensorspecs.statistics.stats import flat_name
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads what a selection asks of one source. It is sent to workers."""
+
+    location: Location
+    source: Source
+    spec: TensorSpec | None
+    selection: Selection
+
+    @classmethod
+    def of(cls, location: Location, source: Source, selection: Selection) -> "Reader":
+        """The reader of a source, in the layout that the spec describes."""
+        spec = selection.spec_for(source)
+        if spec is not None and selection.episodes is None:
+            source = source.as_described_by(spec)
+        return cls(location, source, spec, selection)
+
+    def measure(self, arrays: Tree) -> tuple[int, int]:
+        """The number of rows that will be read of a file, and the bytes of each."""
+        # What selecting has to say is recorded when the rows are read.
+        spec, tree, _ = self._select(OpenArrays(arrays), Coverage())
+        chunks.verify(tree)
+        if self._is_one_sample(spec, tree):
+            return 0, 0
+        return batch_shape(tree, self.selection.batch_dims)[0], chunks.row_bytes(tree)
+
+    def chunks(self, opened: OpenArrays, coverage: Coverage) -> Iterator[Chunk]:
+        """The chunks of a file or an episode. An array that cannot be read hides no other."""
+        location, batch_dims = opened.location_in(self.location), self.selection.batch_dims
+        spec, tree, beside = self._select(opened, coverage)
+        if opened.episode is None and opened.boundaries is None:
+            notice_numbered_groups(opened.arrays, self.spec, coverage.notices)
+        if opened.rows is None:
+            chunks.verify(tree)
+
+        def read(spec: Any, tree: Any, rows: range, batch_dims: int, per_row: int) -> Chunk:
+            by_key, failures = dict(columns(tree)), dict[Key, str]()
+            values = chunks.read(tree, rows, failures)
+            coverage.skip_rows(location, rows, failures.values())
+            videos = [key for key, column in by_key.items() if isinstance(column, Undecoded)]
+            spec, values = without(spec, values, [*failures, *videos])
+            start, steps = location._replace(row=rows.start), 0 if failures else len(rows) * per_row
+            return Chunk(start, rows, batch_dims, values, spec, by_key, steps, opened, coverage)
+
+        if opened.length is None and self._is_one_sample(spec, tree):
+            values, steps = chunks.read_all(tree), int(chunks.has_values(tree))
+            by_key = dict(columns(tree))
+            yield Chunk(location, None, 0, values, spec, by_key, steps, opened, coverage)
+            return
+        if batch_dims == 0:
+            raise DataError("has episodes of steps, so batch_dims must be at least 1")
+        length, *inner_dims = batch = batch_shape(tree, batch_dims, opened.length)
+        if opened.length is None and 0 in batch:
+            raise DataError("has no rows")
+
+        wanted = opened.rows or range(length)
+        complete = [key for key, column in columns(tree) if column.shape[0] >= length]
+        rows_spec, rows_tree = _only(spec, tree, complete)
+        for rows in chunks.split(rows_tree, wanted):
+            yield read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
+        if wanted.stop < length:
+            return
+
+        location = location._replace(boundaries=None)
+        for rest in _other_rows(spec, tree, length):
+            yield read(*rest, batch_dims, 0)
+        if self.selection.beside_rows:
+            chunks.verify(beside)
+            for rest in _other_rows(None, beside, 0):
+                yield read(*rest, 1, 0)
+
+    def _is_one_sample(self, spec: TensorSpec | None, tree: Any) -> bool:
+        if self.selection.batch_dims == 0 or not any(columns(tree)):
+            return True
+        return self.selection.batch_dims == 1 and spec is not None and is_one_sample(spec, tree)
+
+    def _select(self, opened: OpenArrays, coverage: Coverage) -> tuple[TensorSpec | None, Any, Any]:
+        """The spec and its arrays, without those that cannot be opened, and the arrays beside."""
+        if type(opened.arrays) is Broken:
+            raise DataError(opened.arrays.reason)
+        arrays = without_ignored(opened.arrays, self.selection.ignore)
+        beside = without_ignored(opened.beside or {}, self.selection.ignore)
+        if self.spec is not None:
+            tree = select_in_file(self.spec, arrays)
+        elif self.selection.batch_dims == 0:
+            tree = open_all(arrays)
+        elif opened.length is not None:
+            tree = without_scalars(arrays)
+        else:
+            tree, beside = divide_by_length(without_scalars(arrays), coverage.notices)
+            tree = without_scalars(tree)  # for the groups that are now empty
+        if self.spec is None:
+            if not any(columns(tree)):
+                raise DataError(NO_ARRAYS)
+            coverage.name_sets.add(frozenset(flat_name(key) for key, _ in columns(tree)))
+
+        errors = {
+            key: chunks.error_at(key, column.reason)
+            for key, column in columns(tree)
+            if isinstance(column, Broken)
+        }
+        spec, tree = without(self.spec, tree, errors)
+        for error in errors.values():
+            if not chunks.has_values(tree):
+                raise error
+            coverage.skip(opened.location_in(self.location), str(error))
+        return spec, tree, beside
+
+
+def _other_rows(spec: Any, tree: Any, length: int) -> Iterator[tuple[Any, Any, range]]:
+    """The spec, arrays and rows of each chunk that the first `length` rows of all do not cover."""
+    keys_by_length: dict[int, list[Key]] = {}
+    for key, column in columns(tree):
+        if column.shape[0] != length and column.has_values:
+            keys_by_length.setdefault(column.shape[0], []).append(key)
+    for other, keys in keys_by_length.items():
+        if isinstance(spec, Composite):  # the rules of a subclass are about all entries of a row
+            spec = Composite(entries_of(spec))
+        part_spec, part = _only(spec, tree, keys)
+        for rows in chunks.split(part, range(length if other > length else 0, other)):
+            yield part_spec, part, rows
+
+
+def _only(spec: Any, tree: Any, keys: Collection[Key]) -> tuple[Any, Any]:
+    """The spec and the tree with just some of the arrays."""
+    spec, tree = without(spec, tree, dict(columns(tree)).keys() - set(keys))
+    if len(list(columns(tree))) < len(keys):
+        raise DataError("has arrays of unequal length in an entry that is no Composite")
+    return spec, tree
