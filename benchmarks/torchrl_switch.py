@@ -1,15 +1,19 @@
 """TorchRL from end to end, with its own specs and with the switch, each in a fresh process."""
 
-import json
 import subprocess
 import sys
+import time
+from statistics import median
 
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import table
 
 ENVS, STEPS = 1024, 20
+GYMS, GYM_STEPS = ("CartPole-v1", "Pendulum-v1"), 100
+TURNS = 100
 
 
 def measure(device):
+    """Time each call whose number comes on standard input."""
     import torch
     from torchrl import data, envs
 
@@ -52,33 +56,53 @@ def measure(device):
         assert env.action_spec.shape == (ENVS, 3)
         return env
 
+    def gym_steps(name):
+        env = envs.GymEnv(name, device=device)
+        env.set_seed(0)
+        action = env.action_spec.rand()
+        policy = lambda tensordict: tensordict.set("action", action)  # noqa: E731
+        return lambda: env.rollout(GYM_STEPS, policy, break_when_any_done=False)
+
     torch.set_num_threads(1)
     env = build()
     assert env.action_spec.is_in(env.rollout(STEPS)["action"].transpose(0, 1))
-    times = microseconds(build, lambda: env.rollout(STEPS), device=device, seconds=2)
-    print(json.dumps([type(env.action_spec).__module__, *times]))
+    calls = [build, lambda: env.rollout(STEPS), *map(gym_steps, GYMS)]
+    print(type(env.action_spec).__module__, flush=True)
+    for line in sys.stdin:
+        call, start = calls[int(line)], time.process_time()
+        call()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        print(time.process_time() - start, flush=True)
 
 
-def run(library, device):
+def start(library, device):
     switch = ["-m", "tensorspecs.interop.torchrl"] if library == "tensorspecs" else []
     command = [sys.executable, *switch, "-m", "benchmarks.torchrl_switch", device]
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    home, *times = json.loads(output.splitlines()[-1])
-    assert home.startswith(library)
-    return times
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    assert process.stdout.readline().startswith(library)
+    return process
+
+
+def seconds(process, row):
+    print(row, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 def main(device):
-    rounds = [run("torchrl", device) + run("tensorspecs", device) for _ in range(3)]
-    build, rollout, our_build, our_rollout = map(min, zip(*rounds, strict=True))
-    rates = [ENVS * STEPS * 1e6 / time for time in (rollout, our_rollout)]
-    table(
-        [f"{ENVS} environments, 5 transforms", "TorchRL", "with the switch", "gain"],
-        [
-            ("build (ms)", build / 1e3, our_build / 1e3, f"{build / our_build:.2f}"),
-            ("random rollout (steps/s)", *rates, f"{rollout / our_rollout:.2f}"),
-        ],
-    )
+    """The two processes take turns, so that noise hits both alike."""
+    labels = {
+        f"building {ENVS} environments with 5 transforms": 1,
+        "a random step of those": STEPS,
+        **{f"a step of {name} through GymEnv": GYM_STEPS for name in GYMS},
+    }
+    rows = []
+    with start("torchrl", device) as plain, start("tensorspecs", device) as switched:
+        for row, (label, count) in enumerate(labels.items()):
+            turns = [(seconds(plain, row), seconds(switched, row)) for _ in range(TURNS)]
+            theirs, ours = (1e6 * median(times) / count for times in zip(*turns, strict=True))
+            rows.append((label, theirs, ours, f"{theirs / ours:.2f}"))
+    table(["µs of CPU time", "TorchRL", "with the switch", "gain"], rows)
 
 
 if __name__ == "__main__":

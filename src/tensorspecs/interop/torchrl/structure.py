@@ -156,6 +156,13 @@ def _to(spec: Any, *arguments: Any, **options: Any) -> Any:
     return result
 
 
+def _get_item(spec: Any, index: Any) -> Any:
+    """TorchRL reads ten entries by name at each step of an environment."""
+    if type(index) is str and index in spec.entries:
+        return spec.entries[index]
+    return SpecMapping.__getitem__(spec, index)
+
+
 def walk_into_stacks(spec: Any, nested: bool, leaves_only: bool) -> Walk:
     """A walk in which the entries of a stack are its members, named `"0"`, `"1"`, and so on."""
     if isinstance(spec, LazyStack):
@@ -206,7 +213,7 @@ ATTRIBUTES: dict[type, dict[str, Any]] = {
         "_safe_shape": property(lambda spec: torch.Size(concrete(spec.shape))),
     },
     LazyStack: {"_specs": property(lambda spec: spec.members)},
-    Composite: {"_specs": property(lambda spec: spec.entries), "to": _to},
+    Composite: {"_specs": property(lambda spec: spec.entries), "to": _to, "__getitem__": _get_item},
     Interval: {"_default_dtype": _default_dtype, "squeeze": _squeeze, "__eq__": _have_close_bounds},
     Unbounded: {"expand": _expand},
     Categorical: {"expand": _expand, "squeeze": _squeeze},

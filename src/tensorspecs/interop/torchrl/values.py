@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tensorspecs.containers import Choice, Composite
@@ -241,13 +242,13 @@ def _leaf_encode(spec: Any, val: Any, ignore_device: bool = False) -> Any:
         array = np.array(val, order="C")  # a copy, as environments reuse their arrays
         if array.dtype.kind not in "biuf" or not array.dtype.isnative or -1 in spec.shape:
             return Leaf.encode(spec, val, ignore_device=ignore_device)
+        if array.shape != spec.shape:
+            array = _reshaped(spec, array)
         given = val = torch.from_numpy(array)
         if given.dtype is not spec.dtype:
             val = given.to(spec.dtype)
             if not spec.dtype.is_floating_point and inexact(given, val).any():
                 _warn(spec, f"{dtype_name(given.dtype)} values that it cannot hold")
-        if array.shape != spec.shape:
-            val = _reshaped(spec, val)
         if not ignore_device:
             val = val.to(spec.device)
     if _CHECKS_VALUES:
@@ -255,12 +256,13 @@ def _leaf_encode(spec: Any, val: Any, ignore_device: bool = False) -> Any:
     return val
 
 
-def _reshaped(spec: Leaf, x: Tensor) -> Tensor:
-    if x.numel() != spec.shape.numel():
-        raise SpecError(f"data of shape {tuple(x.shape)} does not fit {tuple(spec.shape)}")
-    if x.ndim > 0 and x.squeeze().shape != tuple(size for size in spec.shape if size != 1):
-        _warn(spec, f"data of shape {tuple(x.shape)}")
-    return x.reshape(spec.shape)
+def _reshaped(spec: Leaf, array: NDArray[Any]) -> NDArray[Any]:
+    if array.size != spec.shape.numel():
+        raise SpecError(f"data of shape {array.shape} does not fit {tuple(spec.shape)}")
+    reshaped = array.reshape(spec.shape)
+    if array.ndim > 0 and array.squeeze().shape != reshaped.squeeze().shape:
+        _warn(spec, f"data of shape {array.shape}")
+    return reshaped
 
 
 def _warn(spec: Leaf, what: str) -> None:
@@ -308,7 +310,7 @@ def _leaf_to_numpy(spec: Any, val: Any, safe: bool | None = None) -> Any:
     """A new array in the tensor's dtype, also for a single category."""
     if safe or (safe is None and _CHECKS_VALUES):
         spec.assert_is_in(val)
-    return as_array(val).copy()
+    return as_array(val, copy=True)
 
 
 def _one_hot_to_numpy(spec: Any, val: Any, safe: bool | None = None) -> Any:
@@ -316,7 +318,7 @@ def _one_hot_to_numpy(spec: Any, val: Any, safe: bool | None = None) -> Any:
     if spec.use_register:
         return _ONE_HOT_TO_NUMPY(spec, val, safe)
     scores = _leaf_to_numpy(spec, val, safe)
-    if scores.shape[-1:] != spec.shape[-1:]:
+    if not scores.ndim or scores.shape[-1] != spec.shape[-1]:
         raise SpecError(
             f"a value of shape {scores.shape} is no one-hot of {spec.shape[-1]} categories; to "
             "send an action as its number, give the environment categorical_action_encoding=True"
