@@ -119,3 +119,12 @@ def test_without_dm_env_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "dm_env.specs", None)
     with pytest.raises(ImportError, match=r"\[dm-env\]"):
         ts.to_dm_env(ts.Binary(2))
+
+
+def test_the_rule_of_a_subclass_is_not_dropped():
+    class Sorted(dm.Array):
+        def validate(self, value):
+            return np.sort(value)
+
+    with pytest.raises(TypeError, match="a: Sorted overrides validate"):
+        ts.from_dm_env({"a": Sorted((2,), np.float32)})

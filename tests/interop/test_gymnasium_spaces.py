@@ -361,3 +361,11 @@ def test_uint64_spaces_convert_both_ways(space):
     spec = ts.from_gymnasium(space)
     assert ts.to_gymnasium(spec) == space
     assert spec.to_numpy(spec.rand()) in space
+
+
+@pytest.mark.parametrize("method", ["contains", "__contains__"])
+def test_the_rule_of_a_subclass_is_not_dropped(method):
+    even = type("Even", (spaces.Discrete,), {method: lambda space, x: x % 2 == 0})
+    with pytest.raises(TypeError, match=f"a.0: Even overrides {method}.*register_gymnasium"):
+        ts.from_gymnasium(spaces.Dict(a=spaces.Tuple([even(4)])))
+    assert ts.from_gymnasium(type("Named", (spaces.Discrete,), {})(4)) == ts.Categorical(4)

@@ -85,6 +85,24 @@ def test_what_torchrl_cannot_express_is_named_by_key(spec, cause):
         ts.to_torchrl(ts.Composite({("arm", "part"): spec}))
 
 
+@pytest.mark.parametrize("method", ["is_in", "_project", "rand", "to_numpy"])
+def test_the_method_of_a_subclass_is_not_dropped(method):
+    for library, convert in [(rl, ts.from_torchrl), (ts, ts.to_torchrl)]:
+        own = type("Own", (library.Categorical,), {method: lambda spec, x: x})
+        with pytest.raises(ts.SpecError, match="a: .*Own.* would be lost"):
+            convert(library.Composite(a=own(3)))
+
+
+def test_learned_bounds_are_refused_and_added_attributes_are_kept():
+    with pytest.raises(ts.SpecError, match="learned bounds"):
+        ts.from_torchrl(rl.Bounded(0, torch.ones(2, requires_grad=True)))
+    theirs = rl.Composite(a=rl.Binary(2)).lock_()
+    theirs.unlock_()
+    ts.to_json(ts.from_torchrl(theirs))  # which refuses attributes, so none of TorchRL's came along
+    theirs["a"].joint = "wrist"
+    assert ts.to_torchrl(ts.from_torchrl(theirs))["a"].joint == "wrist"
+
+
 def test_a_converted_spec_shares_no_memory_with_its_source():
     def build():
         return ts.Composite(

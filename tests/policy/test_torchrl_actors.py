@@ -104,15 +104,16 @@ def test_sac_pulls_back_a_saturated_mean():
     assert_close(layer.bias.grad[:2], torch.tensor([2.0, 2.0]))
 
 
-def test_discrete_sac_with_all_categories_and_with_one_filled_in():
-    spec = ts.OneHot(3)
-    for last_bias in (0, -1e4):
-        actor = make_actor(spec)
-        actor[0].module.bias.data[-1] = last_bias
-        critic = TensorDictModule(nn.Linear(3, 3), ["observation"], ["action_value"])
-        loss = DiscreteSACLoss(actor, critic, action_space="one-hot", num_actions=3)
-        loss.make_value_estimator(gamma=0.9)
-        batch = collect(actor)
-        terms = loss(batch)
-        assert_close(terms["entropy"], ts.distribution(spec, batch["params"]).entropy().mean())
-        assert_trains(loss, terms["loss_actor"])
+@pytest.mark.parametrize("spec", [ts.Categorical(3), ts.OneHot(3)])
+def test_discrete_sac_under_a_mask_is_as_without_the_forbidden_category(spec):
+    actor, mask = make_actor(spec, in_keys=["params", "mask"]), torch.tensor([True, False, True])
+    critic = TensorDictModule(nn.Linear(3, 3), ["observation"], ["action_value"])
+    space = "one-hot" if spec.ndim else "categorical"
+    loss = DiscreteSACLoss(actor, critic, action_space=space, num_actions=3, alpha_init=20.0)
+    loss.make_value_estimator(gamma=0.9)
+    batch = collect(actor, mask=mask.repeat(ROWS, 1))
+    terms = loss(batch)
+    assert all(term.isfinite() for term in terms.values())
+    legal_only = torch.distributions.Categorical(logits=batch["params"][:, mask])
+    assert_close(terms["entropy"], legal_only.entropy().mean())
+    assert_trains(loss, terms["loss_actor"])

@@ -18,6 +18,7 @@ from tensorspecs.interop.forms import (
     box_spec,
     fixed_shape,
     form_of,
+    refuse_overrides,
     require_widen,
     torch_dtype,
 )
@@ -62,6 +63,8 @@ def from_dm_env(nest: object, device: DeviceLike | None = None) -> TensorSpec:
 
 def _spec_of(nest: Any) -> TensorSpec:
     specs = _import_specs()
+    if isinstance(nest, specs.Array):
+        refuse_overrides(nest, "dm_env", ["validate"], "write its spec yourself")
     match nest:
         case specs.StringArray():
             return NonTensor(nest.shape, example_data=nest.generate_value().tolist())

@@ -1,6 +1,7 @@
 """Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -175,6 +176,14 @@ def fixed_shape(spec: TensorSpec) -> Shape:
             f"the shape {tuple(spec.shape)} has a dynamic dim; fix its size, or use a Sequence"
         )
     return tuple(spec.shape)
+
+
+def refuse_overrides(source: object, package: str, methods: Iterable[str], way_out: str) -> None:
+    """Refuse another library's object if a class from outside its package wrote such a method."""
+    for name in methods:
+        owner = next((cls for cls in type(source).__mro__ if name in vars(cls)), None)
+        if owner is not None and owner.__module__.partition(".")[0] != package:
+            raise NoFormError(f"{owner.__name__} overrides {name}, which would be lost; {way_out}")
 
 
 def box_spec(low: Array, high: Array, shape: Shape, dtype: np.dtype[Any]) -> Bounded | Unbounded:

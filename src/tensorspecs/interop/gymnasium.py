@@ -28,6 +28,7 @@ from tensorspecs.interop.forms import (
     box_spec,
     fixed_shape,
     form_of,
+    refuse_overrides,
     require_widen,
     torch_dtype,
 )
@@ -122,6 +123,9 @@ def _spec_of(space: Any) -> TensorSpec:
     registered: TensorSpec | None = _convert_if_registered(space, TensorSpec)
     if registered is not None:
         return registered
+    if is_space_of_strings(space):
+        return NonTensor((), example_data="")
+    refuse_overrides(space, "gymnasium", ("contains", "__contains__"), _how_to_register(space))
     match space:
         case spaces.Box():
             if space.low.size and not (space.bounded_below.any() or space.bounded_above.any()):
@@ -155,8 +159,6 @@ def _spec_of(space: Any) -> TensorSpec:
                 parts["edges"] = space.edge_space
             specs = convert_by_name(_spec_of, parts.items())
             return Graph(specs["nodes"], specs.get("edges"))
-    if is_space_of_strings(space):
-        return NonTensor((), example_data="")
     raise NoFormError(f"a {type(space).__name__} has no spec; {_how_to_register(space)}")
 
 

@@ -39,6 +39,7 @@ _OF_TORCHRL = frozenset(
         *("space", "domain", "device", "_device", "_choices"),
         *("_specs", "_shape", "data_cls", "step_mdp_static", "_td_dim_names"),
         *("_locked", "_is_locked", "_lock_recurse", "__lock_parents_weakrefs"),
+        *("_is_shared", "_is_memmap"),
         *("encode", "_encode", "_encode_memo_dict", "_bounds_cache"),
     ]
 )

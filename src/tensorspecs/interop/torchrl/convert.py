@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from tensorspecs import kinds
@@ -11,8 +12,11 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import join
 from tensorspecs.core.optional import require
 from tensorspecs.core.overrides import has_new_rules
+from tensorspecs.core.pickling import fill
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.interop.forms import refuse_overrides
+from tensorspecs.interop.torchrl.attributes import added_attributes
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
 
@@ -27,19 +31,25 @@ _DISCRETE = (MultiOneHot, OneHot, MultiCategorical, Binary, Categorical)
 #: The kinds that both libraries have, each before any that it counts as an instance of.
 KINDS: Any = (*_CONTAINERS, *_DISCRETE, kinds.NonTensor, kinds.Bounded, kinds.Unbounded)
 
+#: The methods about values, which a subclass in either library may have written.
+_METHODS = ("rand", "sample", "zero", "one", "project", "_project", "encode", "to_numpy")
+_THEIR_METHODS = (*_METHODS, "is_in", "contains", "assert_is_in", "_encode_eager")
+_OUR_METHODS = (*_METHODS, "_rand")
+
 
 def from_torchrl(spec: object) -> TensorSpec:
     """Convert one of TorchRL's specs.
 
     Args:
-        spec: An instance of one of TorchRL's spec classes. A subclass converts as its base does.
-            Under the switch it is a spec of this library already, and is returned as it is.
+        spec: An instance of one of TorchRL's spec classes, or of a subclass. Under the switch it is
+            a spec of this library already, and is returned as it is.
 
     Returns:
-        A spec with the same values, masks, names, dynamic dims, locks and device.
+        A spec with the same values, masks, names, dynamic dims, locks, device and added attributes.
 
     Raises:
-        SpecError: If it is none of TorchRL's kinds.
+        SpecError: If it is none of TorchRL's kinds, has learned bounds, or is of a subclass that
+            overrides a method about values. The message names the key.
 
     Example:
         >>> import torchrl.data
@@ -51,7 +61,10 @@ def from_torchrl(spec: object) -> TensorSpec:
     theirs = require(MODULE, "torchrl")
     for kind in KINDS:
         if isinstance(spec, getattr(theirs, kind.__name__)):
-            return _from_kind(spec, kind)
+            way_out = f"derive it from tensorspecs.{kind.__name__} instead"
+            refuse_overrides(spec, "torchrl", _THEIR_METHODS, way_out)
+            ours, added = _from_kind(spec, kind), added_attributes(kind, vars(spec))
+            return fill(ours, ours._state(), deepcopy(added)) if added else ours
     raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
 
 
@@ -95,13 +108,17 @@ def to_torchrl(spec: TensorSpec) -> "torchrl.data.TensorSpec":
     kind = shared_kind(spec)
     if has_new_rules(spec):
         raise SpecError(f"the rules of this {kind_of(spec)} would be lost; convert it yourself")
-    if isinstance(spec, Choice):
-        return theirs.Choice([torchrl_choice(choice, to_torchrl) for choice in spec.choices])
+    refuse_overrides(spec, "tensorspecs", _OUR_METHODS, "convert it yourself")
     if isinstance(spec, (Leaf, kinds.NonTensor)):
         spec = spec.clone()  # TorchRL's spec holds on to the very bounds, mask or data it is given
-    converted = _rebuild(spec, kind, getattr(theirs, kind.__name__), to_torchrl)
+    if isinstance(spec, Choice):
+        converted = theirs.Choice([torchrl_choice(choice, to_torchrl) for choice in spec.choices])
+    else:
+        converted = _rebuild(spec, kind, getattr(theirs, kind.__name__), to_torchrl)
     if getattr(spec, "locked", False):
         converted.lock_(recurse=False)
+    own_fields = {name: getattr(spec, name) for name in spec._fields if name not in kind._fields}
+    vars(converted).update(deepcopy(own_fields | spec._extras()))
     return converted
 
 
@@ -196,7 +213,10 @@ def _leaf_arguments(spec: Any, kind: type) -> dict[str, Any]:
         if isinstance(spec, kinds.Bounded):
             return {"low": spec.low, "high": spec.high}
         # TorchRL's public bounds visit the spec's device, which this machine may lack.
-        return {"low": spec.space._low, "high": spec.space._high}  # noqa: SLF001
+        low, high = spec.space._low, spec.space._high  # noqa: SLF001
+        if low.requires_grad or high.requires_grad:
+            raise SpecError("the gradients of learned bounds would be lost; detach them")
+        return {"low": low, "high": high}
     if kind is kinds.NonTensor:
         if spec.batched:
             return {"example_data": spec.example_data, "batched": True}
