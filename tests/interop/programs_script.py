@@ -236,7 +236,9 @@ def a_read_changes_no_bound():
     spec = assigned(rl.Bounded(0, 9, (2,), dtype=torch.int64), low=PAIR)
     spec.is_in(torch.tensor([1, 3]))
     repr(spec)
-    return assigned(spec, dtype=torch.float32).space.low, spec.clone().space.low
+    narrowed = assigned(rl.Bounded(0, PAIR), dtype=torch.int64)
+    narrowed.clone()
+    return [assigned(box, dtype=torch.float32).clone() for box in (spec, narrowed)]
 
 
 @program(ACTIONS, {"given": True, "updated": False})

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.edits import Edits, Loan
 from tensorspecs.core.fields import Field
 from tensorspecs.core.leaf import Leaf
@@ -31,6 +33,10 @@ from tensorspecs.kinds import (
 from tensorspecs.kinds.discrete import Discrete
 
 L = TypeVar("L", bound=Leaf)
+
+# Our own methods, on which their replacements build.
+_INIT, _DEEP_COPY = Leaf.__init__, Leaf.__deepcopy__
+_UPDATE_MASK, _ASSIGN = Discrete.update_mask, Bounded._assign
 
 
 class _SharingEdits(Edits):
@@ -164,6 +170,17 @@ def _bound_property(name: str) -> property:
     return property(ours.fget, assign, doc=ours.__doc__)
 
 
+def _assign_to_bounded(spec: Bounded, field: Field, value: Any) -> None:
+    """A new dtype leaves the bounds as they read, unless casting them later would wrap around."""
+    if field.name == "dtype" and not is_tracing() and spec.device.type != "meta":
+        least, most = RANGES[field.read(value)]
+        for name, bound in {"low": spec.low, "high": spec.high}.items():
+            exact = bound.detach().to(HOST, torch.float64)
+            if ((float(least) <= exact) & (exact <= float(most))).all():
+                _share(spec, name, bound)
+    _ASSIGN(spec, field, value)
+
+
 def _with_gradients(derive: Callable[..., Any], moves_elements: bool = False) -> Callable[..., Any]:
     """A method that derives a Bounded from another, with its learned bounds carried over."""
 
@@ -179,8 +196,6 @@ def _with_gradients(derive: Callable[..., Any], moves_elements: bool = False) ->
 
 
 # Building and copying
-
-_UPDATE_MASK, _INIT, _DEEP_COPY = Discrete.update_mask, Leaf.__init__, Leaf.__deepcopy__
 
 
 def _init(spec: Leaf, shape: Any, device: Any = None, dtype: Any = None, **fields: Any) -> None:
@@ -209,6 +224,7 @@ ATTRIBUTES: dict[type, dict[str, Any]] = {
     OneHot: {"to_categorical_spec": _unshared(OneHot.to_categorical_spec)},
     MultiOneHot: {"to_categorical_spec": _unshared(MultiOneHot.to_categorical_spec)},
     Bounded: {
+        "_assign": _assign_to_bounded,
         "clone": _with_gradients(Bounded.clone),
         "_convert": _with_gradients(Bounded._convert),
         "_rebatch": _with_gradients(Bounded._rebatch, moves_elements=True),
