@@ -403,6 +403,20 @@ def observations(transform, make):
     return transformed(envs.TransformedEnv(Noise(make()), transform(make())))
 
 
+DEEP = {"in_keys": [("deep", "o")]}
+OF_NESTED_KEYS = {
+    "CatFrames": lambda: envs.CatFrames(3, -1, **DEEP),
+    "Norm": lambda: envs.ObservationNorm(0.5, 0.3, **DEEP),
+    "Unsqueeze": lambda: envs.UnsqueezeTransform(-1, **DEEP),
+}
+
+
+@program(OF_NESTED_KEYS, {name: BOXES[name] for name in ("uneven box", "unbounded")})
+def nested_keys(transform, make):
+    steps = envs.Compose(envs.RenameTransform(["o"], [("deep", "o")]), transform())
+    return transformed(envs.TransformedEnv(envs.SerialEnv(2, lambda: Noise(make())), steps))
+
+
 @program(OF_ACTIONS, LEAVES, one_in=5)
 def actions(transform, make):
     return transformed(envs.TransformedEnv(Noise(rl.Unbounded(1), make()), transform(make())))
@@ -626,6 +640,19 @@ def gym(parts, as_numbers):
 def team(as_numbers):
     inner = Team()
     return envs.PettingZooWrapper(inner, categorical_actions=as_numbers).rollout(3), inner.action
+
+
+@program(ENCODINGS)
+def masked_board_game(as_numbers):
+    game = pettingzoo.make("aec", "classic/tictactoe")
+    return envs.PettingZooWrapper(game, use_mask=True, categorical_actions=as_numbers).rollout(9)
+
+
+@program({"Pendulum": envs.PendulumEnv, "TicTacToe": envs.TicTacToeEnv})
+def built_in_env(make):
+    env = make()
+    env.set_seed(0)
+    return env.rollout(9)
 
 
 @program()

@@ -175,11 +175,18 @@ def test_check_env_specs_names_the_bad_value():
         env.check_env_specs()
 
 
-def test_spawned_workers_get_the_switch():
-    code = "repr(__import__('sys').meta_path)"
-    with multiprocessing.get_context("spawn").Pool(1) as pool, loky.ProcessPoolExecutor(1) as other:
-        answers = pool.apply_async(eval, [code]).get, other.submit(eval, code).result
-        assert all("_Switch" in answer() for answer in answers)
+def test_spawned_workers_get_the_switch_and_specs():
+    names = ["uneven box", "unbounded", "rows of groups", "masked one-hot"]
+    specs = rl.Composite({name: programs.KINDS[name]() for name in names}).clone()
+    specs["shared"] = programs.MASKED["masked category"]()
+    code = "assert spec['shared'].mask.sum() == 4 and spec.check(spec.rand()).ok"
+    worker = multiprocessing.get_context("spawn").Process(target=exec, args=[code, {"spec": specs}])
+    worker.start()
+    with loky.ProcessPoolExecutor(1) as executor:
+        assert "_Switch" in executor.submit(eval, "repr(__import__('sys').meta_path)").result()
+    worker.join()
+    assert worker.exitcode == 0
+    assert specs.is_in(specs.rand())
 
 
 # Checkpoints

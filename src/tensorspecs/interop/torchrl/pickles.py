@@ -3,7 +3,9 @@
 # ruff: noqa: SLF001
 
 import copyreg
+import pickle
 import pkgutil
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,6 +77,22 @@ class _Deferred:
 
     def __reduce__(self) -> Reduction:
         return self.reduction
+
+
+class _Temporary:
+    """Pickles as a tensor that was made for this pickle.
+
+    A worker would get it through shared memory, which is gone by the time that a spawned one looks.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.tensor.__reduce_ex__(protocol)
+
+
+ForkingPickler.register(_Temporary, lambda given: (pickle.loads, (pickle.dumps(given.tensor),)))
 
 
 def _instance_of(cls: type, state: dict[str, Any]) -> Reduction:
@@ -181,18 +199,18 @@ def _attributes_for_torchrl(spec: Any) -> dict[str, Any]:
     if kind is kinds.Binary:
         state["_provisional_n"] = None
     elif kind is kinds.MultiCategorical:
-        state["nvec"] = spec._param("nvec", HOST).clone().expand(concrete(spec.shape))
+        state["nvec"] = _Temporary(spec._param("nvec", HOST).clone().expand(concrete(spec.shape)))
     elif kind is kinds.MultiOneHot:
         state["nvec"] = list(spec.nvec)
     return state
 
 
-def _mask_for_torchrl(spec: Any) -> Tensor | None:
+def _mask_for_torchrl(spec: Any) -> Any:
     """A view at full shape, of the user's own tensor if the spec shares that."""
     if "mask" in shared_tensors(spec) or spec._state()["mask"] is None:
-        return spec.mask  # type: ignore[no-any-return]
-    mask: Tensor = spec._param("mask", spec.device).clone()
-    return mask.expand(*concrete(spec._mask_shape)[:-1], -1)
+        return spec.mask
+    mask = spec._param("mask", spec.device).clone()
+    return _Temporary(mask.expand(*concrete(spec._mask_shape)[:-1], -1))
 
 
 def _bounds_for_torchrl(spec: Any) -> _Deferred:
@@ -209,7 +227,8 @@ def _bounds_for_torchrl(spec: Any) -> _Deferred:
     low, high = (end.expand(shape[len(batch) :]) for end in (low, high))
     if isinstance(spec, kinds.Bounded):  # whose elements a user may write to
         low, high = low.clone(), high.clone()
-    state = {"_low": low, "_high": high, "device": spec.device, "_batch_size": batch or None}
+    state: dict[str, Any] = {"_low": _Temporary(low), "_high": _Temporary(high)}
+    state |= {"device": spec.device, "_batch_size": batch or None}
     return _Deferred(*_instance_of(kinds.ContinuousBox, state))
 
 

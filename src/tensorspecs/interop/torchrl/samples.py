@@ -15,11 +15,13 @@ from tensorspecs.containers import Choice, Composite
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core import nested
 from tensorspecs.core.call import EMPTY_ROW
+from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, saturate
 from tensorspecs.core.errors import SpecError, map_entries, refuse_any
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.shapes import Shape, as_sample_shape, concrete
+from tensorspecs.core.tracing import is_tracing
 from tensorspecs.interop.torchrl.sharing import bounds_of
 from tensorspecs.kinds import Bounded, MultiCategorical, Unbounded
 from tensorspecs.kinds.discrete import Discrete
@@ -62,8 +64,8 @@ def _whole_numbers(low: Tensor, high: Tensor, size: Shape, dtype: torch.dtype) -
 
 def _unbounded(spec: Any, shape: Any = None) -> Tensor:
     """A sample of an Unbounded. Integers are never negative."""
-    is_drawn_alike = spec.dtype.is_floating_point or spec.dtype in _NOT_DRAWN_BY_TORCH
-    if is_drawn_alike or has_overridden(spec, "_rand"):
+    lacks_kernel = spec.dtype in _NOT_DRAWN_BY_TORCH or is_tracing()
+    if spec.dtype.is_floating_point or lacks_kernel or has_overridden(spec, "_rand"):
         return Leaf.rand(spec, shape)
     return torch.empty(_size(spec, shape), dtype=spec.dtype, device=spec.device).random_()
 
@@ -79,9 +81,12 @@ def _discrete(spec: Any, shape: Any = None) -> Tensor:
     categories: Categories = support.categories
     if has_overridden(spec, "_rand") or categories.summary.fewest < 1 or 0 in spec.shape:
         return Leaf.rand(spec, shape)
+    if support.mask is not None and categories.side_by_side and is_tracing():
+        return Leaf.rand(spec, shape)  # the widths of the groups cannot be read
     size = categories.index_shape(_size(spec, shape))
     if support.mask is None and isinstance(spec, MultiCategorical):
-        indices = _element_by_element(spec.nvec, as_sample_shape(shape), spec.device)
+        nvec = spec._param("nvec", HOST).expand(concrete(spec.shape))
+        indices = _element_by_element(nvec, as_sample_shape(shape), spec.device)
         if spec.remove_singleton and spec.shape == (1,):
             return categories.values(indices).squeeze(-1)
         return categories.values(indices)

@@ -37,6 +37,8 @@ from tensorspecs.kinds import (
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
 
+_TREE_OPTIONS = ("shape", "batch_size", "device", "data_cls", "step_mdp_static")
+
 # Building
 
 
@@ -59,7 +61,20 @@ def _default_dtype(spec: Interval, dtype: torch.dtype | None, domain: str | None
     return dtype
 
 
-_INIT_GROUPS = MultiCategorical.__init__
+_INIT_TREE, _INIT_GROUPS = Composite.__init__, MultiCategorical.__init__
+
+
+def _init_tree(spec: Any, *entries: Any, **named: Any) -> None:
+    """A nested key replaces what an earlier key has put there, as TorchRL's transforms expect."""
+    if len(entries) != 1 or not isinstance(entries[0], dict):
+        _INIT_TREE(spec, *entries, **named)
+        return
+    names = named.pop("names", None)
+    _INIT_TREE(spec, **{name: named.pop(name) for name in _TREE_OPTIONS if name in named})
+    for key, entry in (*entries[0].items(), *named.items()):
+        spec.set(key, entry)
+    if names is not None:
+        spec.names = names
 
 
 def _init_groups(spec: Any, nvec: Any, shape: Any = None, *arguments: Any, **options: Any) -> None:
@@ -213,7 +228,12 @@ ATTRIBUTES: dict[type, dict[str, Any]] = {
         "_safe_shape": property(lambda spec: torch.Size(concrete(spec.shape))),
     },
     LazyStack: {"_specs": property(lambda spec: spec.members)},
-    Composite: {"_specs": property(lambda spec: spec.entries), "to": _to, "__getitem__": _get_item},
+    Composite: {
+        "__init__": _init_tree,
+        "_specs": property(lambda spec: spec.entries),
+        "to": _to,
+        "__getitem__": _get_item,
+    },
     Interval: {"_default_dtype": _default_dtype, "squeeze": _squeeze, "__eq__": _have_close_bounds},
     Unbounded: {"expand": _expand},
     Categorical: {"expand": _expand, "squeeze": _squeeze},

@@ -18,7 +18,7 @@ from tensorspecs.containers.mapping import CUSTOM_WALKS
 from tensorspecs.core import versions
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.dtypes import RANGES
-from tensorspecs.interop.torchrl import envs, pickles, samples, sharing, structure, values
+from tensorspecs.interop.torchrl import encoding, envs, pickles, samples, sharing, structure, values
 from tensorspecs.interop.torchrl.convert import MODULE
 
 #: The modules of `multiprocessing` and of joblib that prepare a spawned worker.
@@ -80,7 +80,7 @@ def _change_classes() -> None:
         for cls, attributes in module.ATTRIBUTES.items()
         for name, value in attributes.items()
     ]
-    for methods in (samples.METHODS, values.METHODS):
+    for methods in (encoding.METHODS, samples.METHODS, values.METHODS):
         for (name, *parameters), by_class in methods.items():
             for cls, theirs in by_class.items():
                 changes.append((cls, name, _by_arguments(getattr(cls, name), theirs, parameters)))
