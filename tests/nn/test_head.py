@@ -1,7 +1,9 @@
 import math
+import pickle
 
 import pytest
 import torch
+from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import tensorspecs as ts
@@ -57,7 +59,7 @@ def test_masks_fallbacks_casts_and_compilation():
     for run in (act, torch.compile(act, fullgraph=True, backend="eager")):
         action = run(torch.randn(2, 4).half())
         assert action["move"].tolist() == [2, 1]
-        assert action["push"].dtype is torch.float16
+        assert action["push"].dtype is torch.float32
 
 
 def test_what_has_no_head_is_refused():
@@ -70,12 +72,37 @@ def test_what_has_no_head_is_refused():
         ts.nn.Head(unlike, 4, std="param")
 
 
-def test_a_cast_that_would_open_a_bound_is_refused():
-    head = ts.nn.Head(ts.Composite(bid=ts.Bounded(0, 1e6, (1,))), 4)
-    with pytest.raises(ts.SpecError, match="bid: high"):
-        head.half()
-    assert head.linear.weight.dtype is head.spec["bid"].dtype is torch.float32
-    assert head.bfloat16().spec["bid"].dtype is torch.bfloat16
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_head_acts_within_the_limits_that_it_was_given(dtype):
+    spec = ts.Bounded([-2.9683, 290.7, 0], [2.9683, 299.3, 1e6])
+    head = ts.nn.Head(spec, 1).double().to(dtype)
+    assert head.spec == spec
+    for bias, limits in [(-60, spec.low), (60, spec.high)]:
+        torch.nn.init.constant_(head.linear.bias, bias)
+        assert torch.equal(head(torch.zeros(1, dtype=dtype)).mode, limits)
+
+
+def test_a_new_simplex_head_is_not_in_a_corner():
+    modes = ts.nn.Head(ts.Simplex(3), 16)(torch.randn(100, 16)).mode
+    assert_close(modes, torch.full((100, 3), 1 / 3), atol=0.02, rtol=0)
+
+
+def test_a_head_gives_all_that_a_distribution_has():
+    spec, mask = ts.Composite(move=MOVE, push=BOX), {"move": [True, False, True]}
+    head, hidden = ts.nn.Head(spec, 4), torch.randn(5, 4)
+    policy, plain = head(hidden, mask), ts.distribution(spec, head.linear(hidden), mask)
+    action = policy.sample()
+    assert isinstance(policy, ts.ActionDistribution)
+    assert (policy.batch_shape, policy.has_rsample, policy["push"].has_rsample) == (
+        (5,),
+        False,
+        True,
+    )
+    assert policy.given(action) is policy
+    assert_close(policy.log_probs(action), plain.log_probs(action))
+    assert_close(pickle.loads(pickle.dumps(policy))["move"].probs, plain["move"].probs)
+    for pair in [(policy, plain), (plain, policy), (policy, policy)]:
+        assert_close(kl_divergence(*pair), torch.zeros(5))
 
 
 @pytest.mark.parametrize("loc", [0.3, -40, 1e30, math.inf, math.nan])

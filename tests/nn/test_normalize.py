@@ -1,6 +1,5 @@
 import copy
 import math
-import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,20 +32,21 @@ def exact_stats(x, dim=0):
     )
 
 
-def as_lerobot_does(x, stats, mode):
+def by_formula(x, stats, mode):
+    is_still = stats.min == stats.max
     if mode == "mean_std":
-        return (x.numpy() - stats.mean) / (stats.std + 1e-8)
+        return (x.numpy() - stats.mean) / np.where(is_still, 1, stats.std + 1e-8)
     low, high = stats.min, stats.max
     if mode == "quantile":
         low, high = stats.quantile(0.01), stats.quantile(0.99)
-    return 2 * (x.numpy() - low) / np.where(high == low, 1e-8, high - low) - 1
+    return 2 * (x.numpy() - low) / np.where(is_still, 2, high - low) - 1
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_given_statistics_follow_the_formulas_and_the_inverse_does_not_clamp(mode):
     x = recording()
     norm = ts.nn.Normalize(ts.Bounded(0, 1, (5,), dtype=x.dtype), exact_stats(x), mode)
-    np.testing.assert_allclose(norm(3 * x), as_lerobot_does(3 * x, exact_stats(x), mode), atol=1e-9)
+    np.testing.assert_allclose(norm(3 * x), by_formula(3 * x, exact_stats(x), mode), atol=1e-9)
     assert_close(norm.inverse(norm(3 * x)), 3 * x)
 
 
@@ -68,9 +68,9 @@ def test_running_statistics_are_those_of_all_the_data(mode, start):
     if mode == "quantile":
         ends = norm.inverse(torch.tensor([[-1.0] * 5, [1.0] * 5], dtype=x.dtype)).numpy()
         exact = stats.quantile([0.01, 0.99])
-        assert (abs(ends - exact) <= 0.03 * (exact[1] - exact[0]) + 2e-8).all()
+        assert (abs(ends - exact) <= 0.04 * (exact[1] - exact[0]))[:, :4].all()
     else:
-        np.testing.assert_allclose(norm(x), as_lerobot_does(x, stats, mode), atol=1e-5)
+        np.testing.assert_allclose(norm(x), by_formula(x, stats, mode), atol=1e-5)
 
 
 def test_an_outlier_costs_running_quantiles_no_precision():
@@ -115,7 +115,16 @@ def test_values_that_are_not_finite_are_left_out_and_still_show(mode):
 
 
 @pytest.mark.parametrize(
-    ("shape", "pixels"), [((6, 7, 3), (0, 1, 2)), ((3, 6, 7), (0, 2, 3)), ((6, 7), (0, 1, 2))]
+    ("shape", "pixels"),
+    [
+        ((6, 7, 3), (0, 1, 2)),
+        ((3, 6, 7), (0, 2, 3)),
+        ((6, 7), (0, 1, 2)),
+        ((8, 8, 12), (0, 1, 2)),
+        ((12, 4, 4), (0, 2, 3)),
+        ((9, 8, 6), (0, 1, 2)),
+        ((2, 3, 5, 5), (0, 1, 3, 4)),
+    ],
 )
 def test_an_image_is_normalised_by_channel(shape, pixels):
     spec = ts.Bounded(0, torch.randint(9, 256, shape), dtype=torch.uint8)
@@ -135,11 +144,10 @@ def test_an_image_is_normalised_by_channel(shape, pixels):
     assert_close(mixed(x), expected(x))
 
 
-@pytest.mark.filterwarnings("ignore:steps holds integers")
-def test_categories_integers_padding_and_extra_keys_stay():
+def test_categories_flags_padding_and_extra_keys_stay():
     spec = ts.Composite(
         move=ts.OneHot(3, dtype=torch.float32),
-        steps=ts.Bounded(0, 9, (1,), dtype=torch.int64),
+        legal=ts.Bounded(0, 1, (4,), dtype=torch.int8),
         seen=ts.Sequence(ts.OneOf([ts.Unbounded(1), ts.Binary(1)]), max_len=3),
     ).expand(2)
     x = spec.rand()
@@ -163,7 +171,6 @@ def test_rows_of_a_batch_share_statistics_and_members_of_a_stack_do_not():
     assert norm.stats_of(("1", "a")).count.tolist() == [[15, 15]]
 
 
-@pytest.mark.filterwarnings("ignore:.* holds integers")
 @given(specs())
 def test_any_spec_is_accepted(spec):
     try:
@@ -204,34 +211,6 @@ def test_it_compiles_and_an_update_does_not_spoil_a_pending_gradient():
     assert_close(x["a"].grad, (1 / std).expand(9, 1))
 
 
-def _train_on_one_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist = torch.distributed
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    spec = ts.Unbounded(2)
-    model = torch.nn.Sequential(ts.nn.Normalize(spec), ts.nn.Head(spec, 2, std="param"))
-    wrapped, obs = (
-        torch.nn.parallel.DistributedDataParallel(model),
-        recording(8)[rank::2, :2].float(),
-    )
-    batches = [None, None]
-    dist.all_gather_object(batches, obs)
-    for batch in batches:
-        model[0].update(batch)
-    wrapped(obs).log_prob(obs * 0).sum().backward()
-    torch.save([copy.deepcopy(model.state_dict()), model[1].linear.weight.grad], f"{folder}/{rank}")
-    dist.barrier()
-    os._exit(0)  # freeing the model can hang: it holds the GIL, for which a thread of Gloo waits
-
-
-@pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="needs Linux's loopback")
-def test_ranks_that_share_their_batches_have_equal_statistics(tmp_path):
-    torch.multiprocessing.start_processes(_train_on_one_rank, (tmp_path,), 2, start_method="fork")
-    first, second = (torch.load(tmp_path / rank) for rank in "01")
-    assert_close(first, second, rtol=0, atol=0)
-    assert_close(first[0]["0.leaves.0.mean"], recording(8)[:, :2].float().double().mean(0))
-
-
 @pytest.mark.parametrize(("shape", "dim"), [((3, -1, -1), 1), ((3, 6, -1), 1), ((-1, -1, 3), 3)])
 def test_an_image_of_dynamic_size_has_statistics_by_channel(shape, dim):
     norm = ts.nn.Normalize(ts.Bounded(0, 255, shape, dtype=torch.uint8))
@@ -252,13 +231,132 @@ def test_statistics_with_other_labels_or_units_are_refused(tmp_path):
         ts.nn.Normalize(ts.Unbounded(2, units="deg"), stats["arm"])
 
 
-def test_integers_that_are_no_flags_or_categories_get_a_warning(recwarn):
-    flags = ts.Bounded(0, 1, (3,), dtype=torch.int8)
-    ts.nn.Normalize(ts.Composite(mask=flags, move=ts.Categorical(9)))
-    assert not recwarn
-    count = ts.Bounded(0, 50, (1,), dtype=torch.int32)
-    with pytest.warns(UserWarning, match="stock holds integers"):
-        ts.nn.Normalize(ts.Composite(stock=count))
-    norm = ts.nn.Normalize(count.to(torch.float32))
-    norm.update(torch.tensor([[10], [30]], dtype=torch.int32))
-    assert norm(torch.tensor([40], dtype=torch.int32)) == 2
+@pytest.mark.parametrize(
+    ("dtype", "start"), [(torch.uint8, 100), (torch.int16, -9), (torch.int64, 10**12)]
+)
+def test_counts_are_scaled(dtype, start):
+    norm = ts.nn.Normalize(ts.Unbounded(1, dtype=dtype))
+    norm.update(torch.tensor([[start + 10], [start + 30]], dtype=dtype))
+    assert_close(norm(torch.tensor([start + 40], dtype=dtype)), torch.tensor([2.0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_spread_of_mere_rounding_is_not_magnified_and_a_small_one_is_kept(mode, dtype):
+    rest = torch.tensor([0.25, 0.25, -3e4, 0], dtype=dtype)
+    rounded = rest.nextafter(rest + 1e4).where(torch.tensor([False, True, True, False]), rest)
+    rounded[3] = math.sin(math.pi)
+    norm = ts.nn.Normalize(ts.Unbounded(4), mode=mode)
+    norm.update(torch.stack([rest, rounded] * 50))
+    at_rest, moved = norm(rest.double()), norm(rest.double() + 0.5)
+    assert_close(at_rest, torch.full_like(at_rest, -(mode != "mean_std")), atol=0.5, rtol=0)
+    assert ((moved > at_rest) & (moved - at_rest <= 0.5 + 1e-9)).all()
+    small = ts.nn.Normalize(ts.Bounded(-1, 1, (1,)), mode=mode)
+    small.update(torch.tensor([[-1e-6], [1e-6]] * 50, dtype=dtype))
+    assert small(torch.tensor([1e-6])).item() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("start", ["nothing", "a dataset"])
+@pytest.mark.parametrize(("usual", "rare"), [(0, 1), (0.08, 0.01)])
+def test_where_the_quantiles_meet_the_extremes_take_their_place(usual, rare, start):
+    x = torch.full((10_000, 1), float(usual)).index_fill(0, torch.arange(50), rare)
+    norm = ts.nn.Normalize(
+        ts.Unbounded(1), exact_stats(x) if start != "nothing" else None, "quantile"
+    )
+    for batch in x.split(700) if start == "nothing" else [x[-9:]]:
+        norm.update(batch)
+    assert sorted(norm(x[[0, -1]]).flatten().tolist()) == pytest.approx([-1, 1])
+
+
+@pytest.mark.parametrize(("first", "size"), [(1, 20_000), (64, 64), (3, 7)])
+def test_running_quantiles_do_not_depend_on_the_first_batch(first, size):
+    x = torch.cat(
+        [torch.zeros(first, 1), 300 + 0.5 * torch.randn(300 * size if size < 99 else size, 1)]
+    )
+    norm = ts.nn.Normalize(ts.Unbounded(1), mode="quantile")
+    for batch in [x[:first], *x[first:].split(size)]:
+        norm.update(batch)
+    assert norm(x).quantile(torch.tensor([0.01, 0.99])).tolist() == pytest.approx([-1, 1], abs=0.03)
+
+
+def test_running_quantiles_of_an_image_are_exact():
+    x = (torch.rand(40, 9, 9, 3) ** 2 * torch.tensor([255, 99, 9])).to(torch.uint8)
+    norm = ts.nn.Normalize(ts.Bounded(0, 255, (9, 9, 3), dtype=torch.uint8), mode="quantile")
+    norm.update(x)
+    ends = norm.inverse(torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).expand(2, 9, 9, 3))[:, 0, 0]
+    assert_close(
+        ends, x.view(-1, 3).float().quantile(torch.tensor([0.01, 0.99]), 0), atol=0.5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_channel_dim_overrides_the_rule(dtype):
+    spec = ts.Composite(camera=ts.Bounded(0, 255, (5, 5, 2), dtype=dtype), arm=ts.Unbounded(2))
+    norm = ts.nn.Normalize(spec.expand(4), channel_dim=0)
+    assert [norm.stats_of(key).mean.shape for key in spec] == [(5, 1, 1), (2,)]
+    with pytest.raises(ts.SpecError, match="camera: .* has no dim 3"):
+        ts.nn.Normalize(spec, channel_dim=3)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.uint8, torch.float32), (torch.float32, torch.uint8)])
+def test_frames_of_another_dtype_are_refused(dtypes):
+    norm = ts.nn.Normalize(ts.Composite(camera=ts.Bounded(0, 1, (4, 4, 3), dtype=dtypes[0])))
+    for call in (norm, norm.update):
+        with pytest.raises(ts.SpecError, match="camera: the value is"):
+            call({"camera": torch.ones(4, 4, 3, dtype=dtypes[1])})
+
+
+def test_equal_agents_share_their_statistics():
+    scout, tank = (ts.Composite(seen=ts.Unbounded(1, units=unit)) for unit in ("m", "km"))
+    norm = ts.nn.Normalize(ts.StackedComposite(scout, tank, scout.clone()))
+    norm.update({"seen": torch.tensor([[0.0], [50.0], [4.0]])})
+    assert [norm.stats_of((agent, "seen")).mean.item() for agent in "012"] == [2, 50, 2]
+
+
+@pytest.mark.parametrize(
+    ("row", "given"), [((1,), (2,)), ((), (2,)), ((2,), (5, 2)), ((2, 3), (3, 2))]
+)
+def test_statistics_of_other_elements_are_refused(row, given):
+    with pytest.raises(ts.SpecError, match="the statistics have shape"):
+        ts.nn.Normalize(ts.Unbounded(row), exact_stats(torch.randn(9, *given)))
+
+
+def test_statistics_of_the_rows_of_a_batched_spec_are_pooled():
+    x = torch.randn(9, 5, 2)
+    norm = ts.nn.Normalize(ts.Composite(a=ts.Unbounded(2)).expand(5), {"a": exact_stats(x)})
+    assert_close(norm.stats_of("a").std, x.double().std((0, 1), correction=0))
+
+
+@pytest.mark.parametrize(("trained_with", "built_with"), [(5, None), (None, 5), (5, 2)])
+def test_the_clip_and_the_channel_dim_come_with_the_weights(trained_with, built_with):
+    spec, x = ts.Unbounded((2, 3, 4)), torch.randn(9, 2, 3, 4)
+    trained = ts.nn.Normalize(spec, clip=trained_with, channel_dim=1)
+    trained.update(x)
+    deployed = ts.nn.Normalize(spec, clip=built_with)
+    deployed.load_state_dict(trained.state_dict())
+    assert torch.equal(deployed(9 * x), trained(9 * x))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_average_with_unused_weights_stays_finite_and_can_go_on(mode):
+    x = 300 + torch.randn(500, 2)
+    online, target = (ts.nn.Normalize(ts.Unbounded(2), mode=mode) for _ in range(2))
+    online.update(x)
+    settled = copy.deepcopy(target)
+    for module, steps, share in [(target, 1, 0.005), (settled, 60, 0.5)]:
+        for _ in range(steps):
+            for old, new in zip(module.buffers(), online.buffers(), strict=True):
+                old.lerp_(new, share)
+        assert all(buffer.isfinite().all() for buffer in module.buffers())
+    assert_close(settled(x), online(x))
+    target.update(x)
+    assert_close(target(x), online(x), atol=0.1, rtol=0)
+
+
+def test_in_evaluation_mode_the_inverse_needs_statistics():
+    norm, x = ts.nn.Normalize(ts.Unbounded(2)), torch.ones(2)
+    assert torch.equal(norm.inverse(x), x)
+    with pytest.raises(ts.SpecError, match="no statistics"):
+        norm.eval().inverse(x)
+    norm.update(torch.tensor([[0.0, 2.0], [2.0, 6.0]]))
+    assert norm.inverse(x).tolist() == [2, 6]

@@ -84,7 +84,7 @@ def test_the_refusal_has_a_way_out():
     assert torch.equal(model.head.linear.weight, weights["head.linear.weight"])
 
 
-@pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x[1:], lambda x: None])
+@pytest.mark.parametrize("damage", [lambda x: x[:99], lambda x: x[1:], lambda x: None])
 def test_a_damaged_spec_is_refused(damage):
     module = ts.nn.SpecModule(ARM)
     with pytest.raises(ts.SpecError, match="cannot read the spec"):
@@ -120,3 +120,32 @@ def test_an_average_of_two_state_dicts_loads(tau):
     assert torch.equal(target.head.linear.weight, mixed["head.linear.weight"])
     with pytest.raises(ts.SpecError, match="another meaning"):
         policy(ts.Composite(arm=ARM[[1, 0]], move=ts.Categorical(3))).load_state_dict(mixed)
+
+
+def test_the_stored_spec_has_one_size_on_every_device_and_with_any_options():
+    specs = [ACTION, ACTION.cpu(), ACTION.to("cuda:127"), ACTION.to("meta")]
+    modules = [*map(ts.nn.Normalize, specs), ts.nn.Normalize(ACTION, clip=1 / 3, channel_dim=-3)]
+    assert len({module.get_extra_state().shape for module in modules}) == 1
+
+
+def test_a_model_can_be_built_on_meta():
+    def build():
+        arm = ts.Bounded([-1, 0], [1, 5])
+        return nn.Sequential(ts.nn.Normalize(arm), ts.nn.Head(arm, 2, std="param"))
+
+    trained, x = build(), torch.randn(9, 2)
+    trained[0].update(x)
+    with torch.device("meta"):
+        emptied, assigned = build(), build()
+    for model in (emptied.to_empty(device="cpu"), build().to("meta").to_empty(device="cpu")):
+        assert torch.equal(model[0](x), x)
+        model.load_state_dict(trained.state_dict())
+        assert torch.equal(model(x).mode, trained(x).mode)
+    assigned.load_state_dict(trained.state_dict(), assign=True)
+    assert torch.equal(assigned(x).mode, trained(x).mode)
+
+
+def test_a_pickle_of_a_later_release_is_refused():
+    module = ts.nn.SpecModule(ARM)
+    with pytest.raises(ts.LoadError, match="later release"):
+        module.__setstate__(module.__getstate__() | {"tensorspecs": 99})

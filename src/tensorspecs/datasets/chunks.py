@@ -12,7 +12,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.columns import Column, Tree, columns
 from tensorspecs.datasets.coverage import Boundaries, Coverage, DataError, Location
 from tensorspecs.kinds.non_tensor import wrap, wrap_each
-from tensorspecs.statistics.moments import Array
+from tensorspecs.statistics.quantiles import Array
 
 #: The most of one array in a chunk: little enough to be checked while it is in the CPU's cache.
 CHUNK_BYTES = 2**22

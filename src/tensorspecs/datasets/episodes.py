@@ -12,7 +12,7 @@ from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.coverage import Location
 from tensorspecs.datasets.scan import Accumulator
 from tensorspecs.statistics.array_stats import ArrayStats
-from tensorspecs.statistics.moments import Array
+from tensorspecs.statistics.quantiles import Array
 from tensorspecs.statistics.stats import Unusual, flat_name
 
 #: With fewer episodes, there is no rest to differ from.

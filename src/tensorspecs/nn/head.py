@@ -2,17 +2,16 @@
 
 import itertools
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from tensorspecs.compare import diff
 from tensorspecs.containers.container import Container, S
 from tensorspecs.core.action_distribution import ActionDistribution
-from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.spec import TensorSpec
+from tensorspecs.nn.head_distribution import HeadDistribution
 from tensorspecs.nn.spec_module import Kind, SpecModule
 from tensorspecs.policy import distribution
 from tensorspecs.policy.layouts import layout_of
@@ -23,6 +22,8 @@ _INITIAL_GAIN = 0.01
 
 class Head(SpecModule[Kind]):
     """A linear layer whose output is a distribution over the actions of a spec.
+
+    In a 16-bit model the actions keep the spec's own dtype, which holds their limits exactly.
 
     Args:
         action_spec: Any spec that has a distribution.
@@ -97,16 +98,11 @@ class Head(SpecModule[Kind]):
             >>> head(torch.zeros(16), mask=[True, False, True]).probs.tolist()
             [0.5, 0.0, 0.5]
         """
-        spec, linear, log_scale = self.spec, self.linear, self.log_scale
-        outputs = linear(hidden)
-        if log_scale is None:
-            return distribution(spec, outputs, mask, fallback)
-        # A single box needs no flat params. It keeps the outputs, which a Linear has just made.
-        if mask is None and isinstance(spec, Leaf) and type(linear) is torch.nn.Linear:
-            policy = spec._support_on(outputs.device).shared_scale_distribution(outputs, log_scale)
-            if policy is not None:
-                return policy
-        return distribution(spec, self._with_log_scales(outputs, log_scale), mask, fallback)
+        params, log_scale = self.linear(hidden), self.log_scale
+        if log_scale is not None:
+            params = self._with_log_scales(params, log_scale)
+        build = partial(distribution, self.spec, mask=mask, fallback=fallback)
+        return HeadDistribution(params, build)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 
@@ -139,13 +135,14 @@ class Head(SpecModule[Kind]):
             used[is_learned] += length
         return torch.cat(parts, -1)
 
-    def _check_cast(self, before: TensorSpec, after: TensorSpec) -> None:
-        for difference in diff(before, after, for_policy=True):
-            if not difference.compatible:
-                raise SpecError(
-                    f"this cast would change the head's actions, as the dtype cannot hold a bound: "
-                    f"{difference}; use a dtype of wider range, such as bfloat16"
-                )
+    def _dtype_after_cast(self, dtype: torch.dtype) -> torch.dtype | None:
+        if dtype.itemsize < 4:
+            return None
+        return dtype
+
+    def _restore(self, version: int) -> None:
+        if self._float_dtype is not None and self._float_dtype.itemsize < 4:  # as in 0.2.0
+            self.spec, self._float_dtype = self._exact_spec().clone(), None
 
     def _settings(self) -> dict[str, str]:
         return {"std": self.std}

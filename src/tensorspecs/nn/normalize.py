@@ -1,54 +1,55 @@
 """Normalising observations or actions by their statistics."""
 
-import warnings
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tensorspecs.compare import diff
-from tensorspecs.containers.lazy_stack import LazyStack
-from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.slots import align
 from tensorspecs.containers.type_hints import Batch
-from tensorspecs.core.arrays import tensor_of
+from tensorspecs.containers.walk import KeyedLeaf, leaves, map_leaves, paths_to
+from tensorspecs.core.arrays import refuse_other_frames, tensor_of
 from tensorspecs.core.dtypes import at_least_single, saturate
-from tensorspecs.core.errors import Key, SpecError, dotted, map_entries
+from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
 from tensorspecs.core.labels import TEXT_FIELDS, as_text_array, texts_of
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import rebind, require_tree, shallow_copy
-from tensorspecs.core.shapes import Shape
-from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds import Bounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
-from tensorspecs.nn.running_stats import RunningStats
+from tensorspecs.nn.running_stats import RunningStats, Summary
 from tensorspecs.nn.spec_module import Kind, SpecModule
-from tensorspecs.policy.compound import entry_of
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.statistics.stats import Stats, arrays_of
 
 Mode = Literal["mean_std", "min_max", "quantile"]
 _MODES = get_args(Mode)
 
-#: Gives a leaf's new value from its statistics, its value, and which of its slots are in use.
-Change = Callable[[RunningStats, Tensor, Tensor | None], Tensor]
+#: Which elements have statistics, and which share them. Weights keep the layout that they were
+#: trained with. In the first, that of 0.2.0, counts have none, each member of a lazy stack has its
+#: own, and an image has its channels last only if they are at most four.
+_FIRST_LAYOUT, _LAYOUT = 0, 1
 
 
 class Normalize(SpecModule[Kind]):
-    """Scales floating leaves element by element, and uint8 images by channel.
+    """Scales floats and counts element by element, and uint8 images by channel.
 
-    Categories, other integers, padding and extra keys stay as they are, and so does an element
-    for which there are no statistics yet.
+    Categories, flags, padding and extra keys stay as they are, and so does an element for which
+    there are no statistics yet. One that has never varied is shifted, but not magnified.
 
     Args:
         spec: The spec of the values.
         stats: The statistics to start from, as `tensorspecs.stats` gives them.
         mode: `"mean_std"` gives `(x - mean) / (std + 1e-8)`. `"min_max"` maps the least and the
             greatest value to -1 and 1, and `"quantile"` the quantiles 0.01 and 0.99.
-        clip: If given, normalised values are clamped to the range from `-clip` to `clip`. It
-            is not stored with the weights.
+        clip: If given, normalised values are clamped to the range from `-clip` to `clip`.
+        channel_dim: The dim of the channels in every leaf of three dims or more. By default only
+            uint8 leaves are images, and their shape tells.
+        sync: Whether `update` pools the values of all ranks, if a process group is initialised.
 
     Raises:
         SpecError: If the statistics lack an entry, or have other shapes, labels or units.
@@ -62,30 +63,75 @@ class Normalize(SpecModule[Kind]):
     """
 
     def __init__(
-        self, spec: Kind, stats: Any = None, mode: Mode = "mean_std", clip: float | None = None
+        self,
+        spec: Kind,
+        stats: Any = None,
+        mode: Mode = "mean_std",
+        clip: float | None = None,
+        *,
+        channel_dim: int | None = None,
+        sync: bool = True,
     ) -> None:
         super().__init__(spec)
         if mode not in _MODES:
             raise ValueError(f"mode is one of {', '.join(map(repr, _MODES))}, got {mode!r}")
         if clip is not None and not clip > 0:
             raise ValueError(f"clip is a positive number or None, got {clip!r}")
-        self.mode, self.clip = mode, clip
-        batch_dims = spec.ndim if spec.domain == "composite" else 0
-        leaves = list(_normalised_leaves(spec, batch_dims, ()))
-        shapes = {key: shape for key, _, shape in leaves}
-        self.leaves = torch.nn.ModuleList(RunningStats(shape, mode) for shape in shapes.values())
-        #: The place in `leaves` of each key that has statistics.
-        self._places = {key: place for place, key in enumerate(shapes)}
-        #: The keys of those leaves, and of the containers that they lie in.
-        self._paths = {key[:length] for key in shapes for length in range(len(key) + 1)}
+        self.mode, self.clip, self.channel_dim, self.sync = mode, clip, channel_dim, sync
+        self._layout = _LAYOUT
+        self._make_leaves()
         if stats is not None:
-            for key, leaf, _ in leaves:
+            for leaf in self._normalised_leaves():
                 try:
-                    given = _look_up(stats, key)
-                    self.stats_of(key).start_from(given)
-                    _require_same_texts(given, leaf)
+                    given = _look_up(stats, leaf.key)
+                    batch_shape = leaf.spec.shape[: leaf.spec.ndim - len(leaf.row)]
+                    self.stats_of(leaf.key).add_dataset(given, batch_shape)
+                    _require_same_texts(given, leaf.spec)
                 except SpecError as error:
-                    raise SpecError(f"{dotted(key) or 'spec'}: {error}") from None
+                    raise SpecError(f"{dotted(leaf.key) or 'spec'}: {error}") from None
+
+    def _normalised_leaves(self) -> Iterator[KeyedLeaf]:
+        spec = self._exact_spec()
+        for leaf in leaves(spec, spec.ndim if spec.domain == "composite" else 0):
+            is_float = leaf.spec.dtype.is_floating_point and not isinstance(leaf.spec, Discrete)
+            if self._layout == _FIRST_LAYOUT:
+                if is_float or _is_byte_image(leaf):
+                    yield leaf._replace(shared_key=leaf.key)
+            elif is_float or _is_byte_image(leaf) or _is_count(leaf.spec):
+                yield leaf
+
+    def _make_leaves(self) -> None:
+        """Give the module new statistics, without any data."""
+        made: list[RunningStats] = []
+        #: The place in `leaves` of each key that has statistics.
+        self._places: dict[Key, int] = {}
+        for leaf in self._normalised_leaves():
+            if leaf.shared_key == leaf.key:
+                self._places[leaf.key] = len(made)
+                shared_dims = self._shared_dims(leaf)
+                made.append(RunningStats(leaf.row, shared_dims, leaf.spec.dtype, self.mode))
+            self._places[leaf.key] = self._places[leaf.shared_key]
+        self._paths = paths_to(self._places)
+        self.leaves = torch.nn.ModuleList(made)
+
+    def _shared_dims(self, leaf: KeyedLeaf) -> tuple[int, ...]:
+        """The dims of a row whose elements share their statistics: pixels and dynamic ones."""
+        row, channel_dim = leaf.row, self.channel_dim
+        pixels: tuple[int, ...] = ()
+        if self._layout == _FIRST_LAYOUT:
+            channel_dim = None
+            if _is_byte_image(leaf):
+                channel_dim = -1 if 0 <= row[-1] <= 4 else -3
+        if channel_dim is not None and len(row) > 2:
+            if not -len(row) <= channel_dim < len(row):
+                raise SpecError(f"{dotted(leaf.key) or 'spec'}: {row} has no dim {channel_dim}")
+            pixels = tuple(dim for dim in range(len(row)) if dim != channel_dim % len(row))
+        elif _is_byte_image(leaf):
+            pixels = pixel_dims(row)
+        return tuple(dim for dim, size in enumerate(row) if size == -1 or dim in pixels)
+
+    def _all_stats(self) -> list[RunningStats]:
+        return list(self.leaves)  # type: ignore[arg-type]
 
     def stats_of(self, key: str | Key = ()) -> RunningStats:
         """The present statistics of one leaf.
@@ -118,11 +164,15 @@ class Normalize(SpecModule[Kind]):
     def update(self, batch: Any) -> None:
         """Add values to the statistics, whether or not the module is training.
 
+        In a process group, every rank must call this, and adds the values of all, unless the
+        module has `sync=False`.
+
         Args:
             batch: A value, behind any leading dims. NaN and infinity are left out.
 
         Raises:
-            SpecError: If the value lacks an entry or has the wrong shape. Nothing is added then.
+            SpecError: If the value lacks an entry, has the wrong shape, or has floats for bytes or
+                bytes for floats. Nothing is added then.
 
         Example:
             >>> import tensorspecs as ts
@@ -131,18 +181,21 @@ class Normalize(SpecModule[Kind]):
             >>> norm.stats_of().count
             tensor([2., 1.], dtype=torch.float64)
         """
-        updates = []
+        targets, summaries = [], []
 
-        def collect(stats: RunningStats, x: Tensor, in_use: "Tensor | None") -> Tensor:
-            stats.require_updatable()
-            if in_use is None:
-                in_use = torch.ones((), dtype=torch.bool, device=x.device)
-            updates.append((stats, x.detach().to(stats.mean.device), align(in_use, x.ndim)))
-            return x
+        def collect(key: Key, leaf: Leaf, value: Any, in_use: "Tensor | None") -> Any:
+            x, stats = _read(value, leaf), self.stats_of(key)
+            targets.append((stats, x.dtype))
+            summaries.append(stats.summarise(x, None if in_use is None else align(in_use, x.ndim)))
+            return value
 
-        self._map(self.spec, batch, collect)
-        for stats, x, in_use in updates:
-            stats.update(x, in_use.to(x.device))
+        map_leaves(self.spec, batch, collect, self._paths)
+        by_rank = [summaries]
+        if self.sync and summaries and dist.is_available() and dist.is_initialized():
+            by_rank = _gather(summaries)
+        for rank_summaries in by_rank:
+            for (stats, dtype), summary in zip(targets, rank_summaries, strict=True):
+                stats.add(summary, dtype)
 
     def forward(self, batch: Any) -> Any:
         """Normalise a value. This leaves the statistics as they are.
@@ -151,7 +204,7 @@ class Normalize(SpecModule[Kind]):
             batch: A value, behind any leading dims.
 
         Returns:
-            The normalised value. Floats keep their dtype, and an image gets the module's. A
+            The normalised value. Floats keep their dtype, and integers get the module's. A
             container comes back as a shallow copy.
 
         Example:
@@ -161,7 +214,7 @@ class Normalize(SpecModule[Kind]):
             >>> norm(torch.tensor([[4.0], [100.0]])).tolist()
             [[1.0], [3.0]]
         """
-        return self._map(self.spec, batch, self._normalize)
+        return map_leaves(self.spec, batch, self._normalize, self._paths)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 
@@ -190,8 +243,11 @@ class Normalize(SpecModule[Kind]):
             normalized: A normalised value, such as a network's output, behind any leading dims.
 
         Returns:
-            The value in its original units, neither clamped nor rounded, so an image stays
+            The value in its original units, neither clamped nor rounded, so integers stay
             floating. A container comes back as a shallow copy.
+
+        Raises:
+            SpecError: In evaluation mode, if the module has never had any statistics.
 
         Example:
             >>> import tensorspecs as ts
@@ -200,22 +256,33 @@ class Normalize(SpecModule[Kind]):
             >>> norm.inverse(torch.tensor([0.0, 2.0]))
             tensor([ 2., 40.])
         """
-        return self._map(self.spec, normalized, self._restore)
+        if not self.training and self._places:
+            has_data = [stats.count.any() for stats in self._all_stats()]
+            assert_none(
+                ~torch.stack(has_data).any(),
+                "this Normalize has no statistics to map values back with; load its weights, "
+                "pass stats=, or call update",
+            )
+        return map_leaves(self.spec, normalized, self._unnormalize, self._paths)
 
-    def _normalize(self, stats: RunningStats, x: Tensor, in_use: Tensor | None) -> Tensor:
+    def _normalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
+        x, stats = _read(value, leaf), self.stats_of(key)
         is_plain = in_use is None and x.dtype is torch.float32  # no cast and no padding
         if is_plain:
             y = stats.normalize(x)
-        else:
+        elif x.is_floating_point() or x.dtype.itemsize < 4:
             y = stats.normalize(x.to(at_least_single(self._result_dtype(x))))
+        else:  # float32 would round large counts
+            y = stats.normalize(x.to(stats.offset.dtype))
         if self.clip is not None:
             y = y.clamp(-self.clip, self.clip)
         if is_plain:
             return y
         return self._result(y, x, in_use)
 
-    def _restore(self, stats: RunningStats, y: Tensor, in_use: Tensor | None) -> Tensor:
-        x = stats.inverse(y.to(at_least_single(self._result_dtype(y))))
+    def _unnormalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
+        y = tensor_of(value, leaf.shape)
+        x = self.stats_of(key).inverse(y.to(at_least_single(self._result_dtype(y))))
         return self._result(x, y, in_use)
 
     def _result_dtype(self, x: Tensor) -> torch.dtype:
@@ -229,79 +296,92 @@ class Normalize(SpecModule[Kind]):
             new = torch.where(align(in_use, new.ndim), new, old.to(new.dtype))
         return saturate(new, self._result_dtype(old))
 
-    def _map(
-        self, spec: Any, value: Any, change: Change, key: Key = (), in_use: Tensor | None = None
-    ) -> Any:
-        """The value with `change` applied to each leaf that has statistics."""
-        if key not in self._paths:
-            return value
-        if key in self._places:
-            return change(self.stats_of(key), tensor_of(value, spec.shape), in_use)
-        if isinstance(spec, LazyStack):
-            parts = spec._member_values(value)
-
-            def change_member(name: str, member: TensorSpec) -> Any:
-                return self._map(member, parts[int(name)], change, (*key, name), in_use)
-
-            members = {str(position): member for position, member in enumerate(spec.members)}
-            return spec._join(list(map_entries(members, change_member).values()))
-        require_tree(value)
-        slots_in_use = {}
-        if isinstance(spec, PaddedTree):
-            given = map_entries(spec._entries(), lambda name, entry: entry_of(value, name, entry))
-            slots_in_use = spec._live_slots(given)
-
-        def change_entry(name: str, entry: TensorSpec) -> Any:
-            slots = slots_in_use.get(name, in_use)
-            if name in slots_in_use and in_use is not None:
-                slots = slots_in_use[name] & align(in_use, slots_in_use[name].ndim)
-            return self._map(entry, entry_of(value, name, entry), change, (*key, name), slots)
-
-        entries = {
-            name: entry for name, entry in spec._entries().items() if (*key, name) in self._paths
-        }
-        return rebind(shallow_copy(value), map_entries(entries, change_entry))
+    # Weights and pickles
 
     def _settings(self) -> dict[str, str]:
         return {"mode": self.mode}
 
+    def _options(self) -> dict[str, Any]:
+        clip = None if self.clip in (None, math.inf) else float(self.clip)
+        return {"clip": clip, "channel_dim": self.channel_dim, "layout": self._layout}
 
-def _normalised_leaves(spec: Any, batch_dims: int, key: Key) -> Iterator[tuple[Key, Leaf, Shape]]:
-    """Each leaf that is normalised, with its key and the shape of its statistics."""
-    if isinstance(spec, LazyStack):
-        member_dims = batch_dims - int(spec.dim < batch_dims)
-        for position, member in enumerate(spec.members):
-            yield from _normalised_leaves(member, member_dims, (*key, str(position)))
-    elif isinstance(spec, PaddedTree):
-        for name, item in spec._item_specs().items():
-            yield from _normalised_leaves(item, 0, (*key, name))
-    elif isinstance(spec, Leaf):
-        row = tuple(spec.shape[batch_dims:])
-        if spec.dtype.is_floating_point and not isinstance(spec, Discrete):
-            yield key, spec, _statistics_shape(row, ())
-        elif spec.dtype is torch.uint8 and isinstance(spec, Interval) and len(row) >= 2:
-            yield key, spec, _statistics_shape(row, pixel_dims(row))
-        elif isinstance(spec, Interval) and not _holds_flags(spec):
-            warnings.warn(
-                f"{dotted(key) or 'the spec'} holds integers, which Normalize neither scales nor "
-                "clips; to scale them, cast that spec with .to(torch.float32)",
-                stacklevel=1,
-            )
-    else:
-        for name, entry in spec._entries().items():
-            if entry is not None:
-                yield from _normalised_leaves(entry, batch_dims, (*key, name))
+    def _take_options(self, stored: dict[str, Any]) -> None:
+        layout, channel_dim = stored.get("layout", _FIRST_LAYOUT), stored.get("channel_dim")
+        if layout not in (_FIRST_LAYOUT, _LAYOUT):
+            raise SpecError("these weights of a Normalize are from a later release of tensorspecs")
+        self.clip = stored.get("clip", self.clip)
+        if (layout, channel_dim) != (self._layout, self.channel_dim):
+            device = next((buffer.device for buffer in self.buffers()), self.spec.device)
+            self._layout, self.channel_dim = layout, channel_dim
+            self._make_leaves()
+            self.leaves.to(device)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        # Torch loads the children next, from this dict, which is its own copy.
+        for place, stats in enumerate(self._all_stats()):
+            start = f"{prefix}leaves.{place}."
+            if start + "count" in state_dict and start + "has_data" not in state_dict:
+                keys = [key for key in state_dict if key.startswith(start)]
+                old = {key.removeprefix(start): state_dict.pop(key) for key in keys}
+                for name, x in stats.upgraded(old, self.clip is not None).items():
+                    state_dict[start + name] = x
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_places"], state["_paths"]
+        state["_modules"] = {**self._modules, "leaves": None}
+        state["statistics"] = [dict(stats.named_buffers()) for stats in self.leaves]
+        return state
+
+    def _restore(self, version: int) -> None:
+        if version == 0:
+            self._layout, self.channel_dim, self.sync = _FIRST_LAYOUT, None, True
+            stored = [dict(stats.named_buffers()) for stats in self.leaves]
+        else:
+            stored = vars(self).pop("statistics")
+        self._make_leaves()
+        for stats, buffers in zip(self._all_stats(), stored, strict=True):
+            if version == 0:
+                buffers = stats.upgraded(buffers, self.clip is not None)
+            for name, buffer in buffers.items():
+                stats.register_buffer(name, buffer)
 
 
-def _holds_flags(spec: Interval) -> bool:
-    """Whether all members are zeros and ones, as those of an action mask are."""
-    flags = Bounded(0, 1, spec.shape, spec.device, spec.dtype)
-    return spec.dtype is torch.bool or diff(spec, flags).compatible
+def _read(value: Any, leaf: Leaf) -> Tensor:
+    x = tensor_of(value, leaf.shape)
+    if x.dtype is not leaf.dtype:
+        refuse_other_frames(x, leaf.dtype)
+    return x
 
 
-def _statistics_shape(row: Shape, shared_dims: tuple[int, ...]) -> Shape:
-    """The shape with size 1 for these dims and for dynamic ones, which share their statistics."""
-    return tuple(1 if size == -1 or dim in shared_dims else size for dim, size in enumerate(row))
+def _is_byte_image(leaf: KeyedLeaf) -> bool:
+    return leaf.spec.dtype is torch.uint8 and isinstance(leaf.spec, Interval) and len(leaf.row) > 1
+
+
+def _is_count(spec: Leaf) -> bool:
+    """Whether it is a range of integers, other than the zeros and ones of an action mask."""
+    if not isinstance(spec, Interval) or spec.dtype is torch.bool:
+        return False
+    return not diff(spec, Bounded(0, 1, spec.shape, spec.device, spec.dtype)).compatible
+
+
+def _gather(summaries: list[Summary]) -> list[list[Summary]]:
+    """The summaries of each rank, in the order of the ranks, through one collective."""
+    parts, structure = tree_flatten(summaries)
+    own = torch.cat([part.flatten() for part in parts if part is not None])
+    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, own)
+    sizes = [0 if part is None else part.numel() for part in parts]
+
+    def unpack(flat: Tensor) -> list[Summary]:
+        pairs = zip(parts, flat.split(sizes), strict=True)
+        pieces = [None if part is None else piece.view(part.shape) for part, piece in pairs]
+        return tree_unflatten(pieces, structure)  # type: ignore[no-any-return]
+
+    return [unpack(flat) for flat in gathered]
 
 
 def _require_same_texts(stats: Any, leaf: Leaf) -> None:

@@ -1,8 +1,8 @@
 """The statistics of one leaf, and the scaling that follows from them."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,63 +10,93 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
-from tensorspecs.nn import histogram
+from tensorspecs.nn.spec_module import target_device
+from tensorspecs.statistics.histogram import BINS, Histogram, even_levels
+from tensorspecs.statistics.moments import Moments
 
-#: What stands in for a spread of zero, as in LeRobot.
+#: What is added to a standard deviation, as in LeRobot.
 EPSILON = 1e-8
 #: The levels that the mode "quantile" maps to -1 and 1.
 LEVELS = (0.01, 0.99)
-#: The most elements that get a histogram, which takes 32 KiB for each.
+#: The most elements that get a histogram, which takes 8 KiB for each.
 MAX_HISTOGRAMS = 4096
-#: At how many levels a dataset's quantiles are read to start the histograms.
-_SEED_LEVELS = 128
+#: Into how many steps a dataset's quantiles are read to start the histograms.
+_SEED_STEPS = 128
+
+
+class Summary(NamedTuple):
+    """What some values add to a `RunningStats`."""
+
+    moments: Moments
+    histogram: Histogram | None
 
 
 class RunningStats(torch.nn.Module):
     """Statistics by element, in float64 buffers that follow moves and ignore casts.
 
+    All buffers are finite, so that two sets of weights can be averaged.
+
     Args:
-        shape: The trailing dims of a value, with size 1 for those that share their statistics.
+        row: The trailing dims of a value.
+        shared_dims: Those of them along which all elements share their statistics.
+        dtype: That of the values.
         mode: As for `Normalize`.
     """
 
+    #: These are 0 for an element without data.
     count: Tensor
     mean: Tensor
     std: Tensor
     min: Tensor
     max: Tensor
+    #: 1 for an element with data. In an average of weights, it is the share of those that had any.
+    has_data: Tensor
     #: A value is normalised as `(x - offset) / scale - shift`.
     offset: Tensor
     scale: Tensor
     shift: Tensor
-    #: For running quantiles, the counts of each element's offsets from its origin.
-    origin: Tensor
-    histogram: Tensor
+    #: The `Histogram` for running quantiles.
+    bin_counts: Tensor
+    bin_sums: Tensor
 
-    def __init__(self, shape: Shape, mode: str) -> None:
+    def __init__(
+        self, row: Shape, shared_dims: tuple[int, ...], dtype: torch.dtype, mode: str
+    ) -> None:
         super().__init__()
-        self.shape, self.mode = shape, mode
-        dtype = widest_float(torch.get_default_device())
-        starts = {"count": 0, "mean": 0, "std": 0, "min": math.inf, "max": -math.inf}
-        for name, start in (starts | {"offset": 0, "scale": 1, "shift": 0}).items():
-            self.register_buffer(name, torch.full(shape, start, dtype=dtype))
-        self.has_histograms = mode == "quantile" and math.prod(shape) <= MAX_HISTOGRAMS
-        if self.has_histograms:
-            self.register_buffer("origin", torch.zeros(shape, dtype=dtype))
-            self.register_buffer("histogram", torch.zeros((histogram.BINS, *shape), dtype=dtype))
+        self.row, self.shared_dims, self.dtype, self.mode = row, shared_dims, dtype, mode
+        self.shape = tuple(1 if dim in shared_dims else size for dim, size in enumerate(row))
+        self.has_histogram = mode == "quantile" and math.prod(self.shape) <= MAX_HISTOGRAMS
+        device = torch.get_default_device()
+        if device.type == "meta":  # where the statistics that a model is built with would be lost
+            device = HOST
+        zeros = torch.zeros(self.shape, dtype=widest_float(device), device=device)
+        for name in ("count", "mean", "std", "min", "max", "has_data", "offset", "scale", "shift"):
+            self.register_buffer(name, zeros.clone())
+        if self.has_histogram:
+            for name in ("bin_counts", "bin_sums"):
+                self.register_buffer(name, zeros.new_zeros((BINS, *self.shape)))
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all data, after which values pass unchanged."""
+        for buffer in self.buffers():
+            buffer.zero_()
+        self.scale.fill_(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device, was_meta = target_device(fn), self.count.is_meta
+
         def without_cast(buffer: Tensor) -> Tensor:
-            device = fn(torch.empty(0, dtype=torch.float32, device=HOST)).device
-            dtype = widest_float(device)
-            if dtype.itemsize < buffer.dtype.itemsize:  # a device without float64
-                buffer = buffer.to(dtype)
-            converted = fn(buffer)
-            if converted.dtype is buffer.dtype:
-                return converted
-            return buffer.to(converted.device)
+            if device is None:
+                converted = fn(buffer)
+                return converted if converted.dtype is buffer.dtype else buffer
+            if was_meta:
+                return torch.empty_like(buffer, device=device, dtype=widest_float(device))
+            return buffer.to(device, widest_float(device))  # even for `to_empty`
 
         super()._apply(without_cast, recurse)  # type: ignore[no-untyped-call]
+        if was_meta:
+            self.reset()
         return self
 
     # Scaling
@@ -84,137 +114,169 @@ class RunningStats(torch.nn.Module):
         scale = _copy_as(self.scale, y.dtype)
         return (y + self.shift.to(y.dtype)) * scale + self.offset.to(y.dtype)
 
-    def _set_scaling(self, quantiles: Tensor | None) -> None:
+    def _set_scaling(self, quantiles: Tensor | None, dtype: torch.dtype) -> None:
         """Derive the scaling from the statistics, and in the mode "quantile" from `quantiles`."""
+        low, high = self.min, self.max
+        rounding = torch.maximum(_rounding(low, high, self.dtype), _rounding(low, high, dtype))
+        is_still = high - low <= rounding
+        if quantiles is not None:
+            first, last = quantiles
+            summed = 1e-11 * first.abs()  # what the histogram's long sums may have rounded
+            are_apart = last - first > _rounding(first, last, self.dtype) + summed
+            low, high = first.where(are_apart, low), last.where(are_apart, high)
         if self.mode == "mean_std":
             offset, scale = self.mean, self.std + EPSILON
         else:
-            low, high = (self.min, self.max) if quantiles is None else quantiles
-            offset, scale = low, torch.where(high > low, high - low, EPSILON) / 2
-        has_data = self.count > 0  # an element without any passes through unchanged
-        self.offset.copy_(torch.where(has_data, offset, 0))
-        self.scale.copy_(torch.where(has_data, scale, 1))
-        if self.mode != "mean_std":
-            self.shift.copy_(has_data)
+            offset, scale = low, (high - low) / 2
+            self.shift.copy_(self.has_data)
+        self.offset.copy_(offset)
+        self.scale.copy_(torch.where(is_still, rounding.clamp(min=1), scale))
 
     # Accumulating
 
-    def require_updatable(self) -> None:
-        """Raise if `update` would need too much memory."""
-        if self.mode == "quantile" and not self.has_histograms:
+    def summarise(self, x: Tensor, in_use: Tensor | None) -> Summary:
+        """The summary of the finite values where `in_use`, which broadcasts to them, is true."""
+        if self.mode == "quantile" and not self.has_histogram:
             raise SpecError(
                 f"running quantiles take at most {MAX_HISTOGRAMS:,} elements, but there are "
                 f"{math.prod(self.shape):,}; pass stats=, or use another mode"
             )
+        x = x.detach().to(self.count.device)
+        if in_use is not None:
+            x = x.to(self.count.dtype).where(in_use.to(x.device), math.nan)
+        batch_dims = x.ndim - len(self.row)
+        rows = x.reshape(math.prod(x.shape[:batch_dims]), *x.shape[batch_dims:])
+        if not rows.numel():  # perhaps in a dynamic dim, which could not be pooled
+            rows = rows.new_empty((0, *self.shape))
+        moments = Moments.of(rows).pooled(self.shared_dims)
+        if not self.has_histogram:
+            return Summary(moments, None)
+        shared = [1 + dim for dim in self.shared_dims]
+        count = math.prod(rows.shape[dim] for dim in [0, *shared])
+        rows = rows.movedim(shared, list(range(1, 1 + len(shared)))).reshape(count, *self.shape)
+        return Summary(moments, Histogram.of(rows))
 
-    def update(self, x: Tensor, in_use: Tensor) -> None:
-        """Add the finite values for which `in_use`, which broadcasts to them, is true."""
-        counted = self._as_rows(x.isfinite() & in_use)
-        rows = self._as_rows(x.to(self.mean.dtype))
-        if not rows.numel():
-            return
-        count = counted.sum(0)
-        least = rows.where(counted, math.inf).amin(0)
-        most = rows.where(counted, -math.inf).amax(0)
-        # Measured from one of the values, a constant element has exactly that mean and no spread.
-        reference = least.where(count > 0, 0)
-        offsets = (rows - reference).where(counted, 0)
-        mean_offset = offsets.sum(0) / count.clamp(min=1)
-        squares = (offsets - mean_offset).where(counted, 0).square().sum(0)
-        if self.has_histograms:
-            median = rows.where(counted, math.nan).nanmedian(0).values
-            self.origin.copy_(torch.where(self.count > 0, self.origin, median.nan_to_num(0.0)))
-            histogram.add(self.histogram, (rows - self.origin).where(counted, 0), counted)
-        self._merge(count, reference + mean_offset, squares, least, most)
-        quantiles = None
-        if self.has_histograms:
-            quantiles = self._running_quantiles()
-        self._set_scaling(quantiles)
+    def add(self, summary: Summary, dtype: torch.dtype, quantiles: Tensor | None = None) -> None:
+        """Add values of some dtype. Their `quantiles`, if given, count as those of all the data."""
+        moments = self._moments().merged(summary.moments)
+        has_data = moments.count > 0
+        self.count.copy_(moments.count)
+        self.mean.copy_(moments.mean)
+        self.std.copy_(moments.std)
+        self.min.copy_(moments.low.where(has_data, 0))
+        self.max.copy_(moments.high.where(has_data, 0))
+        self.has_data.copy_(has_data)
+        if summary.histogram is not None:
+            histogram = Histogram(self.bin_counts, self.bin_sums).merged(summary.histogram)
+            self.bin_counts.copy_(histogram.counts)
+            self.bin_sums.copy_(histogram.sums)
+            if quantiles is None:
+                quantiles = histogram.quantiles(LEVELS).clamp(self.min, self.max)
+        self._set_scaling(quantiles, dtype)
 
-    def _as_rows(self, x: Tensor) -> Tensor:
-        """The values along a first dim, into which all dims that share statistics are merged."""
-        batch_dims = x.ndim - len(self.shape)
-        shared = [batch_dims + dim for dim, size in enumerate(self.shape) if size == 1]
-        merged = [*range(batch_dims), *shared]
-        others = [dim for dim in range(x.ndim) if dim not in merged]
-        rows = math.prod(x.shape[dim] for dim in merged)
-        return x.permute([*merged, *others]).reshape(rows, *self.shape)
-
-    def _merge(
-        self, count: Tensor, mean: Tensor, squares: Tensor, least: Tensor, most: Tensor
-    ) -> None:
-        """Chan's formula, given the new values' sum of squared deviations from their mean."""
-        total = (self.count + count).clamp(min=1)
-        share, change = count / total, mean - self.mean
-        squares = squares + self.count * (self.std.square() + share * change.square())
-        self.std.copy_((squares / total).sqrt())
-        self.mean.add_(share * change)
-        self.count.add_(count)
-        self.min.copy_(torch.minimum(self.min, least))
-        self.max.copy_(torch.maximum(self.max, most))
-
-    def _running_quantiles(self) -> Tensor:
-        offsets = histogram.quantiles(self.histogram, LEVELS)
-        return (self.origin + offsets).clamp(self.min, self.max)
+    def _moments(self) -> Moments:
+        """The moments so far, without the zeros that an average with unused weights mixed in."""
+        share = self.has_data.where(self.count > 0, 1)
+        statistics = (x / share for x in (self.mean, self.std, self.min, self.max))
+        return _as_moments(self.count, *statistics)
 
     # The statistics of a dataset
 
-    def start_from(self, stats: Any) -> None:
-        """Start from a dataset's statistics, pooled over the elements that share theirs here."""
+    def add_dataset(self, stats: Any, batch_shape: Shape) -> None:
+        """Add a dataset's statistics, whose rows may start with the spec's batch dims."""
         given = [self._read(x) for x in (stats.count, stats.mean, stats.std, stats.min, stats.max)]
-        count, mean, std, least, most = map(self._pooled_rows, torch.broadcast_tensors(*given))
-        has_data = count > 0
-        is_finite = mean.isfinite() & std.isfinite() & least.isfinite() & most.isfinite()
-        if not is_finite[has_data].all():
+        count, *statistics = torch.broadcast_tensors(*given)
+        if not torch.stack(statistics).isfinite().all(0)[count > 0].all():
             raise SpecError("the statistics hold NaN or infinity; compute them from finite values")
-        total = count.sum(0)
-        mean = mean.where(has_data, 0)
-        pooled_mean = (mean * (count / total.clamp(min=1))).sum(0)
-        squares = count * (std.square() + (mean - pooled_mean).square())
-        self._merge(
-            total,
-            pooled_mean,
-            squares.where(has_data, 0).sum(0),
-            least.where(has_data, math.inf).amin(0),
-            most.where(has_data, -math.inf).amax(0),
-        )
-        if self.mode != "quantile":
-            self._set_scaling(None)
-            return
-        self._set_scaling(self._given_quantiles(stats, list(LEVELS)))
-        if self.has_histograms:
-            self._seed_histograms(stats)
+        moments = _as_moments(count, *statistics).reshaped(self._as_rows(count.shape, batch_shape))
+        moments = moments.pooled((0, *[1 + dim for dim in self.shared_dims])).reshaped(self.shape)
+        histogram = quantiles = None
 
-    def _seed_histograms(self, stats: Any) -> None:
-        """Fill the histograms from a dataset's quantiles, which are read closer in the tails."""
-        angles = torch.linspace(0, math.pi, _SEED_LEVELS + 1, dtype=torch.float64, device=HOST)
-        edges = (1 - angles.cos()) / 2
-        values = self._given_quantiles(stats, ((edges[:-1] + edges[1:]) / 2).tolist())
-        self.origin.copy_(values[_SEED_LEVELS // 2])
-        shares = edges.diff().to(self.count).view(-1, *[1] * len(self.shape))
-        histogram.add(self.histogram, values - self.origin, shares * self.count)
+        def read_quantiles(levels: list[float]) -> Tensor:
+            found = torch.stack([self._read(stats.quantile(level)) for level in levels])
+            if self._as_rows(found.shape[1:], batch_shape) != (1, *self.shape):
+                raise SpecError(
+                    f"quantiles of shape {tuple(found.shape[1:])} cannot be pooled to the shape "
+                    f"{self.shape}; give statistics of that shape, or use another mode"
+                )
+            return found.reshape(len(levels), *self.shape).where(moments.count > 0, 0)
 
-    def _given_quantiles(self, stats: Any, levels: list[float]) -> Tensor:
-        rows = [self._pooled_rows(self._read(stats.quantile(level))) for level in levels]
-        if len(rows[0]) > 1:
-            raise SpecError(
-                f"quantiles by element cannot be pooled to the shape {self.shape}; give "
-                "statistics of that shape, or use another mode"
-            )
-        return torch.cat(rows).where(self.count > 0, 0)
+        if self.has_histogram:
+            seeds = read_quantiles(even_levels(_SEED_STEPS))
+            histogram = Histogram.of_quantiles(seeds, moments.count)
+        if self.mode == "quantile" and not (self.has_histogram and self.count.any()):
+            quantiles = read_quantiles(list(LEVELS))
+        self.add(Summary(moments, histogram), self.dtype, quantiles)
 
     def _read(self, statistic: Any) -> Tensor:
         return torch.as_tensor(statistic, dtype=self.mean.dtype, device=self.mean.device)
 
-    def _pooled_rows(self, statistic: Tensor) -> Tensor:
-        """A statistic with the elements that are to be pooled along a first dim."""
-        given = tuple(statistic.shape)
-        if given == tuple(size for size in self.shape if size != 1):  # one for each channel
-            return statistic.reshape(1, *self.shape)
-        pairs = zip(given[::-1], self.shape[::-1], strict=False)
-        if len(given) < len(self.shape) or any(size not in (1, found) for found, size in pairs):
-            raise SpecError(f"the statistics have shape {given}, but {self.shape} is needed")
-        return self._as_rows(statistic)
+    def _as_rows(self, given: Shape, batch_shape: Shape) -> Shape:
+        """The shape of a statistic as rows along a first dim, if it describes the same elements."""
+        given = tuple(given)
+        if _without_ones(given) == _without_ones(self.shape) and math.prod(given) in (1, *given):
+            return 1, *self.shape  # one for each channel, or for the only element
+        leading, row = given[: len(given) - len(self.row)], given[len(given) - len(self.row) :]
+        fits = len(row) == len(self.row) and all(
+            found == wanted or (dim in self.shared_dims and (found == 1 or wanted == -1))
+            for dim, (found, wanted) in enumerate(zip(row, self.row, strict=False))
+        )
+        if not fits or _without_ones(leading) not in ((), _without_ones(batch_shape)):
+            raise SpecError(f"the statistics have shape {given}, but the spec has {self.row}")
+        return math.prod(leading), *row
+
+    # The weights of 0.2.0
+
+    def upgraded(self, old: Mapping[str, Tensor], is_clipped: bool) -> dict[str, Tensor]:
+        """The buffers of 0.2.0 as they are stored today. They give the same results, unless vast.
+
+        That release had no `has_data`, let the extremes start at infinity, scaled an element
+        without a spread by 1e-8, and had a histogram of fixed bins around an `origin`.
+        """
+        new = {name: x for name, x in old.items() if name not in ("origin", "histogram")}
+        new["has_data"] = (old["count"] > 0).to(old["count"].dtype)
+        low, high = (old[name].where(old[name].isfinite(), old["mean"]) for name in ("min", "max"))
+        new["min"], new["max"], scale = low, high, old["scale"]
+        rounding = _rounding(low, high, self.dtype)
+        if self.mode == "quantile" and not is_clipped:  # with a clip, a model could learn from it
+            scale = torch.where(scale <= rounding.clamp(min=EPSILON), (high - low) / 2, scale)
+        new["scale"] = torch.where(high - low <= rounding, rounding.clamp(min=1), scale)
+        if "histogram" in old:
+            counts = old["histogram"]
+            places = torch.arange(0.5, len(counts), dtype=counts.dtype, device=counts.device)
+            offsets = ((2 * places / len(counts) - 1) * math.asinh(1e18)).sinh() * 1e-8
+            offsets = offsets.where(offsets.abs() > 1e-9, 0)  # the origin lay between two bins
+            values = old["origin"] + offsets.view(-1, *[1] * low.ndim)
+            new["bin_counts"], new["bin_sums"] = Histogram.of_weighted(
+                values.clamp(low, high), counts
+            )
+        return new
+
+
+def _as_moments(count: Tensor, mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Moments:
+    """Statistics as moments. Those of an element without data may be anything."""
+    has_data = count > 0
+    return Moments(
+        count,
+        mean.where(has_data, 0),
+        (count * std.square()).where(has_data, 0),
+        low.where(has_data, math.inf),
+        high.where(has_data, -math.inf),
+    )
+
+
+def _rounding(low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far apart rounding alone can take the results of a constant, as values of a dtype."""
+    least = 8 * torch.finfo(torch.float64).eps  # what is left of a zero, such as `sin(pi)`
+    relative = least
+    if dtype.is_floating_point:
+        steps = 1 if dtype.itemsize < 4 else 8  # 16-bit values are worked out in float32
+        relative = steps * torch.finfo(dtype).eps
+    return (relative * torch.maximum(low.abs(), high.abs())).clamp(min=least)
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def _copy_as(scale: Tensor, dtype: torch.dtype) -> Tensor:

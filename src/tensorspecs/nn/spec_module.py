@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 from tensorspecs.compare import diff
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
@@ -19,6 +20,11 @@ from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_m
 Kind = TypeVar("Kind", bound=TensorSpec, covariant=True, default=Any)
 T = TypeVar("T", bound=TensorSpec)
 Convert = Callable[[Tensor], Tensor]
+
+#: The form of a pickled module. Those of 0.2.0 have no number, and count as 0.
+_PICKLE_VERSION = 1
+#: Spare bytes in the stored spec, for the name of each device and for the options.
+_ROOM_FOR_DEVICE, _ROOM_FOR_OPTIONS = 16, 128
 
 #: The method of a spec that casts its floating leaves to each dtype.
 _FLOAT_CASTS = {
@@ -56,15 +62,23 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         self.spec: Kind = spec.clone()
         # A cast rounds the bounds, so each cast starts again from the spec as it was given.
         self._unrounded = spec.clone()
-        #: The dtype of the module's last cast, if there was one.
+        #: The dtype to which the spec's floats were cast last, if they were.
         self._float_dtype: torch.dtype | None = None
 
     def _settings(self) -> dict[str, str]:
         """The arguments beside the spec that give the weights their meaning."""
         return {}
 
-    def _check_cast(self, before: TensorSpec, after: TensorSpec) -> None:
-        """Raise if the module's results would change with this cast of its spec."""
+    def _options(self) -> dict[str, Any]:
+        """Further plain values that decide the result. The module takes them from its weights."""
+        return {}
+
+    def _take_options(self, stored: dict[str, Any]) -> None:
+        """Take over the `_options` of weights, which lack those that their release did not have."""
+
+    def _dtype_after_cast(self, dtype: torch.dtype) -> torch.dtype | None:
+        """The dtype of the spec's floats in a model of this dtype; `None` leaves them as given."""
+        return dtype
 
     def _exact_spec(self) -> Kind:
         """The spec before any cast, unless `.spec` has been edited or replaced since."""
@@ -73,21 +87,41 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         return self._unrounded
 
     def _apply(self, fn: Convert, recurse: bool = True) -> Self:
-        device, dtype = _target_device(fn), _target_dtype(fn)
+        device, dtype = target_device(fn), _target_dtype(fn)
         unrounded = self._exact_spec().to(device, copy=True)
         if dtype is None:
-            spec = self.spec.to(device)
+            spec, dtype = self.spec.to(device), self._float_dtype
         else:
+            dtype = self._dtype_after_cast(dtype)
             spec = _cast(unrounded, dtype)
-            self._check_cast(unrounded, spec)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.spec, self._unrounded = spec, unrounded
-        self._float_dtype = dtype or self._float_dtype
+        self.spec, self._unrounded, self._float_dtype = spec, unrounded, dtype
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Torch's attributes of a module, with ours as specs, tensors and plain values."""
+        return {**super().__getstate__(), VERSION_KEY: _PICKLE_VERSION}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop(VERSION_KEY, 0)
+        if version > _PICKLE_VERSION:
+            raise LoadError(f"this {type(self).__name__} is from a later release of tensorspecs")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._restore(version)
+
+    def _restore(self, version: int) -> None:
+        """Finish unpickling, with attributes in the form of that version."""
 
     def get_extra_state(self) -> Tensor:
         """The spec as a tensor of bytes, which torch puts in the `state_dict`."""
-        return write_module_state(self._exact_spec(), self._settings())
+        spec, settings = self._exact_spec(), self._settings()
+        state = write_module_state(spec, settings | self._options())
+        # A distributed checkpoint loads only into tensors of the stored size. So spaces fill this
+        # up to a size that depends on neither the devices nor the options.
+        on_host = write_module_state(spec.to(HOST), settings).numpy().tobytes()
+        size = len(on_host) + _ROOM_FOR_DEVICE * on_host.count(b'"device"') + _ROOM_FOR_OPTIONS
+        return torch.nn.functional.pad(state, (0, max(size - len(state), 0)), value=ord(" "))
 
     def set_extra_state(self, state: Any) -> None:
         """Does nothing: the module keeps its spec, with which the stored one has been compared."""
@@ -101,6 +135,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
             if isinstance(module, SpecModule) and module_prefix + STATE_KEY in state_dict:
                 state = state_dict[module_prefix + STATE_KEY]
                 module._require_same_meaning(state, module_prefix)  # noqa: SLF001
+        if prefix + STATE_KEY in state_dict:
+            self._take_options(read_module_state(state_dict[prefix + STATE_KEY], None)[1])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _require_same_meaning(self, state: Any, prefix: str) -> None:
@@ -139,7 +175,7 @@ def _cast(spec: T, dtype: torch.dtype | None) -> T:
 # does is found from empty tensors, none of which is on the spec's device: the machine may lack it.
 
 
-def _target_device(convert: Convert) -> torch.device | None:
+def target_device(convert: Convert) -> torch.device | None:
     """Where the function moves tensors, if it does."""
     device = convert(torch.empty(0, dtype=torch.float32, device=HOST)).device
     if device != HOST:

@@ -1,19 +1,20 @@
 """The statistics of one array, in a form that adds up over chunks and workers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.labels import Texts, text_at
 from tensorspecs.core.pickling import pack, unpack
 from tensorspecs.core.shapes import Shape
-from tensorspecs.statistics.moments import Array, Moments, pixel_dims
-from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Sketch
+from tensorspecs.statistics.moments import Moments, pixel_dims
+from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Array, Sketch
 
 #: The columns of `ArrayStats.lines`.
 HEADER = ("key", "element", "mean", "std", "min", "max", "histogram")
@@ -21,8 +22,6 @@ HEADER = ("key", "element", "mean", "std", "min", "max", "histogram")
 MAX_LINES = 32
 BARS = " ▁▂▃▄▅▆▇█"
 BINS = 10
-#: The parts of the moments, in the order in which they are stored.
-MOMENTS = ("count", "mean", "squared_deviations", "low", "high")
 
 
 @dataclass
@@ -36,6 +35,7 @@ class ArrayStats:
     pooled_dims: tuple[int, ...]
     labels: Texts | None
     units: Texts | None
+    #: In the shape of a row.
     moments: Moments
     #: `None` if the rows are too wide to have quantiles.
     sketch: Sketch | None = None
@@ -43,7 +43,7 @@ class ArrayStats:
     @classmethod
     def of(cls, key: Key, rows: Array, labels: Texts | None, units: Texts | None) -> "ArrayStats":
         """The statistics of at least one row."""
-        moments = Moments.of(rows.reshape(len(rows), -1))
+        moments = Moments.of(as_tensor(rows))
         stats = cls(key, rows.shape[1:], _pooled_dims(rows), labels, units, moments)
         if (width := math.prod(stats.sketch_shape)) <= MAX_ELEMENTS:
             stats.sketch = Sketch.empty(width)
@@ -58,7 +58,7 @@ class ArrayStats:
     def add(self, rows: Array, labels: Texts | None) -> None:
         """Add later rows."""
         self._admit(rows.shape[1:], _pooled_dims(rows), labels)
-        self.moments = self.moments.merged(Moments.of(rows.reshape(len(rows), -1)))
+        self.moments = self.moments.merged(Moments.of(as_tensor(rows)))
         self._add_to_sketch(rows)
 
     def merge(self, later: "ArrayStats") -> None:
@@ -87,7 +87,7 @@ class ArrayStats:
 
     def stored(self) -> dict[str, Any]:
         """All of it as plain data."""
-        moments = [pack(torch.from_numpy(getattr(self.moments, name))) for name in MOMENTS]
+        moments = [pack(part.flatten()) for part in self.moments]
         sketch = None if self.sketch is None else self.sketch.stored()
         return vars(self) | {"moments": moments, "sketch": sketch}
 
@@ -95,7 +95,7 @@ class ArrayStats:
     def restored(cls, stored: dict[str, Any]) -> "ArrayStats":
         """The inverse of `stored`."""
         fields = dict(stored)
-        fields["moments"] = Moments(*(unpack(part).numpy() for part in stored["moments"]))
+        fields["moments"] = _as_moments(map(unpack, stored["moments"]), stored["shape"])
         if stored["sketch"] is not None:
             fields["sketch"] = Sketch.restored(stored["sketch"])
         return cls(**fields)
@@ -103,7 +103,8 @@ class ArrayStats:
     @classmethod
     def migrated(cls, old: Any) -> "ArrayStats":
         """The statistics whose attributes 0.2.0 pickled."""
-        moments = Moments(*(getattr(vars(old)["_moments"], name) for name in MOMENTS))
+        parts = (torch.tensor(getattr(vars(old)["_moments"], name)) for name in Moments._fields)
+        moments = _as_moments(parts, old.shape)
         return cls(old.key, old.shape, old.pooled_dims, old.labels, old.units, moments, old.sketch)
 
     def lines(self) -> Iterator[list[str]]:
@@ -111,10 +112,10 @@ class ArrayStats:
         key = dotted(self.key) or "value"
         sample = None if self.sketch is None else self.sketch.sample()
         if math.prod(self.sketch_shape) > MAX_LINES and not isinstance(self.labels, tuple):
-            moments = self.moments.pooled((-1,), (0,))
+            moments = self.moments.reshaped((-1,)).pooled((0,))
             yield [key, f"all of {self.shape}", *_cells(moments, 0, sample)]
             return
-        moments = self.moments.pooled(self.shape, self.pooled_dims)
+        moments = self.moments.pooled(self.pooled_dims).reshaped((-1,))
         for i, index in enumerate(np.ndindex(self.sketch_shape)):
             element_sample = None if sample is None else (sample[0][i], sample[1][i])
             yield [key, self._element_name(index), *_cells(moments, i, element_sample)]
@@ -129,6 +130,10 @@ class ArrayStats:
         return name
 
 
+def _as_moments(flat_parts: Iterable[torch.Tensor], shape: Shape) -> Moments:
+    return Moments(*(part.double().reshape(shape) for part in flat_parts))
+
+
 def _pooled_dims(rows: Array) -> Shape:
     is_image = rows.dtype == np.uint8 and rows.ndim > 2
     return pixel_dims(rows.shape[1:]) if is_image else ()
@@ -137,7 +142,7 @@ def _pooled_dims(rows: Array) -> Shape:
 def _cells(moments: Moments, i: int, sample: tuple[Array, Array] | None) -> list[str]:
     if not moments.count[i]:
         return ["nan", "nan", "nan", "nan", ""]
-    low, high = moments.low[i], moments.high[i]
+    low, high = moments.low[i].item(), moments.high[i].item()
     numbers = [f"{x:.4g}" for x in (moments.mean[i], moments.std[i], low, high)]
     return [*numbers, "" if sample is None else _histogram(*sample, low, high)]
 

@@ -1,113 +1,133 @@
-"""The count, mean, spread and range of each element, in a form that adds up over chunks."""
+"""The count, mean, spread and range of each element, in a form that adds up over batches."""
 
-from dataclasses import dataclass
+import math
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
+from tensorspecs.core.devices import widest_float
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.tracing import is_readable
 
-Array = np.ndarray[Any, Any]
-
-#: How many values are converted to float64 at a time, within the CPU's cache.
-TILE_VALUES = 2**16
-#: From about this many elements on, NumPy reduces rows quickly.
-FAST_WIDTH = 512
-#: An image whose last dim is longer than this has its channels first.
-MAX_CHANNELS = 4
+#: How many values are converted to float64 at a time: within the CPU's cache, or in few kernels.
+_TILE_VALUES_ON_HOST, _TILE_VALUES = 2**17, 2**24
+#: A tile has at least this many rows, or merging the tiles would cost more than reading them.
+_TILE_ROWS = 16
+#: From about this many elements on, torch reduces rows quickly.
+_FAST_WIDTH = 512
 
 
-@dataclass(frozen=True)
-class Moments:
-    """Flat float64 arrays that describe the finite values of each element."""
+class Moments(NamedTuple):
+    """Float64 tensors of one shape that describe the finite values of each element.
 
-    count: Array
-    mean: Array
+    An element without any has a mean of 0, and the range from `inf` to `-inf`.
+    """
+
+    count: Tensor  # type: ignore[assignment]  # which hides a method of tuples
+    mean: Tensor
     #: The sum of the squared distances from the mean. A sum of plain squares would lose digits.
-    squared_deviations: Array
-    low: Array
-    high: Array
+    squared_deviations: Tensor
+    low: Tensor
+    high: Tensor
 
     @classmethod
-    def of(cls, rows: Array) -> "Moments":
-        """The moments of at least one row, given as an array of two dims."""
-        width = rows.shape[1]
-        copies = FAST_WIDTH // max(width, 1)
-        if copies > 1 and len(rows) >= 4 * copies:  # lay several rows side by side
+    def of(cls, rows: Tensor) -> "Moments":
+        """The moments of rows along a first dim, in the shape of a row."""
+        if not len(rows):
+            return _of_tile(torch.full((1, *rows.shape[1:]), math.nan, device=rows.device))
+        width = max(math.prod(rows.shape[1:]), 1)
+        copies = _FAST_WIDTH // width
+        if copies > 1 and len(rows) >= 64 * copies:  # lay several rows side by side
             stop = len(rows) // copies * copies
-            wide = cls.of(rows[:stop].reshape(-1, copies * width))
-            moments = wide.pooled((copies, width), (0,))
-            if stop == len(rows):
-                return moments
-            return moments.merged(cls.of(rows[stop:]))
-        step = max(TILE_VALUES // max(width, 1), 16)
-        tiles = (_of_tile(rows[start : start + step]) for start in range(0, len(rows), step))
-        return reduce(cls.merged, tiles)
+            wide = cls.of(rows[:stop].unflatten(0, (-1, copies)))
+            return wide.pooled((0,)).reshaped(rows.shape[1:]).merged(cls.of(rows[stop:]))
+        step = max((_TILE_VALUES_ON_HOST if rows.is_cpu else _TILE_VALUES) // width, _TILE_ROWS)
+        return reduce(cls.merged, map(_of_tile, rows.split(step)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As arrays: between processes, each tensor would take a file of shared memory."""
+        return _from_arrays, tuple(part.cpu().numpy() for part in self)
 
     @property
-    def std(self) -> Array:
+    def std(self) -> Tensor:
         """The standard deviation of the values themselves, without Bessel's correction."""
-        std: Array = np.sqrt(self.squared_deviations / np.maximum(self.count, 1))
-        return std
+        return _divided(self.squared_deviations, self.count).sqrt()
 
     @property
-    def rms(self) -> Array:
+    def rms(self) -> Tensor:
         """The root of the mean square."""
-        rms: Array = np.hypot(self.mean, self.std)
-        return rms
+        return self.mean.hypot(self.std)
 
-    @np.errstate(all="ignore")
+    def reshaped(self, shape: Shape) -> "Moments":
+        """The same elements in another shape."""
+        return Moments(*(part.reshape(shape) for part in self))
+
     def merged(self, other: "Moments") -> "Moments":
         """The moments of the values of both, by the formula of Chan, Golub and LeVeque."""
         count = self.count + other.count
-        share, shift = other.count / np.maximum(count, 1), other.mean - self.mean
+        share, shift = _divided(other.count, count), other.mean - self.mean
         return Moments(
             count,
             self.mean + shift * share,
             self.squared_deviations + other.squared_deviations + self.count * share * shift * shift,
-            np.minimum(self.low, other.low),
-            np.maximum(self.high, other.high),
+            torch.minimum(self.low, other.low),
+            torch.maximum(self.high, other.high),
         )
 
-    @np.errstate(all="ignore")
-    def pooled(self, shape: tuple[int, ...], dims: tuple[int, ...]) -> "Moments":
-        """For rows of this shape, the moments of all elements along some dims together."""
-        counts, means = self.count.reshape(shape), self.mean.reshape(shape)
-        count = counts.sum(dims, keepdims=True)
-        mean = (means * counts).sum(dims, keepdims=True) / np.maximum(count, 1)
-        low = self.low.reshape(shape).min(dims, keepdims=True)
-        high = self.high.reshape(shape).max(dims, keepdims=True)
-        mean = np.where(low == high, low, mean)
-        shifts = means - mean
-        squares = (self.squared_deviations.reshape(shape) + counts * shifts * shifts).sum(dims)
-        return Moments(*(np.ravel(part) for part in (count, mean, squares, low, high)))
+    def pooled(self, dims: tuple[int, ...]) -> "Moments":
+        """The moments of all elements along some dims together. Those dims get the size 1."""
+        if not dims:
+            return self
+        count = self.count.sum(dims, keepdim=True)
+        low, high = self.low.amin(dims, keepdim=True), self.high.amax(dims, keepdim=True)
+        mean = _mean((self.mean * self.count).sum(dims, keepdim=True), count, low, high)
+        shifts = self.mean - mean
+        squares = self.squared_deviations + self.count * shifts * shifts
+        return Moments(count, mean, squares.sum(dims, keepdim=True), low, high)
 
 
-@np.errstate(all="ignore")
-def _of_tile(rows: Array) -> Moments:
-    x = rows.astype(np.float64)
-    low, high = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
-    count = np.full(x.shape[1], len(x))
-    skipped = None
-    if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        skipped = ~np.isfinite(x)
-        count -= skipped.sum(0)
-        low = x.min(0, where=~skipped, initial=np.inf)
-        high = x.max(0, where=~skipped, initial=-np.inf)
-        x[skipped] = 0
-    mean = x.sum(0) / np.maximum(count, 1)
-    mean = np.where(low == high, low, mean)  # so that a constant has a spread of exactly 0
-    x -= mean
-    if skipped is not None:
-        x[skipped] = 0
-    return Moments(count, mean, np.einsum("ij,ij->j", x, x), low, high)
+def _from_arrays(*arrays: Any) -> Moments:
+    return Moments(*map(torch.tensor, arrays))
+
+
+def _of_tile(rows: Tensor) -> Moments:
+    x = rows.to(widest_float(rows.device), copy=True)
+    total = x.sum(0)
+    if rows.is_floating_point() and not (is_readable(x) and math.isfinite(total.sum().item())):
+        skipped = ~x.isfinite()
+        count = len(x) - skipped.sum(0).to(x.dtype)
+        low = x.masked_fill(skipped, math.inf).amin(0)
+        high = x.masked_fill(skipped, -math.inf).amax(0)
+        mean = _mean(x.masked_fill_(skipped, 0).sum(0), count, low, high)
+        deviations = x.sub_(mean).masked_fill_(skipped, 0)
+        return Moments(count, mean, deviations.square_().sum(0), low, high)
+    count = torch.full_like(total, len(x))
+    narrow = rows if rows.dtype in (torch.uint8, torch.float32) else x  # which is quicker to read
+    low, high = narrow.amin(0).to(x.dtype), narrow.amax(0).to(x.dtype)
+    mean = _mean(total, count, low, high)
+    return Moments(count, mean, x.sub_(mean).square_().sum(0), low, high)
+
+
+def _mean(total: Tensor, count: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The mean, which for a constant is exact, so that its spread is exactly 0."""
+    return torch.where(low == high, low, _divided(total, count))
+
+
+def _divided(total: Tensor, count: Tensor) -> Tensor:
+    """`total / count`, and 0 for a count of 0. An average of weights can have any other count."""
+    return total / count.clamp(min=torch.finfo(count.dtype).tiny)
 
 
 def pixel_dims(image: Shape) -> tuple[int, ...]:
-    """All dims of an image but that of its channels, if it has one."""
+    """All dims of an image but that of its channels, which it has if it has three dims or more.
+
+    Of the last three dims, that is the end that differs from two equal ones, or the smaller end.
+    """
     dims = list(range(len(image)))
     if len(image) > 2:
-        has_channels_last = 0 <= image[-1] <= MAX_CHANNELS  # a dynamic dim has the size -1
+        first, middle, last = (math.inf if size == -1 else size for size in image[-3:])
+        has_channels_last = middle == first or (middle != last and last <= first)
         dims.pop(-1 if has_channels_last else -3)
     return tuple(dims)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from tensorspecs.core.pickling import pack, unpack
-from tensorspecs.statistics.moments import Array
+
+Array = np.ndarray[Any, Any]
 
 #: How many values of each element a level holds, unless that gives more than `LEVEL_VALUES` in all.
 CAPACITY = 4096

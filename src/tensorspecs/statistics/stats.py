@@ -12,8 +12,7 @@ from torch import Tensor
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
 from tensorspecs.core.results import Result, Table
 from tensorspecs.statistics.array_stats import HEADER, ArrayStats
-from tensorspecs.statistics.moments import Array
-from tensorspecs.statistics.quantiles import MAX_ELEMENTS, quantile
+from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Array, quantile
 
 #: The quantiles that `to_dict` gives: those that LeRobot stores, under its names.
 LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -156,14 +155,13 @@ class Stats(Result):
             raise SpecError(f"these are statistics by key; choose one of {list(self)!r:.400}")
         return self._arrays[()]
 
-    def _as_tensor(self, values: Array) -> Tensor:
-        values = np.where(self._array.moments.count > 0, values, np.nan)
-        return torch.from_numpy(values.reshape(self._array.shape))
+    def _as_tensor(self, values: Tensor) -> Tensor:
+        return values.where(self._array.moments.count > 0, torch.nan)
 
     @property
     def count(self) -> Tensor:
         """The number of finite values of each element, as int64."""
-        return torch.from_numpy(self._array.moments.count.reshape(self._array.shape).copy())
+        return self._array.moments.count.long()
 
     @property
     def mean(self) -> Tensor:
@@ -191,7 +189,7 @@ class Stats(Result):
         array = self._array
         if array.sketch is None:
             return 1.0
-        counts = np.ravel(array.moments.count.reshape(array.shape).sum(array.pooled_dims))
+        counts = array.moments.pooled(array.pooled_dims).count
         if not counts.any():
             return 0.0
         return min(array.sketch.error / int(counts[counts > 0].min()), 1.0)
@@ -224,8 +222,8 @@ class Stats(Result):
         array = self._array
         values = quantile(*self._sample, q)
         if q in (0, 1):
-            moments = array.moments.pooled(array.shape, array.pooled_dims)
-            values = np.where(moments.count > 0, moments.high if q else moments.low, np.nan)
+            moments = array.moments.pooled(array.pooled_dims)
+            return (moments.high if q else moments.low).where(moments.count > 0, torch.nan)
         return torch.from_numpy(values.reshape(array.sketch_shape))
 
     @cached_property
@@ -251,6 +249,6 @@ def arrays_of(found: Stats) -> dict[Key, ArrayStats]:
 def _numbers(arrays: dict[Key, ArrayStats]) -> Iterator[Array]:
     for array in arrays.values():
         yield np.array(array.shape)
-        yield from vars(array.moments).values()
+        yield from (part.numpy() for part in array.moments)
         if array.sketch is not None:
             yield from array.sketch.sample()

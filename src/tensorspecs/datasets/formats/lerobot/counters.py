@@ -10,7 +10,7 @@ from tensorspecs.core.report import Fault, Finding
 from tensorspecs.datasets.coverage import Location
 from tensorspecs.datasets.findings import Findings
 from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, Episode, Metadata
-from tensorspecs.statistics.moments import Array
+from tensorspecs.statistics.quantiles import Array
 
 #: By how many seconds a timestamp may be off, as in LeRobot, beside its own rounding.
 TIME_TOLERANCE = 1e-4

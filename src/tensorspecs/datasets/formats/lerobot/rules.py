@@ -201,7 +201,7 @@ class LeRobotRules(Rules):
         if x.is_floating_point() and not self._is_checked_by_spec(name):
             faults.append(Fault(~x.isfinite(), "is not finite"))
         if name in self.stats and x.numel():
-            moments = Moments.of(x.numpy().reshape(len(x), -1))
+            moments = Moments.of(x.reshape(len(x), -1))
             faults += self.stats[name].range_faults(x, moments)
             self._add_moments(name, moments)
         for fault in faults:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorspecs.core.report import Fault, Violation
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.lerobot.metadata import Feature
-from tensorspecs.statistics.moments import Array, Moments
+from tensorspecs.statistics.moments import Moments
 
 #: By how much of the standard deviation a stored mean or standard deviation may be off.
 TOLERANCE = 0.01
@@ -26,10 +26,10 @@ SLACK = 1e-6
 class StoredStats(NamedTuple):
     """Flat arrays, for each element of a row or, pooled, of its last dims."""
 
-    min: Array
-    max: Array
-    mean: Array
-    std: Array
+    min: Tensor
+    max: Tensor
+    mean: Tensor
+    std: Tensor
     shape: tuple[int, ...]
 
     @classmethod
@@ -44,13 +44,13 @@ class StoredStats(NamedTuple):
             shape = shape[1:]
         if shape != feature.shape[len(feature.shape) - len(shape) :]:
             raise DataError(f"has statistics of shape {shape} for {name}, not {feature.shape}")
-        low, high, mean, std = arrays.reshape(4, -1)
+        low, high, mean, std = torch.from_numpy(arrays.reshape(4, -1))
         return cls(low, high, mean, std, shape)
 
     def _pooled(self, moments: Moments) -> Moments:
         if len(moments.count) == len(self.mean):
             return moments
-        return moments.pooled((-1, len(self.mean)), (0,))
+        return moments.reshaped((-1, len(self.mean))).pooled((0,)).reshaped((-1,))
 
     def range_faults(self, x: Tensor, moments: Moments) -> list[Fault]:
         """The finite values of a chunk that lie outside the stored range."""
@@ -58,18 +58,14 @@ class StoredStats(NamedTuple):
         moments = self._pooled(moments)
         if not ((moments.low < low).any() or (moments.high > high).any()):
             return []
-
-        def shaped(array: Array) -> Tensor:
-            return torch.from_numpy(array).reshape(self.shape)
-
         wide, finite = x.double(), x.isfinite()
-        below, above = finite & (wide < shaped(low)), finite & (wide > shaped(high))
+        below = finite & (wide < low.view(self.shape))
+        above = finite & (wide > high.view(self.shape))
         return [
-            Fault(below, "is below the stored min {}", shaped(self.min).to(x.dtype)),
-            Fault(above, "is above the stored max {}", shaped(self.max).to(x.dtype)),
+            Fault(below, "is below the stored min {}", self.min.view(self.shape).to(x.dtype)),
+            Fault(above, "is above the stored max {}", self.max.view(self.shape).to(x.dtype)),
         ]
 
-    @np.errstate(all="ignore")
     def stale(
         self, name: str, feature: Feature, moments: Moments, rows: int, longest: int
     ) -> list[tuple[str, Violation]]:
@@ -93,7 +89,7 @@ class StoredStats(NamedTuple):
         is_finite = found.count == rows * pooling  # NaN and unread rows are reported as that
         violations = []
         for statistic, right in is_right.items():
-            wrong = np.flatnonzero(is_finite & ~right).tolist()
+            wrong = (is_finite & ~right).nonzero().flatten().tolist()
             if not wrong:
                 continue
             first, stored = wrong[0], getattr(self, statistic)
