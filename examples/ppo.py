@@ -68,6 +68,20 @@ def mlp(inputs):
     return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
 
 
+def read_mask(info, live):
+    """The mask of a vector environment, which has zeros for any environment that gave none."""
+    if "action_mask" not in info:
+        return None
+    mask, is_missing = info["action_mask"], ~info["_action_mask"]
+    if isinstance(mask, dict):
+        if (is_missing & live).any():
+            raise ValueError("a mask that is a dict must come with every reset and step")
+        return mask
+    mask = mask != 0
+    mask[is_missing] = True
+    return mask
+
+
 def make(name, count):
     env = TicTacToe if name == "TicTacToe" else lambda: gym.make(name)
     return gym.vector.SyncVectorEnv([env] * count)
@@ -78,7 +92,7 @@ def rollout(agent, envs, obs, info, live):
     """`HORIZON` steps with their advantages, and the state from which to go on."""
     steps = []
     for _ in range(HORIZON):
-        step, mask = agent.observe(obs), info.get("action_mask")
+        step, mask = agent.observe(obs), read_mask(info, live)
         policy = agent.policy(step["x"], mask)
         action = policy.sample()
         obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
@@ -86,6 +100,10 @@ def rollout(agent, envs, obs, info, live):
         step |= {"reward": reward.astype(np.float32), "ended": ended}
         steps.append(TensorDict(step if mask is None else {**step, "mask": mask}, [ENVS]))
         live = ~(ended | cut)  # the step after an episode's end only resets
+    masks = [step["mask"] for step in steps if torch.is_tensor(step.get("mask", None))]
+    if masks:
+        for step in steps:  # where no environment gave a mask, all was allowed
+            step.setdefault("mask", torch.ones_like(masks[0]))
     data = torch.stack(steps)
     values = agent.critic(torch.cat([data["x"], agent.observe(obs)["x"][None]]))[..., 0]
     errors = data["reward"] + GAMMA * values[1:] * ~data["ended"] - values[:-1]
@@ -134,7 +152,7 @@ def evaluate(agent, name, episodes):
     envs, returns, live = make(name, episodes), np.zeros(episodes), np.ones(episodes, dtype=bool)
     obs, info = envs.reset(seed=10**9)
     while live.any():
-        action = agent.policy(agent.observe(obs)["x"], info.get("action_mask")).mode
+        action = agent.policy(agent.observe(obs)["x"], read_mask(info, live)).mode
         obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
         returns, live = returns + reward * live, live & ~(ended | cut)
     return returns

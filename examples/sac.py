@@ -28,6 +28,10 @@ class Agent(nn.Module):
         self.critics = nn.ModuleList(mlp(observed + self.actions, 1) for _ in range(2))
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_temperature = nn.Parameter(torch.zeros(()))
+        # A density depends on the units of the actions. This converts it to the range from -1 to 1.
+        box = gym.spaces.flatten_space(env.action_space)
+        radii = (box.high - box.low) / 2
+        self.log_volume = float(np.log(radii[np.isfinite(radii) & (radii > 0)]).sum())
 
     def observe(self, obs):
         return features(self.obs_spec, self.obs_spec.encode(obs))
@@ -39,7 +43,7 @@ class Agent(nn.Module):
         """The value of a fresh action with its entropy bonus, and its log-probability."""
         policy = self.policy(x)
         action = policy.rsample()
-        log_prob = policy.log_prob(action)
+        log_prob = policy.log_prob(action) + self.log_volume
         q = q_values(critics, x, features(self.action_spec, action)).amin(0)
         return q - self.log_temperature.detach().exp() * log_prob, log_prob
 
@@ -63,7 +67,7 @@ def update(agent, optimizer, batch):
         target = reward + GAMMA * ~ended * agent.soft_value(agent.targets, next_x)[0]
     critic_loss = (q_values(agent.critics, x, action) - target).square().mean()
     value, log_prob = agent.soft_value(agent.critics, x)
-    # The temperature steers the entropy towards -1 for each element of an action.
+    # The temperature steers the entropy towards -1 for each element of a scaled action.
     temperature_loss = agent.log_temperature * (agent.actions - log_prob.detach().mean())
     optimizer.zero_grad()
     value.mean().neg().backward(inputs=list(agent.actor.parameters()))

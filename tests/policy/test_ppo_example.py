@@ -17,7 +17,12 @@ AUCTION = runpy.run_path(str(EXAMPLES / "auction.py"))
 class Workshop(gym.Env):
     """Nested spaces of many kinds, and a reward for one part of the action."""
 
-    observation_space = spaces.Dict(level=spaces.Box(0, 9, (2,)), tool=spaces.Discrete(3))
+    observation_space = spaces.Dict(
+        level=spaces.Box(0, 9, (2,)),
+        stock=spaces.Box(0, 999, (1,), np.int64),
+        tool=spaces.Discrete(3),
+        view=spaces.Box(0, 255, (2, 2, 3), np.uint8),
+    )
     action_space = spaces.Dict(
         force=spaces.Box(0, np.inf, (1,)),
         grip=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(1, 4, (1,), np.int64)]),
@@ -25,7 +30,8 @@ class Workshop(gym.Env):
     )
 
     def reset(self, *, seed=None, options=None):
-        self.seen = {"level": np.ones(2, np.float32), "tool": np.int64(1)}
+        self.observation_space.seed(0)
+        self.seen = self.observation_space.sample()
         return self.seen, {}
 
     def step(self, action):
@@ -47,6 +53,30 @@ def test_the_same_agent_learns_on_nested_spaces(monkeypatch):
     )
     agent, _ = PPO["train"]("Workshop-v0", steps=1, seed=0)
     assert PPO["evaluate"](agent, "Workshop-v0", 2).tolist() == [1, 1]
+
+
+class Doors(gym.Env):
+    """The first step has no mask, and rewards door 2. Any later one forbids that door."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.is_first = True
+        return 0, {}
+
+    def step(self, action):
+        assert self.is_first or action != 2
+        self.is_first, is_over = False, self.np_random.random() < 0.5
+        return 1, float(action == 2), is_over, False, {"action_mask": np.int8([1, 1, 0])}
+
+
+def test_all_is_allowed_after_a_reset_that_gives_no_mask(monkeypatch):
+    registered = gym.envs.registration.EnvSpec("Doors-v0", Doors, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, "Doors-v0", registered)
+    agent, curve = PPO["train"]("Doors-v0", steps=1, seed=0)
+    assert list(curve.values()) == [pytest.approx(1 / 3, abs=0.15)]
+    assert PPO["evaluate"](agent, "Doors-v0", 4).tolist() == [1] * 4
 
 
 def test_tic_tac_toe_refuses_an_illegal_move():
