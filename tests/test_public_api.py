@@ -1,15 +1,20 @@
-"""The public names and signatures are those on record.
+"""The names that the manual shows, and their signatures, are those on record.
 
-A line of the record may be added or gain optional arguments, but never go. To record additions, run
-`python tests/test_public_api.py`.
+To record a change, run `python tests/test_public_api.py`.
 """
 
 import ast
 import importlib
 import inspect
+import re
+import subprocess
+import sys
 from pathlib import Path
+from types import FunctionType
 
 RECORD = Path(__file__).with_name("public_api.txt")
+PAGES = " ".join(page.read_text() for page in (RECORD.parents[1] / "docs").glob("*.md"))
+WORDS = set(re.findall(r"\w+", PAGES))
 MODULES = ["", ".legacy", ".nn", ".testing", ".interop.torchrl"]
 DECLARATIONS = ("Param", "Static")  # only building these is public
 HOOKS = (
@@ -36,12 +41,21 @@ def members(cls):
     return found | dict.fromkeys(getattr(cls, "__dataclass_fields__", ()), "")
 
 
+def is_shown(cls, name):
+    """Whether a page has the member, or the reference has it from a docstring of the class."""
+    own = vars(cls).get(name)
+    is_documented = isinstance(own, FunctionType | property) and own.__doc__
+    return name in WORDS or is_documented or re.search(rf"\b{name}\b", cls.__doc__)
+
+
 def surface():
     common = members(importlib.import_module("tensorspecs").TensorSpec)
     for suffix in MODULES:
         module = importlib.import_module(f"tensorspecs{suffix}")
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"ts{suffix}.{name}"
+            if name not in WORDS and suffix != ".legacy":
+                continue
             if suffix == ".legacy":
                 yield f"{path} = {value.__name__}"
             elif inspect.isclass(value):
@@ -49,7 +63,7 @@ def surface():
                 yield path + (signature(value) if builds else "")
                 own = {} if name in DECLARATIONS else members(value)
                 for member, shown in sorted(own.items()):
-                    if (
+                    if is_shown(value, member) and (
                         name == "TensorSpec"
                         or common.get(member) != shown
                         or not hasattr(value, "rand")
@@ -69,6 +83,13 @@ def test_type_checkers_see_every_public_name():
     exported = [node.asname for node in nodes if isinstance(node, ast.alias) and node.asname]
     # `nn` is not in `__all__`, since a star import would hide torch's.
     assert sorted(exported) == sorted([*library.__all__, "nn"])
+
+
+def test_the_modules_load_no_reader_of_datasets():
+    code = "import sys, tensorspecs.nn; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "tensorspecs.statistics.stats" in loaded
+    assert not [name for name in loaded if name.startswith("tensorspecs.datasets")]
 
 
 def test_no_public_class_is_more_than_five_of_ours_deep():

@@ -135,6 +135,31 @@ def test_one_name_for_two_arrays():
     assert "a.x is stored twice" in str(ts.check_dataset("flat.npz", ts.Composite(a=SPEC)))
 
 
+@pytest.mark.parametrize("key", [("a", "x"), "a/x", "a.x"])
+@pytest.mark.parametrize("names", [("a", "a.x"), ("a/x", "a"), ("a.x", "a/x")])
+def test_an_array_under_two_spellings_hides_nothing(names, key):
+    good, bad = TENSORS["x"], TENSORS["x"] + 9
+    for values in ((good, bad), (bad, good)):
+        pairs = zip(names, values, strict=True)
+        torch.save({name: {"x": x} if name == "a" else x for name, x in pairs}, "a.pt")
+        assert "stored twice" in str(ts.check_dataset("a.pt", ts.Composite({key: ROW})))
+        with pytest.raises(ts.SpecError, match="stored twice"):
+            ts.stats("a.pt", ts.Composite({key: ROW}))
+
+
+def test_a_group_may_lie_partly_under_flat_names():
+    torch.save({"a": TENSORS, "a.y": TENSORS["x"] + 9, "b/z": TENSORS["x"]}, "a.pt")
+    spec = ts.Composite({"a": {"x": ROW, "y": ROW}, "b.z": ROW})
+    report = ts.check_dataset("a.pt", spec, strict=True)
+    assert ({found.key for found in report.violations}, report.unread) == ({("a", "y")}, ())
+
+
+def test_a_key_that_the_metadata_has_twice():
+    file = unpack("so101_v3") / "meta/info.json"
+    file.write_text(file.read_text().replace('"fps"', '"fps": 15, "fps"', 1))
+    assert "the key 'fps' appears twice" in reason(file.parents[1], None)
+
+
 @pytest.mark.needs("TensorDict in checkpoint")
 def test_a_lazy_stack_with_a_key_in_only_some_rows():
     rows = [TensorDict(x=torch.zeros(3)), TensorDict(x=torch.zeros(3), y=torch.ones(3))]

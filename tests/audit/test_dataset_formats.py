@@ -19,7 +19,7 @@ from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 
 import tensorspecs as ts
 from tensorspecs.datasets import chunks, columns
-from tensorspecs.datasets.formats import find_source
+from tensorspecs.datasets.formats import find_source, npy
 from tensorspecs.datasets.formats import source as sources
 from tensorspecs.datasets.formats.disk import OpenFiles
 
@@ -340,6 +340,7 @@ def test_a_path_may_start_with_the_home_folder(monkeypatch, tmp_path):
 @pytest.mark.parametrize("ahead", [100, 2**26])
 def test_fortran_order_is_read_as_numpy_reads_it(shape, ahead, monkeypatch):
     monkeypatch.setattr(columns, "READ_AHEAD_BYTES", ahead)
+    monkeypatch.setattr(npy, "MAPPED_BYTES", ahead * 10)
     data = np.random.default_rng(0).random(shape).astype(">f4")
     np.save("a.npy", np.asfortranarray(data))
     with OpenFiles() as files:

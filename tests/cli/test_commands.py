@@ -73,6 +73,11 @@ def test_the_specs_in_a_checkpoint_are_found(run):
     )
 
 
+def test_two_specs_under_one_key_are_refused(run):
+    torch.save({1: SPEC["arm"], "1": SPEC["move"]}, "two.pt")
+    assert "two of its specs have the same key" in run("show two.pt")[2]
+
+
 def test_check_exits_with_what_it_found(run):
     assert run("check good.npz --spec spec.json") == (0, "ok: 3 rows checked\n", "")
     code, out, err = run("check good.npz bad.npz --spec spec.json")

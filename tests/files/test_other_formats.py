@@ -19,7 +19,7 @@ from files.own_samples import assert_same, every_kind
 from safetensors.torch import save_file
 
 import tensorspecs as ts
-from tensorspecs.files.limits import MAX_BYTES, MAX_CONFIG_BYTES, MAX_LEVELS
+from tensorspecs.files.errors import MAX_BYTES, MAX_CONFIG_BYTES, MAX_LEVELS
 
 ROBOT = ts.Composite(
     speed=ts.Bounded(1e-3, math.inf, (3,)), arm={"größe": ts.MultiCategorical([3, 2])}

@@ -12,7 +12,7 @@ from files import fuzzing
 from files.own_samples import assert_same, every_kind
 
 import tensorspecs as ts
-from tensorspecs.files.limits import MAX_BYTES, MAX_LEVELS
+from tensorspecs.files.errors import MAX_BYTES, MAX_LEVELS
 
 JOINTS = {"kind": "Bounded", "low": 0, "high": "inf", "shape": [3], "dtype": "float32"}
 

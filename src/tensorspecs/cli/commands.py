@@ -1,19 +1,25 @@
 """The commands."""
 
+import errno
+import os
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from _tensorspecs_command import DEFAULT_STEPS, GYM_PREFIX
-from tensorspecs.cli import inputs, output, saving
+from tensorspecs.cli import inputs, output
 from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
+from tensorspecs.files import save, to_json
+from tensorspecs.files.paths import is_replaceable
+from tensorspecs.files.storing import is_spec_file
 
 T = TypeVar("T")
 
@@ -21,6 +27,7 @@ T = TypeVar("T")
 CLEAN = 0
 FINDINGS = 1
 UNUSABLE = 2
+STANDARD_OUTPUT = "-"
 
 
 def _show(arguments: Namespace) -> int:
@@ -83,7 +90,7 @@ def _diff(arguments: Namespace) -> int:
 
 
 def _infer(arguments: Namespace) -> int:
-    saving.check_output(arguments.output, arguments.data, arguments.force)
+    _check_output(arguments.output, arguments.data, arguments.force)
     spec = infer(
         arguments.data,
         arguments.batch_dims,
@@ -91,7 +98,7 @@ def _infer(arguments: Namespace) -> int:
         ignore=arguments.ignore,
         per_element=arguments.per_element,
     )
-    saving.write_output(spec, arguments.output)
+    _write_output(spec, arguments.output)
     return CLEAN
 
 
@@ -105,11 +112,11 @@ def _stats(arguments: Namespace) -> int:
 
 
 def _convert(arguments: Namespace) -> int:
-    saving.check_output(arguments.output, [arguments.spec], arguments.force)
+    _check_output(arguments.output, [arguments.spec], arguments.force)
     spec = inputs.read_spec(arguments.spec, _parse_device(arguments.device))
     if arguments.dtype is not None:
         spec = _cast(spec, as_dtype(arguments.dtype))
-    saving.write_output(spec, arguments.output)
+    _write_output(spec, arguments.output)
     return CLEAN
 
 
@@ -133,6 +140,43 @@ def _cast(spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
     if dtype in float_casts:
         return float_casts[dtype]()
     return spec.to(dtype)
+
+
+def _check_output(path: str, sources: list[str], force: bool) -> None:
+    """Refuse a folder, an input, and unless forced a file that is not a spec, as `-o`."""
+    if path == STANDARD_OUTPUT:
+        return
+    if os.path.isdir(path):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not os.path.isfile(path):
+        return
+    if any(_lies_in(path, source) for source in sources):
+        raise SpecError(f"{path} is an input, and inputs are never changed; choose another -o")
+    if force or not is_replaceable(path) or os.path.getsize(path) == 0:
+        return
+    if not is_spec_file(path):
+        raise SpecError(
+            f"{path} exists and is not a spec file; choose another -o, or replace it with --force"
+        )
+
+
+def _lies_in(path: str, source: str) -> bool:
+    """Whether a file is the source or is inside it, before or after following its link."""
+    if not os.path.exists(source):
+        return False
+    folder = Path(path).parent.resolve()
+    places = [Path(path), *Path(path).resolve().parents, folder, *folder.parents]
+    return any(place.samefile(source) for place in places)
+
+
+def _write_output(spec: TensorSpec, path: str) -> None:
+    """Write the spec, and show it if it went to a file rather than to a stream."""
+    if path == STANDARD_OUTPUT:
+        print(to_json(spec))
+        return
+    save(spec, path)
+    if is_replaceable(path):
+        output.print_spec(spec)
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {

@@ -25,7 +25,7 @@ from tensorspecs.core.report import Report
 from tensorspecs.core.results import Result
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.scan import Notice
-from tensorspecs.files.declaration import named_children
+from tensorspecs.files.defaults import named_children
 from tensorspecs.statistics import Stats
 
 
@@ -72,10 +72,7 @@ def notices() -> Iterator[None]:
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Yield a function `update(done, total)`, which draws a bar if there is a terminal."""
     console = _console(stderr=True)
-    if not console.is_terminal:
-        yield lambda done, total: None
-        return
-    with Progress(console=console, transient=True) as bar:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("reading", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -9,8 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.compare.containment import field_fits, kind_fits
-from tensorspecs.compare.policy_fit import dtype_keeps_meaning, field_keeps_meaning
+from tensorspecs.compare.compatibility import (
+    dtype_keeps_meaning,
+    field_fits,
+    field_keeps_meaning,
+    kind_fits,
+)
 from tensorspecs.containers import Choice, Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from tensorspecs.compare import diff
-from tensorspecs.containers import Composite
-from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.labels import texts_of
 from tensorspecs.core.leaf import Leaf
@@ -19,14 +17,14 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.columns import SkippedObjects, Undecoded
 from tensorspecs.datasets.coverage import NO_ARRAYS, NOTHING_NAMED, Coverage, DataError, Location
-from tensorspecs.datasets.findings import Findings, entry_violation
+from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Part, Rules
 from tensorspecs.datasets.keys import Ignore, leaves_of
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.scan import Accumulator, give_notices, scan
 from tensorspecs.datasets.selection import Selection
-from tensorspecs.kinds import Bounded, NonTensor, Unbounded
+from tensorspecs.kinds import Bounded, NonTensor
 
 NO_SPEC = "brings no spec of its own; give one, or pass finite=True (--finite) to find NaN"
 NOT_DECODED = "is a video, which is not decoded; its spec must allow every uint8"
@@ -131,23 +129,22 @@ class SpecRules(Accumulator):
         self.findings.merge(later.findings)
 
     def _check_values(self, chunk: Chunk) -> None:
-        spec, values, batch_dims = chunk.spec, chunk.values, chunk.batch_dims
-        finite = self.finite or self.strict
-        if spec is None:
-            values, batch_dims = _floats_in(values) if finite else None, min(batch_dims, 1)
-        if values is None:
-            return
         labels = {key: column.labels for key, column in chunk.columns.items()}
-        self.findings.check(
-            _unbounded_like(values, batch_dims) if spec is None else spec,
-            values,
-            chunk.location,
-            batch_dims,
-            self.strict and spec is not None,
-            finite,
-            labels,
-            is_partial=not chunk.steps,
-        )
+        if chunk.spec is not None:
+            self.findings.check(
+                chunk.spec,
+                chunk.values,
+                chunk.location,
+                chunk.batch_dims,
+                self.strict,
+                self.finite,
+                labels,
+                is_partial=not chunk.steps,
+            )
+        elif self.finite or self.strict:
+            for key in chunk.columns:
+                if isinstance(x := chunk.value(key), Tensor):
+                    self.findings.inspect(key, x, not_finite(x), chunk.location, labels[key])
 
     def _check_columns(self, chunk: Chunk) -> None:
         """Check what is known of entire arrays: their labels, and the size of a video's frames."""
@@ -200,25 +197,3 @@ def _allows_every_frame(spec: TensorSpec | None) -> bool:
         return type(spec) is NonTensor
     frames = Bounded(0, 255, spec.shape, "cpu", torch.uint8)
     return not has_new_rules(spec) and diff(frames, spec).compatible
-
-
-def _floats_in(value: Any) -> Any:
-    """The tensors of a value that could hold a NaN, in dtypes that a spec can have."""
-    if isinstance(value, dict):
-        parts = {name: _floats_in(part) for name, part in value.items()}
-        return {name: part for name, part in parts.items() if part is not None}
-    if not isinstance(value, Tensor):
-        return None
-    if value.is_complex():
-        return torch.view_as_real(value.resolve_conj())
-    if not value.is_floating_point():
-        return None
-    if value.dtype not in RANGES:  # such as float8
-        return value.float()
-    return value
-
-
-def _unbounded_like(value: Any, batch_dims: int) -> TensorSpec:
-    if isinstance(value, dict):
-        return Composite({name: _unbounded_like(part, batch_dims) for name, part in value.items()})
-    return Unbounded(value.shape[batch_dims:], value.device, value.dtype)

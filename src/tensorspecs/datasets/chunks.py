@@ -92,21 +92,14 @@ def has_values(tree: Any) -> bool:
     return any(column.has_values for _, column in columns(tree))
 
 
-def row_bytes(tree: Any) -> int:
-    """About how much memory one row of all arrays takes."""
-    if not has_values(tree):
-        return 0
-    return max(sum(column.row_bytes for _, column in columns(tree)), 1)
-
-
 def split(tree: Any, rows: range) -> Iterator[range]:
     """The rows of each chunk."""
-    if has_values(tree):
-        widest = max(column.row_bytes for _, column in columns(tree))
-        step = min(MAX_CHUNK_BYTES // row_bytes(tree), CHUNK_BYTES // max(widest, 1))
-    else:
-        step = len(rows)  # no file size limits the number of such rows
-    gaps = {row for _, column in columns(tree) for row in column.gaps(rows) if row in rows}
+    arrays = [column for _, column in columns(tree) if column.has_values]
+    step = len(rows)  # no file size limits the number of rows without values
+    if arrays:
+        sizes = [max(column.row_bytes, 1) for column in arrays]
+        step = min(MAX_CHUNK_BYTES // sum(sizes), CHUNK_BYTES // max(sizes))
+    gaps = {row for column in arrays for row in column.gaps(rows) if row in rows}
     cuts = sorted({*rows[:: max(step, 1)], *gaps, rows.stop})
     for start, stop in pairwise(cuts):
         yield range(start, stop)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,8 @@ class Column(ABC):
     itemsize: int = 0
     #: The names that the dataset has for the elements of the last dim.
     labels: tuple[str, ...] | None = None
+    #: Another way to read it, for a spec that has as many dims as the rows then have.
+    alternative: "Column | None" = None
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Any:
@@ -42,10 +45,6 @@ class Column(ABC):
     def gaps(self, rows: range) -> Iterable[int]:
         """Where unreadable parts of some rows begin and end, so that they hide no other rows."""
         return ()
-
-    def as_described_by(self, row_shape: Shape) -> "Column":
-        """The column as a spec of this shape describes it, if it can be read in several ways."""
-        return self
 
     @property
     def has_values(self) -> bool:
@@ -219,6 +218,17 @@ def in_memory(array: Any) -> Column:
     return Sliced(array.__getitem__, array.shape, itemsize_of(array.dtype))
 
 
+def reshaped(stored: Column, row_shape: Shape) -> Column:
+    """The column with the elements of each row in another shape."""
+    if stored.shape[1:] == row_shape:
+        return stored
+
+    def fetch(rows: slice) -> Any:
+        return stored.read(rows.start, rows.stop).reshape(rows.stop - rows.start, *row_shape)
+
+    return Sliced(fetch, (stored.shape[0], *row_shape), stored.itemsize)
+
+
 def is_supported(dtype: np.dtype[Any]) -> bool:
     """Whether torch has the dtype, or it is one of strings."""
     if dtype.kind in "SU":
@@ -244,6 +254,17 @@ def decoded(data: Any) -> Any:
     if not (array.flags.carray and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def mapped(tree: Tree, change: Callable[[Key, Column], Tree], key: Key = ()) -> Tree:
+    """The tree with each column changed, once it is opened."""
+    if isinstance(tree, Column):
+        return change(key, tree)
+
+    def member(name: str) -> Tree:
+        return mapped(tree[name], change, (*key, name))
+
+    return LazyGroup((name, partial(member, name)) for name in tree)
 
 
 def columns(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Column]]:

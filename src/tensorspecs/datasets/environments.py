@@ -12,6 +12,7 @@ from tensorspecs.containers import Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, entry, is_batched_tree, is_tree, names_of
@@ -23,7 +24,7 @@ from tensorspecs.datasets.coverage import Coverage, DataError, Location
 from tensorspecs.datasets.findings import Findings, entry_violation
 from tensorspecs.datasets.formats.minari import ALIASES
 from tensorspecs.datasets.keys import entries_of, has_fixed_entries, leaves_of
-from tensorspecs.datasets.players import UNDECLARED, Entry, is_torchrl, play
+from tensorspecs.datasets.players import UNDECLARED, Entry, is_instance, is_torchrl, play
 from tensorspecs.datasets.selection import on_host
 from tensorspecs.interop.forms import NoFormError
 from tensorspecs.interop.gymnasium import from_gymnasium, is_space_of_strings
@@ -139,15 +140,16 @@ class _EnvCheck:
         if (own := self._declared[key]) is not None:
             self._by_own.check(key, own, found.value, location)
             # The spec of a space of strings lets any data pass, so the space itself is asked.
-            if not isinstance(found.declared, TensorSpec | None):
-                for inner in _refused_strings(found.declared, found.value, key):
-                    self._by_own.note(inner, "is not in its space", location)
+            for inner in _refused_strings(found.declared, found.value, key):
+                self._by_own.note(inner, "is not in its space", location)
         if given is not None:
             self._by_given.check(key, given, found.value, location)
 
     def _own_spec(self, found: Entry, has_other: bool) -> TensorSpec | None:
         if found.declared is None and found.key[:1] == ("rewards",) and not has_other:
             return Unbounded(self._batch, HOST, torch.float64)
+        if found.declared is UNDECLARED and getattr(found.value, "dtype", None) in RANGES:
+            return Unbounded((-1,) * found.value.ndim, HOST, found.value.dtype)  # to be finite
         if found.declared is None or found.declared is UNDECLARED:
             return None
         if isinstance(found.declared, TensorSpec):
@@ -184,7 +186,9 @@ def _refused_strings(space: Any, value: Any, key: Key) -> Iterator[Key]:
     if isinstance(parts, Mapping) and isinstance(value, Mapping):
         for name in parts.keys() & value.keys():
             yield from _refused_strings(parts[name], value[name], (*key, name))
-    elif is_space_of_strings(space) and not (isinstance(value, str) and value in space):
+        return
+    has_strings = is_instance(space, "gymnasium", "Space") and is_space_of_strings(space)
+    if has_strings and not (isinstance(value, str) and value in space):
         yield key
 
 

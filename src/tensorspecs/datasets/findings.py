@@ -1,25 +1,25 @@
 """What a check has found so far. The findings of any parts merge, in any order."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tensorspecs.core.dtypes import RANGES
+from tensorspecs.containers import Composite, Tuple
 from tensorspecs.core.errors import Key, printable
 from tensorspecs.core.labels import Texts
+from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import entry, is_tree, names_of
 from tensorspecs.core.overrides import has_overridden
-from tensorspecs.core.report import Finding, Report, Violation, any_occurs
+from tensorspecs.core.report import Fault, Finding, Report, Violation, any_occurs
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import Coverage, Location
-from tensorspecs.datasets.row_shapes import remove_misshapen
+from tensorspecs.datasets.keys import entries_of, has_fixed_entries
 
 #: How many places are listed for each rule that a key breaks.
 MAX_EXAMPLES = 3
@@ -37,7 +37,7 @@ class _Kind(IntEnum):
     ENTRY = 0
     #: Values, against the spec.
     VALUES = 1
-    #: Values, against the dataset's metadata.
+    #: Values, against the dataset's metadata or just for being finite.
     INSPECTED = 2
     #: Entire episodes, as by their lengths.
     EPISODES = 3
@@ -72,13 +72,10 @@ class _BrokenRule:
 class Findings:
     """Exact counts, and the first few places, of all that is wrong."""
 
-    #: How many episodes were checked against the metadata.
-    episodes: int = 0
     #: By key, kind, and the rule's wording before a limit is filled in.
     broken_rules: dict[tuple[Key, _Kind, str], _BrokenRule] = field(default_factory=dict)
-    #: How many elements under each key were checked against the spec, and against the metadata.
-    elements: Counter[Key] = field(default_factory=Counter)
-    inspected: Counter[Key] = field(default_factory=Counter)
+    #: How many elements under each key were checked in each way. Episodes are under the key `()`.
+    totals: Counter[tuple[_Kind, Key]] = field(default_factory=Counter)
 
     def check(
         self,
@@ -97,7 +94,7 @@ class Findings:
         `is_partial` lacks some entries, and so does not count for the rules that span them all.
         """
         misshapen: dict[Key, list[Violation]] = {}
-        chunk = remove_misshapen(spec, chunk, batch_dims, misshapen)
+        chunk = _remove_misshapen(spec, chunk, batch_dims, misshapen)
         for violations in misshapen.values():
             for violation in violations:
                 self.note(violation, location)
@@ -107,7 +104,7 @@ class Findings:
         # Under the TorchRL switch, a call without a mask is lenient. An override may take none.
         is_member = spec.is_in(chunk) if has_overridden(spec, "is_in") else spec.is_in(chunk, None)
         findings = []
-        if finite and not strict and not all(map(_is_surely_finite, arrays.values())):
+        if finite and not strict and any(map(not_finite, arrays.values())):
             findings = spec._findings(chunk, None, True)
             findings = [found for found in findings if found.code != "extra key"]
         elif strict or not is_member:
@@ -128,10 +125,9 @@ class Findings:
                 structural.add(found.key)
         for key in structural - checked:
             elements.pop(key, None)  # no value of it was looked at
-        under = _elements_under(elements)
-        if is_partial:
-            del under[()]
-        self.elements.update(under)
+        for key, count in _elements_under(elements).items():
+            if key or not is_partial:
+                self.totals[_Kind.VALUES, key] += count
 
     def note(self, violation: Violation, location: Location) -> None:
         """Record an entry whose structure is wrong: its dtype, its shape or its absence."""
@@ -144,14 +140,22 @@ class Findings:
         location = location._replace(episode=episode)
         self._add((violation.key, _Kind.EPISODES, rule), 1, violation, location)
 
-    def note_values(self, found: Finding, location: Location) -> None:
-        """Record values that disagree with the metadata. The caller counts them in `inspected`."""
-        self._count(found, _Kind.INSPECTED, location, 0)
+    def count_episodes(self, count: int) -> None:
+        """Record that some episodes were checked against the metadata."""
+        self.totals[_Kind.EPISODES, ()] += count
+
+    def inspect(
+        self, key: Key, x: Tensor, faults: list[Fault], location: Location, labels: Texts | None
+    ) -> None:
+        """Record some values, and where they break rules that are not the spec's."""
+        self.totals[_Kind.INSPECTED, key] += x.numel()
+        for fault in faults:
+            self._count(Finding(fault, x, key, labels=labels), _Kind.INSPECTED, location, x.numel())
 
     def _add(
         self, rule: tuple[Key, _Kind, str], count: int, violation: Violation, location: Location
     ) -> None:
-        located = dataclasses.replace(violation, file=location.file, episode=location.episode)
+        located = replace(violation, file=location.file, episode=location.episode)
         order = (location.shard, location.episode or 0, violation.index)
         broken = self.broken_rules.setdefault(rule, _BrokenRule())
         broken.add(count, {location.shard}, [_Example(order, located, Fraction())])
@@ -175,9 +179,7 @@ class Findings:
 
     def merge(self, other: "Findings") -> None:
         """Add the findings of another part."""
-        self.episodes += other.episodes
-        self.elements.update(other.elements)
-        self.inspected.update(other.inspected)
+        self.totals.update(other.totals)
         for rule, theirs in other.broken_rules.items():
             ours = self.broken_rules.setdefault(rule, _BrokenRule())
             ours.add(theirs.count, theirs.shards, theirs.examples)
@@ -188,15 +190,14 @@ class Findings:
         for (key, kind, _), broken in sorted(self.broken_rules.items()):
             first = broken.examples[0]
             if kind is _Kind.ENTRY:
-                violations.append(dataclasses.replace(first.violation, count=len(broken.shards)))
+                violations.append(replace(first.violation, count=len(broken.shards)))
                 continue
-            total = {
-                _Kind.VALUES: max(round(first.density * self.elements[key]), broken.count),
-                _Kind.INSPECTED: self.inspected[key],
-                _Kind.EPISODES: max(self.episodes, broken.count),
-            }[kind]
+            total = round(first.density * self.totals[kind, key])
+            if kind is _Kind.EPISODES:
+                total = self.totals[kind, ()]
+            total = max(total, broken.count)
             violations += [
-                dataclasses.replace(example.violation, count=broken.count, total=total)
+                replace(example.violation, count=broken.count, total=total)
                 for example in broken.examples
             ]
         return Report(tuple(violations), coverage.unread(), coverage.rows)
@@ -207,7 +208,7 @@ def _located(violation: Violation, location: Location) -> Violation:
     if location.row is not None and index:
         episode, row = location.locate(location.row + index[0])
         index = (row, *index[1:])
-    return dataclasses.replace(violation, index=index, file=location.file, episode=episode, row=row)
+    return replace(violation, index=index, file=location.file, episode=episode, row=row)
 
 
 def _arrays(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -219,11 +220,12 @@ def _arrays(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def _is_surely_finite(x: Any) -> bool:
-    """A quick test, which finite values fail too if their sum overflows."""
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype not in RANGES:
-        return True
-    return math.isfinite(x.sum())
+def not_finite(x: Any) -> list[Fault]:
+    """The fault of a tensor that may have NaN or infinity. For most, their sum rules that out."""
+    if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
+        return []
+    x = x.float() if x.itemsize == 1 else x  # torch can do little with float8
+    return [] if math.isfinite(abs(x.sum().item())) else [Fault(~x.isfinite(), "is not finite")]
 
 
 def _elements_under(elements: dict[Key, int]) -> Counter[Key]:
@@ -233,3 +235,65 @@ def _elements_under(elements: dict[Key, int]) -> Counter[Key]:
         for depth in range(len(key) + 1):
             under[key[:depth]] += count
     return under
+
+
+def _remove_misshapen(
+    spec: TensorSpec, chunk: Any, batch_dims: int, found: dict[Key, list[Violation]], key: Key = ()
+) -> Any:
+    """The chunk with `None` for each entry whose rows have a wrong shape, noted in `found`.
+
+    A spec allows any leading dims, and its last dims may happen to match a chunk's length. So
+    shapes are judged on a single row, in which neither can hide.
+    """
+    if isinstance(spec, Composite | Tuple) and has_fixed_entries(spec):
+        if not isinstance(chunk, dict):
+            return chunk
+        chunk = dict(chunk)
+        for name, entry_spec in entries_of(spec).items():
+            if entry_spec is not None and name in chunk:
+                inner = (*key, name)
+                chunk[name] = _remove_misshapen(entry_spec, chunk[name], batch_dims, found, inner)
+        return chunk
+    violations = _shape_violations(spec, chunk, batch_dims)
+    if not violations:
+        return chunk
+    found[key] = [replace(violation, key=(*key, *violation.key)) for violation in violations]
+    return None
+
+
+def _shape_violations(spec: TensorSpec, chunk: Any, batch_dims: int) -> list[Violation]:
+    """All that is wrong with the structure of a row, if its shape is."""
+    if not isinstance(chunk, dict) and chunk.shape[batch_dims:] == spec.shape:
+        return []
+    row = _first_row(chunk, batch_dims)
+    structural = [found for found in spec._findings(row, None, False) if found.is_structural()]
+    violations = []
+    for found in structural:
+        (violation,) = found.violations()
+        if found.code == "dims" and batch_dims and isinstance(spec, Leaf):
+            shapes = f"{tuple(row.shape)}, which does not end in {tuple(spec.shape)}"
+            violation = replace(violation, reason=f"has rows of shape {shapes}")
+        elif found.code == "dims" and batch_dims:
+            violation = replace(violation, reason=f"{violation.reason}, in each row")
+        violations.append(violation)
+    if any(found.code == "dims" for found in structural):
+        return violations
+
+    extra = tuple(spec.valid(row).shape)
+    if not extra:
+        return []
+    if isinstance(row, dict):
+        reason = f"has rows with the extra leading dims {extra}"
+    else:
+        reason = f"has rows of shape {tuple(row.shape)}, not {tuple(spec.shape)}"
+    needed = batch_dims + len(extra)
+    way_out = f"if {needed} dims count rows, pass batch_dims={needed} (--batch-dims {needed})"
+    return [*violations, Violation((), (), None, f"{reason}; {way_out}", 1)]
+
+
+def _first_row(chunk: Any, batch_dims: int) -> Any:
+    if isinstance(chunk, dict):
+        return {name: _first_row(part, batch_dims) for name, part in chunk.items()}
+    if chunk is None or batch_dims == 0:
+        return chunk
+    return chunk[(0,) * batch_dims]

@@ -50,13 +50,13 @@ def play(env: Any, seed: int) -> tuple[Play, Shape]:
     """The play of an environment of any of the libraries, and the shape of its batch."""
     if is_torchrl(env):
         return _torchrl(env, seed), tuple(env.batch_size)
-    if _is_instance(env, "pettingzoo", "ParallelEnv"):
+    if is_instance(env, "pettingzoo", "ParallelEnv"):
         return _parallel(env, seed), ()
-    if _is_instance(env, "pettingzoo", "AECEnv"):
+    if is_instance(env, "pettingzoo", "AECEnv"):
         return _agent_by_agent(env, seed), ()
-    if _is_instance(env, "gymnasium.vector", "VectorEnv"):
+    if is_instance(env, "gymnasium.vector", "VectorEnv"):
         return _vector(env, seed), (env.num_envs,)
-    if _is_instance(env, "gymnasium", "Env"):
+    if is_instance(env, "gymnasium", "Env"):
         return _gymnasium(env, seed), ()
     raise TypeError(
         f"expected an environment of Gymnasium, PettingZoo or TorchRL, got {env!r:.60}; "
@@ -66,12 +66,12 @@ def play(env: Any, seed: int) -> tuple[Play, Shape]:
 
 def is_torchrl(env: Any) -> bool:
     """Whether the environment is TorchRL's, whose entries have keys of its own choice."""
-    return _is_instance(env, "torchrl.envs", "EnvBase")
+    return is_instance(env, "torchrl.envs", "EnvBase")
 
 
-def _is_instance(env: Any, module: str, name: str) -> bool:
-    """A library that has not been imported has no instances, and need not be installed."""
-    return isinstance(env, getattr(sys.modules.get(module), name, ()))
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a library that need not be installed: unless imported, it has none."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 # Gymnasium

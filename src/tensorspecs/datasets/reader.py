@@ -51,7 +51,8 @@ class Reader:
         chunks.verify(tree)
         if self._is_one_sample(spec, tree):
             return 0, 0
-        return batch_shape(tree, self.selection.batch_dims)[0], chunks.row_bytes(tree)
+        row_bytes = sum(column.row_bytes for _, column in columns(tree) if column.has_values)
+        return batch_shape(tree, self.selection.batch_dims)[0], row_bytes
 
     def chunks(self, opened: OpenArrays, coverage: Coverage) -> Iterator[Chunk]:
         """The chunks of a file or an episode. An array that cannot be read hides no other."""
@@ -83,8 +84,8 @@ class Reader:
             raise DataError("has no rows")
 
         wanted = opened.rows or range(length)
-        complete = [key for key, column in columns(tree) if column.shape[0] >= length]
-        rows_spec, rows_tree = _only(spec, tree, complete)
+        shorter = [key for key, column in columns(tree) if column.shape[0] < length]
+        rows_spec, rows_tree = _without_arrays(spec, tree, shorter) if shorter else (spec, tree)
         for rows in chunks.split(rows_tree, wanted):
             yield read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
         if wanted.stop < length:
@@ -145,14 +146,14 @@ def _other_rows(spec: Any, tree: Any, length: int) -> Iterator[tuple[Any, Any, r
     for other, keys in keys_by_length.items():
         if isinstance(spec, Composite):  # the rules of a subclass are about all entries of a row
             spec = Composite(entries_of(spec))
-        part_spec, part = _only(spec, tree, keys)
+        part_spec, part = _without_arrays(spec, tree, dict(columns(tree)).keys() - keys)
         for rows in chunks.split(part, range(length if other > length else 0, other)):
             yield part_spec, part, rows
 
 
-def _only(spec: Any, tree: Any, keys: Collection[Key]) -> tuple[Any, Any]:
-    """The spec and the tree with just some of the arrays."""
-    spec, tree = without(spec, tree, dict(columns(tree)).keys() - set(keys))
-    if len(list(columns(tree))) < len(keys):
+def _without_arrays(spec: Any, tree: Any, keys: Collection[Key]) -> tuple[Any, Any]:
+    """`without`, provided that no other array is lost with them."""
+    spec, rest = without(spec, tree, keys)
+    if len(list(columns(rest))) + len(keys) < len(list(columns(tree))):
         raise DataError("has arrays of unequal length in an entry that is no Composite")
-    return spec, tree
+    return spec, rest

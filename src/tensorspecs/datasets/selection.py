@@ -93,7 +93,8 @@ def select(spec: TensorSpec, tree: Tree) -> Any:
     if isinstance(tree, PythonObjects) and type(spec) is NonTensor:
         return SkippedObjects(tree)
     if isinstance(tree, Column):
-        return tree.as_described_by(tuple(spec.shape))
+        other = tree.alternative
+        return other if other is not None and len(other.shape) == 1 + spec.ndim else tree
     if isinstance(spec, Leaf | NonTensor | Text):
         return {}
     if not has_fixed_entries(spec):

@@ -1,6 +1,6 @@
-"""The values of fields that a file leaves out.
+"""The fields of kinds as files need them, and the values of those that a file leaves out.
 
-They are the constructors' defaults, but fixed: torch's default dtype and device play no part.
+Those are the constructors' defaults, but fixed: torch's default dtype and device play no part.
 """
 
 from collections.abc import Mapping
@@ -11,13 +11,37 @@ import torch
 from tensorspecs import containers, kinds
 from tensorspecs.containers.tree import common_device
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.fields import REQUIRED
+from tensorspecs.core.fields import REQUIRED, Child
 from tensorspecs.core.labels import ElementText, shape_of
 from tensorspecs.core.shapes import Shape, broadcast
-from tensorspecs.files.declaration import Kind, child_fields
+from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
 
+Kind = type[TensorSpec]
+
+#: The fields whose defaults follow from the kind and the container.
+COMMON_FIELDS = ("shape", "dtype", "device")
 Values = Mapping[str, Any]
+
+
+def child_fields(kind: Kind) -> tuple[Child[Any], ...]:
+    """The fields that hold other specs."""
+    return tuple(field for field in kind._fields.values() if isinstance(field, Child))
+
+
+def named_children(spec: TensorSpec) -> list[tuple[str, TensorSpec | None]]:
+    """The specs directly inside a spec, each with its key, its position or its field's name."""
+    state = spec._state()
+    children: list[tuple[str, TensorSpec | None]] = []
+    for field in child_fields(type(spec)):
+        name = field.name
+        if field.form is dict:
+            children += state[name].items()
+        elif field.form is list:
+            children += [(str(position), child) for position, child in enumerate(state[name])]
+        elif state[name] is not None:
+            children.append((name, state[name]))
+    return children
 
 
 def takes_n(kind: Kind) -> bool:

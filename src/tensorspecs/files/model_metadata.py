@@ -29,12 +29,7 @@ def read_safetensors(path: str, device: torch.device | None) -> Any:
             specs = specs or _specs_of_modules(file, device)
     except safetensors.SafetensorError as error:
         raise LoadError(f"it is a damaged safetensors file; is it cut short? ({error})") from None
-    if not specs:
-        raise LoadError(
-            "it is a safetensors file with no spec in its metadata; "
-            'store one with metadata={"spec": to_json(spec)}'
-        )
-    return _one_or_all(specs)
+    return _one_or_all(specs, "a safetensors file", 'metadata={"spec": to_json(spec)}')
 
 
 def read_onnx(file: IO[bytes], device: torch.device | None) -> Any:
@@ -46,13 +41,11 @@ def read_onnx(file: IO[bytes], device: torch.device | None) -> Any:
     except decode_error:
         raise LoadError("it is a damaged ONNX model; is it cut short?") from None
     metadata = {_as_text(entry.key): entry.value for entry in model.metadata_props}
+    if len(metadata) < len(model.metadata_props):
+        raise LoadError("a key of its ONNX metadata appears twice; keep one")
     specs = _specs_in_metadata(metadata, device, "ONNX")
-    if not specs:
-        raise LoadError(
-            "it is an ONNX model with no spec in its metadata; "
-            'store one with program.model.metadata_props["spec"] = to_json(spec)'
-        )
-    return _one_or_all(specs)
+    how = 'program.model.metadata_props["spec"] = to_json(spec)'
+    return _one_or_all(specs, "an ONNX model", how)
 
 
 def _as_text(field: str | bytes) -> str:
@@ -62,7 +55,9 @@ def _as_text(field: str | bytes) -> str:
     return field
 
 
-def _one_or_all(specs: Specs) -> Any:
+def _one_or_all(specs: Specs, what: str, how_to_store: str) -> Any:
+    if not specs:
+        raise LoadError(f"it is {what} with no spec in its metadata; store one with {how_to_store}")
     if len(specs) == 1:
         return specs.popitem()[1]
     return specs

@@ -10,8 +10,7 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files.errors import LoadError
-from tensorspecs.files.limits import VERSION
+from tensorspecs.files.errors import VERSION, LoadError
 from tensorspecs.files.reader import read_spec
 from tensorspecs.files.text import check_size, loads
 from tensorspecs.files.writer import write_spec
@@ -42,24 +41,6 @@ def _rounded(state: Tensor) -> Tensor:
     if state.is_floating_point():
         return state.detach().float().round()
     return state
-
-
-def has_module_keys(checkpoint: object) -> bool:
-    """Whether nested dicts and lists may hold a module's spec. No tensor's values are read."""
-    pending, seen = [checkpoint], set()
-    while pending:
-        part = pending.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        if isinstance(part, dict):
-            for key, value in part.items():
-                if isinstance(key, str) and key.endswith(STATE_KEY) and isinstance(value, Tensor):
-                    return True
-            pending += part.values()
-        elif isinstance(part, list | tuple):
-            pending += part
-    return False
 
 
 def read_module_state(state: Any, device: torch.device | None) -> tuple[TensorSpec, dict[str, Any]]:

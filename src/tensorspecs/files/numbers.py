@@ -14,8 +14,7 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import Number, cast_number
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
-from tensorspecs.files.errors import LoadError, brief
-from tensorspecs.files.limits import MAX_DIMS
+from tensorspecs.files.errors import MAX_DIMS, LoadError, brief
 
 #: `{"empty": [0, 3]}` is an array without elements, whose shape nested lists cannot show.
 EMPTY = "empty"

@@ -14,10 +14,17 @@ from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY, find_kind
 from tensorspecs.core.shapes import Shape, as_shape, as_sizes
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files import defaults
-from tensorspecs.files.declaration import COMMON_FIELDS, Kind, child_fields
-from tensorspecs.files.errors import LoadError, brief, check_depth, located, unknown
-from tensorspecs.files.limits import VERSION
+from tensorspecs.files.defaults import (
+    COMMON_FIELDS,
+    Kind,
+    child_fields,
+    default_device,
+    default_dtype,
+    default_shape,
+    shape_dependent_defaults,
+    takes_n,
+)
+from tensorspecs.files.errors import VERSION, LoadError, brief, check_depth, located, unknown
 from tensorspecs.files.numbers import read_array, read_integer, read_number, read_sizes
 from tensorspecs.kinds import Unbounded
 
@@ -50,10 +57,10 @@ def read_spec(data: Any, device: torch.device | None, parent: _Parent = _NO_PARE
     edits = {name: values.pop(name) for name in _typed_bounds(kind, data)}
     try:
         if "shape" in fields and "shape" not in values:
-            values["shape"] = defaults.default_shape(kind, values, parent.shape)
+            values["shape"] = default_shape(kind, values, parent.shape)
         if "device" in fields and "device" not in values:
-            values["device"] = defaults.default_device(kind, values, parent.device)
-        spec = kind._from_state(defaults.shape_dependent_defaults(kind, values) | values)
+            values["device"] = default_device(kind, values, parent.device)
+        spec = kind._from_state(shape_dependent_defaults(kind, values) | values)
         for name, value in edits.items():
             setattr(spec, name, value)  # which refuses a bound that would limit nothing
         spec._state()
@@ -106,7 +113,7 @@ def keys_of(kind: Kind) -> tuple[list[str], list[str]]:
     """The keys that a stored spec of a kind may have, and those that it must have."""
     fields = kind._fields
     required = [n for n in fields if fields[n].default is REQUIRED and n not in COMMON_FIELDS]
-    if defaults.takes_n(kind):
+    if takes_n(kind):
         return [*fields, "n"], required
     return list(fields), required
 
@@ -134,7 +141,7 @@ def _read_fields(kind: Kind, data: dict[str, Any], device: torch.device | None) 
         if "dtype" in fields and data.get("dtype") is not None:
             values["dtype"] = _find_dtype(_read_name(data["dtype"]))
         elif "dtype" in fields and fields["dtype"].default is REQUIRED:
-            values["dtype"] = defaults.default_dtype(kind)
+            values["dtype"] = default_dtype(kind)
         if "device" in fields and device is not None:
             values["device"] = device
         for name, value in data.items():
@@ -145,7 +152,7 @@ def _read_fields(kind: Kind, data: dict[str, Any], device: torch.device | None) 
                 values[name] = _read_value(field, value, values.get("dtype"))
             elif name not in COMMON_FIELDS or field.default is None:  # else null means "left out"
                 values[name] = field.read(None)
-        if "n" in data and defaults.takes_n(kind):
+        if "n" in data and takes_n(kind):
             name = "n"
             n = read_integer(data["n"])
             shape = values.setdefault("shape", as_shape(n))

@@ -9,8 +9,8 @@ from tensorspecs.core.labels import ElementText
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, KINDS, VERSION_KEY
 from tensorspecs.core.shapes import as_shape, as_sizes
-from tensorspecs.files.declaration import Kind
-from tensorspecs.files.limits import VERSION
+from tensorspecs.files.defaults import Kind
+from tensorspecs.files.errors import VERSION
 from tensorspecs.files.numbers import EMPTY
 from tensorspecs.files.reader import keys_of
 

@@ -11,16 +11,13 @@ from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files import signatures
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
-from tensorspecs.files.destination import write_bytes
-from tensorspecs.files.errors import LoadError, brief
-from tensorspecs.files.limits import MAX_BYTES, VERSION
+from tensorspecs.files.errors import MAX_BYTES, VERSION, LoadError, brief
 from tensorspecs.files.model_metadata import read_onnx, read_safetensors
-from tensorspecs.files.plain import as_plain
+from tensorspecs.files.paths import START_BYTES, is_safetensors, other_format, write_bytes
 from tensorspecs.files.reader import read_spec
 from tensorspecs.files.spaces import translate_spaces
-from tensorspecs.files.text import check_size, dumps, loads, parse_text
+from tensorspecs.files.text import as_plain, check_size, dumps, loads, parse_text
 from tensorspecs.files.writer import write_spec
 
 PathLike = str | os.PathLike[str]
@@ -173,12 +170,12 @@ def is_spec_file(path: str) -> bool:
 def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read(MAX_BYTES + 1))
-    start = file.read(signatures.START_BYTES)
-    if signatures.is_safetensors(start):  # first: its length field can match other signatures
+    start = file.read(START_BYTES)
+    if is_safetensors(start):  # first: its length field can match other signatures
         return read_safetensors(path, device)
     if is_checkpoint(start):
         return read_checkpoint(file, device)
-    if name := signatures.other_format(start):
+    if name := other_format(start):
         raise LoadError(f"it is {name}")
     if path.lower().endswith(".onnx"):  # the format has no signature
         file.seek(0)

@@ -10,10 +10,8 @@ from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import KIND_KEY, NAMES, base_kind
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.files import declaration
-from tensorspecs.files.defaults import shape_dependent_defaults
-from tensorspecs.files.errors import brief, describe_place
-from tensorspecs.files.limits import MAX_DIMS, MAX_LEVELS
+from tensorspecs.files.defaults import COMMON_FIELDS, child_fields, shape_dependent_defaults
+from tensorspecs.files.errors import MAX_DIMS, MAX_LEVELS, brief, describe_place
 from tensorspecs.files.numbers import write_array, write_float
 from tensorspecs.kinds import MultiCategorical
 
@@ -39,7 +37,7 @@ def write_spec(spec: TensorSpec, key: Key = ()) -> dict[str, Any]:
     except (ValueError, TypeError) as error:
         place = describe_place(key, name) or "the spec"
         raise SpecError(printable(f"cannot save {place}: {error}")) from None
-    for field in declaration.child_fields(kind):
+    for field in child_fields(kind):
         if not _is_default(field, state[field.name], defaults):
             data[field.name] = _write_children(field, state[field.name], key)
     return data
@@ -87,7 +85,7 @@ def _write_value(spec: Any, field: Field, value: Any) -> Any:
     if isinstance(field, Static) and field.reader is float and value is not None:
         return write_float(value)
     data = _json_value(value, 0)
-    if field.name not in declaration.COMMON_FIELDS and not _round_trips(field, data, value):
+    if field.name not in COMMON_FIELDS and not _round_trips(field, data, value):
         raise _unstorable(value)
     return data
 

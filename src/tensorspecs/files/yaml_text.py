@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from tensorspecs.files.errors import LoadError, brief
-from tensorspecs.files.limits import MAX_ALIASED_VALUES, MAX_BRACKETS
+from tensorspecs.files.errors import MAX_ALIASED_VALUES, MAX_BRACKETS, LoadError, brief
 
 _TAG = "tag:yaml.org,2002:"
 #: YAML 1.1 reads `010` as 8 and `1:30` as 90.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.files import LoadError
-from tensorspecs.files.signatures import START_BYTES
+from tensorspecs.files.paths import START_BYTES
 from tensorspecs.files.text import loads
 
 ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"

@@ -1,15 +1,14 @@
 """The HDF5 files of robomimic and LIBERO, of ALOHA and Mobile ALOHA, and of D4RL."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import OpenArrays
-from tensorspecs.datasets.columns import Broken, Column, LazyGroup, Tree
+from tensorspecs.datasets.columns import Broken, Column, Tree, mapped
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.formats.hdf5 import Hdf5File, has_layout, open_file, tree_of
@@ -95,56 +94,25 @@ class AlohaFile(Hdf5File):
             raise DataError(f"has {actions} actions, but {positions} observations")
         if not file.attrs.get("compress"):
             return tree_of(file, files)
-        return _with_cameras(tree_of(file, files), ("observations", "images"))
+        return mapped(tree_of(file, files), _decoded_camera)
 
 
 def _is_aloha(file: Any) -> bool:
     return "sim" in file.attrs and ACTION in file and POSITIONS in file
 
 
-def _with_cameras(tree: Tree, path: tuple[str, ...]) -> Tree:
-    """The tree with the arrays of the group at `path` decoded."""
-    if not isinstance(tree, Mapping):
-        return tree
+def _decoded_camera(key: Key, stored: Column) -> Column:
+    """For a camera its frames, or as an alternative their bytes."""
+    if key[:-1] != ("observations", "images") or len(stored.shape) != 2 or not stored.shape[0]:
+        return stored
+    stored.verify()  # before a row is read, which may be huge if it is not really stored
 
-    def member(name: str) -> Tree:
-        if not path:
-            return _camera(tree[name])
-        if name == path[0]:
-            return _with_cameras(tree[name], path[1:])
-        return tree[name]
+    def fetch(rows: slice) -> Any:
+        return stored.read(rows.start, rows.stop).numpy()
 
-    return LazyGroup((name, partial(member, name)) for name in tree)
-
-
-class _Camera(Column):
-    """Decoded frames, unless the spec describes their bytes."""
-
-    itemsize = 1
-
-    def __init__(self, stored: Column) -> None:
-        stored.verify()  # before a row is read, which may be huge if it is not really stored
-        self._stored = stored
-        first = self._bytes(slice(0, 1))[0]
-        self._frames = image_column(self._bytes, stored.shape[0], first, "hdf5")
-        self.shape = self._frames.shape
-
-    def _bytes(self, rows: slice) -> Any:
-        return self._stored.read(rows.start, rows.stop).numpy()
-
-    def read(self, start: int, stop: int) -> Any:
-        return self._frames.read(start, stop)
-
-    def as_described_by(self, row_shape: Shape) -> Column:
-        if len(row_shape) == 1:
-            return self._stored
-        return self
-
-
-def _camera(stored: Tree) -> Tree:
-    if isinstance(stored, Column) and len(stored.shape) == 2 and stored.shape[0]:
-        return _Camera(stored)
-    return stored
+    frames = image_column(fetch, stored.shape[0], fetch(slice(0, 1))[0], "hdf5")
+    frames.alternative = stored
+    return frames
 
 
 class D4rlFile(Hdf5File):

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import numpy as np
 import torch
 
+from tensorspecs.core.errors import Key
 from tensorspecs.core.shapes import Shape
 from tensorspecs.datasets.columns import (
     Broken,
@@ -25,6 +26,7 @@ from tensorspecs.datasets.columns import (
     Raw,
     Tree,
     in_memory,
+    mapped,
     require_size,
 )
 from tensorspecs.datasets.coverage import DataError, parsing
@@ -132,7 +134,13 @@ class ReplayStorage(ArraySource):
         return None
 
     def open(self, files: OpenFiles) -> Tree:
-        return _first_rows(MemmapFolder(self.path).open(files), self._filled_rows(files))
+        tree, rows = MemmapFolder(self.path).open(files), self._filled_rows(files)
+
+        def filled(key: Key, column: Column) -> Column:
+            column.shape = column.shape_of_rows(0, rows)
+            return column
+
+        return mapped(tree, filled)
 
     @parsing("description of its storage or its writer")
     def _filled_rows(self, files: OpenFiles) -> int:
@@ -166,10 +174,3 @@ class ReplayStorage(ArraySource):
             if rows in (writer.get("cursor"), batch[0]):
                 return rows
         return candidates[0]
-
-
-def _first_rows(tree: Tree, rows: int) -> Tree:
-    if not isinstance(tree, Column):
-        return {name: _first_rows(branch, rows) for name, branch in tree.items()}
-    tree.shape = tree.shape_of_rows(0, rows)
-    return tree

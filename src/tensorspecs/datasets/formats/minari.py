@@ -23,16 +23,15 @@ from tensorspecs.datasets.columns import (
     Broken,
     Column,
     LazyGroup,
-    PythonObjects,
-    Sliced,
     Tree,
     columns,
+    reshaped,
 )
 from tensorspecs.datasets.coverage import DataError, explain
 from tensorspecs.datasets.formats.disk import OpenFiles, json_keys, read_json
 from tensorspecs.datasets.formats.hdf5 import open_file, require_written, tree_of
 from tensorspecs.datasets.formats.images import image_column
-from tensorspecs.datasets.formats.parquet import itemsize_of_type
+from tensorspecs.datasets.formats.parquet import arrow_column
 from tensorspecs.datasets.formats.source import Measure, Part, Source, split_episodes
 from tensorspecs.datasets.keys import SEPARATOR, entries_of
 from tensorspecs.files import from_dict
@@ -297,23 +296,9 @@ def _read_table(paths: list[Path]) -> Any:
 
 
 def _arrow_column(array: Any, row_shape: Shape | None) -> Column:
-    """A column of numbers, strings, or lists of one size, which take `row_shape` if it fits."""
-    types, element = require("pyarrow", "minari").types, array.type
-    is_list = types.is_fixed_size_list(element)
-    shape: Shape = ()
-    if is_list:
-        shape, element = (element.list_size,), element.value_type
-        if row_shape is not None and math.prod(row_shape) == shape[0]:
-            shape = row_shape
-    itemsize = itemsize_of_type(element)
-    if itemsize is None:
-        return PythonObjects(f"has the type {element}, which no spec has", (len(array),))
-
-    def fetch(rows: slice) -> Any:
-        part = array[rows].combine_chunks()
-        values = part.flatten() if is_list else part
-        if part.null_count or values.null_count:
-            raise DataError("has null values")
-        return values.to_numpy(zero_copy_only=False).reshape(len(part), *shape)
-
-    return Sliced(fetch, (len(array), *shape), itemsize)
+    """A column whose rows take `row_shape` if they are lists of its size."""
+    array = array.combine_chunks()
+    stored = arrow_column(array.type, len(array), lambda a, b: array[a:b], lambda: array)
+    if row_shape is not None and stored.shape[1:] == (math.prod(row_shape),):
+        return reshaped(stored, row_shape)
+    return stored

@@ -31,6 +31,8 @@ from tensorspecs.datasets.formats.source import ArraySource
 
 #: How much of each run of an array in Fortran order is read at least.
 RUN_BYTES = 2**13
+#: How much of such an array is mapped at a time, since all that is mapped may become resident.
+MAPPED_BYTES = 2**22
 
 
 class NpyFile(ArraySource):
@@ -81,8 +83,15 @@ class Fortran(Raw):
         return decoded(self._ahead.slice(self._fetch, start, stop))
 
     def _fetch(self, rows: slice) -> Any:
-        with self.open_stream() as stream:  # mapped anew, so that its pages do not stay resident
-            return np.memmap(stream, self.dtype, "r", self.offset, self.shape, "F")[rows].copy("K")
+        length, width = self.shape[0], math.prod(self.shape[1:])
+        run_bytes = length * self.dtype.itemsize
+        step = max(MAPPED_BYTES // run_bytes, 1)
+        data = np.empty((width, rows.stop - rows.start), self.dtype)
+        with self.open_stream() as stream:
+            for first in range(0, width, step):
+                runs, offset = data[first : first + step], self.offset + first * run_bytes
+                runs[:] = np.memmap(stream, self.dtype, "r", offset, (len(runs), length))[:, rows]
+        return data.T.reshape((-1, *self.shape[1:]), order="F")
 
 
 class NpzFile(ArraySource):

@@ -1,7 +1,7 @@
 """Parquet files, of which each column is streamed by itself."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -24,7 +24,7 @@ from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
 from tensorspecs.datasets.formats.images import image_column
 from tensorspecs.datasets.formats.source import ArraySource
-from tensorspecs.files.signatures import other_format
+from tensorspecs.files.paths import other_format
 
 EXTRA = "parquet"
 MAGIC = b"PAR1"
@@ -105,7 +105,8 @@ class Table:
     def _member(self, kind: Any, key: Key) -> Tree:
         types = require("pyarrow", EXTRA).types
         if not types.is_struct(kind):
-            return self._column(kind, key)
+            stream = _Stream(self, key)
+            return arrow_column(kind, len(self), stream.take, stream.first)
         if {field.name for field in kind} != {"bytes", "path"} or not len(self):
             return self._group(kind, key)
         stream = _Stream(self, (*key, "bytes"))  # an image, as Hugging Face's datasets stores it
@@ -114,24 +115,6 @@ class Table:
             return stream.take(rows.start, rows.stop).to_pylist()
 
         return image_column(fetch, len(self), stream.first()[0].as_py(), EXTRA)
-
-    def _column(self, kind: Any, key: Key) -> Column:
-        types, stream = require("pyarrow", EXTRA).types, _Stream(self, key)
-        kind, sizes = getattr(kind, "storage_type", kind), []
-        while types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-            sizes.append(getattr(kind, "list_size", None))
-            kind = kind.value_type
-        if types.is_dictionary(kind):
-            kind = kind.value_type
-        itemsize = itemsize_of_type(kind)
-        if itemsize is None:
-            return PythonObjects(f"has the type {kind}, which no spec has", (len(self),))
-        if None in sizes and len(self):
-            array = stream.first()
-            for dim in range(len(sizes)):
-                sizes[dim] = len(array[:1].flatten())
-                array = array.flatten()
-        return _Values(stream, (len(self), *(size or 0 for size in sizes)), itemsize)
 
 
 class _Stream:
@@ -172,16 +155,41 @@ class _Stream:
         return arrow.concat_arrays(parts)
 
 
+def arrow_column(
+    kind: Any, length: int, take: Callable[[int, int], Any], first: Callable[[], Any]
+) -> Column:
+    """Numbers, strings or lists of one size, given functions for Arrow arrays of their rows."""
+    types = require("pyarrow", EXTRA).types
+    kind, sizes = getattr(kind, "storage_type", kind), []
+    while types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        sizes.append(getattr(kind, "list_size", None))
+        kind = kind.value_type
+    if types.is_dictionary(kind):
+        kind = kind.value_type
+    if types.is_string(kind) or types.is_large_string(kind):
+        itemsize = STRING_BYTES
+    elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        itemsize = max(kind.bit_width // 8, 1)
+    else:
+        return PythonObjects(f"has the type {kind}, which no spec has", (length,))
+    if None in sizes and length:
+        array = first()
+        for dim in range(len(sizes)):
+            sizes[dim] = len(array[:1].flatten())
+            array = array.flatten()
+    return _Values(take, (length, *(size or 0 for size in sizes)), itemsize)
+
+
 class _Values(Column):
     """Numbers or strings. The last rows are remembered, as two checks may ask for them."""
 
-    def __init__(self, stream: _Stream, shape: Shape, itemsize: int) -> None:
-        self.shape, self.itemsize, self._stream = shape, itemsize, stream
+    def __init__(self, take: Callable[[int, int], Any], shape: Shape, itemsize: int) -> None:
+        self.shape, self.itemsize, self._take = shape, itemsize, take
         self._last: tuple[range, Any] = (range(0), None)
 
     def read(self, start: int, stop: int) -> Any:
         if self._last[1] is None or self._last[0] != range(start, stop):
-            values = self._flat(self._stream.take(start, stop))
+            values = self._flat(self._take(start, stop))
             values = decoded(values.reshape(self.shape_of_rows(start, stop)))
             self._last = range(start, stop), values
         return self._last[1]
@@ -203,13 +211,3 @@ class _Values(Column):
         return np.frombuffer(
             array.buffers()[1], values.dtype, len(array), array.offset * values.itemsize
         )
-
-
-def itemsize_of_type(element: Any) -> int | None:
-    """What a number or a string of an Arrow type counts as in memory. Other types give `None`."""
-    types = require("pyarrow", "parquet").types
-    if types.is_string(element) or types.is_large_string(element):
-        return STRING_BYTES
-    if types.is_integer(element) or types.is_floating(element) or types.is_boolean(element):
-        return max(int(element.bit_width) // 8, 1)
-    return None

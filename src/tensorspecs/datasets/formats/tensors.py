@@ -26,7 +26,7 @@ from tensorspecs.datasets.columns import (
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes, open_zip, zip_names
 from tensorspecs.datasets.formats.source import ArraySource, Measure, Part
-from tensorspecs.files.signatures import is_safetensors
+from tensorspecs.files.paths import is_safetensors
 from tensorspecs.kinds.non_tensor import payloads
 
 #: The format from before torch 1.6 is no archive, and starts with a pickle of this number.

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -33,6 +33,7 @@ from tensorspecs.datasets.columns import (
     decoded,
     is_supported,
     itemsize_of,
+    mapped,
 )
 from tensorspecs.datasets.coverage import Boundaries, DataError, parsing
 from tensorspecs.datasets.formats.disk import OpenFiles, zip_names
@@ -260,7 +261,7 @@ class DiffusionPolicyStore(ZarrStore):
         if (np.diff(starts) < 0).any():
             raise DataError(f"has a {ENDS} that goes back")
         boundaries = Boundaries(starts, np.arange(len(ends)), np.zeros(len(ends), np.int64))
-        return _of_length(data, int(starts[-1])), boundaries
+        return mapped(data, lambda _, column: _of_length(column, int(starts[-1]))), boundaries
 
 
 def _member(group: Tree, name: str) -> Tree:
@@ -271,11 +272,7 @@ def _member(group: Tree, name: str) -> Tree:
     return group[name]
 
 
-def _of_length(tree: Tree, rows: int) -> Tree:
-    if isinstance(tree, Mapping):
-        return LazyGroup(
-            (name, partial(lambda name: _of_length(tree[name], rows), name)) for name in tree
-        )
-    if tree.shape and tree.shape[0] != rows:
-        return Broken(f"has {tree.shape[0]} rows, but {ENDS} says {rows}")
-    return tree
+def _of_length(column: Column, rows: int) -> Column:
+    if column.shape and column.shape[0] != rows:
+        return Broken(f"has {column.shape[0]} rows, but {ENDS} says {rows}")
+    return column

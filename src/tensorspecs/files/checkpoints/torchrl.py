@@ -11,8 +11,7 @@ from tensorspecs import containers, kinds
 from tensorspecs.core.pickling import fill
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints.stand_ins import StandIn, stand_in
-from tensorspecs.files.errors import LoadError, brief, check_depth, located
-from tensorspecs.files.limits import MAX_BYTES
+from tensorspecs.files.errors import MAX_BYTES, LoadError, brief, check_depth, located
 from tensorspecs.interop.torchrl.attributes import (
     FURTHER_FIELDS,
     OUR_FIELDS,

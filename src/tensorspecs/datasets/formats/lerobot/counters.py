@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.report import Fault
 from tensorspecs.datasets.coverage import Location
-from tensorspecs.datasets.findings import Findings
 from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, Episode, Metadata
 from tensorspecs.statistics.quantiles import Array
 
@@ -16,22 +15,23 @@ from tensorspecs.statistics.quantiles import Array
 TIME_TOLERANCE = 1e-4
 
 
-class CounterInspector:
+class Counters:
     """Compares the counters of consecutive chunks with the values that they should have."""
 
-    def __init__(self, metadata: Metadata, findings: Findings) -> None:
-        self.metadata, self.findings = metadata, findings
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
         #: For each counter, its error in the row before the chunk, and whether that was too large.
         self._last: dict[str, tuple[float, bool]] = {}
 
-    def inspect(
+    def faults(
         self,
         location: Location,
         rows: range,
         values: Mapping[str, Tensor],
         listed: Mapping[int, Episode],
-    ) -> None:
-        """Inspect the next rows of a file, for which the metadata lists these episodes."""
+    ) -> dict[str, Fault]:
+        """What is wrong in the next rows of a file, for which the metadata lists these episodes."""
+        faults = {}
         values = {name: x for name, x in values.items() if name in BOOKKEEPING and x.ndim == 1}
         runs = list(location.runs(rows))
         steps = np.concatenate([np.arange(run.start, run.stop) for _, run in runs])
@@ -40,8 +40,8 @@ class CounterInspector:
             x = values[name]
             bad = self._new_errors(name, x, expected, steps, tolerance)
             if bad is not None:
-                fault = Fault(torch.from_numpy(bad), reason, torch.from_numpy(expected).to(x.dtype))
-                self.findings.note_values(Finding(fault, x, (name,)), location)
+                limit = torch.from_numpy(expected).to(x.dtype)
+                faults[name] = Fault(torch.from_numpy(bad), reason, limit)
 
         frames = steps
         if "frame_index" in values:
@@ -55,8 +55,12 @@ class CounterInspector:
             fps = self.metadata.fps
             reason = f"is not {{}}, the time of its frame at {fps:g} fps"
             compare("timestamp", frames / fps, reason, TIME_TOLERANCE)
-        if "task_index" in values:
-            self._inspect_tasks(values["task_index"], location)
+        tasks = self.metadata.info.get("total_tasks")
+        if "task_index" in values and isinstance(tasks, int):  # the totals report any other
+            numbers = values["task_index"].numpy()
+            unknown = torch.from_numpy((numbers < 0) | (numbers >= tasks))
+            faults["task_index"] = Fault(unknown, f"is not among the {tasks} of total_tasks")
+        return faults
 
     @np.errstate(invalid="ignore")
     def _new_errors(
@@ -76,13 +80,3 @@ class CounterInspector:
         jumps = abs(np.diff(errors, prepend=last_error)) > allowed
         bad: Array = is_off & (jumps | ~was_off)  # a slow drift never jumps
         return bad
-
-    def _inspect_tasks(self, x: Tensor, location: Location) -> None:
-        tasks = self.metadata.info.get("total_tasks")
-        if not isinstance(tasks, int):
-            return  # the totals report it
-        numbers = x.numpy()
-        if numbers.min() < 0 or numbers.max() >= tasks:
-            bad = torch.from_numpy((numbers < 0) | (numbers >= tasks))
-            fault = Fault(bad, f"is not among the {tasks} of total_tasks")
-            self.findings.note_values(Finding(fault, x, ("task_index",)), location)

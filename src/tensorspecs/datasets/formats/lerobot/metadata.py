@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 from tensorspecs.core.dtypes import RANGES, dtype_name
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.columns import Broken, Column, Tree
+from tensorspecs.datasets.columns import Broken, Column, Sliced, Tree, reshaped
 from tensorspecs.datasets.coverage import DataError, parsing
 from tensorspecs.datasets.formats.disk import OpenFiles, read_json
 from tensorspecs.datasets.formats.parquet import open_parquet
@@ -223,9 +222,11 @@ class Feature(NamedTuple):
         if not isinstance(stored, Column) or isinstance(stored, Broken):
             return stored
         if self.dtype == "image" and len(self.shape) == 3:
-            return _Images(stored, self.is_channels_first)
+            return _as_frames(stored, self.is_channels_first)
         if not self.shape and stored.shape[1:] in ((), (1,)):
-            return _Scalars(stored, ())
+            scalars = reshaped(stored, ())
+            scalars.alternative = reshaped(stored, (1,))
+            return scalars
         if stored.shape[1:] == self.shape:
             stored.labels = self.labels
         return stored
@@ -243,42 +244,13 @@ def _labels(names: Any, size: int) -> tuple[str, ...] | None:
     return None
 
 
-@dataclass
-class _Scalars(Column):
-    """One value for each row, which a spec may describe with the shape `()` or `(1,)`."""
-
-    stored: Column
-    row_shape: Shape
-
-    def __post_init__(self) -> None:
-        self.shape, self.itemsize = (self.stored.shape[0], *self.row_shape), self.stored.itemsize
-
-    def read(self, start: int, stop: int) -> Any:
-        return self.stored.read(start, stop).reshape(-1, *self.row_shape)
-
-    def as_described_by(self, row_shape: Shape) -> Column:
-        if row_shape == (1,):
-            return _Scalars(self.stored, row_shape)
-        return self
-
-
-@dataclass
-class _Images(Column):
+def _as_frames(stored: Column, channels_first: bool) -> Column:
     """Decoded images with a dim for their channels, even if there is just one."""
 
-    stored: Column
-    channels_first: bool
-
-    def __post_init__(self) -> None:
-        self.shape = tuple(self._arranged(torch.empty(self.stored.shape, device="meta")).shape)
-        self.itemsize = self.stored.itemsize
-
-    def read(self, start: int, stop: int) -> Any:
-        return self._arranged(self.stored.read(start, stop))
-
-    def _arranged(self, frames: Any) -> Any:
+    def arranged(frames: Any) -> Any:
         if frames.ndim == 3:
             frames = frames.unsqueeze(-1)
-        if self.channels_first:
-            return frames.movedim(-1, 1)
-        return frames
+        return frames.movedim(-1, 1) if channels_first else frames
+
+    shape = tuple(arranged(torch.empty(stored.shape, device="meta")).shape)
+    return Sliced(lambda rows: arranged(stored.read(rows.start, rows.stop)), shape, stored.itemsize)

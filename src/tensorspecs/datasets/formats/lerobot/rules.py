@@ -10,14 +10,14 @@ from torch import Tensor
 
 from tensorspecs.core.errors import Key
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.report import Fault, Finding
+from tensorspecs.core.report import Fault
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
 from tensorspecs.datasets.columns import STRING_BYTES, Broken, Column
 from tensorspecs.datasets.coverage import Coverage, Location, parsing
-from tensorspecs.datasets.findings import Findings, entry_violation
-from tensorspecs.datasets.formats.lerobot.counters import CounterInspector
+from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
+from tensorspecs.datasets.formats.lerobot.counters import Counters
 from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, DTYPES, Episode, Metadata
 from tensorspecs.datasets.formats.lerobot.stored_stats import StoredStats
 from tensorspecs.datasets.formats.lerobot.videos import video_faults
@@ -52,7 +52,7 @@ class LeRobotRules(Rules):
         self.listed: dict[int, Episode] = {}
         self.stats: dict[str, StoredStats] = {}
         self.columns: dict[str, Column] = {}
-        self.counters = CounterInspector(metadata, self.findings)
+        self.counters = Counters(metadata)
         if not self.metadata.has_file_per_episode:
             with coverage.skipping(self.location):
                 self.stats = self._parse_stats(self.metadata.stats(), self.location)
@@ -68,14 +68,18 @@ class LeRobotRules(Rules):
             values = chunks.read(self.columns, rows, failures)
             self.coverage.skip_rows(location, rows, failures.values())
             values = {name: x for name, x in values.items() if x is not None}
-            self.counters.inspect(location, rows, values, self.listed)
+            of_counters = self.counters.faults(location, rows, values, self.listed)
             for name, x in values.items():
-                self._inspect_values(name, x, location)
+                faults = self._faults(name, x)
+                if name in of_counters:
+                    faults.append(of_counters[name])
+                labels = self.metadata.features[name].labels
+                self.findings.inspect((name,), x, faults, location, labels)
 
     def finish(self) -> None:
         self._end_file()
         episodes = [episode for listed in self.files.values() for episode in listed or ()]
-        self.findings.episodes += len(episodes)
+        self.findings.count_episodes(len(episodes))
         for name in self.metadata.videos:
             if flat_name(name) in self.specs:
                 faults = video_faults(
@@ -178,7 +182,7 @@ class LeRobotRules(Rules):
             lengths[number] += len(steps)
         for number in {**self.listed, **lengths}:
             if number not in self.listed:
-                self.findings.episodes += 1
+                self.findings.count_episodes(1)
                 reason = f"is in {file}, where the metadata does not list it"
                 self._note(number, "episode_index", "unlisted", reason)
                 continue
@@ -195,18 +199,13 @@ class LeRobotRules(Rules):
         for number, earlier in misplaced.items():
             self._note(number, "episode_index", "position", f"follows {earlier} in {file}")
 
-    def _inspect_values(self, name: str, x: Tensor, location: Location) -> None:
-        self.findings.inspected[name,] += x.numel()
-        faults = []
-        if x.is_floating_point() and not self._is_checked_by_spec(name):
-            faults.append(Fault(~x.isfinite(), "is not finite"))
+    def _faults(self, name: str, x: Tensor) -> list[Fault]:
+        faults = [] if self._is_checked_by_spec(name) else not_finite(x)
         if name in self.stats and x.numel():
             moments = Moments.of(x.reshape(len(x), -1))
             faults += self.stats[name].range_faults(x, moments)
             self._add_moments(name, moments)
-        for fault in faults:
-            labels = self.metadata.features[name].labels
-            self.findings.note_values(Finding(fault, x, (name,), labels=labels), location)
+        return faults
 
     def _add_moments(self, name: str, later: Moments) -> None:
         self.moments[name] = self.moments[name].merged(later) if name in self.moments else later

@@ -1,4 +1,4 @@
-"""Writing bytes to what a path names: a file, a link, a pipe, a device or an open descriptor."""
+"""What a path holds, as told by its first bytes, and writing to a file, a link or a stream."""
 
 import errno
 import os
@@ -6,8 +6,29 @@ import secrets
 import shutil
 from pathlib import Path
 
+#: How many of a file's first bytes tell its format.
+START_BYTES = 512
+
+USE_INFER = "to get a spec for its data, use infer"
+
+_BY_START = {
+    b"\x93NUMPY": f"a NumPy .npy array; {USE_INFER}",
+    b"\x89HDF\r\n": f"an HDF5 file; {USE_INFER}",
+    b"PAR1\x15": f"a Parquet table; {USE_INFER}",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
+}
 #: Here lie the names of open descriptors, behind which a shell may have put a regular file.
 _DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Whether a file starts with the length of a JSON header, in eight bytes, and that header."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def other_format(start: bytes) -> str | None:
+    """What a file with these first bytes is and what to do with it, if that is known."""
+    return next((name for magic, name in _BY_START.items() if start.startswith(magic)), None)
 
 
 def write_bytes(path: str, content: bytes) -> None:

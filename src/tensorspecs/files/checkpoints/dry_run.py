@@ -1,17 +1,23 @@
-"""A dry run of a pickle, which builds nothing.
+"""A dry run of the pickle in a `torch.save` file, which builds nothing.
 
 The weights-only loader runs no foreign code, but a few bytes can still make it allocate
 terabytes or hash a tuple for years. This finds such pickles first, and lists the names they use.
 """
 
+import io
+import pickle
 import pickletools
 import re
+import zipfile
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import torch
+
 from tensorspecs.core.errors import Key
-from tensorspecs.files.errors import LoadError
-from tensorspecs.files.limits import MAX_BRACKETS, MAX_VALUES
+from tensorspecs.files.errors import MAX_BRACKETS, MAX_BYTES, MAX_VALUES, LoadError, brief
+from tensorspecs.files.module_state import STATE_KEY
+from tensorspecs.files.paths import USE_INFER
 
 _ATOMS = {"NONE", "NEWTRUE", "NEWFALSE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 _STRINGS = {"BINUNICODE", "SHORT_BINSTRING"}
@@ -26,6 +32,9 @@ _ITERATING = re.compile(r"builtins\.\w+|collections\.\w+|torch\.Size")
 _ALLOCATING = re.compile(r"torch\.[\w.]*(Tensor|Storage)")
 #: Attributes that lie between a container and its entries, and are no part of a user's key.
 _HIDDEN_KEYS = ("_specs", "entries")
+ZIP_START = b"PK\x03\x04"
+PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 @dataclass(slots=True)
@@ -51,15 +60,17 @@ class _Node:
             raise LoadError(f"it nests more than {MAX_BRACKETS} objects, which is the limit")
 
 
-class Survey:
+class DryRun:
     """Walks the next pickle in a stream, and raises if loading it would be past the limits.
 
     Attributes:
         names: The dotted names of the classes and functions that it asks for.
+        has_module_state: Whether it has a tensor where modules keep their specs.
     """
 
     def __init__(self, stream: IO[bytes], data_size: int) -> None:
         self.names: set[str] = set()
+        self.has_module_state = False
         self._data_size = data_size
         self._stack: list[_Node] = []
         self._marks: list[list[_Node]] = []
@@ -156,6 +167,8 @@ class Survey:
         for key, value in zip(items[::2], items[1::2], strict=True):
             container.add(key)
             container.add(value, key.value)
+            if key.form == "string" and key.value.endswith(STATE_KEY):
+                self.has_module_state |= value.form == "object" and value.holds_tensors
 
     def _call(self, callee: _Node, arguments: _Node) -> None:
         if callee.form != "name" or arguments.form != "tuple":
@@ -195,3 +208,54 @@ def _is_cheap_call(name: str, arguments: _Node) -> bool:
     if name != "builtins.getattr" and _ITERATING.fullmatch(name):
         return not arguments.holds_tensors
     return not _ALLOCATING.fullmatch(name)
+
+
+def dry_run_file(file: IO[bytes], size: int) -> DryRun:
+    """The dry run of the pickle that holds the file's objects."""
+    file.seek(0)
+    start = file.read(len(_LEGACY_START))
+    if start.startswith(ZIP_START):
+        return DryRun(io.BytesIO(_read_zipped_pickle(file, size)), size + MAX_BYTES)
+    if start != _LEGACY_START:
+        raise LoadError(
+            "it is a plain pickle, which can run any code; if you trust it, open it with "
+            "pickle.load and write it again with torch.save"
+        )
+    stream = io.BytesIO(file.read(MAX_BYTES))
+    # The old format is four pickles in a row, and torch will load them all.
+    _version, _platform, objects, _storages = (DryRun(stream, size) for _ in range(4))
+    return objects
+
+
+def _read_zipped_pickle(file: IO[bytes], size: int) -> bytes:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            record = _find_pickle(archive.infolist(), size)
+            if record.CRC == 0:  # torch can be told to leave the checksums out
+                del record.CRC
+            with archive.open(record) as content:
+                return content.read(record.file_size)
+    except LoadError:
+        raise
+    except Exception as error:  # zipfile has no one exception for a bad archive
+        raise LoadError("it is a damaged zip archive; is it cut short?") from error
+
+
+def _find_pickle(records: list[zipfile.ZipInfo], size: int) -> zipfile.ZipInfo:
+    folder = records[0].filename.partition("/")[0] if records else ""
+    pickles = [r for r in records if r.filename.lower() == f"{folder}/data.pkl".lower()]
+    if len(pickles) != 1:
+        raise LoadError(_describe_other_archive([record.filename for record in records]))
+    if any(record.filename == f"{folder}/constants.pkl" for record in records):
+        raise LoadError("it is a TorchScript program, which holds no specs")
+    if pickles[0].file_size > MAX_BYTES:
+        raise LoadError(f"apart from tensors it holds over {MAX_BYTES >> 20} MiB, the limit")
+    if sum(record.file_size for record in records) > size + MAX_BYTES:
+        raise LoadError(f"it unpacks to over {MAX_BYTES >> 20} MiB more than its size, the limit")
+    return pickles[0]
+
+
+def _describe_other_archive(names: list[str]) -> str:
+    if names and all(name.endswith(".npy") for name in names):
+        return f"it is a NumPy .npz archive, not one that torch.save wrote; {USE_INFER}"
+    return f"it is a zip archive of {brief(names)}, not one that torch.save wrote"

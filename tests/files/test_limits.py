@@ -1,0 +1,60 @@
+"""Each limit of files that the manual states, at the limit and just past it."""
+
+import functools
+
+import pytest
+import torch
+
+import tensorspecs as ts
+from tensorspecs.files.text import as_plain
+from tensorspecs.files.yaml_text import parse_yaml
+
+past = pytest.mark.parametrize("extra", [0, 1], ids=["at", "past"])
+
+
+def is_refused(read, *arguments):
+    try:
+        read(*arguments)
+    except ts.LoadError as error:
+        assert "limit" in str(error) or "more than" in str(error) or "at most" in str(error)  # noqa: PT017
+        return True
+    return False
+
+
+def nested(levels, value=0):
+    return functools.reduce(lambda inner, _: [inner], range(levels), value)
+
+
+@past
+@pytest.mark.parametrize(
+    ("name", "text", "mebibytes"),
+    [("a.json", '{"kind": "binary", "n": 1}', 128), ("a.toml", 'kind = "binary"\nn = 1 #', 4)],
+)
+def test_the_size_of_a_text(name, text, mebibytes, extra, tmp_path):
+    (file := tmp_path / name).write_text(text.ljust(mebibytes * 2**20 + extra))
+    assert is_refused(ts.load, file) == extra
+    file.unlink()
+
+
+@past
+def test_the_levels_of_a_mapping_a_yaml_text_and_a_checkpoint(extra, tmp_path):
+    assert is_refused(as_plain, nested(256 + extra)) == extra
+    assert is_refused(parse_yaml, str(nested(256 + extra))) == extra
+    torch.save([ts.Binary(1), nested(255 + extra)], tmp_path / "a.pt")
+    assert is_refused(ts.load, tmp_path / "a.pt") == extra
+
+
+@past
+def test_the_dims_of_an_array(extra):
+    data = {"kind": "Bounded", "low": 0, "high": {"empty": [0] * 64}, "shape": [0] * 64}
+    if extra:
+        data["high"] = nested(65)
+    assert is_refused(ts.from_dict, data) == extra
+
+
+@past
+def test_the_values_that_references_repeat(extra):
+    row, hollow = [0] * (2**12 - 1), []  # a list counts as a value too
+    assert is_refused(as_plain, [row] * (1 + 2**12) + [hollow] * (1 + extra)) == extra
+    text = f"[&row {[0] * (2**10 - 1)}, &one 1{', *row' * 2**10}{', *one' * extra}]"
+    assert is_refused(parse_yaml, text) == extra
