@@ -1,6 +1,8 @@
 import io
+import multiprocessing
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+import signal
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -174,6 +176,21 @@ def test_any_executor_gives_the_same(monkeypatch):
                 ts.stats(folder, None, executor),
                 ts.check_dataset(folder, None, executor),
             ) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_pool_gives_the_same_after_torch_has_used_its_threads():
+    for name in "ab":
+        np.savez(name, x=RANDOM.random((100_000, 8)), y=RANDOM.random(100_000))
+    threads, context = torch.get_num_threads(), multiprocessing.get_context("fork")
+    torch.set_num_threads(2)
+    try:
+        expected = ts.stats(".")
+        # A worker that hangs is ended by its alarm.
+        with ProcessPoolExecutor(1, context, signal.alarm, (30,)) as pool:
+            assert ts.stats(".", executor=pool) == expected
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantile"])

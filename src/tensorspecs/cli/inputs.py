@@ -107,7 +107,7 @@ def executor(
                 raise SpecError(f"the scheduler at {scheduler} has no workers") from None
             yield client.get_executor(pure=False)  # a file may have changed since an equal task
     elif workers is not None and workers > 1:
-        context = multiprocessing.get_context("spawn")  # torch's threads do not survive a fork
+        context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(workers, context, _start_worker, (modules,)) as pool:
             yield pool
     else:
@@ -116,5 +116,4 @@ def executor(
 
 def _start_worker(modules: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once
-    torch.set_num_threads(1)
     import_modules(modules)

@@ -5,8 +5,10 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from typing import Self
+
+import torch
 
 from tensorspecs.core.errors import SpecError, printable
 from tensorspecs.datasets.chunks import Chunk
@@ -162,11 +164,12 @@ def _run(
 def _run_on(
     executor: Executor, jobs: list[tuple[Reader, Part]], empty: Sequence[Accumulator]
 ) -> Iterator[Scanned]:
+    work = _scan_in_child if isinstance(executor, ProcessPoolExecutor) else _scan_part
     pending: deque[Future[Scanned]] = deque()
     try:
         for reader, part in jobs:
             try:
-                pending.append(executor.submit(_scan_part, reader, part, empty))
+                pending.append(executor.submit(work, reader, part, empty))
             except BrokenExecutor as error:
                 pending.append(Future())
                 pending[-1].set_exception(error)
@@ -181,6 +184,11 @@ def _run_on(
     finally:
         for future in pending:
             future.cancel()
+
+
+def _scan_in_child(reader: Reader, part: Part, empty: Sequence[Accumulator]) -> Scanned:
+    torch.set_num_threads(1)  # its threads do not survive a fork, and it would wait for them
+    return _scan_part(reader, part, empty)
 
 
 def _worker_failure(error: Exception) -> str:

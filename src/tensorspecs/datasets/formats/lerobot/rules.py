@@ -75,6 +75,8 @@ class LeRobotRules(Rules):
                     faults.append(of_counters[name])
                 labels = self.metadata.features[name].labels
                 self.findings.inspect((name,), x, faults, location, labels)
+        if chunk.rows.stop == chunk.opened.length:
+            self.columns = {}  # and their buffers, before the next file is read
 
     def finish(self) -> None:
         self._end_file()
