@@ -87,12 +87,14 @@ def test_a_new_simplex_head_is_not_in_a_corner():
     assert_close(modes, torch.full((100, 3), 1 / 3), atol=0.02, rtol=0)
 
 
-def test_a_head_gives_all_that_a_distribution_has():
+def test_in_a_process_group_it_gives_all_that_a_distribution_has(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     spec, mask = ts.Composite(move=MOVE, push=BOX), {"move": [True, False, True]}
     head, hidden = ts.nn.Head(spec, 4), torch.randn(5, 4)
     policy, plain = head(hidden, mask), ts.distribution(spec, head.linear(hidden), mask)
     action = policy.sample()
     assert isinstance(policy, ts.ActionDistribution)
+    assert type(policy) is not type(plain)
     assert (policy.batch_shape, policy.has_rsample, policy["push"].has_rsample) == (
         (5,),
         False,

@@ -22,7 +22,7 @@ from tensorspecs.kinds import Bounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.running_stats import RunningStats, Summary
-from tensorspecs.nn.spec_module import Kind, SpecModule
+from tensorspecs.nn.spec_module import Kind, SpecModule, is_in_process_group
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.statistics.stats import Stats, arrays_of
 
@@ -191,7 +191,7 @@ class Normalize(SpecModule[Kind]):
 
         map_leaves(self.spec, batch, collect, self._paths)
         by_rank = [summaries]
-        if self.sync and summaries and dist.is_available() and dist.is_initialized():
+        if self.sync and summaries and is_in_process_group():
             by_rank = _gather(summaries)
         for rank_summaries in by_rank:
             for (stats, dtype), summary in zip(targets, rank_summaries, strict=True):
