@@ -254,6 +254,23 @@ def writes_to_a_mask(make, is_given):
 
 
 @program()
+def writes_to_the_mask_of_a_view():
+    legal, spec = flags("111"), rl.OneHot(3)
+    spec.mask = legal
+    derived = [spec, spec.expand(2, 3), spec.unsqueeze(0)[0], torch.stack([spec, spec.clone()])]
+    legal[:2] = False
+    return [view.rand((9,)) for view in derived]
+
+
+@program()
+def an_assigned_box():
+    spec, box = rl.Bounded(0, 9, (2,)), rl.Bounded(0, PAIR).space.clone()
+    spec.space = box
+    box.high[0] = 2
+    return spec.project(PAIR * 9)
+
+
+@program()
 def writes_under_inference_mode():
     spec = rl.Categorical(3)
     with torch.inference_mode():

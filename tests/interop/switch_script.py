@@ -41,6 +41,8 @@ WRONG = {
 }
 if programs.RELEASE < (0, 15):
     WRONG[r".*(pixels|counts|int64|tree|to int)"] = "no sample of integers is the upper bound"
+if programs.RELEASE < (0, 12):
+    WRONG["gym/greys/one-hots"] = "two groups become one number"
 #: Those that the switch refuses, each with its error.
 REFUSED = {r"derived/(groups|one group)/index": "would change the last dim"}
 

@@ -179,3 +179,9 @@ def test_a_sitecustomize_reaches_any_process(tmp_path):
 @pytest.mark.parametrize("file", stored_switch.FILES, ids=lambda file: file.name)
 def test_load_opens_the_checkpoints_of_each_switch(file):
     stored_switch.assert_opens(file, ts.load)
+
+
+def test_labels_survive_a_stay_in_plain_torchrl():
+    theirs = torch.load(stored_switch.FILES[-1], weights_only=False)["labelled"]
+    assert isinstance(theirs, rl.Bounded)
+    assert list(ts.from_torchrl(theirs).labels) == ["pan", "lift"]

@@ -12,7 +12,7 @@ from tensorspecs import kinds
 from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.pickling import relocated
+from tensorspecs.core.pickling import fill, relocated
 from tensorspecs.core.shapes import as_int
 from tensorspecs.core.spec import TensorSpec
 
@@ -51,6 +51,14 @@ def added_attributes(kind: type[TensorSpec], state: dict[str, Any]) -> dict[str,
     """The attributes that a user or a subclass has added to one of TorchRL's specs."""
     known = _OF_TORCHRL | {name for name in _OF_SOME_KINDS if name in kind._fields}
     return {name: value for name, value in state.items() if name not in known}
+
+
+def with_added(spec: TensorSpec, added: dict[str, Any], blank: TensorSpec) -> TensorSpec:
+    """Fill a blank instance with a spec's fields and its `added_attributes`."""
+    extras = dict(added)
+    further = extras.pop(FURTHER_FIELDS, {})
+    fields = {name: value for name, value in spec._state().items() if name in blank._fields}
+    return fill(blank, fields | further, extras)
 
 
 class Reader:

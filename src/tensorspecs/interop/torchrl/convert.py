@@ -12,11 +12,10 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import join
 from tensorspecs.core.optional import require
 from tensorspecs.core.overrides import has_new_rules
-from tensorspecs.core.pickling import fill
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import refuse_overrides
-from tensorspecs.interop.torchrl.attributes import added_attributes
+from tensorspecs.interop.torchrl.attributes import added_attributes, with_added
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
 
@@ -64,7 +63,7 @@ def from_torchrl(spec: object) -> TensorSpec:
             way_out = f"derive it from tensorspecs.{kind.__name__} instead"
             refuse_overrides(spec, "torchrl", _THEIR_METHODS, way_out)
             ours, added = _from_kind(spec, kind), added_attributes(kind, vars(spec))
-            return fill(ours, ours._state(), deepcopy(added)) if added else ours
+            return with_added(ours, deepcopy(added), ours) if added else ours
     raise SpecError(f"a {type(spec).__name__} is none of TorchRL's kinds of spec")
 
 

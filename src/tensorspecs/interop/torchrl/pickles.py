@@ -16,7 +16,6 @@ from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
 from tensorspecs.core import pickling
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, map_entries
-from tensorspecs.core.labels import TEXT_FIELDS
 from tensorspecs.core.overrides import is_ours
 from tensorspecs.core.shapes import concrete
 from tensorspecs.core.spec import TensorSpec
@@ -26,6 +25,7 @@ from tensorspecs.interop.torchrl.attributes import (
     OUR_FIELDS,
     Reader,
     added_attributes,
+    with_added,
 )
 from tensorspecs.interop.torchrl.convert import MODULE, kind_in_torchrl, shared_kind, torchrl_choice
 from tensorspecs.interop.torchrl.sharing import share_mask, shared_tensors
@@ -40,12 +40,7 @@ def _load_spec(blank: TensorSpec, state: Any) -> None:
     try:
         if kind is None:
             raise SpecError("it is none of TorchRL's kinds")
-        fields = Reader().read(kind, state)._state()
-        # The reader found no labels or units, and a subclass may use those names for itself.
-        fields = {name: value for name, value in fields.items() if name not in TEXT_FIELDS}
-        extras = added_attributes(kind, state)
-        fields |= extras.pop(FURTHER_FIELDS, {})
-        pickling.fill(blank, fields, extras)
+        with_added(Reader().read(kind, state), added_attributes(kind, state), blank)
     except (ValueError, TypeError) as error:
         raise SpecError(f"cannot restore TorchRL's {type(blank).__name__}: {error}") from error
     if "mask" in kind._fields:

@@ -13,13 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.edits import Edits, Loan
 from tensorspecs.core.fields import Field
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Param
+from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import concrete, expands_to
+from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.kinds import (
     Bounded,
@@ -31,12 +34,14 @@ from tensorspecs.kinds import (
     Unbounded,
 )
 from tensorspecs.kinds.discrete import Discrete
+from tensorspecs.kinds.interval import Interval
 
 L = TypeVar("L", bound=Leaf)
 
 # Our own methods, on which their replacements build.
 _INIT, _DEEP_COPY = Leaf.__init__, Leaf.__deepcopy__
-_UPDATE_MASK, _ASSIGN = Discrete.update_mask, Bounded._assign
+_UPDATE_MASK, _ASSIGN = Discrete.update_mask, Leaf._assign
+_STACK = Leaf.SPEC_HANDLED_FUNCTIONS[torch.stack]
 
 
 class _SharingEdits(Edits):
@@ -126,6 +131,14 @@ def _update_mask(spec: Any, mask: Any) -> None:
     share_mask(spec, mask)
 
 
+def _rebatch_with_mask(spec: Any, op: ShapeOp) -> Any:
+    """The result of a shape operation follows a view of the mask, wherever torch gives one."""
+    result = Leaf._rebatch(spec, op)
+    if "mask" in shared_tensors(spec):
+        share_mask(result, op.tensor(spec.mask))
+    return result
+
+
 def _unshared(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`to_one_hot_spec` or its inverse, whose result must not share the stored mask it is given."""
 
@@ -170,15 +183,17 @@ def _bound_property(name: str) -> property:
     return property(ours.fget, assign, doc=ours.__doc__)
 
 
-def _assign_to_bounded(spec: Bounded, field: Field, value: Any) -> None:
-    """A new dtype leaves the bounds as they read, unless casting them later would wrap around."""
-    if field.name == "dtype" and not is_tracing() and spec.device.type != "meta":
-        least, most = RANGES[field.read(value)]
-        for name, bound in {"low": spec.low, "high": spec.high}.items():
-            exact = bound.detach().to(HOST, torch.float64)
-            if ((float(least) <= exact) & (exact <= float(most))).all():
-                _share(spec, name, bound)
-    _ASSIGN(spec, field, value)
+def _assign_box(spec: Interval, box: ContinuousBox) -> None:
+    spec.space.low, spec.space.high = box.low, box.high
+
+
+def _keep_bounds(spec: Bounded, dtype: torch.dtype) -> None:
+    """Leave the bounds as they read, unless a later cast to the new dtype would wrap around."""
+    least, most = map(float, RANGES[dtype])
+    for name, bound in {"low": spec.low, "high": spec.high}.items():
+        exact = bound.detach().to(HOST, torch.float64)
+        if ((least <= exact) & (exact <= most)).all():
+            _share(spec, name, bound)
 
 
 def _with_gradients(derive: Callable[..., Any], moves_elements: bool = False) -> Callable[..., Any]:
@@ -195,7 +210,7 @@ def _with_gradients(derive: Callable[..., Any], moves_elements: bool = False) ->
     return method
 
 
-# Building and copying
+# Building, editing and copying
 
 
 def _init(spec: Leaf, shape: Any, device: Any = None, dtype: Any = None, **fields: Any) -> None:
@@ -208,6 +223,21 @@ def _init(spec: Leaf, shape: Any, device: Any = None, dtype: Any = None, **field
                 _share_learned(spec, name, fields[name])
 
 
+def _assign(spec: Leaf, field: Field, value: Any) -> None:
+    is_readable = not is_tracing() and spec.device.type != "meta"
+    if field.name == "dtype" and isinstance(spec, Bounded) and is_readable:
+        _keep_bounds(spec, field.read(value))
+    _ASSIGN(spec, field, value)
+    if field.name == "mask" and isinstance(spec, Discrete):
+        share_mask(spec, value)
+
+
+def _stack(*arguments: Any, **options: Any) -> Any:
+    """Equal specs become one, which must not follow the mask of the first alone."""
+    result = _STACK(*arguments, **options)
+    return result if isinstance(result, LazyStack) else result.clone()
+
+
 def _deep_copy(spec: Leaf, memo: dict[int, Any]) -> Leaf:
     """A copy of an environment or a module shares with its own spec what the original does."""
     result = _DEEP_COPY(spec, memo)
@@ -217,14 +247,17 @@ def _deep_copy(spec: Leaf, memo: dict[int, Any]) -> Leaf:
 
 
 ATTRIBUTES: dict[type, dict[str, Any]] = {
-    Leaf: {"__init__": _init, "__deepcopy__": _deep_copy},
-    Discrete: {"update_mask": _update_mask},
+    Leaf: {"__init__": _init, "_assign": _assign, "__deepcopy__": _deep_copy},
+    TensorSpec: {
+        "SPEC_HANDLED_FUNCTIONS": TensorSpec.SPEC_HANDLED_FUNCTIONS | {torch.stack: _stack}
+    },
+    Interval: {"space": property(ContinuousBox._view, _assign_box)},
+    Discrete: {"update_mask": _update_mask, "_rebatch": _rebatch_with_mask},
     Categorical: {"to_one_hot_spec": _unshared(Categorical.to_one_hot_spec)},
     MultiCategorical: {"to_one_hot_spec": _unshared(MultiCategorical.to_one_hot_spec)},
     OneHot: {"to_categorical_spec": _unshared(OneHot.to_categorical_spec)},
     MultiOneHot: {"to_categorical_spec": _unshared(MultiOneHot.to_categorical_spec)},
     Bounded: {
-        "_assign": _assign_to_bounded,
         "clone": _with_gradients(Bounded.clone),
         "_convert": _with_gradients(Bounded._convert),
         "_rebatch": _with_gradients(Bounded._rebatch, moves_elements=True),
