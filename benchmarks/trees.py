@@ -91,14 +91,17 @@ class ByHand:
         return value
 
     def encode(self, data):
+        """With a copy, as environments reuse their arrays. So has `to_numpy`."""
         return {
-            name: self.encode(x) if isinstance(x, dict) else torch.as_tensor(x, device=self.device)
+            name: self.encode(x)
+            if isinstance(x, dict)
+            else torch.as_tensor(x.copy(), device=self.device)
             for name, x in data.items()
         }
 
     def to_numpy(self, value):
         return {
-            name: self.to_numpy(x) if isinstance(x, dict) else x.cpu().numpy()
+            name: self.to_numpy(x) if isinstance(x, dict) else x.cpu().numpy().copy()
             for name, x in value.items()
         }
 

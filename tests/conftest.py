@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tensorspecs.core import revision, versions
+from tensorspecs.core import versions
 
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=40, derandomize=True, **COMMON)
@@ -26,9 +26,3 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _trust_revisions(monkeypatch):
-    """A test that compiles an edit would make all later plans check their specs at every call."""
-    monkeypatch.setattr(revision._LATEST, "is_known", True)

@@ -44,7 +44,7 @@ def test_a_write_to_a_bound_that_was_read_through_a_stack_is_refused_at_the_next
     spec.rand()
     spec["arm", "x"].high[0] = 0.5
     with pytest.raises(ts.SpecError, match="high was written to"):
-        spec[0]["arm", "x"].rand()
+        spec.rand()
     assert spec == team()
 
 

@@ -1,10 +1,9 @@
-"""A tree's plan gives the same results as its plain code."""
+"""A call on a tree gives what the same call gives on each of its leaves alone."""
 
-import contextlib
 import copy
 import math
 import pickle
-from unittest import mock
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +13,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tensorspecs as ts
-from tensorspecs.containers.tree import Tree
 from tensorspecs.core.nested import is_tree, plain
 from tensorspecs.testing import KINDS, TENSOR_KINDS, shapes, specs
+from tensorspecs.testing.traffic import warm_traffic
 from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 
 
@@ -33,13 +32,6 @@ def trees(draw, kinds=TENSOR_KINDS):
     return ts.Composite(entries, shape=batch, data_cls=draw(st.sampled_from([None, dict])))
 
 
-def outcome(call, value):
-    try:
-        return call(map_tensors(value, torch.clone))
-    except (RuntimeError, KeyError, TypeError) as error:
-        return f"{type(error)}: {error}"
-
-
 def outline(value):
     """The classes, keys and batch sizes of a value."""
     if isinstance(value, tuple):
@@ -50,37 +42,68 @@ def outline(value):
     return type(value), getattr(value, "shape", None), entries
 
 
-def assert_as_plain(call, value):
-    quick = outcome(call, value)
-    with mock.patch.object(Tree, "_current_plan", return_value=None):
-        slow = outcome(call, value)
-    assert identical(quick, slow), (quick, slow)
-    assert outline(quick) == outline(slow)
+def by_leaf(spec, key=()):
+    """The keys and the specs in a tree that are neither Composites nor Tuples."""
+    if type(spec) not in (ts.Composite, ts.Tuple):
+        return [(key, spec)]
+    names = spec.keys() if type(spec) is ts.Composite else map(str, range(len(spec.specs)))
+    return [found for name in names for found in by_leaf(spec[name], (*key, name))]
 
 
-def operations(spec, batch_dims):
-    return [
-        spec.is_in,
-        spec.valid,
-        lambda x: spec.valid(x, batch_dims=batch_dims + spec.ndim),
-        lambda x: spec.project(x, fallback=0),
-        spec.to_numpy,
-        lambda x: spec.encode(spec.to_numpy(x), batch_dims=batch_dims),
-        lambda x: ts.to_features(spec, x),
-        lambda x: ts.to_unit(spec, x),
-    ]
+def at(value, key):
+    for name in key:
+        value = value[int(name)] if isinstance(value, tuple) else value.get(name)
+    return value
+
+
+def assert_as_its_leaves(spec, value, batch_dims, mask=None):
+    parts = [(key, leaf, at(value, key), (mask or {}).get(key)) for key, leaf in by_leaf(spec)]
+    assert spec.is_in(value, mask) == all(leaf.is_in(x, m) for _, leaf, x, m in parts)
+    for dims in (batch_dims, batch_dims + spec.ndim):
+        rows = [leaf.valid(x, m, batch_dims=dims) for _, leaf, x, m in parts]
+        assert identical(spec.valid(value, mask, dims), torch.stack(rows).all(0))
+    projected = spec.project(map_tensors(value, torch.clone), mask, fallback=0)
+    assert outline(projected) == outline(value)
+    for key, leaf, x, m in parts:
+        assert identical(at(projected, key), leaf.project(x, m, fallback=0)), key
+
+
+def assert_converted_as_its_leaves(spec, value, batch_dims):
+    parts = [(key, leaf, at(value, key)) for key, leaf in by_leaf(spec)]
+    unit, arrays = ts.to_unit(spec, value), spec.to_numpy(value)
+    encoded, back = spec.encode(arrays, batch_dims=batch_dims), ts.from_unit(spec, unit)
+    assert outline(unit) == outline(value)
+    assert outline(encoded) == outline(value) or "NonTensor" in repr(spec)
+    for key, leaf, x in parts:
+        assert identical(at(unit, key), ts.to_unit(leaf, x)), key
+        assert identical(at(back, key), ts.from_unit(leaf, at(unit, key))), key
+        assert identical(at(arrays, key), leaf.to_numpy(x)), key
+        assert identical(at(encoded, key), leaf.encode(leaf.to_numpy(x), batch_dims=batch_dims))
 
 
 @given(trees() | trees(KINDS[:10]), st.sampled_from([(), (1,), (3, 2), (700,)]))
-def test_every_shortcut_agrees_with_the_plain_code(spec, shape):
+def test_a_tree_gives_what_its_leaves_give(spec, shape):
     shape = shape if "Text" not in repr(spec) or math.prod(shape) < 10 else ()
     sample = spec.rand(shape)
-    with mock.patch.object(Tree, "_current_plan", return_value=None):
-        assert spec.is_in(sample)
-        assert outline(spec.rand(shape)) == outline(sample)
+    for key, leaf in by_leaf(spec):
+        assert leaf.is_in(at(sample, key))
+        assert outline(at(sample, key)) == outline(leaf.rand(shape)) or spec.data_cls is dict
+    assert outline(sample) == outline(spec.zero(shape))
     for value in (sample, disturbed(sample)):
-        for call in operations(spec, len(shape)):
-            assert_as_plain(call, value)
+        assert_as_its_leaves(spec, value, len(shape))
+    assert_converted_as_its_leaves(spec, sample, len(shape))
+
+
+@given(trees(), st.sampled_from([(), (3, 2), (700,)]))
+def test_the_features_of_a_tree_are_those_of_its_leaves(spec, shape):
+    value = disturbed(spec.rand(shape))
+    try:
+        parts = [ts.to_features(leaf, at(value, key), spec.ndim) for key, leaf in by_leaf(spec)]
+    except ts.SpecError:  # a leaf whose rows differ in their categories
+        with pytest.raises(ts.SpecError):
+            ts.to_features(spec, value)
+    else:
+        assert identical(ts.to_features(spec, value), torch.cat(parts, -1))
 
 
 def arm():
@@ -89,33 +112,103 @@ def arm():
     return ts.Composite(boxes=boxes, **choices, f=ts.Unbounded((2,)))
 
 
-ODD_VALUES = {
-    "missing": lambda v: v.pop("d"),
-    "extra": lambda v: v.update(z=torch.ones(1)),
-    "dtype": lambda v: v.update(e=v["e"].int()),
-    "batch": lambda v: v.update(d=v["d"][:2]),
-    "widths that add up": lambda v: v["boxes"].update(a=torch.zeros(4, 1), b=torch.zeros(4, 3)),
-    "array": lambda v: v.update(f=v["f"].numpy()),
-    "sparse": lambda v: v.update(f=v["f"].to_sparse()),
-    "no tree": lambda v: v.update(boxes=torch.zeros(4)),
-    "order": lambda v: v.update(d=v.pop("d")),
+MASKS = {
+    ("d",): torch.tensor([False, True, False]),
+    ("boxes", "b"): ts.Within(high=torch.full((4, 2), -0.5)),
 }
 
 
-@pytest.mark.parametrize("change", ODD_VALUES.values(), ids=ODD_VALUES)
-def test_an_odd_value_gets_the_plain_answer(change):
+@pytest.mark.parametrize("keys", [[("d",)], [("boxes", "b")], list(MASKS)])
+def test_a_masked_leaf_is_set_aside_from_its_bundle(keys):
+    spec, mask = arm(), {key: MASKS[key] for key in keys}
+    sample = spec.rand((4,), mask)
+    assert spec.is_in(sample, mask)
+    for value in (sample, spec.rand((4,)), disturbed(sample)):
+        assert_as_its_leaves(spec, value, 1, mask)
+
+
+@pytest.mark.parametrize("mask", [{}, {"d": None}, {"boxes": {}}, {("boxes", "a"): None}])
+def test_a_mask_that_forbids_nothing_changes_no_sample(mask):
+    def draw(mask):
+        return arm().rand((5,), mask, torch.Generator().manual_seed(0))
+
+    assert identical(draw(mask), draw(None))
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"boxes": {"z": None}}, r"boxes: the mask has an entry 'z', but the keys are \['a', 'b'"),
+        ({"boxes": torch.ones(3)}, "boxes: the mask of a nested spec is a mapping"),
+        ({"boxes": {"a": torch.ones(2)}}, "boxes.a: this Bounded takes no mask of flags"),
+        ({"e": torch.zeros(4)}, "e: mask row allows nothing"),
+    ],
+)
+def test_an_error_names_the_key(mask, message):
+    spec = arm()
+    with pytest.raises(ts.SpecError, match=message):
+        spec.rand(mask=mask)
+    with pytest.raises(ts.SpecError, match=message):
+        spec.project(spec.zero(), mask)
+
+
+#: Each change of a value, with what `check` says of it, and the error of `project` if it has one.
+ODD_VALUES = {
+    "missing": (lambda v: v.pop("d"), "d is missing", "no entry 'd'"),
+    "extra": (lambda v: v.update(z=torch.ones(1)), None, None),
+    "dtype": (lambda v: v.update(e=v["e"].int()), "e has dtype int32", None),
+    "batch": (lambda v: v.update(d=v["d"][:2]), "d has the batch dims", "batch dims"),
+    "widths that add up": (
+        lambda v: v["boxes"].update(b=torch.zeros(4, 1), c=torch.zeros(4, 3)),
+        "boxes.b has shape",
+        "boxes.b: cannot project",
+    ),
+    "array": (lambda v: v.update(f=v["f"].numpy()), "f is a ndarray", None),
+    "no tree": (lambda v: v.update(boxes=torch.zeros(4)), "boxes is a Tensor", "boxes: expected"),
+    "order": (lambda v: v.update(d=v.pop("d")), None, None),
+    "nested": (lambda v: v.update(f=torch.nested.as_nested_tensor(list(v["f"]))), None, None),
+}
+
+
+@pytest.mark.parametrize(("change", "fault", "error"), ODD_VALUES.values(), ids=ODD_VALUES)
+def test_an_odd_value_is_left_to_the_methods_of_its_entry(change, fault, error):
     spec = arm()
     value = plain(spec.rand((4,)))
     change(value)
-    for call in operations(spec, 1):
-        with contextlib.suppress(NotImplementedError):  # comparing sparse tensors
-            assert_as_plain(call, value)
+    assert spec.is_in(value) == spec.valid(value).any() == (fault is None)
+    assert (fault or "") in str(spec.check(value))
+    if error is None:
+        assert spec.is_in(spec.project(value))
+    else:
+        with pytest.raises((ts.SpecError, KeyError), match=error):
+            spec.project(value)
+
+
+def test_a_sparse_tensor_is_no_member():
+    value = plain(arm().rand((4,)))
+    value["boxes"]["b"] = value["boxes"]["b"].to_sparse()
+    assert not arm().is_in(value)
+
+
+@pytest.mark.parametrize("call", ["rand", "is_in", "valid", "project", "to_unit", "to_features"])
+def test_like_leaves_are_worked_on_together(call):
+    def count_operations(leaves):
+        spec = ts.Composite({str(i): ts.Bounded(0, [1, 2 + i]) for i in range(leaves)})
+        spec["move"] = ts.Categorical(3)
+        value, mask = spec.rand((4,), {"move": MASKS["d",]}), {"move": MASKS["d",]}
+        if hasattr(spec, call):
+            run = partial(getattr(spec, call), (4,) if call == "rand" else value, mask)
+        else:
+            run = partial(getattr(ts, call), spec, value)
+        return len(warm_traffic(run, torch.device("cpu")).kernels)
+
+    assert count_operations(4) == count_operations(12)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (5,)])
 def test_the_leaves_of_a_result_are_contiguous_and_apart(shape):
     spec = arm()
-    assert sum(step.is_joined for step in spec._current_plan().steps(shape, True)) == 2
+    assert [len(step.members) for step in spec._flat_plan().schedule((), shape).steps] == [3, 3, 1]
     for value in (spec.rand(shape), spec.project(spec.rand(shape))):
         tensors = leaves(value)
         assert all(x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes for x in tensors)
@@ -171,11 +264,19 @@ def test_an_equal_entry_in_the_place_of_another_is_watched():
 def test_a_new_mask_at_every_step_costs_no_new_plan():
     spec = arm()
     spec["d"].update_mask([1, 1, 0])
-    plan = spec._current_plan()
+    plan = spec._flat_plan()
     for legal in range(3):
         spec["d"].update_mask(torch.arange(3) == legal)
         assert spec.rand()["d"] == legal
-        assert spec._current_plan() is plan
+        assert spec._flat_plan() is plan
+
+
+def test_an_edit_of_another_spec_costs_no_new_plan():
+    spec, other = arm(), arm()
+    plan = spec._flat_plan()
+    other["d"].update_mask([1, 0, 0])
+    other["boxes", "a"].high = 5
+    assert spec._flat_plan() is plan
 
 
 def test_a_locked_tensordict_is_projected_into_a_copy():

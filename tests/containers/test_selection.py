@@ -46,6 +46,8 @@ def test_extra_entries_are_dropped_at_any_depth_only_on_request():
     data = {"pair": ({"a": 2, "note": "x"},), "unknown": 1, "more": {"b": 1}}
     assert spec.to_numpy(spec.encode(data, extra="drop")) == {"pair": ({"a": 2},)}
     with pytest.raises(KeyError, match="note"):
+        spec.encode({"pair": data["pair"]})
+    with pytest.raises(KeyError, match="unknown"):
         spec.encode(data)
     with pytest.raises(ValueError, match="'error' or 'drop'"):
         spec.encode(data, extra="keep")

@@ -173,7 +173,8 @@ def test_a_new_mask_suits_the_edited_spec():
 
 
 def test_a_hint_gives_way_to_a_new_shape():
-    spec = ts.from_dict({"tensorspecs": 1, "kind": "Unbounded", "low": [0, 1, 2], "shape": [3]})
+    spec = ts.Unbounded((3,))
+    spec = spec._from_state(spec._state() | {"low": [0, 1, 2]})  # as stored specs can have
     assert spec.expand(5, 3)[0].low.tolist() == [0, 1, 2]
     spec.shape = (5,)
     assert spec.rand().shape == spec.low.shape == (5,)

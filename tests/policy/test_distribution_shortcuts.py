@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import tensorspecs as ts
 from tensorspecs.distributions import rounded
-from tensorspecs.policy.joined import JoinedProduct
 
 INF = math.inf
 RANGES = [(-1, 1), (-0.4, 0.4), (0, 1), (290, 300), (-3, 0.001), (0, INF), (-INF, INF), (2, 2)]
@@ -179,7 +178,7 @@ def test_a_tree_scores_as_the_plain_code_does(seed):
         mask[key] = random_mask(rng, (4, *shape), dims)
     params = (torch.randn(4, *shape, ts.param_dim(spec)) / 2).requires_grad_()
     policy = ts.distribution(spec, params, mask, fallback=0)
-    assert isinstance(policy, JoinedProduct)
+    assert any(len(part.step.members) > 1 for part in policy.step_parts)
     assert_same_as_plain(spec, params, mask)
     tensors = list(policy.sample().values(True, True))
     assert all(x.is_contiguous() for x in tensors)

@@ -238,7 +238,7 @@ class Choice(Container[Any]):
         if rows := self._lazy_rows(val):
             return tuple(map(self.to_numpy, rows))
         if not is_tree(val):
-            return self.choices[0].to_numpy(val)
+            return container.child_to_numpy(self.choices[0], val)
         keys = set(names_of(val))
 
         def fit(choice: TensorSpec) -> tuple[int, bool]:
@@ -246,7 +246,7 @@ class Choice(Container[Any]):
             has_form = not any(map(fails_every_row, choice._findings(val, None, False)))
             return len(keys & set(choice._names())), has_form
 
-        return max(self.choices, key=fit).to_numpy(val)
+        return container.child_to_numpy(max(self.choices, key=fit), val)
 
     def cardinality(self) -> int | float:
         return container.count_alternatives(self.choices)

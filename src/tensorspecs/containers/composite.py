@@ -11,7 +11,7 @@ from tensorspecs.containers.container import NestedKey, S, in_stack, require_key
 from tensorspecs.containers.lazy_stack import project_row
 from tensorspecs.containers.mapping import SpecMapping, Write
 from tensorspecs.containers.tree import Tree
-from tensorspecs.containers.type_hints import BatchIndex, Entry
+from tensorspecs.containers.type_hints import BatchIndex, EntrySpec
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import DeviceLike, as_device
@@ -20,7 +20,6 @@ from tensorspecs.core.fields import Child, Field, Static
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Finding
-from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike
 from tensorspecs.core.spec import TensorSpec
@@ -152,7 +151,7 @@ class Composite(SpecMapping, Tree[S]):
         @overload
         def __getitem__(self, index: BatchIndex) -> Self: ...
         @overload
-        def __getitem__(self, index: NestedKey) -> Entry: ...
+        def __getitem__(self, index: NestedKey) -> EntrySpec: ...
         def __getitem__(self, index: Any) -> Any: ...
         def to_numpy(
             self, val: Any, safe: bool | None = None, *, copy: bool = True
@@ -241,7 +240,6 @@ class Composite(SpecMapping, Tree[S]):
 
     def clear_device_(self) -> Self:
         self.__dict__["device"] = None
-        note_edit()
         return super().clear_device_()
 
     def _assign(self, field: Field, value: Any) -> None:

@@ -15,8 +15,8 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import refuse_size
-from tensorspecs.core.nested import length, rebind, shallow_copy
-from tensorspecs.core.overrides import has_new_rules, has_unprojected_rules, require_member
+from tensorspecs.core.nested import is_tree, length, rebind, replace
+from tensorspecs.core.overrides import has_new_rules, require_member
 from tensorspecs.core.report import Finding
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.spec import TensorSpec
@@ -64,8 +64,8 @@ class Container(TensorSpec, Generic[S]):
 
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
         projected = self._projection(val, mask, fallback)
-        if fallback is None and any(map(has_unprojected_rules, (self, *descendants(self)))):
-            require_member(self, rebind(shallow_copy(val), projected), mask)
+        if fallback is None and self._has_unprojected_rules():
+            require_member(self, replace(val, projected), mask)
         return rebind(val, projected)
 
     def _enumerate_each(
@@ -87,6 +87,14 @@ class Container(TensorSpec, Generic[S]):
             counts.append(length(lists[-1]))
             self._check_enumerable(total(counts))
         return lists
+
+
+def common_share(call: Call) -> Call:
+    """A tree's call for an entry that neither the mask nor a fallback by key names."""
+    is_by_key = call.fallback is not None and is_tree(call.fallback)
+    if call.mask is None and not is_by_key:
+        return call
+    return Call(None, None if is_by_key else call.fallback, call.generator, call.reachable)
 
 
 def draw_child(spec: TensorSpec, sample_shape: Shape, call: Call) -> Any:
@@ -116,22 +124,27 @@ def _call_for_override(method: Callable[..., Any], call: Call) -> Call:
 
 
 def encode_child(
-    spec: Any, data: Any, ignore_device: bool, batch_dims: int, extra: str, copy: bool = True
+    spec: Any,
+    data: Any,
+    ignore_device: bool = False,
+    batch_dims: int = 0,
+    extra: str = "error",
+    copy: bool = True,
 ) -> Any:
     """`encode` with only the options that are needed, as a subclass may know no others."""
     options: dict[str, Any] = {"batch_dims": batch_dims} if batch_dims else {}
     if extra != "error" and isinstance(spec, Container) and spec._drops_extras:
         options["extra"] = extra
-    if not (copy or "encode" in spec._overrides):
-        options["copy"] = False
+    if "encode" not in spec._overrides:
+        options["copy"] = copy
     return spec.encode(data, ignore_device=ignore_device, **options)
 
 
-def child_to_numpy(spec: TensorSpec, value: Any, copy: bool) -> Any:
+def child_to_numpy(spec: TensorSpec, value: Any, copy: bool = True) -> Any:
     """A child's `to_numpy`. An override may not know `copy`, and to copy is never wrong."""
-    if copy or "to_numpy" in spec._overrides:
+    if "to_numpy" in spec._overrides:
         return spec.to_numpy(value)
-    return spec.to_numpy(value, copy=False)
+    return spec.to_numpy(value, copy=copy)
 
 
 def descendants(spec: Any) -> Iterator[TensorSpec]:

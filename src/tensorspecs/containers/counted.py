@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.container import child_to_numpy, encode_child
 from tensorspecs.containers.slots import dim_size, pad_to
 from tensorspecs.core import nested
 from tensorspecs.core.devices import HOST
@@ -40,7 +41,7 @@ def encode_items(spec: TensorSpec, data: Any, limit: int | None, what: str) -> t
     """`pad_items` for outside data that is one batch of items, or `None` for no items."""
     if data is None or (isinstance(data, list) and not data):
         return pad_items(spec.zero((0,)), 0, limit, what)
-    items = spec.encode(data, batch_dims=1)
+    items = encode_child(spec, data, batch_dims=1)
     return pad_items(items, nested.length(items), limit, what)
 
 
@@ -54,6 +55,4 @@ def read_count(val: Any, name: str, key: str) -> int:
 
 def decode_items(spec: TensorSpec, items: Any, count: int) -> Any:
     """The inverse of `encode_items`."""
-    if not count:
-        return spec.to_numpy(spec.zero((0,)))
-    return spec.to_numpy(take(items, slice(count)))
+    return child_to_numpy(spec, take(items, slice(count)) if count else spec.zero((0,)))

@@ -14,7 +14,7 @@ from tensorspecs.containers.container import (
     in_stack,
     project_child,
 )
-from tensorspecs.containers.type_hints import Entry
+from tensorspecs.containers.type_hints import EntrySpec
 from tensorspecs.containers.unstacking import check_length, divide
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import DimError, SpecError
@@ -109,8 +109,8 @@ class LazyStack(Container[Any]):
 
     if TYPE_CHECKING:  # the inherited methods, which may give a member rather than a stack
 
-        def __getitem__(self, index: Any) -> Entry: ...
-        def unbind(self, dim: int = 0) -> tuple[Entry, ...]: ...
+        def __getitem__(self, index: Any) -> EntrySpec: ...
+        def unbind(self, dim: int = 0) -> tuple[EntrySpec, ...]: ...
 
     @classmethod
     def _from_members(cls, members: Sequence[TensorSpec], dim: int) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from tensorspecs.containers import locks
 from tensorspecs.containers.container import NestedKey, as_key, common_dtype, look_up, require_key
-from tensorspecs.containers.type_hints import Entry
+from tensorspecs.containers.type_hints import EntrySpec
 from tensorspecs.containers.views import View
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.fields import Static
@@ -161,7 +161,7 @@ class SpecMapping(TensorSpec):
     def __getitem__(self, index: Any) -> Any:
         return look_up(self, index)
 
-    def get(self, item: NestedKey, default: Any = MISSING) -> Entry:
+    def get(self, item: NestedKey, default: Any = MISSING) -> EntrySpec:
         """The spec of an entry, or a default.
 
         Args:
@@ -259,7 +259,7 @@ class SpecMapping(TensorSpec):
         *,
         is_leaf: IsLeaf = None,
         step_mdp_static_only: bool = False,
-    ) -> View[tuple[Any, Entry]]:
+    ) -> View[tuple[Any, EntrySpec]]:
         """The pairs of a key and its spec, in the order of `keys`.
 
         Args:
@@ -287,7 +287,7 @@ class SpecMapping(TensorSpec):
         *,
         is_leaf: IsLeaf = None,
         step_mdp_static_only: bool = False,
-    ) -> View[Entry]:
+    ) -> View[EntrySpec]:
         """The specs of the entries, in the order of `keys`.
 
         Args:
@@ -395,7 +395,7 @@ class SpecMapping(TensorSpec):
             )
         self.set(path, value)
 
-    def pop(self, key: NestedKey, default: Any = MISSING) -> Entry:
+    def pop(self, key: NestedKey, default: Any = MISSING) -> EntrySpec:
         """Remove an entry, in place.
 
         Args:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import count_alternatives
+from tensorspecs.containers.container import child_to_numpy, count_alternatives, encode_child
 from tensorspecs.containers.padded import PaddedTree, Widths, encode_one_item
 from tensorspecs.containers.slots import blend
 from tensorspecs.core.call import Call
@@ -97,7 +97,7 @@ class OneOf(PaddedTree):
         if not (isinstance(data, (list, tuple)) and len(data) == 2):
             raise SpecError(f"expected a pair of an index and a value, got {data!r:.60}")
         index, value = data
-        given = {"index": index, self._branch_name(_HOST_INDEX.encode(index)): value}
+        given = {"index": index, self._branch_name(encode_child(_HOST_INDEX, index)): value}
 
         def encode(name: str, spec: TensorSpec) -> Any:
             if name not in given:
@@ -114,7 +114,7 @@ class OneOf(PaddedTree):
 
     def _decode_one(self, val: Any) -> Any:
         name = self._branch_name(entry(val, "index"))
-        return np.int64(name), self.specs[int(name)].to_numpy(entry(val, name))
+        return np.int64(name), child_to_numpy(self.specs[int(name)], entry(val, name))
 
     def _branch_name(self, index: Tensor) -> str:
         """The name of the entry that a single index chooses."""

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import descendants, detach_entry, draw_child, project_child
+from tensorspecs.containers.container import (
+    descendants,
+    detach_entry,
+    draw_child,
+    encode_child,
+    project_child,
+)
 from tensorspecs.containers.slots import align, blend, collate, move, unwrap
 from tensorspecs.containers.tree import Tree, common_device, sample_shape_of
 from tensorspecs.core import nested
@@ -162,12 +168,10 @@ class PaddedTree(Tree):
         batch, specs = self._batch_shape(None), self._known_entries()
         return sum(math.prod(self._slots_shape(n, batch)) * specs[n]._elements() for n in specs)
 
-    def _split_call(self, call: Call) -> dict[str, Call]:
-        calls = super()._split_call(call)
-        if call.mask is None:
-            return calls
+    def _own_calls(self, call: Call) -> dict[str, Call]:
+        calls = super()._own_calls(call)
         for name in self._control_names:
-            if calls[name].mask is not None and name not in self._masked_controls:
+            if name in calls and calls[name].mask is not None and name not in self._masked_controls:
                 items = list(self._item_specs())
                 raise SpecError(f"a {kind_of(self)} takes no mask for {name!r}, only for {items}")
         return calls
@@ -363,7 +367,7 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
 
 def encode_one_item(spec: TensorSpec, data: Any) -> Any:
     """`encode` for one slot. Left to itself, `encode` also takes a tensor with leading dims."""
-    item = spec.encode(data)
+    item = encode_child(spec, data)
     if sample_shape_of(spec, item):
         shapes = f"{tuple(spec.shape)}, got {tuple(spec._value_shape(item) or ())}"
         raise SpecError(f"expected one item of shape {shapes}")

@@ -1,25 +1,20 @@
-"""A tree flattened once, so that a call need not walk it or check its leaves one by one.
-
-A plan only shortcuts the usual case. Whatever is unusual about a value, it answers `None`, and the
-tree's plain code takes over, which also words the errors.
-"""
+"""A tree as a list of entries, so that a call need not walk it."""
 
 import math
 from collections.abc import Callable, Hashable
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
-
-from tensorspecs.containers.bundles import Bundle, Single, Step
-from tensorspecs.containers.mapping import SpecMapping
-from tensorspecs.containers.watch import Watch
+from tensorspecs.containers.bundles import Bundle, Entry, Step, bundled, is_plain
+from tensorspecs.containers.container import common_share
 from tensorspecs.core import nested
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.overrides import has_public_overrides, has_unprojected_rules
-from tensorspecs.core.shapes import Shape, ends_with
+from tensorspecs.core.errors import Key, SpecError, at_key
+from tensorspecs.core.nested import MISSING
+from tensorspecs.core.shapes import Shape
 
-K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 #: On the host, copying leaves together pays only up to this many elements of an average leaf,
@@ -29,236 +24,261 @@ _FEWEST_JOINED_LEAVES = 3
 #: How many results `derive` holds on to, since batch sizes may vary without end.
 _MOST_DERIVED = 64
 
-
-class Node:
-    """A Composite or a Tuple whose entries the plan lists.
-
-    Args:
-        tree: The spec.
-        parent: The place of the node that holds it; `None` for the root.
-        name: Its name there.
-        row: Its dims behind the root's.
-        in_dict: Whether the samples of a node above it are plain dicts, which makes its samples so.
-    """
-
-    def __init__(self, tree: Any, parent: int | None, name: str, row: Shape, in_dict: bool) -> None:
-        #: The root holds the plan, so the plan does not hold the root.
-        self.spec = None if parent is None else tree
-        self.parent, self.name, self.row = parent or 0, name, row
-        self.is_tuple = not isinstance(tree, SpecMapping)
-        self.is_dict = in_dict or (not self.is_tuple and tree.data_cls is dict)
-        #: The names of the entries that have a spec, in order, each with the value `None`.
-        self.blank: dict[str, Any] = dict.fromkeys(tree._known_entries())
+_CACHE = itemgetter("_cache")
 
 
-class Reading(NamedTuple):
-    """A value that has the structure of the plan's tree."""
+#: The value of each entry, the dict of each node, and the TensorDicts that hold some of those.
+Reading = tuple[list[Any], list[dict[str, Any]], list[Any]]
 
-    #: The value of each slot.
-    values: list[Any]
-    #: Its leading dims, followed by those of the tree.
-    batch: Shape
-    device: torch.device
-    #: The `Plan.steps` for that batch and device.
+
+class Node(NamedTuple):
+    """The root, or an inner Composite or Tuple whose entries the plan lists."""
+
+    #: `None` for the root, which holds the plan.
+    spec: Any
+    parent: int
+    key: Key
+    #: Its dims behind the root's.
+    row: Shape
+    #: Whether its samples are dicts, as they are anywhere below a Composite of dicts.
+    is_dict: bool
+    #: What each of its names stands for: an entry, or the place of a node.
+    places: dict[str, Entry | int]
+
+
+class Schedule(NamedTuple):
+    """How a call works through a plan."""
+
+    #: The leaves whose supports are asked directly, alone or in bundles.
     steps: list[Step]
-    #: The entries of each node.
-    dicts: list[dict[str, Any]]
-    #: The values of the nodes that are TensorDicts rather than dicts.
-    tensordicts: list[Any]
+    #: All other entries, whose own methods are called.
+    rest: list[Entry]
 
 
 class Plan:
-    """The nodes and the slots of a tree, in the order of its keys.
+    """The entries of a tree, in the order of its keys.
 
-    A *node* is a Composite or a Tuple whose entries the plan lists. A *slot* is any other entry: a
-    leaf, or a container that runs its plain code. A *step* is one slot, or a bundle of like leaves.
-
-    Args:
-        tree: The spec.
-        earlier: Any other plan, such as that of the tree of which this one is a clone. If its
-            leaves had the same state, what it has worked out from them is reused.
+    A *flat* plan opens the inner Composites and Tuples, and knows which leaves are plain. The tree
+    keeps it until something in it is edited. A *shallow* plan has only the tree's own entries, none
+    of which counts as plain. It is made for one call, and suits any tree, value and tracer.
     """
 
-    def __init__(self, tree: Any, earlier: "Plan | None" = None) -> None:
-        self.shape: Shape = tree.shape
+    def __init__(self, tree: Any, is_flat: bool = False) -> None:
+        self.is_flat, self.shape = is_flat, tree.shape
         self.nodes: list[Node] = []
-        self.slots: list[Single] = []
-        #: For each slot, its node and its name there.
-        self.addresses: list[tuple[int, str]] = []
-        self._open(tree, None, "", False)
-        self._blanks = [node.blank for node in self.nodes]
-        specs = [slot.spec for slot in self.slots]
-        self._leaves = [slot for slot in self.slots if slot.is_leaf]
-        leaf_specs = [slot.spec for slot in self._leaves]
-        trees = [tree, *[node.spec for node in self.nodes[1:]]]
-        self.watch: Watch = Watch(trees, specs, None if earlier is None else earlier.watch)
-        self.is_on_host = all(spec.device == HOST for spec in leaf_specs)
-        self.has_only_leaves = len(self._leaves) == len(self.slots)
-        #: Whether the shortcuts may be taken at all.
-        self.is_usable = bool(self._leaves) and not any(map(has_public_overrides, specs))
-        self.is_usable &= not any(map(has_unprojected_rules, specs))
-        self.is_usable &= all(-1 not in spec.shape for spec in leaf_specs)
-        self._steps: list[Step] = self._bundle()
-        if earlier is not None and self.watch.repeats_earlier:
-            for step, known in zip(self._steps, earlier._steps, strict=False):
-                if isinstance(step, Bundle) and isinstance(known, Bundle):
-                    step.reuse(known)
+        self.entries: list[Entry] = []
+        #: The entries, divided by `is_plain`.
+        self.plain: list[Entry] = []
+        self.others: list[Entry] = []
         self._derived: dict[Hashable, Any] = {}
+        self._add_node(tree, 0, (), False)
+        self._addresses = [(entry.node, entry.name) for entry in self.entries]
+        self._node_addresses = [(node.parent, node.key and node.key[-1]) for node in self.nodes]
+        self.is_on_host = all(leaf.spec.device == HOST for leaf in self.plain)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A distribution is pickled with its plan, of which it needs no watch."""
-        return {name: value for name, value in vars(self).items() if name != "watch"}
+        """A distribution is pickled with its plan."""
+        return vars(self) | {"_derived": {}}
 
-    def _open(self, tree: Any, parent: int | None, name: str, in_dict: bool) -> None:
-        tree._validate()
-        index, ndim = len(self.nodes), len(self.shape)
-        self.nodes.append(Node(tree, parent, name, tuple(tree.shape)[ndim:], in_dict))
-        for key, spec in tree._known_entries().items():
-            if can_open(spec):
-                self._open(spec, index, key, self.nodes[index].is_dict)
+    def _add_node(self, tree: Any, parent: int, key: Key, in_dict: bool) -> None:
+        place, ndim = len(self.nodes), len(self.shape)
+        is_dict = in_dict or getattr(tree, "data_cls", None) is dict
+        node = Node(tree if key else None, parent, key, tuple(tree.shape)[ndim:], is_dict, {})
+        self.nodes.append(node)
+        for name, spec in tree._known_entries().items():
+            if self.is_flat and can_open(spec):
+                node.places[name] = len(self.nodes)
+                self._add_node(spec, place, (*key, name), is_dict)
+                continue
+            entry = node.places[name] = Entry(spec, len(self.entries), place, (*key, name))
+            self.entries.append(entry)
+            if self.is_flat and _is_plain(entry, ndim):
+                entry.row = tuple(spec.shape)[ndim:]
+                self.plain.append(entry)
             else:
-                self.slots.append(Single(spec, len(self.slots), tuple(spec.shape)[ndim:]))
-                self.addresses.append((index, key))
+                self.others.append(entry)
 
-    def _bundle(self) -> list[Step]:
-        groups: dict[Hashable, list[Single]] = {}
-        for slot, (key, *_) in zip(self._leaves, self.watch.leaf_forms, strict=True):
-            groups.setdefault(slot if key is None else key, []).append(slot)
-        steps: list[Step] = [slot for slot in self.slots if not slot.is_leaf]
-        for group in groups.values():
-            steps.append(Bundle(group) if len(group) > 1 else group[0])
-        return steps
-
-    def derive(self, make: Callable[["Plan", K], T], key: K) -> T:
-        """`make(self, key)`, worked out once. The key is a batch shape, say, or a dtype."""
-        try:
-            return self._derived[make, key]  # type: ignore[no-any-return]
-        except KeyError:
+    def derive(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, worked out once. It may rely only on nodes and plain leaves."""
+        key = make, arguments
+        made: T | None = self._derived.get(key)
+        if made is None:
             if len(self._derived) > _MOST_DERIVED:
                 self._derived = {}
-            made = self._derived[make, key] = make(self, key)
-            return made
+            made = self._derived[key] = make(self, *arguments)
+        return made
 
-    def steps(self, batch: Shape, on_host: bool) -> list[Step]:
-        """The bundles and the single slots in which to work through a batch."""
-        if on_host:
-            return self.derive(Plan._host_steps, batch)
-        return self._steps
+    def schedule(self, aside: tuple[int, ...], host_batch: Shape | None = None) -> Schedule:
+        """The steps and the rest, to which also the entries at the places `aside` belong.
 
-    def _host_steps(self, batch: Shape) -> list[Step]:
+        For a batch on the host, a bundle that would not pay is taken apart.
+        """
+        if host_batch is None:
+            taken = [leaf for leaf in self.plain if leaf.index not in aside]
+            rest = {entry.index for entry in self.others}.union(aside)
+            return Schedule(bundled(taken), [self.entries[i] for i in sorted(rest)])
+        joined = self.derive(Plan.schedule, aside)
         steps: list[Step] = []
-        for step in self._steps:
-            elements = math.prod(batch) * math.prod(step.row) / len(step.slots)
-            pays = elements <= _MOST_JOINED_ELEMENTS and len(step.slots) >= _FEWEST_JOINED_LEAVES
-            if isinstance(step, Bundle) and not pays:
-                steps += step.members
-            else:
-                steps.append(step)
-        return steps
+        for step in joined.steps:
+            steps += [step] if _pays(step, host_batch) else step.members
+        return Schedule(steps, joined.rest)
 
-    def entries(self, value: Any) -> tuple[list[Any], list[dict[str, Any]], list[Any]] | None:
-        """The value of each slot, the entries of each node, and the TensorDicts met."""
-        dicts: list[dict[str, Any]] = []
+    def split_call(self, tree: Any, call: Call) -> tuple[Call, dict[int, Call]]:
+        """The share of a call that most entries get, and by their places those of the others."""
+        common = common_share(call)
+        shares: dict[int, Call] = {}
+        if common is call:
+            return call, shares
+        pending = [(self.nodes[0], call)]
+        for node, node_call in pending:  # which grows
+            try:
+                calls = (node.spec if node.key else tree)._own_calls(node_call)
+            except SpecError as error:
+                raise at_key(node.key, error) from None
+            for name, share in calls.items():
+                place = node.places[name]
+                if isinstance(place, int):
+                    pending.append((self.nodes[place], share))
+                else:
+                    shares[place.index] = share
+        return common, shares
+
+    # Nested values and lists of values
+
+    def read(self, value: Any) -> Reading | None:
+        """A value taken apart; `None` unless it is made of dicts and TensorDicts with all keys."""
+        holders: list[Any] = []
         tensordicts = []
         try:
-            for node in self.nodes:
-                tree = dicts[node.parent][node.name] if dicts else value
-                if type(tree) is dict:
-                    dicts.append(tree)
-                    continue
-                entries = nested.entries_in_place(tree)
-                if entries is None:
-                    return None
-                dicts.append(entries)
-                tensordicts.append(tree)
-            return [dicts[node][name] for node, name in self.addresses], dicts, tensordicts
+            for parent, name in self._node_addresses:
+                holder = tree = holders[parent][name] if holders else value
+                if type(tree) is not dict:
+                    holder = nested.entries_in_place(tree)
+                    if holder is None:
+                        return None
+                    tensordicts.append(tree)
+                holders.append(holder)
+            return [holders[node][name] for node, name in self._addresses], holders, tensordicts
         except KeyError:
             return None
 
-    def read(self, value: Any) -> Reading | None:
-        """The parts of a value, provided that every tensor has the right dtype and shape."""
-        found = self.entries(value)
-        if found is None:
-            return None
-        values, dicts, tensordicts = found
-        first = values[self._leaves[0].slots[0]]
-        if not isinstance(first, Tensor) or first.is_nested:
-            return None
-        device, strided = first.device, torch.strided
-        on_host = device == HOST
-        expected = self.derive(Plan._expect, (first.shape, on_host))
-        if expected is None:
-            return None
-        batch, steps, forms = expected
-        cls = Tensor if on_host else type(first)  # a back end may have a class of its own
-        for slot, dtype, shape in forms:
-            x = values[slot]
-            if not (type(x) is cls and x.dtype is dtype and x.layout is strided):
-                return None
-            if x.shape != shape:
-                return None
-        if not self.has_only_leaves:
-            for other, part in zip(self.slots, values, strict=True):
-                if not other.is_leaf and other.spec._value_shape(part) != (*batch, *other.row):
-                    return None
-        return Reading(values, batch, device, steps, dicts, tensordicts)
+    def has_only_keys_of(self, holders: list[dict[str, Any]]) -> bool:
+        """Whether the holders have no key beyond those of the spec."""
+        return sum(map(len, holders)) == len(self.entries) + len(self.nodes) - 1
 
-    def _expect(self, key: tuple[Shape, bool]) -> tuple[Shape, list[Step], list[Any]] | None:
-        """The batch, its steps, and each leaf's slot, dtype and shape.
+    def write(self, values: list[Any], holders: list[dict[str, Any]]) -> None:
+        """Put the value of each entry into the dict of its node."""
+        for (node, name), x in zip(self._addresses, values, strict=True):
+            holders[node][name] = x
+
+    def nest(self, values: list[Any], wrap: Any = None, like: Any = None) -> Any:
+        """The inverse of `read`, as nested dicts. A value that is `MISSING` is left out.
 
         Args:
-            key: The shape of the first leaf's value, and whether it is on the host.
+            values: The value of each entry.
+            wrap: Given a node and its dict, makes what is to stand in the place of that dict.
+            like: Holders whose order of keys to follow, rather than the spec's.
         """
-        first, on_host = key
-        batch = tuple(first[: max(len(first) - len(self._leaves[0].row), 0)])
-        if not ends_with(batch, self.shape):
-            return None
-        forms = [(leaf.slots[0], leaf.spec.dtype, (*batch, *leaf.row)) for leaf in self._leaves]
-        return batch, self.steps(batch, on_host), forms
-
-    def rebind(self, dicts: list[dict[str, Any]], values: list[Any]) -> None:
-        """Put new values of the slots into the entries of the nodes."""
-        for (node, name), x in zip(self.addresses, values, strict=True):
-            dicts[node][name] = x
-
-    def replaced(self, value: Any, reading: Reading, values: list[Any]) -> Any:
-        """A copy of the value that was read, in new containers, with new values of the slots."""
-        if reading.tensordicts:
-            result = nested.shallow_copy(value)
-            _, dicts, _ = self.entries(result)  # type: ignore[misc]
-        else:
-            dicts = list(map(dict, reading.dicts))
-            for node, entries in zip(self.nodes[1:], dicts[1:], strict=True):
-                dicts[node.parent][node.name] = entries
-            result = dicts[0]
-        self.rebind(dicts, values)
-        return result
-
-    def dicts(self, values: list[Any], like: list[Any] | None = None) -> list[dict[str, Any]]:
-        """The entries of each node, with the slots' values and still without the inner nodes.
-
-        The keys have the order of the spec's, or of the dicts that they are to be `like`.
-        """
-        dicts = list(map(dict, like or self._blanks))
-        self.rebind(dicts, values)
-        return dicts
+        dicts = list(map(dict, like or [node.places for node in self.nodes]))
+        self.write(values, dicts)
+        for entry in self.others:
+            if values[entry.index] is MISSING:
+                del dicts[entry.node][entry.name]
+        for inner in reversed(self.nodes):
+            value = dicts.pop() if wrap is None else wrap(inner, dicts.pop())
+            if dicts:
+                dicts[inner.parent][inner.key[-1]] = value
+        return value
 
     def assemble(
-        self, tree: Any, values: list[Any], batch: Shape, placed: bool = True, like: Any = None
+        self, tree: Any, values: list[Any], batch: Shape, device: Any = MISSING, like: Any = None
     ) -> Any:
-        """A sample of the slots' values. Unless it is `placed`, it names no device."""
-        dicts = self.dicts(values, like)
-        for node in reversed(self.nodes):
-            value = dicts.pop()
-            if not (node.is_dict and self.has_only_leaves):
-                spec = tree if node.spec is None else node.spec
-                value = spec._wrap(value, (*batch, *node.row), spec.device if placed else None)
-            if dicts:
-                dicts[node.parent][node.name] = value
-        return value
+        """The values of the entries in the classes that samples have.
+
+        Args:
+            tree: The root.
+            values: The value of each entry.
+            batch: The leading dims, followed by those of the root.
+            device: What the trees that have a device are to name in its place, even `None`.
+            like: As for `nest`.
+        """
+
+        def wrap(node: Node, entries: dict[str, Any]) -> Any:
+            if self.is_flat and node.is_dict:
+                return entries
+            spec = node.spec if node.key else tree
+            place = spec.device if device is MISSING or spec.device is None else device
+            make = spec._wrap if self.is_flat else spec._new_value
+            return make(entries, (*batch, *node.row), place)
+
+        for entry in self.others:
+            if self.nodes[entry.node].is_dict:
+                values[entry.index] = nested.plain(values[entry.index])
+        return self.nest(values, None if self.is_flat and self.nodes[0].is_dict else wrap, like)
+
+
+class CachedPlan:
+    """A tree's flat plan, and the objects in the tree that an edit would replace."""
+
+    def __init__(self, tree: Any) -> None:
+        self.plan = plan = Plan(tree, is_flat=True)
+        inner = [node.spec for node in plan.nodes[1:]]
+        self._fields = itemgetter(*[field.slot for field in tree._fields.values()])
+        holders = [getattr(spec, spec._child_fields[0].slot) for spec in (tree, *inner)]
+        dicts = [holder for holder in holders if isinstance(holder, dict)]
+        #: Live views of the specs in each tree, and of the attributes of the inner trees.
+        self._views: list[Any] = [h.values() if isinstance(h, dict) else h for h in holders]
+        self._views += [vars(spec).values() for spec in inner]
+        self._objects = list(chain(self._fields(vars(tree)), *self._views))
+        self._holders, self._dicts = holders, dicts
+        self._leaves = [vars(leaf.spec) for leaf in plan.plain]
+        self._marks = self._read_marks()
+        self._edits = [state["_edits"] for state in self._leaves if state["_edits"] is not None]
+        self._forms = list(map(self._form, plan.others))
+
+    def _read_marks(self) -> list[Any]:
+        """The sizes and keys of the trees, and the leaves' caches, which any edit replaces."""
+        return [*map(len, self._holders), *chain(*self._dicts), *map(_CACHE, self._leaves)]
+
+    def _form(self, entry: Entry) -> tuple[Any, ...]:
+        """What the plan relies on for any other entry, which may get a new mask at each step."""
+        spec = entry.spec
+        return _is_plain(entry, len(self.plan.shape)), can_open(spec), spec.shape, spec.device
+
+    def is_current(self, tree: Any) -> bool:
+        """Whether the plan is still that of this tree."""
+        # An equal spec in the place of another is not the same: it may be edited later.
+        objects = chain(self._fields(vars(tree)), *self._views)
+        if self._read_marks() != self._marks or not all(map(is_, objects, self._objects)):
+            return False
+        for edits in self._edits:
+            if edits.are_pending():
+                return False
+        return not self._forms or self._forms == list(map(self._form, self.plan.others))
 
 
 def can_open(spec: Any) -> bool:
-    """Whether the spec is a Composite or a Tuple of fixed shape that overrides nothing."""
-    is_plain = getattr(spec, "_has_independent_entries", False) and not spec._overrides
-    return is_plain and -1 not in spec.shape
+    """Whether the spec is a Composite or a Tuple of fixed shape that its entries alone describe."""
+    if not getattr(spec, "_has_independent_entries", False) or spec._overrides:
+        return False
+    shape, device, entries = spec.shape, spec.device, spec._known_entries().values()
+    if -1 in shape or not entries:
+        return False
+    # An edit may have left an entry at odds with its tree.
+    if shape and not all(entry.shape[: len(shape)] == shape for entry in entries):
+        return False
+    return device is None or all(entry.device in (device, None) for entry in entries)
+
+
+def _is_plain(entry: Entry, batch_ndim: int) -> bool:
+    try:
+        return is_plain(entry.spec, batch_ndim)
+    except SpecError as error:  # from edits that contradict each other
+        raise at_key(entry.key, error) from None
+
+
+def _pays(step: Step, host_batch: Shape) -> bool:
+    if not isinstance(step, Bundle):
+        return True
+    count, elements = len(step.members), math.prod(host_batch) * step.row[0]
+    return count >= _FEWEST_JOINED_LEAVES and elements <= count * _MOST_JOINED_ELEMENTS

@@ -8,13 +8,13 @@ from torch import Tensor
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.slots import blend, dim_size, pad_to, with_entries
-from tensorspecs.containers.tree import Tree, drop_last, map_values
+from tensorspecs.containers.tree import Tree, map_values
 from tensorspecs.core import nested
 from tensorspecs.core.dtypes import dtype_name
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.nested import MISSING, entry, is_tree, names_of, require_tree
-from tensorspecs.core.shapes import Shape, ends_with
+from tensorspecs.core.shapes import Shape, drop_last, ends_with
 from tensorspecs.core.spec import TensorSpec
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import counted
+from tensorspecs.containers.container import child_to_numpy
 from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, encode_one_item
 from tensorspecs.containers.slots import blend, collate, first_slots, pad_to
 from tensorspecs.core.call import Call
@@ -98,7 +99,7 @@ class Sequence(PaddedTree):
         items, count = entry(val, "items"), counted.read_count(val, "length", "items")
         if self.stack:
             return counted.decode_items(self.item, items, count)
-        return tuple(self.item.to_numpy(take(items, i)) for i in range(count))
+        return tuple(child_to_numpy(self.item, take(items, i)) for i in range(count))
 
     def cardinality(self) -> int | float:
         if self.max_len == 0:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers.composite import Composite
-from tensorspecs.containers.container import NestedKey, as_key, detach_entry, require_key
+from tensorspecs.containers.container import (
+    NestedKey,
+    as_key,
+    child_to_numpy,
+    detach_entry,
+    require_key,
+)
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.mapping import SpecMapping, Write
 from tensorspecs.containers.tree import map_values
@@ -83,7 +89,7 @@ class Stacked(LazyStack):
         if safe:
             self.assert_is_in(val)
         parts = self._member_values(val)
-        arrays = self._map_members(lambda member, part: member.to_numpy(part), parts)
+        arrays = self._map_members(child_to_numpy, parts)
         is_numeric = all(isinstance(array, (np.ndarray, np.generic)) for array in arrays)
         if is_numeric and len({array.shape for array in arrays}) == 1:
             return np.stack(arrays, self._value_dim(parts[0]))
@@ -264,8 +270,8 @@ class StackedComposite(LazyStack, SpecMapping):
             self.assert_is_in(val)
         if isinstance(val, tuple):
             parts = self._member_values(val)
-            return tuple(self._map_members(lambda member, part: member.to_numpy(part), parts))
-        return map_values(self._entries(), val, lambda _, spec, value: spec.to_numpy(value))
+            return tuple(self._map_members(child_to_numpy, parts))
+        return map_values(self._entries(), val, lambda _, spec, value: child_to_numpy(spec, value))
 
 
 def _has_entry(spec: Any, key: NestedKey) -> bool:

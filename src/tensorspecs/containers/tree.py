@@ -3,33 +3,45 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers import container, dependent, shortcuts
+from tensorspecs.containers import container, dependent
+from tensorspecs.containers.bundles import Bundle, Entry, Step
 from tensorspecs.containers.container import (
     Container,
     NestedKey,
     S,
     child_to_numpy,
+    common_share,
     dims_before_entry,
     draw_child,
     fails_every_row,
     project_child,
 )
-from tensorspecs.containers.plan import Plan, can_open
-from tensorspecs.containers.type_hints import Batch, BatchIndex, Entry
+from tensorspecs.containers.division import Division
+from tensorspecs.containers.plan import CachedPlan, Plan, can_open
+from tensorspecs.containers.type_hints import Batch, BatchIndex, EntrySpec
 from tensorspecs.core import nested
-from tensorspecs.core.arrays import column_of, is_object_array, present_rows
-from tensorspecs.core.call import Call
-from tensorspecs.core.devices import as_device
+from tensorspecs.core.arrays import as_tensor, column_of, is_object_array, present_rows
+from tensorspecs.core.call import NO_OPTIONS, Call
+from tensorspecs.core.devices import HOST, as_device
 from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.fields import Static
 from tensorspecs.core.masks import allow_absent, collate, is_function
-from tensorspecs.core.nested import MISSING, entry, is_tree, require_entry
+from tensorspecs.core.nested import MISSING, is_tree, require_entry
 from tensorspecs.core.overrides import has_new_rules
-from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, common_batch, concrete
+from tensorspecs.core.report import Fault, Finding, any_occurs
+from tensorspecs.core.shapes import (
+    Shape,
+    ShapeLike,
+    as_sample_shape,
+    common_batch,
+    concrete,
+    drop_last,
+    same_batch,
+)
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
 
@@ -49,8 +61,7 @@ class Tree(Container[S]):
     _has_independent_entries: ClassVar[bool] = False
     _drops_extras = True
     _transient: ClassVar[tuple[str, ...]] = ("_cached_plan",)
-    #: A copy inherits this plan. It is outdated there, but makes the copy's plan quicker to build.
-    _cached_plan: Plan | None = None
+    _cached_plan: CachedPlan | None = None
 
     @property
     def domain(self) -> str:
@@ -59,7 +70,7 @@ class Tree(Container[S]):
     @overload
     def __getitem__(self, index: BatchIndex) -> Self: ...
     @overload
-    def __getitem__(self, index: NestedKey) -> Entry: ...
+    def __getitem__(self, index: NestedKey) -> EntrySpec: ...
     def __getitem__(self, index: Any) -> Any:
         return container.look_up(self, index)
 
@@ -82,19 +93,22 @@ class Tree(Container[S]):
 
     # The plan
 
-    def _current_plan(self) -> Plan | None:
-        """The tree flattened, if it can be. Tracers get the plain code, which reads no cache."""
+    def _flat_plan(self) -> Plan | None:
+        """The tree flattened, if it can be. A tracer may read no cache, and gets none."""
         if is_tracing():
             return None
-        plan = self._cached_plan
-        try:
-            if plan is None or not plan.watch.is_current(self):
-                if not can_open(self):
-                    return None
-                plan = self.__dict__["_cached_plan"] = Plan(self, plan)
-        except (ValueError, TypeError):  # after an invalid edit, which the plain code reports
-            return None
-        return plan if plan.is_usable else None
+        cached = self._cached_plan
+        if cached is None or not cached.is_current(self):
+            if not can_open(self):
+                return None
+            cached = self.__dict__["_cached_plan"] = CachedPlan(self)
+        return cached.plan
+
+    def _divide(self, call: Call, value: Any = MISSING) -> Division:
+        """The call divided among the entries. Functions as masks need them all in order."""
+        if call.mask is not None and self._is_dependent(call.mask):
+            return Division(self, call, value, None)
+        return Division(self, call, value, self._flat_plan())
 
     # Building values
 
@@ -137,16 +151,21 @@ class Tree(Container[S]):
         Returns:
             A call for every name in `_entries()`.
         """
-        if call.mask is None and call.fallback is None:
-            return dict.fromkeys(self._entries(), call)
-        masks = self._by_name(self._read_mask(call.mask), "mask")
-        fallbacks = dict.fromkeys(self._entries(), call.fallback)
-        if call.fallback is not None and is_tree(call.fallback):
+        return {**dict.fromkeys(self._entries(), common_share(call)), **self._own_calls(call)}
+
+    def _own_calls(self, call: Call) -> dict[str, Call]:
+        """The part of `_split_call` for the entries that have a mask or fallback of their own."""
+        masks, fallbacks, common = {}, {}, common_share(call)
+        if call.mask is not None:
+            masks = self._by_name(self._read_mask(call.mask), "mask")
+        if call.fallback is not common.fallback:
             fallbacks = self._by_name(call.fallback, "fallback")
-        return {
-            name: Call(masks.get(name), fallbacks.get(name), call.generator, call.reachable)
-            for name in self._entries()
-        }
+        calls = {}
+        for name in {**masks, **fallbacks}:
+            mask, fallback = masks.get(name), fallbacks.get(name, common.fallback)
+            if mask is not None or fallback is not common.fallback:
+                calls[name] = Call(mask, fallback, call.generator, call.reachable)
+        return calls
 
     def _read_mask(self, mask: Any) -> Any:
         """The mask as a mapping, also from Gymnasium's tuple or a vector environment's dict.
@@ -154,7 +173,7 @@ class Tree(Container[S]):
         In that dict, `"_a"` flags the rows that have a mask for `"a"`.
         """
         mask = collate(mask)
-        if self._positions() and isinstance(mask, tuple):
+        if isinstance(mask, tuple) and self._positions():
             names = self._positions()
             if len(mask) != len(names):
                 raise SpecError(f"expected a tuple of {len(names)} masks, got {len(mask)}")
@@ -162,8 +181,8 @@ class Tree(Container[S]):
         if type(mask) is not dict:
             return mask
         specs, masks = self._entries(), dict(mask)
-        for name in specs:
-            if f"_{name}" in mask and name in mask and f"_{name}" not in specs:
+        for name in mask:
+            if f"_{name}" in mask and name in specs and f"_{name}" not in specs:
                 masks[name] = allow_absent(mask[name], masks.pop(f"_{name}"))
         return masks
 
@@ -184,39 +203,40 @@ class Tree(Container[S]):
         return by_name
 
     def _mask_batch(self, mask: Any) -> Shape:
-        calls = self._split_call(Call(mask))
+        calls, specs = self._own_calls(Call(mask)), self._entries()
 
-        def leading_dims(name: str, spec: TensorSpec) -> Shape:
-            if calls[name].mask is None or is_function(calls[name].mask):
+        def leading_dims(name: str, call: Call) -> Shape:
+            spec: Any = specs[name]
+            if is_function(call.mask):
                 return ()
-            dims = spec._mask_batch(calls[name].mask)
-            return drop_last(dims, dims_before_entry(self, name, spec))
+            return drop_last(spec._mask_batch(call.mask), dims_before_entry(self, name, spec))
 
-        return common_batch(map_entries(self._entries(), leading_dims), "the masks' leading dims")
+        return common_batch(map_entries(calls, leading_dims), "the masks' leading dims")
 
-    def _is_dependent(self, calls: dict[str, Call]) -> bool:
-        """Whether the masks have functions that this tree is to evaluate."""
-        masks = tuple([call.mask for call in calls.values() if call.mask is not None])
-        return self._has_independent_entries and dependent.has_functions(masks)
+    def _is_dependent(self, mask: Any) -> bool:
+        """Whether the mask has functions that this tree is to evaluate."""
+        return mask is not None and self._has_independent_entries and dependent.has_functions(mask)
 
     # Sampling
 
     def _draw_entries(self, sample_shape: Shape, call: Call) -> S:
-        if call.mask is None and (call.fallback is None or not is_tree(call.fallback)):
-            sample: S | None = self._shortcut(shortcuts.sample, self, sample_shape, call)
-            if sample is not None:
-                return sample
-        calls = self._split_call(call)
-        specs = self._known_entries()
-        if self._is_dependent(calls):
-            entries = dependent.map_in_order(
-                specs, calls, sample_shape, lambda _, spec, c: draw_child(spec, sample_shape, c)
-            )
-        else:
-            entries = map_entries(specs, lambda n, spec: draw_child(spec, sample_shape, calls[n]))
+        batch, division = self._batch_shape(sample_shape), self._divide(call)
+        division.take_all(batch)
+        division.update_rest(lambda e, _, c: draw_child(e.spec, sample_shape, c), sample_shape)
+        for step in division.steps:
+            x = step.support(step.spec.device).draw((*batch, *step.row), call.generator)
+            step.scatter(x, division.values)
         if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
-            return self._assemble(*self._infer_batch(entries))
-        return self._assemble(entries, self._batch_shape(sample_shape))
+            return self._assemble_found(division)
+        return division.plan.assemble(self, division.values, batch)  # type: ignore[no-any-return]
+
+    def _assemble_found(self, division: Division, device: Any = MISSING, like: Any = None) -> S:
+        """A sample with the batch shape that its values show. Empty trees are remade with it."""
+        batch, values = division.common_batch(), division.values
+        for entry in division.rest:
+            if values[entry.index] is not MISSING and entry.spec._describes_nothing():
+                values[entry.index] = entry.spec.zero(drop_last(batch, self.ndim))
+        return division.plan.assemble(self, values, batch, device, like)  # type: ignore[no-any-return]
 
     def zero(self, shape: ShapeLike | None = None) -> S:
         entries = map_entries(self._entries(), lambda _, spec: spec.zero(shape))
@@ -243,52 +263,97 @@ class Tree(Container[S]):
         if not is_tree(val):
             return None
         for name, spec in self._known_entries().items():
-            batch = self._entry_batch(name, spec, entry(val, name))
+            batch = self._entry_batch(name, spec, nested.entry(val, name))
             if batch is not None:
                 return batch
         return tuple(val.shape) if nested.is_batched_tree(val) else None
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
-        answer = self._shortcut(shortcuts.is_in, val) if mask is None else None
-        return super().is_in(val, mask) if answer is None else answer
+        division = self._divide_tensors(val, mask)
+        if division is None:
+            return super().is_in(val, mask)
+        if division.device != HOST:  # where each look at a value would wait
+            return division.device.type == "meta" or bool(self._rows_in(division, 0))
+        for step in division.steps:
+            support = step.support(HOST)
+            if not (support.allows_all or support.contains(step.gather(division.values))):
+                return False
+        return not (division.rest and any_occurs(self._inspect_rest(division, False)))
 
     def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
-        rows = self._shortcut(shortcuts.valid, val, batch_dims) if mask is None else None
-        return super().valid(val, mask, batch_dims) if rows is None else rows
+        division = self._divide_tensors(val, mask)
+        if division is not None:
+            dims = len(division.batch) - len(self.shape) if batch_dims is None else batch_dims
+            if 0 <= dims <= len(division.batch):
+                return self._rows_in(division, dims)
+        return super().valid(val, mask, batch_dims)
+
+    def _divide_tensors(self, val: Any, mask: Any) -> Division | None:
+        """A division of a value for `is_in` or `valid`; `None` if no step takes any of it."""
+        if type(val) is not dict and not is_tree(val):
+            return None
+        division = self._divide(NO_OPTIONS if mask is None else Call(mask), val)
+        division.take_tensors()
+        return division if division.steps else None
+
+    def _rows_in(self, division: Division, batch_dims: int) -> Tensor:
+        """`valid` for a value of which steps have taken a part."""
+        device, rows = division.device, None
+        if division.rest:
+            findings = self._inspect_rest(division, False)
+            if any(map(fails_every_row, findings)):
+                return self._valid_rows(findings, division.value, batch_dims)
+            for finding in findings:
+                allowed = ~finding.rows(batch_dims, device)
+                rows = allowed if rows is None else rows & allowed
+        for step in division.steps:
+            support = step.support(device)
+            if support.allows_all:
+                continue
+            x = step.gather(division.values)
+            # On the host, to find that all rows are members takes a third of the time.
+            if not (device == HOST and support.quick_test is not None and support.contains(x)):
+                allowed = support.holds(x, batch_dims)
+                rows = allowed if rows is None else rows & allowed
+        shape = division.batch[:batch_dims]
+        if rows is None:
+            return torch.ones(size=shape, dtype=torch.bool, device=device)
+        return rows if rows.shape == shape else rows.expand(shape).clone()
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
-        calls = self._split_call(Call(mask))
         if not is_tree(val):
+            self._own_calls(Call(mask))  # a bad mask is an error, whatever the value
             return [Finding(Fault(None, f"is a {type(val).__name__}, not a mapping"))]
-        batches: list[Shape] = []
+        # Functions see only values of the right form.
+        if self._is_dependent(mask) and any(map(fails_every_row, self._inspect(val, None, False))):
+            mask = None
+        findings = self._inspect_rest(Division(self, Call(mask), val, None), strict)
+        if strict:
+            specs, fault = self._entries(), Fault(None, "is not in the spec")
+            extra = [str(name) for name in nested.names_of(val) if name not in specs]
+            findings += [Finding(fault, key=(name,), code="extra key") for name in extra]
+        return findings
 
-        def inspect(name: str, spec: TensorSpec, call: Call) -> list[Finding]:
-            value = entry(val, name)
+    def _inspect_rest(self, division: Division, strict: bool) -> list[Finding]:
+        """The findings of the entries that no step has taken."""
+        batches = [division.batch] if division.steps else []
+
+        def inspect(entry: Entry, value: Any, call: Call) -> list[Finding]:
             if value is MISSING:
-                return [] if spec._describes_nothing() else [Finding(Fault(None, "is missing"))]
-            found = spec._findings(value, call.mask, strict)
-            batch = self._entry_batch(name, spec, value)
+                is_needed = not entry.spec._describes_nothing()
+                return [Finding(Fault(None, "is missing"))] if is_needed else []
+            found: list[Finding] = entry.spec._findings(value, call.mask, strict)
+            batch = division.batch_of(entry, value)
             if batch is None or any(map(fails_every_row, found)):
                 return found
             batches.append(batch)
-            if _same_batch(batch, batches[0]):
+            if same_batch(batch, batches[0]):
                 return found
-            reason = f"has the batch dims {tuple(batch)}, but others have {tuple(batches[0])}"
+            reason = f"has the batch dims {batch}, but others have {batches[0]}"
             return [*found, Finding(Fault(None, reason), code="dims")]
 
-        specs = self._known_entries()
-        if not self._is_dependent(calls):
-            by_name = map_entries(specs, lambda name, spec: inspect(name, spec, calls[name]))
-        elif any(map(fails_every_row, self._inspect(val, None, False))):
-            return self._inspect(val, None, strict)  # functions see only values of the right form
-        else:
-            by_name = dependent.map_in_order(specs, calls, sample_shape_of(self, val), inspect, val)
-        findings = [finding.under(name) for name in by_name for finding in by_name[name]]
-        if strict:
-            extra = [str(name) for name in nested.names_of(val) if name not in calls]
-            fault = Fault(None, "is not in the spec")
-            findings += [Finding(fault, key=(name,), code="extra key") for name in extra]
-        return findings
+        by_entry = zip(division.rest, division.map_rest(inspect), strict=True)
+        return [finding.under(entry.name) for entry, found in by_entry for finding in found]
 
     def type_check(self, value: Any, selected_keys: Any = None) -> None:
         """Check only the dtypes of a value's entries.
@@ -338,24 +403,24 @@ class Tree(Container[S]):
     @overload
     def project(self, val: V, mask: Any = None, fallback: Any = None) -> V: ...
     def project(self, val: Any, mask: Any = None, fallback: Any = None) -> Any:
-        is_unmasked = mask is None and (fallback is None or not is_tree(fallback))
-        if is_unmasked and self._shortcut(shortcuts.project, val, fallback):
-            return val
-        return super().project(val, mask, fallback)
+        division = self._divide(Call(mask, fallback), val) if is_tree(val) else None
+        if division is None or not division.can_write():
+            return super().project(val, mask, fallback)
+        _project_entries(division)
+        division.plan.write(division.values, division.holders)  # type: ignore[arg-type]
+        return val
 
     def _projection(self, val: Any, mask: Any, fallback: Any) -> dict[str, Any]:
         nested.require_tree(val)
-        calls = self._split_call(Call(mask, fallback))
-        specs = self._required_entries()
+        division = self._divide(Call(mask, fallback), val)
+        _project_entries(division)
+        return division.plan.nest(division.values)  # type: ignore[no-any-return]
 
-        def project(name: str, spec: TensorSpec, call: Call) -> Any:
-            return project_child(spec, require_entry(val, name), call)
-
-        if self._is_dependent(calls):
-            entries = dependent.map_in_order(specs, calls, sample_shape_of(self, val), project)
-        else:
-            entries = map_entries(specs, lambda name, spec: project(name, spec, calls[name]))
-        return self._infer_batch(entries)[0]  # which refuses entries with unlike batch dims
+    def _has_unprojected_rules(self) -> bool:
+        plan = self._flat_plan()
+        if plan is None:
+            return super()._has_unprojected_rules()
+        return any(entry.spec._has_unprojected_rules() for entry in plan.others)
 
     def encode(
         self,
@@ -393,26 +458,32 @@ class Tree(Container[S]):
         if is_object_array(val) and (batch_dims or self.shape):
             val = self._columns(present_rows(val))
         nested.require_tree(val)
-        specs, entries = self._entries(), {}
-        unbatched = not batch_dims and -1 not in self.shape
-        for name, data in nested.nest(val).items():
-            spec = specs.get(name)
-            if spec is None and extra == "drop":
-                continue
-            if spec is None:
-                known = list(self._known_entries())
-                raise KeyError(f"there is no spec for {name!r}, only for {known}")
-            try:
-                x = container.encode_child(spec, data, ignore_device, batch_dims, extra, copy)
-            except SpecError as error:
-                raise at_key(name, error) from None
-            unbatched = unbatched and type(x) is Tensor and x.ndim == len(spec.shape)
-            entries[name] = x
-        batch: Shape = self.shape
-        if not unbatched:
-            entries, batch = self._infer_batch(entries)
-        device = None if ignore_device else self.device
-        return self._new_value(entries, batch, device)  # type: ignore[no-any-return]
+        division = self._divide(NO_OPTIONS, val)
+        if division.holders is None or not division.plan.has_only_keys_of(division.holders):
+            division = Division(self, NO_OPTIONS, self._known_data(nested.nest(val), extra), None)
+        if ignore_device or division.plan.is_on_host:
+            division.take_arrays(batch_dims)
+
+        def encode(entry: Entry, x: Any, _: Call) -> Any:
+            if x is MISSING:
+                return x
+            return container.encode_child(entry.spec, x, ignore_device, batch_dims, extra, copy)
+
+        division.update_rest(encode)
+        if copy:
+            division.update_each(np.ndarray.copy)
+        division.update_each(torch.from_numpy if copy else as_tensor)
+        device = None if ignore_device else MISSING
+        return self._assemble_found(division, device, division.holders or [division.value])
+
+    def _known_data(self, data: dict[str, Any], extra: str) -> dict[str, Any]:
+        """The data without the keys that have no spec, or an error if those may not be dropped."""
+        specs = self._entries()
+        unknown = [name for name in data if specs.get(name) is None]
+        if unknown and extra == "error":
+            known = list(self._known_entries())
+            raise KeyError(f"there is no spec for {unknown[0]!r}, only for {known}")
+        return {name: x for name, x in data.items() if name not in unknown} if unknown else data
 
     def _columns(self, rows: list[Any]) -> dict[str, Any]:
         """The data of each entry, from the data of each row."""
@@ -427,26 +498,18 @@ class Tree(Container[S]):
             )
         return {name: column_of(rows, name) for name in rows[0]}
 
-    def _infer_batch(self, entries: dict[str, Any]) -> tuple[dict[str, Any], Shape]:
-        """The entries and their common batch shape. Empty trees are rebuilt with that shape."""
-        specs = self._known_entries()
-        empty = [name for name in entries if specs[name]._describes_nothing()]
-        batches = {}
-        for name, value in entries.items():
-            shown = self._entry_batch(name, specs[name], value)
-            if shown is not None and name not in empty:
-                batches[name] = tuple(shown)
-        batch = next(iter(batches.values()), concrete(self.shape))
-        if not all(_same_batch(other, batch) for other in batches.values()):
-            raise SpecError(f"the entries differ in their batch dims: {batches}")
-        rebuilt = {name: specs[name].zero(drop_last(batch, self.ndim)) for name in empty}
-        return entries | rebuilt, batch
-
     def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         if safe:
             self.assert_is_in(val)
         nested.require_tree(val)
-        arrays = map_values(self._entries(), val, lambda _, spec, x: child_to_numpy(spec, x, copy))
+        given, arrays = nested.entries_in_place(val), {}
+        for name, spec in self._entries().items():  # no two leaves could share any work
+            x = nested.entry(val, name) if given is None else given.get(name, MISSING)
+            if spec is not None and x is not MISSING:
+                try:
+                    arrays[name] = child_to_numpy(spec, x, copy)
+                except SpecError as error:
+                    raise at_key(name, error) from None
         return self._arrange(arrays)
 
     def _arrange(self, arrays: dict[str, Any]) -> Any:
@@ -454,9 +517,35 @@ class Tree(Container[S]):
         return arrays
 
 
+def _project_entries(division: Division) -> None:
+    """Replace the values of a division by their projections."""
+
+    def project(entry: Entry, value: Any, call: Call) -> Any:
+        if entry.spec._describes_nothing():
+            return MISSING if value is MISSING else {}
+        if value is MISSING:
+            require_entry(division.value, entry.name)
+        return project_child(entry.spec, value, call)
+
+    division.take_tensors()
+    if division.rest:
+        division.update_rest(project)
+        division.common_batch()  # entries with unlike batch dims are no member
+    for step in division.steps:
+        if step.support(division.device).allows_all:
+            continue
+        on_host = division.device == HOST
+        if not (on_host and isinstance(step, Bundle) and step.clamp_each(division.values)):
+            division.update_step(step, _nearest)
+
+
+def _nearest(step: Step, x: Tensor) -> Tensor:
+    return step.support(x.device).nearest(x)
+
+
 def map_values(specs: dict[str, Any], value: Any, make: Any) -> dict[str, Any]:
     """`make(name, spec, entry)` for each entry of the value that has a spec."""
-    given = {name: entry(value, name) for name in specs}
+    given = {name: nested.entry(value, name) for name in specs}
     specs = {name: spec for name, spec in specs.items() if given[name] is not MISSING}
     return map_entries(specs, lambda name, spec: make(name, spec, given[name]))
 
@@ -475,15 +564,3 @@ def common_device(specs: Iterable[Any]) -> torch.device | None:
 def sample_shape_of(spec: TensorSpec, value: Any) -> Shape:
     """The leading dims of a value: those in front of the spec's shape."""
     return drop_last(spec._value_shape(value) or (), spec.ndim)
-
-
-def drop_last(shape: Shape, ndim: int) -> Shape:
-    """The shape without its last `ndim` dims, or without any dim if it has fewer."""
-    return shape[: max(len(shape) - ndim, 0)]
-
-
-def _same_batch(a: Shape, b: Shape) -> bool:
-    """Whether two batch shapes agree. A ragged dim, of size -1, agrees with any size."""
-    if a == b:
-        return True
-    return len(a) == len(b) and all(x == y or -1 in (x, y) for x, y in zip(a, b, strict=True))

@@ -33,6 +33,6 @@ if TYPE_CHECKING:
         def type_check(self, value: Any, *args: Any, **options: Any) -> None: ...
 
     #: What a key gives. `Any` stands for the rare `None`, for which a caller need not test.
-    Entry: TypeAlias = AnySpec | Any
+    EntrySpec: TypeAlias = AnySpec | Any
 else:
-    Entry = Any
+    EntrySpec = Any

@@ -112,12 +112,11 @@ def on_host(x: Tensor) -> Tensor:
 
 def as_array(x: Tensor, copy: bool = False) -> np.ndarray[Any, Any]:
     """A tensor's values as an array. NumPy has no bfloat16, so that becomes float32."""
-    values = on_host(x)
-    if values.dtype is torch.bfloat16:
-        return values.float().numpy()
-    if copy and x.is_cpu:
-        return values.numpy().copy()
-    return values.numpy()
+    if type(x) is not Tensor or x.requires_grad or not x.is_cpu:
+        x, copy = on_host(x), copy and x.is_cpu
+    if x.dtype is torch.bfloat16:
+        return x.float().numpy()
+    return x.numpy().copy() if copy else x.numpy()
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:

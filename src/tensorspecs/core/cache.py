@@ -1,5 +1,7 @@
 """All that a leaf has worked out from its state. An edit replaces the object."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,15 @@ class Cache:
         #: The supports before the stored mask is applied, which outlive a new mask.
         self.unmasked: dict[torch.device, Support] = {}
         self.params: dict[tuple[str, torch.device], Tensor] = {}
+        #: The joined leaves of the bundles that begin with this leaf, by their other members.
+        self.joined: dict[Any, Any] = {}
+
+    def renewed(self) -> "Cache":
+        """A new object with the same contents, by which a tree's plan sees that edits may wait."""
+        cache = Cache()
+        if self is not EMPTY:
+            vars(cache).update(vars(self))
+        return cache
 
     def without_mask(self) -> "Cache":
         """A cache for the same state with another mask."""

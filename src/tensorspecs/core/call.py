@@ -27,3 +27,6 @@ class Call(NamedTuple):
         """The options that were given, as keyword arguments."""
         options = {"mask": self.mask, "fallback": self.fallback, "generator": self.generator}
         return {name: value for name, value in options.items() if value is not None}
+
+
+NO_OPTIONS = Call()

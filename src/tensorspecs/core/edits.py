@@ -18,7 +18,6 @@ from tensorspecs.core.dtypes import inexact, saturate
 from tensorspecs.core.errors import DETACHED, SpecError
 from tensorspecs.core.fields import Field
 from tensorspecs.core.params import Param, same_tensor
-from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shapes import concrete, expands_to
 from tensorspecs.core.tracing import is_tracing
 
@@ -207,7 +206,6 @@ class Edits:
             self.unchecked = False
             if not (self.loans or self.guarded):
                 leaf.__dict__["_edits"] = None
-            note_edit()
 
 
 def _value(leaf: "Leaf", param: Param[Any]) -> Any:

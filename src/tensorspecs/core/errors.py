@@ -53,11 +53,14 @@ def dotted(key: Key) -> str:
     return printable(".".join(key))
 
 
-def at_key(key: str, error: SpecError) -> SpecError:
+def at_key(key: str | Key, error: SpecError) -> SpecError:
     """The same error, naming the entry in which it arose."""
     path, message = getattr(error, "_place", ((), str(error)))
-    located = type(error)(f"{dotted((key, *path))}: {message}")
-    vars(located)["_place"] = ((key, *path), message)
+    path = (key, *path) if isinstance(key, str) else (*key, *path)
+    if not path:
+        return error
+    located = type(error)(f"{dotted(path)}: {message}")
+    vars(located)["_place"] = (path, message)
     return located
 
 

@@ -14,7 +14,7 @@ from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.hook_distribution import HookDistribution
 from tensorspecs.core.masks import call_mask, misfit
-from tensorspecs.core.overrides import FEATURE_HOOKS, has_new_rules, has_overridden
+from tensorspecs.core.overrides import FEATURE_HOOKS, has_new_rules, has_overridden, nearest_member
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
@@ -209,10 +209,10 @@ class Hooks(Support):
         if has_overridden(self.leaf, "_to_unit") != has_overridden(self.leaf, "_from_unit"):
             raise SpecError(f"this {self.kind} needs both hooks, _to_unit and _from_unit")
         if has_overridden(self.leaf, "_from_unit"):
-            return self.leaf.project(self.leaf._from_unit(tensor_of(value, self.shape)))
+            return nearest_member(self.leaf, self.leaf._from_unit(tensor_of(value, self.shape)))
         x = self.inherited.from_unit(value)
         if self.is_subclass and not self.categories:  # only a range is scaled
-            return self.leaf.project(x)
+            return nearest_member(self.leaf, x)
         return x
 
     def param_dim(self, row: Shape) -> int:

@@ -26,7 +26,6 @@ from tensorspecs.core.overrides import has_new_rules, has_unprojected_rules, req
 from tensorspecs.core.params import Param
 from tensorspecs.core.registry import VARIANTS
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -564,10 +563,10 @@ class Leaf(TensorSpec):
         except (ValueError, TypeError):
             return self
 
-    def _open_edits(self) -> Edits:
-        edits = self.__dict__["_edits"] = self._edits or Edits()
-        note_edit()
-        return edits
+    def _open_edits(self, edits: Edits | None = None) -> Edits:
+        if self._edits is None:
+            self.__dict__.update(_edits=edits or Edits(), _cache=self._cache.renewed())
+        return self._edits  # type: ignore[return-value]
 
     def _assign(self, field: Field, value: Any) -> None:
         value = field.read(value)
@@ -585,9 +584,8 @@ class Leaf(TensorSpec):
         tensor = edits.lend(self, param)
         if self._original is not None and self._is_detached():
             self._original._open_edits().guard(edits.loans.get(param.name), param.name)
-        if edits.loans and edits is not self._edits and not is_tracing():
-            self.__dict__["_edits"] = edits
-            note_edit()
+        if edits.loans and not is_tracing():
+            self._open_edits(edits)
         return tensor
 
     def _with_mask(self, mask: Tensor | None) -> Self:
@@ -611,7 +609,6 @@ class Leaf(TensorSpec):
             object.__setattr__(self, "_cache", EMPTY)
         else:
             object.__setattr__(self, "_cache", self._cache.without_mask())
-        note_edit()
 
     # Values
 

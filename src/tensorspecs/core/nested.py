@@ -28,6 +28,10 @@ def is_non_tensor(x: object) -> bool:
 
 def is_batched_tree(x: object) -> bool:
     """Whether `x` is a TensorDict or a tensorclass."""
+    if type(x) is dict or type(x) is Tensor:
+        return False
+    if entries_in_place(x) is not None:  # the usual case, decided quickly
+        return True
     if isinstance(x, (Tensor, dict)) or _lacks_tensordict():
         return False
     from tensordict import is_tensor_collection
@@ -82,12 +86,15 @@ def entries_of(tree: Any) -> dict[str, Any]:
 
 
 def entries_in_place(tree: Any) -> dict[str, Any] | None:
-    """The dict in which a plain TensorDict holds its entries; `None` for any other value.
+    """A dict, or that in which a plain TensorDict holds its entries; `None` for any other value.
 
-    Its public methods cost several times as much as the tensor operation that they follow.
+    A TensorDict's public methods cost several times as much as the tensor operation before them.
     """
-    cls = getattr(sys.modules.get("tensordict"), "TensorDict", None)
-    if type(tree) is cls:
+    if type(tree) is dict:
+        return tree
+    if is_dynamo_compiling():
+        return None
+    if type(tree) is getattr(sys.modules.get("tensordict"), "TensorDict", None):
         return tree._tensordict  # type: ignore[no-any-return]
     return None
 
@@ -141,7 +148,7 @@ def device_of(x: Any) -> torch.device | None:
     if isinstance(x, Tensor):
         return x.device
     if is_tree(x):
-        x = list(entries_of(x).values())
+        x = list((entries_in_place(x) or entries_of(x)).values())
     if not isinstance(x, (list, tuple)):
         return None
     for part in x:
@@ -186,35 +193,44 @@ def _layout(x: Any) -> tuple[Shape, torch.dtype] | None:
     return None
 
 
-def rebind(tree: Any, entries: Any, written: list[Any] | None = None) -> Any:
+def rebind(tree: Any, entries: Any, written: dict[int, Any] | None = None) -> Any:
     """The tree with new values for some of its entries: itself, or a copy if it is read-only.
 
-    Unless both arguments are trees, the result is just `entries`. An inner tree that two keys
-    share can hold the values of only one, so the second key gets a copy; `written` lists those met.
+    Unless both arguments are trees, the result is just `entries`. New tensors must have the batch
+    dims and the device of the old ones. An inner tree that two keys share can hold the values of
+    only one, so the second key gets a copy; `written` records the trees that have been met.
     """
     if not (is_tree(tree) and is_tree(entries)):
         return entries
     if written is None:
-        written = []
-    if any(tree is other for other in written) or _is_read_only(tree):
-        tree = tree.copy() if is_batched_tree(tree) else dict(tree)
-    written.append(tree)
-    if is_batched_tree(tree) and not isinstance(entries, dict):
-        return tree.update(entries)
-    write = tree.set if is_batched_tree(tree) else tree.__setitem__
-    for name, new in entries_of(entries).items():
-        old = entry(tree, name)
-        if not isinstance(new, Tensor):
-            new = rebind(old, new, written)
+        written = {}
+    is_batched = is_batched_tree(tree)
+    is_read_only = tree.is_locked if is_batched else not isinstance(tree, (dict, MutableMapping))
+    if _is_met_again(tree, written) or is_read_only:
+        tree = tree.copy() if is_batched else dict(tree)
+    if not isinstance(entries, dict):
+        if is_batched:
+            return tree.update(entries)
+        entries = entries_of(entries)
+    holder, write = entries_in_place(tree), tree.set if is_batched else tree.__setitem__
+    for name, new in entries.items():
+        if holder is not None and type(new) is Tensor:
+            holder[name] = new
+            continue
+        old = entry(tree, name) if holder is None else holder.get(name, MISSING)
+        new = rebind(old, new, written)
         if new is not old:
             write(name, new)
     return tree
 
 
-def _is_read_only(tree: Any) -> bool:
-    if is_batched_tree(tree):
-        return bool(tree.is_locked)
-    return not isinstance(tree, MutableMapping)
+def _is_met_again(tree: Any, met: dict[int, Any]) -> bool:
+    if is_dynamo_compiling():  # which cannot take the `id` of every object
+        key, is_known = len(met), any(tree is other for other in met.values())
+    else:
+        key, is_known = id(tree), id(tree) in met
+    met[key] = tree
+    return is_known
 
 
 def join(parts: Sequence[Any], dim: int) -> Any:
@@ -258,7 +274,7 @@ def _dtypes(x: Any) -> Any:
 
 def require_tree(x: object) -> None:
     """Raise unless `x` has entries by name."""
-    if not is_tree(x):
+    if type(x) is not dict and not is_tree(x):
         raise SpecError(f"expected a dict, TensorDict or tensorclass, got a {type(x).__name__}")
 
 
@@ -285,5 +301,10 @@ def shallow_copy(x: Any) -> Any:
     if is_batched_tree(x):
         return x.copy()
     if is_tree(x):
-        return {name: shallow_copy(part) for name, part in x.items()}
+        return {n: part if type(part) is Tensor else shallow_copy(part) for n, part in x.items()}
     return x
+
+
+def replace(tree: Any, entries: Any) -> Any:
+    """`rebind` on a shallow copy, which leaves the tree as it is."""
+    return rebind(shallow_copy(tree), entries)

@@ -62,11 +62,6 @@ def has_overridden(spec: "TensorSpec", *names: str) -> bool:
     return any(name in spec._overrides for name in names)
 
 
-def has_public_overrides(spec: "TensorSpec") -> bool:
-    """Whether a user's class has written a public method, which a support cannot stand in for."""
-    return any(not name.startswith("_") for name in spec._overrides)
-
-
 def has_new_rules(spec: "TensorSpec", since: str = "") -> bool:
     """Whether a user's class decides which values are members.
 
@@ -76,6 +71,13 @@ def has_new_rules(spec: "TensorSpec", since: str = "") -> bool:
     places = spec._overrides
     written_at = places.get(since, len(type(spec).__mro__))
     return any(places[name] < written_at for name in RULES if name in places)
+
+
+def nearest_member(spec: "TensorSpec", val: Any) -> Any:
+    """`project` by the laws, which under the TorchRL switch takes a call that names its mask."""
+    if has_overridden(spec, "project"):
+        return spec.project(val)
+    return spec.project(val, None)
 
 
 def has_unprojected_rules(spec: "TensorSpec") -> bool:

@@ -107,3 +107,15 @@ def ending_in(width: int, shape: ShapeLike | None) -> Shape:
     if full[-1:] != (width,):
         raise SpecError(f"the shape {tuple(full)} must end in {width}, the length of one value")
     return full
+
+
+def drop_last(shape: Shape, ndim: int) -> Shape:
+    """The shape without its last `ndim` dims, or without any dim if it has fewer."""
+    return shape[: max(len(shape) - ndim, 0)]
+
+
+def same_batch(a: Shape, b: Shape) -> bool:
+    """Whether two batch shapes agree. A ragged dim, of size -1, agrees with any size."""
+    if a == b:
+        return True
+    return len(a) == len(b) and all(x == y or -1 in (x, y) for x, y in zip(a, b, strict=True))

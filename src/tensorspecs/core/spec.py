@@ -26,7 +26,6 @@ from tensorspecs.core.masks import shape_of
 from tensorspecs.core.nested import device_of, shallow_copy
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Finding, Report, any_occurs
-from tensorspecs.core.revision import note_edit
 from tensorspecs.core.shape_ops import Expand, Regroup, ShapeOp, infer
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_shape, as_sizes
 from tensorspecs.core.to_arguments import read_to_arguments
@@ -204,7 +203,6 @@ class TensorSpec(ABC):
         else:
             self._require_attached()
             self._assign(field, value)
-            note_edit()
 
     def _is_detached(self) -> bool:
         """Whether the spec only stands for an entry. A copy of such a spec is like any other."""
@@ -226,7 +224,6 @@ class TensorSpec(ABC):
         self._require_attached()
         for field in self._fields.values():
             self.__dict__[field.slot] = other.__dict__[field.slot]
-        note_edit()
 
     def _up_to_date(self) -> Self:
         """The spec with every edit checked and applied. Only a leaf has edits that wait."""
@@ -892,7 +889,10 @@ class TensorSpec(ABC):
             >>> ts.Bounded(0, 1, (2,)).valid(torch.tensor([[0.0, 0.5], [0.0, 1.5]]))
             tensor([ True, False])
         """
-        findings = self._findings(val, mask, False, "valid")
+        return self._valid_rows(self._findings(val, mask, False, "valid"), val, batch_dims)
+
+    def _valid_rows(self, findings: list[Finding], val: Any, batch_dims: int | None) -> Tensor:
+        """The rows of a value that none of the findings is about."""
         malformed = any(found.is_structural() and not found.stacks for found in findings)
         shape = self._value_shape(val) or ()
         if batch_dims is None:
@@ -1195,22 +1195,11 @@ class TensorSpec(ABC):
         """How many dims an entry's value has behind those of this spec."""
         return spec.ndim - self.ndim
 
-    def _current_plan(self) -> Any:
-        """The `Plan` of a tree that has one."""
-        return None
-
-    def _shortcut(self, run: Callable[..., Any], *arguments: Any) -> Any:
-        """`run(plan, *arguments)`; `None` if there is no plan, or anything is unusual.
-
-        That includes all errors, since the plain code has the messages that name the key.
-        """
-        plan = self._current_plan()
-        if plan is None:
-            return None
-        try:
-            return run(plan, *arguments)
-        except (RuntimeError, TypeError, ValueError, AttributeError):
-            return None
+    def _has_unprojected_rules(self) -> bool:
+        """Whether a subclass, here or further in, has rules that no projection knows of."""
+        if overrides.has_unprojected_rules(self):
+            return True
+        return any(child._has_unprojected_rules() for child in self._children())
 
     def _describes_nothing(self) -> bool:
         """Whether the spec asks nothing of a value, not even that it is there."""

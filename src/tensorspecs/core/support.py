@@ -107,6 +107,12 @@ class Support:
         """Tells sooner that no fault occurs in a host tensor of the right dtype and shape."""
         return None
 
+    def contains(self, x: Tensor) -> bool:
+        """Whether all of a host tensor of the right dtype and shape is made of members."""
+        if self.quick_test is None or not x.numel():
+            return bool(self.holds(x, 0))
+        return self.quick_test(x)
+
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         """The nearest member to a tensor of the right shape and any dtype."""
         raise NotImplementedError
@@ -119,6 +125,10 @@ class Support:
     def envelope(self) -> Envelope | None:
         """A box around the members, if one is known."""
         return None
+
+    def has_like_rows(self, row: Shape) -> bool:
+        """Whether there are members, whose features and params have one layout in every `row`."""
+        return True
 
     def is_same_in_all_rows(self, row: Shape) -> bool:
         """Whether `parameters` can describe the trailing dims `row`, whatever lies before them."""

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import exactly
+from tensorspecs.core.arrays import as_array, exactly
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError, refuse_any
@@ -114,10 +114,11 @@ class Discrete(Leaf):
         self._replace_mask(mask)
 
     def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
-        # A buffer may have held the categories in another dtype.
-        if not safe and isinstance(val, Tensor) and val.dtype is not self.dtype:
-            val = exactly(val, self.dtype)
-        return super().to_numpy(val, safe, copy=copy)
+        if safe:
+            self.assert_is_in(val)
+        elif isinstance(val, Tensor) and val.dtype is not self.dtype:
+            val = exactly(val, self.dtype)  # a buffer may have held the categories in another dtype
+        return as_array(val, copy)
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         """Convert a sample to the numbers of its categories.

@@ -1,4 +1,4 @@
-"""Distributions that are made of others: over trees, lazy stacks and OneOfs."""
+"""Distributions that are made of others: over lazy stacks and OneOfs."""
 
 import math
 from collections.abc import Callable
@@ -9,131 +9,13 @@ from torch import Generator, Tensor
 
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.slots import blend
-from tensorspecs.containers.tree import Tree
 from tensorspecs.core.distribution import SpecDistribution
-from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.errors import map_entries
 from tensorspecs.core.gradients import chance_factor
-from tensorspecs.core.nested import MISSING, entry, join, names_of, require_tree, tensordict
+from tensorspecs.core.nested import join, require_tree
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import Shape, ShapeLike, broadcast
-from tensorspecs.core.spec import TensorSpec
-
-
-def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:
-    """An entry of a value, which may be missing only if its spec describes nothing."""
-    value = entry(tree, name)
-    if value is not MISSING:
-        return value
-    if spec._describes_nothing():
-        return {}
-    raise SpecError(f"the value lacks this entry; it has {names_of(tree)}")
-
-
-class TreeDistribution(SpecDistribution):
-    """A distribution whose samples are TensorDicts.
-
-    TorchRL's actors merge such a sample's log-probability into it, and so need a TensorDict. They
-    look for the two methods below. These give the sum under one key: with one for each entry,
-    TorchRL's PPO would subtract each from `log_prob`, and compute a wrong ratio without an error.
-    """
-
-    def sample_and_log_prob(self, sample_shape: ShapeLike = ()) -> tuple[Any, Any]:
-        """For TorchRL: a sample, and a TensorDict with its `"action_log_prob"`."""
-        return self._with_log_prob(self.sample(sample_shape))
-
-    def rsample_and_log_prob(self, sample_shape: ShapeLike = ()) -> tuple[Any, Any]:
-        """For TorchRL: `sample_and_log_prob` with an `rsample`."""
-        return self._with_log_prob(self.rsample(sample_shape))
-
-    def _with_log_prob(self, sample: Any) -> tuple[Any, Any]:
-        from tensordict.nn import composite_lp_aggregate
-
-        log_prob = self.log_prob(sample)
-        if composite_lp_aggregate():  # which is how its SAC asks for a tensor
-            return sample, log_prob
-        return sample, tensordict({"action_log_prob": log_prob}, log_prob.shape, None)
-
-
-class Product(TreeDistribution):
-    """Independent entries.
-
-    Args:
-        spec: The tree.
-        params: The network's output, which gives the batch shape, the dtype and the device.
-        row: The dims of a sample behind the batch dims.
-        parts: The distribution of each entry.
-    """
-
-    def __init__(self, spec: Tree, params: Tensor, row: Shape, parts: dict[str, Any]) -> None:
-        super().__init__(kind_of(spec), params, row)
-        self._spec, self._params, self.parts = spec, params, parts
-        self.has_rsample = all(part.has_rsample for part in parts.values())
-
-    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
-        """The distribution of an entry. A tuple of names reaches into nested entries."""
-        path = key if isinstance(key, tuple) and key else (key,)
-        name, *rest = path
-        if name not in self.parts:
-            raise KeyError(f"the distribution has no entry {name!r}, only {list(self.parts)}")
-        part = self.parts[str(name)]
-        if not rest:
-            return part
-        if not isinstance(part, Product):
-            raise KeyError(f"the distribution of {name!r} has no entries, so none is {rest[0]!r}")
-        return part[tuple(rest)]
-
-    def _values(self, make: Callable[[SpecDistribution], Any], sample_shape: Shape) -> Any:
-        entries = map_entries(self.parts, lambda _, part: make(part))
-        batch = (*sample_shape, *self.batch_shape, *self._row)
-        return self._spec._assemble(entries, batch, self._device)
-
-    def _sum(self, term: Callable[[str, SpecDistribution], Tensor]) -> Tensor:
-        return self._add(map_entries(self.parts, term).values())
-
-    def _entry(self, value: Any, name: str) -> Any:
-        return entry_of(value, name, self._spec[name])
-
-    def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
-        return self._values(lambda part: part.draw(sample_shape, generator), sample_shape)
-
-    @property
-    def mode(self) -> Any:
-        return self._values(lambda part: part.mode, ())
-
-    def log_prob(self, value: Any) -> Tensor:
-        require_tree(value)
-        return self._sum(lambda name, part: part.log_prob(self._entry(value, name)))
-
-    def given(self, value: Any) -> SpecDistribution:
-        require_tree(value)
-        parts = map_entries(self.parts, lambda name, part: part.given(self._entry(value, name)))
-        if all(parts[name] is part for name, part in self.parts.items()):
-            return self
-        return type(self)(self._spec, self._params, self._row, parts)
-
-    def log_probs(self, value: Any) -> Any:
-        require_tree(value)
-        terms = map_entries(self.parts, lambda name, part: self._log_probs_of(name, part, value))
-        batch: Shape = self.batch_shape
-        for term in terms.values():
-            batch = broadcast(batch, term.shape)
-        return tensordict({name: term.expand(batch) for name, term in terms.items()}, batch, None)
-
-    def _log_probs_of(self, name: str, part: SpecDistribution, value: Any) -> Any:
-        return part.log_probs(self._entry(value, name))
-
-    def entropy(self) -> Tensor:
-        return self._sum(lambda _, part: part.entropy())
-
-    def _matches(self, other: Any) -> bool:
-        is_same_sort = isinstance(other, Tagged) == isinstance(self, Tagged)
-        return isinstance(other, Product) and is_same_sort and self._has_same_keys(other)
-
-    def _has_same_keys(self, other: "Product") -> bool:
-        return self.parts.keys() == other.parts.keys()
-
-    def _kl(self, other: Self) -> Tensor:
-        return self._sum(lambda name, part: part.kl(other.parts[name]))
+from tensorspecs.core.shapes import Shape
+from tensorspecs.policy.product import Product
 
 
 class Members(SpecDistribution):
@@ -208,6 +90,7 @@ class Tagged(Product):
     The parts count the dims of the OneOf among their batch dims.
     """
 
+    is_tagged = True
     #: The names of the branches whose functions `given` has evaluated, and that action's index.
     fixed_branches: tuple[str, ...] = ()
     fixed_index: Tensor

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 
 from tensorspecs.containers.dependent import has_functions, map_in_order, require_batch
-from tensorspecs.containers.tree import Tree, drop_last
+from tensorspecs.containers.tree import Tree
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.distribution import SpecDistribution, snapshot
@@ -17,13 +17,11 @@ from tensorspecs.core.gradients import carries_gradient, chance_factor
 from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import entries_of, is_tree
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.shapes import Shape, broadcast, drop_last
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.policy.compound import Product, TreeDistribution, entry_of
 from tensorspecs.policy.keyed_params import flat_params, params_by_name
-from tensorspecs.policy.layouts import layout_of
-from tensorspecs.policy.layouts.layout import LeafLayout
-from tensorspecs.policy.layouts.trees import Child, TreeLayout
+from tensorspecs.policy.leaf_layouts import Child, LeafLayout
+from tensorspecs.policy.product import Product, TreeDistribution, entry_of
 
 #: Draws from a part.
 Draw = Callable[[SpecDistribution], Any]
@@ -43,7 +41,7 @@ class Dependent(TreeDistribution):
         row = tuple(layout.spec.shape[layout.batch_dims :])
         super().__init__(kind_of(layout.spec), template, row)
         # All of these are read again at each call, by when the caller may have changed them.
-        self._layout: Child = layout_of(layout.spec.clone(), layout.batch_dims)
+        self._layout: Child = layout.layout_of(layout.spec.clone(), layout.batch_dims)
         self._params, self._template = snapshot(params), template
         self._call = Call(snapshot(call.mask), snapshot(call.fallback), reachable=call.reachable)
 
@@ -59,7 +57,7 @@ class Dependent(TreeDistribution):
         layout, params, call = self._layout, self._params, self._call
         path = key if isinstance(key, tuple) else (key,)
         for name in path:
-            if not isinstance(layout, TreeLayout) or is_function(params) or is_function(call.mask):
+            if not layout.is_product or is_function(params) or is_function(call.mask):
                 _refuse(f"the distribution of {key!r}")
             if name not in layout.children:
                 known = list(layout.children)
@@ -177,7 +175,7 @@ def _has_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and carries_gradient(value)
 
 
-def _shares(layout: TreeLayout, params: Any, device: torch.device) -> dict[str, Any]:
+def _shares(layout: Child, params: Any, device: torch.device) -> dict[str, Any]:
     """The params of each entry, in a new dict."""
     if has_functions(params):
         return params_by_name(layout, params, device)
@@ -199,7 +197,7 @@ def _fix(
     """
     batch = template.shape[:-1]
     is_dependent = has_functions(params) or has_functions(call.mask)
-    if is_dependent and isinstance(layout, TreeLayout):
+    if is_dependent and layout.is_product:
         return _fix_entries(layout, params, call, template, draw, value)
     flat = flat_params(layout, params, template.device)
     require_batch(flat.shape[:-1], batch)
@@ -212,7 +210,7 @@ def _fix(
 
 
 def _fix_entries(
-    layout: TreeLayout, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
+    layout: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
 ) -> tuple[SpecDistribution, Any]:
     """`_fix` for a Composite or a Tuple, whose entries are visited in key order."""
     layout.require_plain_rules()
@@ -256,7 +254,7 @@ def _broadcast_value(
 
 def _map_leaves(layout: Child, value: Any, make: Callable[[Child, Any], Any]) -> Any:
     """`make` for each part of a value that is not a Composite's or a Tuple's."""
-    if not isinstance(layout, TreeLayout):
+    if not layout.is_product:
         return make(layout, value)
     return map_entries(
         layout.children,

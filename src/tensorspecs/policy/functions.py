@@ -10,20 +10,19 @@ from tensorspecs.containers.container import Container, S
 from tensorspecs.containers.dependent import has_functions
 from tensorspecs.containers.type_hints import Batch
 from tensorspecs.core.action_distribution import ActionDistribution
-from tensorspecs.core.arrays import as_tensor, tensor_of
+from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import as_mask
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.policy import joined_features
 from tensorspecs.policy.dependent import Dependent
-from tensorspecs.policy.joined import joined_distribution
 from tensorspecs.policy.keyed_params import flat_params, read_params, template_of
 from tensorspecs.policy.layouts import layout_of
-from tensorspecs.policy.layouts.layout import Layout, read_flat
+from tensorspecs.policy.leaf_layouts import Layout, read_flat
 
 
 def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
@@ -78,13 +77,6 @@ def to_features(
         dtype = torch.get_default_dtype()
     if not dtype.is_floating_point:
         raise TypeError(f"features are floats, so dtype cannot be {dtype}")
-    if batch_dims is None and isinstance(spec, Leaf) and -1 not in spec.shape:
-        x = tensor_of(x, spec.shape)
-        return spec._support_on(x.device).to_features(x, tuple(spec.shape), dtype)
-    if batch_dims is None and isinstance(spec, TensorSpec):
-        features: Tensor | None = spec._shortcut(joined_features.to_features, x, dtype)
-        if features is not None:
-            return features
     layout = layout_of(spec, batch_dims)
     return layout.to_features(x, dtype, device_of(x) or spec.device or HOST)
 
@@ -153,11 +145,7 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
         tensor([-1.0000,  0.5000,  1.0000])
     """
-    if isinstance(spec, TensorSpec):
-        scaled = spec._shortcut(joined_features.to_unit, x)
-        if scaled is not None:
-            return scaled
-    return layout_of(spec, 0).to_unit(x)
+    return layout_of(spec, None).to_unit(x)
 
 
 @overload
@@ -187,7 +175,7 @@ def from_unit(spec: TensorSpec, u: Any) -> Any:
         >>> ts.from_unit(ts.Bounded(0, 10, (3,)), torch.tensor([-1.0, 0.5, 3.0]))
         tensor([ 0.0000,  7.5000, 10.0000])
     """
-    return layout_of(spec, 0).from_unit(u)
+    return layout_of(spec, None).from_unit(u)
 
 
 def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
@@ -247,10 +235,9 @@ def distribution(
             takes a mapping with the params of each entry, in which those of a Bounded or an
             Unbounded may be a tuple `(loc, log_scale)`. A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
-            then raises or, where looking would wait for the device, has a NaN log-probability.
+            then raises, on an accelerator by an assertion.
         mask: What is allowed, as for `spec.rand`. An entry's mask or params may be a function of
-            the entries before it. The entropy and KL are then those of `given(action)`, and all
-            masks and params are read again at each call, so do not overwrite them meanwhile.
+            the entries before it. The entropy and KL are then those of `given(action)`.
         fallback: The value that is certain where a mask row allows nothing. Without it such a row
             is an error, and finding out waits for the device.
         batch_dims: As for `feature_dim`.
@@ -271,15 +258,11 @@ def distribution(
     is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()
-    if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
-        mask = as_tensor(mask)
-    if is_flat and batch_dims is None:
-        quick = _quick_distribution(spec, params, mask, fallback)
-        if quick is not None:
-            return quick
     if isinstance(params, tuple):  # rows of flat params; only in a mapping is it a pair
         params = list(params)
     layout = layout_of(spec, batch_dims)
+    if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
+        mask = as_mask(spec._read_mask(mask))
     are_tensors = is_flat and (mask is None or isinstance(mask, Tensor))
     if not are_tensors and (has_functions(mask) or has_functions(params)):
         device = device_of(params) or HOST
@@ -291,26 +274,6 @@ def distribution(
     if mask is not None or layout.batch_shape:
         params = _with_full_batch(params, layout, mask)
     return layout.distribution(params, Call(mask, fallback))
-
-
-def _quick_distribution(
-    spec: Any, params: Tensor, mask: Any, fallback: Any
-) -> ActionDistribution | None:
-    """`distribution` without a layout, if flat params and the mask fit as they are."""
-    if not isinstance(spec, Leaf):
-        if not isinstance(spec, TensorSpec):
-            return None
-        return spec._shortcut(joined_distribution, spec, params, mask, fallback)  # type: ignore[no-any-return]
-    support, row = spec._support_on(params.device), tuple(spec.shape)
-    if -1 in row or params.shape[-1] != support.param_dim(row):
-        return None
-    if mask is not None:
-        categories = support.categories
-        fits = isinstance(mask, Tensor) and mask.shape == params.shape
-        if not (fits and categories is not None and len(categories.mask_shape) == 1):
-            return None
-        support = support.restrict(mask)
-    return support.distribution(params, row, Call(mask, fallback))
 
 
 def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:

@@ -14,8 +14,7 @@ from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, common_batch, ends_with
-from tensorspecs.policy.layouts.layout import Layout, has_log_scales, read_flat
-from tensorspecs.policy.layouts.trees import Child, OneOfLayout, TreeLayout
+from tensorspecs.policy.leaf_layouts import Child, Layout, has_log_scales, read_flat
 
 
 def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
@@ -40,7 +39,7 @@ def read_params(layout: Child, params: Any, device: torch.device, is_first: bool
     A function of the very first entry has nothing to depend on. It is called here, as it may be all
     that shows the batch shape.
     """
-    if not (has_functions(params) and isinstance(params, dict) and isinstance(layout, TreeLayout)):
+    if not (has_functions(params) and isinstance(params, dict) and layout.is_product):
         return flat_params(layout, params, device)
     given, names = params_by_name(layout, params, device), list(layout.children)
 
@@ -66,9 +65,7 @@ def template_of(params: Any, device: torch.device) -> Tensor:
     return next(iter(parts.values())).new_zeros((*batch, 0))
 
 
-def params_by_name(
-    layout: TreeLayout | OneOfLayout, params: Any, device: torch.device
-) -> dict[str, Any]:
+def params_by_name(layout: Child, params: Any, device: torch.device) -> dict[str, Any]:
     """The params of each entry, from a mapping. An entry that takes none may be left out."""
     given, names = nest(params), list(layout.children)
     for name in given:
@@ -92,7 +89,7 @@ def _batch_of_params(parts: dict[str, Tensor]) -> Shape:
 
 
 def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
-    if not isinstance(layout, (TreeLayout, OneOfLayout)):
+    if not layout.takes_keys:
         raise SpecError(
             f"a {kind_of(layout.spec)} takes no params by key; "
             f"give one tensor with a last dim of {layout.param_dim()}"
@@ -105,7 +102,7 @@ def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Ten
     if not parts:
         return torch.zeros(0, dtype=torch.float32, device=device)
     joined = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
-    if isinstance(layout, TreeLayout) or not layout.row:
+    if layout.is_product or not layout.row:
         return joined
     # The entries of a OneOf describe one element of it.
     if not ends_with(batch, layout.row):

@@ -14,10 +14,10 @@ from tensorspecs.containers.type_hints import Batch
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.labels import Texts, as_text_array, shape_of, texts_of
-from tensorspecs.core.nested import rebind, require_tree, shallow_copy, take
+from tensorspecs.core.nested import replace, require_tree, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.policy.compound import entry_of
+from tensorspecs.policy.product import entry_of
 
 
 @overload
@@ -81,7 +81,7 @@ def _reorder_entries(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
         for name, target in to._entries().items()
         if target is not None and not target._describes_nothing()
     }
-    return rebind(shallow_copy(x), map_entries(targets, reorder_entry))
+    return replace(x, map_entries(targets, reorder_entry))
 
 
 def _reorder_members(x: Any, spec: Any, to: Any) -> Any:

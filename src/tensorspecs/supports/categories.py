@@ -202,9 +202,11 @@ class Categories(Support, ABC):
         check_countable(math.prod(shape))
         return sizes.expand(shape)
 
+    def has_like_rows(self, row: Shape) -> bool:
+        return self.summary.fewest > 0 and self.summary.ndim <= len(self.index_shape(row))
+
     def is_same_in_all_rows(self, row: Shape) -> bool:
-        ndim = max(self.summary.ndim, _ndim(self.starts))
-        return self.summary.fewest > 0 and ndim <= len(self.index_shape(row))
+        return self.has_like_rows(row) and _ndim(self.starts) <= len(self.index_shape(row))
 
     def parameters(self, row: Shape) -> list[Tensor]:
         shape = self.index_shape(row)

@@ -18,7 +18,7 @@ from tensorspecs.core.masks import pair_flags
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
+from tensorspecs.core.tracing import derived, is_readable, remembered
 from tensorspecs.distributions.categorical import MaskedBernoulli
 from tensorspecs.supports import masking, uniform
 from tensorspecs.supports.categories import Categories
@@ -31,10 +31,7 @@ from tensorspecs.supports.comparisons import (
 )
 from tensorspecs.supports.grid import Grid
 from tensorspecs.supports.masked import Masked
-from tensorspecs.supports.masking import Groups, Picks
-
-#: Up to this many features, comparing each with its element is quicker than writing the ones.
-_FEW_FEATURES = 2048
+from tensorspecs.supports.masking import Picks
 
 
 class Numbers(Categories):
@@ -149,7 +146,7 @@ class Numbers(Categories):
 
     @derived
     def clamp_limits(self) -> tuple[Any, Any] | None:
-        if self.dtype is not torch.int64 or self.summary.fewest <= 0:
+        if self.dtype is not torch.int64:
             return None
         first, last = self.ends  # `clamp` takes tensors sooner than ints
         return torch.as_tensor(first, device=self.device), torch.as_tensor(last, device=self.device)
@@ -194,20 +191,15 @@ class Numbers(Categories):
         tables = None if is_dynamo_compiling() else self._one_hot_tables.get(row)
         if tables is None:
             tables = remembered(self._one_hot_tables, row, self._make_one_hot_tables, row)
-        grid, offsets, owners, numbers = tables
-        test = self.quick_test if x.dtype is torch.int64 and is_readable(x) and x.numel() else None
-        are_categories = test is not None and test(x)
-        if are_categories and numbers is not None and x.numel() * grid.most <= _FEW_FEATURES:
-            if len(row) != 1:
-                x = x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
-            chosen = x if grid.count == 1 else x.index_select(-1, owners)
-            return chosen.eq(numbers).to(dtype)
+        grid, offsets, owners = tables
+        if self.holds_indices and x.dtype is torch.int64 and is_readable(x) and self.contains(x):
+            flat = x if len(row) == 1 else x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
+            zeros = torch.zeros((*flat.shape[:-1], grid.width), dtype=dtype, device=HOST)
+            return zeros.scatter_(-1, flat if grid.count == 1 else flat + offsets, 1)
         indices, is_category = self._read(x, grid)
         columns = indices if grid.count == 1 else indices + offsets
         ones = is_category.to(dtype)
         features = ones.new_zeros((*indices.shape[:-1], grid.width)).scatter_add_(-1, columns, ones)
-        if are_categories:
-            return features
         if grid.count > 1:
             is_category = is_category.index_select(-1, owners)
         return torch.where(is_category, features, math.nan)
@@ -216,17 +208,12 @@ class Numbers(Categories):
     def _one_hot_tables(self) -> dict[Shape, Any]:
         return {}
 
-    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor, Tensor | None]:
-        """Where each group's features begin, each feature's group, and its number if that pays."""
+    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor]:
+        """Where each group's features begin, and each feature's group."""
         grid = Grid(self, row)
         self.require_members()
-        groups = Groups.of(self.sizes_in(grid.shape).reshape(grid.count))
-        owners = groups.owners(grid.width)
-        if is_tracing() or grid.width > _FEW_FEATURES or getattr(self.first, "ndim", 0) > len(row):
-            return grid, groups.offsets, owners, None
-        firsts = (self.first + groups.offsets.new_zeros(row)).reshape(grid.count)
-        numbers = torch.arange(grid.width, device=self.device) + (firsts - groups.offsets)[owners]
-        return grid, groups.offsets, owners, numbers
+        groups = grid.groups()
+        return grid, groups.offsets, groups.owners(grid.width)
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
         grid = Grid(self, row)

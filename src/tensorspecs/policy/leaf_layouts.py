@@ -1,9 +1,10 @@
-"""What a layout answers, and the layout of every leaf."""
+"""What a layout answers, and the layouts of leaves and of strings."""
 
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,16 +13,18 @@ from tensorspecs.core.arrays import as_tensor, has_nan, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
-from tensorspecs.core.dtypes import saturate
-from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
+from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate
+from tensorspecs.core.errors import Key, SpecError, assert_none, dotted, map_entries
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import device_of, tensors_of
-from tensorspecs.core.overrides import has_new_rules, has_overridden
+from tensorspecs.core.nested import device_of, is_non_tensor, tensors_of
+from tensorspecs.core.overrides import has_new_rules, has_overridden, nearest_member
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_readable
+from tensorspecs.kinds import Text
 from tensorspecs.kinds.interval import Interval
+from tensorspecs.kinds.non_tensor import payloads, wrap_all
 
 S = TypeVar("S", bound=TensorSpec)
 
@@ -65,12 +68,22 @@ class Layout(Generic[S]):
         layout_of: Gives the layout of a child.
     """
 
+    #: Whether it is that of a Composite or a Tuple, whose entries lie side by side.
+    is_product = False
+    #: Whether params may be given by key.
+    takes_keys = False
+
     def __init__(
         self, spec: S, batch_dims: int, layout_of: Callable[[TensorSpec, int], "Layout[Any]"]
     ) -> None:
-        self.spec, self.batch_dims = spec, batch_dims
+        self.spec, self.batch_dims, self.layout_of = spec, batch_dims, layout_of
         #: The spec's batch dims.
         self.batch_shape = tuple(spec.shape[:batch_dims])
+
+    @property
+    def children(self) -> "dict[str, Layout[Any]]":
+        """The layout of each entry."""
+        return {}
 
     @property
     def row(self) -> Shape:
@@ -102,7 +115,7 @@ class Layout(Generic[S]):
 
     def from_features(self, features: Tensor) -> Any:
         x = features.reshape((*features.shape[:-1], *self.row))
-        return self._showing_nan(self.spec.project(x), x)
+        return self._showing_nan(nearest_member(self.spec, x), x)
 
     def to_unit(self, value: Any) -> Any:
         return value
@@ -115,6 +128,16 @@ class Layout(Generic[S]):
 
     def param_sizes(self) -> Sizes:
         return {(): self.param_dim()}
+
+    def param_shares(self, params: Tensor) -> dict[str, Tensor]:
+        """The flat params of each entry."""
+        return self._divide(params, lambda child: child.param_dim())
+
+    def _divide(self, flat: Tensor, width: "Callable[[Layout[Any]], int]") -> dict[str, Tensor]:
+        widths = map_entries(self.children, lambda _, child: width(child))
+        if not widths:
+            return {}
+        return dict(zip(widths, flat.split(list(widths.values()), -1), strict=True))
 
     def find_log_scales(self) -> list[bool]:
         """For each of the flat params, whether it is a log-scale."""
@@ -157,7 +180,7 @@ class Layout(Generic[S]):
             return value
         for x in tensors_of(value):
             refuse_nan(x)
-        return self.spec.project(value)
+        return nearest_member(self.spec, value)
 
     def require_plain_rules(self) -> None:
         """Refuse to draw the parts of a container whose subclass has rules across them."""
@@ -166,6 +189,10 @@ class Layout(Generic[S]):
                 f"this {kind_of(self.spec)} has rules of its own, which a distribution of its "
                 "parts could break; put them in a Leaf with the hook _distribution"
             )
+
+
+#: The layout of a spec of any kind.
+Child = Layout[Any]
 
 
 class LeafLayout(Layout[Leaf]):
@@ -180,7 +207,7 @@ class LeafLayout(Layout[Leaf]):
 
     def from_features(self, features: Tensor) -> Any:
         support = self.spec._support_on(features.device)
-        x = self.spec.project(support.from_features(features, self.row))
+        x = nearest_member(self.spec, support.from_features(features, self.row))
         return self._showing_nan(x, features)
 
     def to_unit(self, value: Any) -> Any:
@@ -200,3 +227,55 @@ class LeafLayout(Layout[Leaf]):
         if call.mask is not None:
             support = support.restrict(call.mask)
         return support.distribution(params, self.row, call)
+
+
+class TextLayout(Layout[Text]):
+    """A feature is a character's place in the charset, or the charset's length past the end."""
+
+    def feature_dim(self) -> int:
+        return math.prod(self.row) * self.spec.max_length
+
+    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        spec, size = self.spec, self.spec._value_shape(value) or ()
+        if not ends_with(size, spec.shape):
+            raise SpecError(
+                f"the strings have shape {size}, which does not end in {tuple(spec.shape)}"
+            )
+        if len(spec.charset) > INTEGER_RANGES[dtype][1]:
+            raise SpecError(
+                f"{dtype_name(dtype)} cannot number {len(spec.charset)} characters; use float32"
+            )
+        codes = self._codes(list(payloads(value)) if is_non_tensor(value) else [value])
+        batch = size[: len(size) - len(self.row)]
+        return torch.from_numpy(codes).to(device, dtype).reshape(*batch, self.feature_dim())
+
+    def _codes(self, strings: list[Any]) -> np.ndarray[Any, Any]:
+        charset, most = self.spec.charset, self.spec.max_length
+        places = {character: place for place, character in enumerate(charset)}
+        codes = np.full((len(strings), most), len(charset))
+        try:
+            lengths = np.fromiter(map(len, strings), np.int64)
+            found = np.fromiter(map(places.__getitem__, "".join(strings)), np.int64)
+        except (TypeError, KeyError):
+            raise self._refusal(strings) from None
+        if (lengths > most).any():
+            raise self._refusal(strings)
+        codes[np.arange(most) < lengths[:, None]] = found
+        return codes
+
+    def _refusal(self, strings: list[Any]) -> SpecError:
+        allowed, most = set(self.spec.charset), self.spec.max_length
+        bad = (s for s in strings if not isinstance(s, str) or len(s) > most or set(s) - allowed)
+        return SpecError(
+            f"expected a string of at most {most} characters from the charset, "
+            f"got {next(bad)!r:.60}; project() gives the nearest one"
+        )
+
+    def from_features(self, features: Tensor) -> Any:
+        spec, shape = self.spec, (*features.shape[:-1], *self.row)
+        refuse_nan(features)
+        characters = [*spec.charset, ""]
+        codes = saturate(features, torch.int64).clamp(0, len(spec.charset))
+        rows = codes.reshape(math.prod(shape), spec.max_length).tolist()
+        strings = ("".join(characters[code] for code in row) for row in rows)
+        return nearest_member(spec, wrap_all(strings, shape, spec.device))
