@@ -10,7 +10,7 @@ from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.slots import align
 from tensorspecs.core.errors import Key, SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import MISSING, entry, names_of, rebind, require_tree, shallow_copy
+from tensorspecs.core.nested import MISSING, entry, names_of, replace, require_tree
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 
@@ -106,7 +106,7 @@ def _map(
         return _map(child, entry_of(value, name, child), change, paths, (*key, name), slots)
 
     wanted = {name: child for name, child in children.items() if (*key, name) in paths}
-    return rebind(shallow_copy(value), map_entries(wanted, change_entry))
+    return replace(value, map_entries(wanted, change_entry))
 
 
 def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:

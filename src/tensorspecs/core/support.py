@@ -189,12 +189,6 @@ class Support:
         """The distribution of each row. The call's mask has been applied by `restrict`."""
         raise self.no_distribution()
 
-    def shared_scale_distribution(
-        self, loc: Tensor, log_scale: Tensor
-    ) -> "LeafDistribution | None":
-        """`distribution` of the means and one vector of log-scales, if there is a quicker way."""
-        return None
-
     def no_distribution(self) -> SpecError:
         """The error for a kind that lacks the hooks of a distribution."""
         return SpecError(

@@ -54,19 +54,6 @@ def _are_moderate(params: Tensor) -> bool:
     return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
 
 
-def copy_to_rows(log_scale: Tensor, loc: Tensor) -> Tensor | None:
-    """A vector of log-scales for each row of means, if all are finite and none needs clamping."""
-    for number in log_scale.tolist():
-        if abs(number) > _LOG_SCALE_LIMIT:
-            return None
-    if loc.requires_grad:
-        loc = loc.detach()
-    rows = log_scale.add(loc, alpha=0)  # NaN where a mean is not finite
-    if has_nan(rows):
-        return None
-    return rows
-
-
 class MappedNormal(LeafDistribution):
     """A Normal for each element, whose draw is then mapped onto a member."""
 
@@ -92,27 +79,16 @@ class SquashedNormal(MappedNormal):
         params: All means, followed by all log-scales.
         row: The dims of a sample behind the batch dims.
         box: The ranges, in the dtype to compute in.
-        log_scale: The result of `copy_to_rows`, in which case `params` are the means alone.
     """
 
     has_rsample = True
 
-    def __init__(
-        self,
-        support: Support,
-        params: Tensor,
-        row: Shape,
-        box: FloatBox,
-        log_scale: Tensor | None = None,
-    ) -> None:
+    def __init__(self, support: Support, params: Tensor, row: Shape, box: FloatBox) -> None:
         super().__init__(support, params, row)
         self._box, self._squash = box, box.squash
         if params.dtype is not box.low.dtype:
             params = params.to(box.low.dtype)
-        if log_scale is None:
-            self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
-        else:
-            self._loc, self._log_scale = params, log_scale
+        self._loc, self._log_scale = loc_and_log_scale(params, row, box.squash.point)
         self._scale = self._log_scale.exp()
 
     def _values(self, z: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.distributions import register_kl
 
 from tensorspecs.containers.dependent import has_functions, map_in_order, require_batch
 from tensorspecs.containers.tree import Tree
+from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.distribution import SpecDistribution, snapshot
@@ -21,7 +22,7 @@ from tensorspecs.core.shapes import Shape, broadcast, drop_last
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.keyed_params import flat_params, params_by_name
 from tensorspecs.policy.leaf_layouts import Child, LeafLayout
-from tensorspecs.policy.product import Product, TreeDistribution, entry_of
+from tensorspecs.policy.product import Product, TreeDistribution
 
 #: Draws from a part.
 Draw = Callable[[SpecDistribution], Any]

@@ -16,6 +16,7 @@ from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.plan import Plan
 from tensorspecs.containers.slots import blend
 from tensorspecs.containers.tree import Tree
+from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import NO_OPTIONS, Call
 from tensorspecs.core.devices import HOST
@@ -33,7 +34,7 @@ from tensorspecs.policy.compound import Members, Tagged
 from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.joining import distributions_of_steps
 from tensorspecs.policy.leaf_layouts import Child, Layout, LeafLayout, Sizes, TextLayout, refuse_nan
-from tensorspecs.policy.product import Product, entry_of
+from tensorspecs.policy.product import Product
 from tensorspecs.supports.numbers import Numbers
 
 T = TypeVar("T")

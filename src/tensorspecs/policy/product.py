@@ -8,26 +8,16 @@ from torch import Generator, Tensor
 from tensorspecs.containers.bundles import Bundle, Entry, Step
 from tensorspecs.containers.plan import Node, Plan
 from tensorspecs.containers.tree import Tree
+from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.errors import SpecError, at_key, map_entries
-from tensorspecs.core.nested import MISSING, entry, names_of, require_tree, tensordict
+from tensorspecs.core.nested import MISSING, require_tree, tensordict
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, ShapeLike, broadcast, drop_last
-from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import derived, is_tracing
 from tensorspecs.policy.joining import Part
 
 T = TypeVar("T")
-
-
-def entry_of(tree: Any, name: str, spec: TensorSpec) -> Any:
-    """An entry of a value, which may be missing only if its spec describes nothing."""
-    value = entry(tree, name)
-    if value is not MISSING:
-        return value
-    if spec._describes_nothing():
-        return {}
-    raise SpecError(f"the value lacks this entry; it has {names_of(tree)}")
 
 
 class TreeDistribution(SpecDistribution):

@@ -11,13 +11,13 @@ from tensorspecs.containers import Choice
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.tree import Tree
 from tensorspecs.containers.type_hints import Batch
+from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.labels import Texts, as_text_array, shape_of, texts_of
 from tensorspecs.core.nested import replace, require_tree, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.policy.product import entry_of
 
 
 @overload

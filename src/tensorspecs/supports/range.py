@@ -30,7 +30,7 @@ from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_readable, is_tracing
 from tensorspecs.core.within import Within
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
-from tensorspecs.distributions.normal import SquashedNormal, copy_to_rows
+from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
 from tensorspecs.supports import uniform
 from tensorspecs.supports.comparisons import RowTest, bounds_test, range_faults, range_test
@@ -268,20 +268,6 @@ class Range(Support):
         if self.dtype.is_floating_point:
             return SquashedNormal(self, params, row, self._float_box(params))
         return RoundedNormal(self, params, row, self._integer_box)
-
-    def shared_scale_distribution(self, loc: Tensor, log_scale: Tensor) -> SquashedNormal | None:
-        row = log_scale.shape
-        if not (self.dtype.is_floating_point and is_readable(loc)):
-            return None
-        if not loc.shape[-1:] == row == self.shape:
-            return None
-        box = self._float_box(loc)
-        if not (loc.dtype is log_scale.dtype is box.low.dtype and box.squash.point is None):
-            return None
-        log_scales = copy_to_rows(log_scale, loc)
-        if log_scales is None:
-            return None
-        return SquashedNormal(self, loc, tuple(row), box, log_scales)
 
 
 class FullRange(Range):
