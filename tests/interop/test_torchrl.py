@@ -13,6 +13,7 @@ from tensordict import NonTensorData, NonTensorStack
 
 import tensorspecs as ts
 from tensorspecs.interop.torchrl import install
+from tensorspecs.interop.torchrl.__main__ import main
 from tensorspecs.testing import TENSOR_KINDS, specs
 
 MASK = torch.tensor([[True, False, True, True, False], [False, True, False, False, True]])
@@ -144,14 +145,14 @@ def test_a_late_install_says_so_and_changes_nothing():
 
 
 @pytest.mark.parametrize("version", ["0.10.1", "0.99.0"])
-def test_an_untested_release_is_refused(tmp_path, version):
+def test_an_untested_release_is_refused(tmp_path, monkeypatch, version):
     (tmp_path / f"torchrl-{version}.dist-info").mkdir()
     metadata = tmp_path / f"torchrl-{version}.dist-info/METADATA"
     metadata.write_text(f"Name: torchrl\nVersion: {version}\n")
-    command = [sys.executable, "-m", "tensorspecs.interop.torchrl", "-m", "this"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (1, "")
-    assert f"but {version} is installed" in run.stderr
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchrl.data.tensor_specs")
+    with pytest.raises(SystemExit, match=f"but {version} is installed"):
+        main(["-m", "this"])
 
 
 def test_a_direct_subclass_of_the_base_class_is_pointed_to_leaf():
@@ -171,9 +172,9 @@ def test_a_sitecustomize_reaches_any_process(tmp_path):
     line = "from tensorspecs.interop.torchrl import install; install()"
     (tmp_path / "sitecustomize.py").write_text(line)
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-c", "from torchrl.data import Binary; print(Binary.__module__)"]
+    command = [sys.executable, "-c", "import sys; print(type(sys.meta_path[0]).__name__)"]
     run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
-    assert run.stdout.split()[-1:] == [b"tensorspecs.kinds.binary"], run.stderr
+    assert run.stdout.split()[-1:] == [b"_Switch"], run.stderr
 
 
 @pytest.mark.parametrize("file", stored_switch.FILES, ids=lambda file: file.name)

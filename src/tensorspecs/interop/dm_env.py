@@ -16,13 +16,15 @@ from tensorspecs.interop.forms import (
     Form,
     NoFormError,
     box_spec,
+    convert_by_name,
+    convert_by_position,
+    convert_entries,
     fixed_shape,
     form_of,
     refuse_overrides,
     require_widen,
     torch_dtype,
 )
-from tensorspecs.interop.nests import convert_by_name, convert_by_position, convert_entries
 from tensorspecs.kinds import Categorical, NonTensor, Text, Unbounded
 
 if TYPE_CHECKING:

@@ -1,17 +1,18 @@
-"""Specs as NumPy-based libraries see them: arrays with a dtype and a range for each element."""
+"""Specs as NumPy-based libraries see them: nests of arrays, each with a dtype and ranges."""
 
 import math
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from tensorspecs.containers import Stacked
+from tensorspecs.containers import Composite, Stacked, StackedComposite, check_no_exclusive_keys
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, dtype_name, widen
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
@@ -21,6 +22,7 @@ from tensorspecs.core.support import Envelope, Support
 from tensorspecs.kinds import Bounded, OneHot, Unbounded
 
 Array = np.ndarray[Any, Any]
+T = TypeVar("T")
 
 _TORCH_DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
 
@@ -201,3 +203,45 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     if dtype.kind == "f":
         way_out = "declare the values as float64"
     raise NoFormError(f"specs have no dtype {dtype}; {way_out}")
+
+
+# Nests, whose parts are converted one by one so that an error names the key of its part
+
+
+@contextmanager
+def errors_at_key(*key: str) -> Iterator[None]:
+    """Add a nested key to any `SpecError` that arises."""
+    try:
+        yield
+    except SpecError as error:
+        for name in reversed(key):
+            error = at_key(name, error)
+        raise error from None
+
+
+def convert_by_name(convert: Callable[[Any], T], parts: Iterable[tuple[Any, Any]]) -> dict[str, T]:
+    """Convert pairs of a name and a part. The names must be strings."""
+    converted = {}
+    for name, part in parts:
+        if not isinstance(name, str):
+            raise NoFormError(f"the key {name!r} is not a string, as a spec's keys are; rename it")
+        with errors_at_key(name):
+            converted[str(name)] = convert(part)
+    return converted
+
+
+def convert_by_position(convert: Callable[[Any], T], parts: Iterable[Any]) -> list[T]:
+    """Convert parts whose keys are their positions."""
+    converted = []
+    for position, part in enumerate(parts):
+        with errors_at_key(str(position)):
+            converted.append(convert(part))
+    return converted
+
+
+def convert_entries(convert: Callable[[TensorSpec], T], spec: Composite) -> dict[str, T]:
+    """Convert the entries of a Composite, or of a stack of them. An entry of `None` is skipped."""
+    if isinstance(spec, StackedComposite) and not check_no_exclusive_keys(spec, recurse=False):
+        raise NoFormError("the members of this stack differ in their keys; convert each member")
+    entries = [(name, entry) for name, entry in spec.items() if entry is not None]
+    return convert_by_name(convert, entries)

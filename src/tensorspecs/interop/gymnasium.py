@@ -26,17 +26,15 @@ from tensorspecs.interop.forms import (
     Form,
     NoFormError,
     box_spec,
+    convert_by_name,
+    convert_by_position,
+    convert_entries,
+    errors_at_key,
     fixed_shape,
     form_of,
     refuse_overrides,
     require_widen,
     torch_dtype,
-)
-from tensorspecs.interop.nests import (
-    convert_by_name,
-    convert_by_position,
-    convert_entries,
-    errors_at_key,
 )
 from tensorspecs.kinds import (
     Binary,

@@ -7,9 +7,8 @@ from tensorspecs.containers import Composite, StackedComposite
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.interop.forms import NoFormError
+from tensorspecs.interop.forms import NoFormError, errors_at_key
 from tensorspecs.interop.gymnasium import from_gymnasium
-from tensorspecs.interop.nests import errors_at_key
 
 _ROLES = ("observation", "action")
 

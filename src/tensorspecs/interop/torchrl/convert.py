@@ -1,4 +1,4 @@
-"""Specs to and from TorchRL's own classes."""
+"""Specs to and from TorchRL's own classes, and distributions in the form that it scores."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from tensorspecs import kinds
 from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import join
 from tensorspecs.core.optional import require
 from tensorspecs.core.overrides import has_new_rules
@@ -18,6 +19,7 @@ from tensorspecs.interop.forms import refuse_overrides
 from tensorspecs.interop.torchrl.attributes import added_attributes, with_added
 from tensorspecs.kinds import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from tensorspecs.kinds.non_tensor import Constant
+from tensorspecs.policy import distribution
 
 if TYPE_CHECKING:
     import torchrl.data
@@ -229,3 +231,42 @@ def _leaf_arguments(spec: Any, kind: type) -> dict[str, Any]:
     if kind is Categorical:
         return {"n": spec.space.n}
     return {}
+
+
+def by_entry(spec: Composite, params: Any, mask: Any = None) -> Any:
+    """Make the distribution of a Composite in the form in which TorchRL scores each entry.
+
+    Give it to a `ProbabilisticActor` as its `distribution_class`.
+
+    Args:
+        spec: The Composite of the actions.
+        params: A network's output, as for `distribution`.
+        mask: The masks of the entries, as for `distribution`. None may be a function.
+
+    Returns:
+        A `tensordict.nn.CompositeDistribution` with a part for each leaf.
+
+    Raises:
+        SpecError: If an entry depends on another, which that class cannot express.
+
+    Example:
+        >>> import torch, tensorspecs as ts
+        >>> spec = ts.Composite(move=ts.Categorical(4), aim=ts.Bounded(-1, 1, (2,)))
+        >>> policy = by_entry(spec, torch.zeros(8, ts.param_dim(spec)))
+        >>> policy.sample()["aim"].shape
+        torch.Size([8, 2])
+    """
+    from tensordict import TensorDict
+    from tensordict.nn import CompositeDistribution
+
+    if _has_function(mask):
+        raise SpecError("by_entry needs independent entries; use distribution for a mask function")
+    policy: Any = distribution(spec, params, mask)
+    parts = {key: policy[key] for key, entry in spec.items(True, True) if entry is not None}
+    return CompositeDistribution.from_distributions(TensorDict({}, policy.batch_shape), parts)
+
+
+def _has_function(mask: Any) -> bool:
+    if isinstance(mask, dict):
+        return any(map(_has_function, mask.values()))
+    return is_function(mask)
