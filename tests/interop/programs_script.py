@@ -507,6 +507,17 @@ def constant_masks(make, batch):
 
 
 @program()
+def one_constant_mask_for_unlike_workers():
+    makers = [
+        partial(
+            Noise, rl.Unbounded(1), rl.Composite(a=rl.Unbounded(n), b=MASKED["masked category"]())
+        )
+        for n in (1, 2)
+    ]
+    return envs.SerialEnv(2, makers).full_action_spec.rand((8,))["b"]
+
+
+@program()
 def a_constant_mask_for_each_worker():
     makers = [partial(rl.OneHot, 5, mask=flags(legal)) for legal in ("11000", "00011")]
     return envs.SerialEnv(2, [partial(Turns, make) for make in makers]).action_spec[1].rand((8,))
@@ -518,6 +529,14 @@ def safe_actor(batch, is_legal):
     choose = (lambda legal: legal.long().argmax(-1)) if is_legal else (lambda legal: legal.sum(-1))
     actor = modules.Actor(choose, in_keys=["action_mask"], spec=env.action_spec, safe=True)
     return played(env, actor)
+
+
+@program({"elsewhere": "meta", "where it is": "cpu"})
+def moved_modules(device):
+    spec = turns(ACTIONS["category"]).action_spec
+    actor = modules.Actor(torch.nn.Identity(), spec=spec, safe=True).to(device)
+    explore = modules.EGreedyModule(spec, device=device)
+    return [module.spec["action"].mask is None for module in (actor, explore)], spec.mask
 
 
 def q_actor(spec, **options):

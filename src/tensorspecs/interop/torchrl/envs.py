@@ -1,8 +1,8 @@
-"""Under the switch: what is added to TorchRL's environments.
+"""Under the switch: what is added to TorchRL's environments and modules.
 
-A batched or model-based environment copies the specs of another, and so does `*_unbatched`. A mask
-that held for one step of that other must not bind the copy for ever. TorchRL relies on `expand`
-and indexing to lose such masks. Ours keep them, so they are removed here.
+They copy specs: to batch them, for `*_unbatched`, or to move them. A mask that held for one step
+must not bind such a copy for ever. TorchRL relies on `expand`, indexing and `to` losing the masks
+of most kinds. Ours keep them, so they are removed here.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,35 +15,19 @@ from tensorspecs.containers.container import require_key
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.kinds import OneHot
+from tensorspecs.kinds import Categorical, MultiCategorical, OneHot
 from tensorspecs.kinds.discrete import Discrete
 
 Function = Callable[..., Any]
 
 
-def _leaves_at(spec: Any, key: Key) -> Iterator[Any]:
-    """The leaves that hold an entry: one, or one in each member of a lazy stack."""
-    if isinstance(spec, LazyStack):
-        for member in spec.members:
-            yield from _leaves_at(member, key)
-    elif not key:
-        yield spec
-    elif isinstance(spec, Composite) and key[0] in spec:
-        yield from _leaves_at(spec[key[0]], key[1:])
-
-
-def _remove_masks(spec: Any, keys: list[Key]) -> None:
-    for key in keys:
-        for leaf in _leaves_at(spec, key):
-            if isinstance(leaf, Discrete):
-                leaf.update_mask(None)
-
-
-def _keys_whose_masks_torchrl_loses(spec: Any, keeps: Callable[[Any], bool]) -> list[Key]:
-    """Those of dense entries. The members of a lazy stack are not copied, and keep theirs."""
-    entries = spec.items(True, True) if isinstance(spec, Composite) else [((), spec)]
-    dense = [(key, entry) for key, entry in entries if isinstance(entry, Discrete)]
-    return [key and require_key(key) for key, entry in dense if not keeps(entry)]
+def _copied_leaves(spec: Any, key: Key = ()) -> Iterator[tuple[Key, Discrete]]:
+    """The leaves that take masks, but for the members of lazy stacks, which are not copied."""
+    if isinstance(spec, Discrete):
+        yield key, spec
+    elif isinstance(spec, Composite) and not isinstance(spec, LazyStack):
+        for name, entry in spec.items():
+            yield from _copied_leaves(entry, (*key, name))
 
 
 def _keys_of_action_masks(env: Any) -> list[Key]:
@@ -60,19 +44,21 @@ def _metadata_without_action_masks(describe: Function) -> Function:
         keys = _keys_of_action_masks(env)
         if keys:
             metadata.specs = specs = metadata.specs.clone()  # the env's own keep their masks
-            _remove_masks(specs, [("input_spec", "full_action_spec", *key) for key in keys])
+            for key, leaf in _copied_leaves(specs["input_spec", "full_action_spec"]):
+                if key in keys:
+                    leaf.update_mask(None)
         return metadata
 
     return staticmethod(metadata_from_env)
 
 
-def _without_copied_masks(set_specs: Function) -> Function:
+def _batched_without_masks(set_specs: Function) -> Function:
     @wraps(set_specs)
     def method(env: Any, *arguments: Any, **options: Any) -> None:
         set_specs(env, *arguments, **options)
-        for spec in (env.input_spec, env.output_spec):
-            keys = _keys_whose_masks_torchrl_loses(spec, lambda entry: isinstance(entry, OneHot))
-            _remove_masks(spec, keys)
+        for _, leaf in _copied_leaves(env.input_spec):
+            if not isinstance(leaf, (OneHot, MultiCategorical)):
+                leaf.update_mask(None)
 
     return method
 
@@ -81,13 +67,25 @@ def _unbatched_without_masks(first_row: Function) -> Function:
     @wraps(first_row)
     def method(env: Any, spec: Any) -> Any:
         single = first_row(env, spec)
-        if single is not spec and not isinstance(spec, LazyStack):
-            are_constant = not _keys_of_action_masks(env)
-            keys = _keys_whose_masks_torchrl_loses(
-                spec, lambda x: are_constant and type(x) is OneHot
-            )
-            _remove_masks(single, keys)
+        if single is not spec:
+            for key, leaf in _copied_leaves(spec):
+                if type(leaf) is not OneHot or _keys_of_action_masks(env):
+                    (single[key] if key else single).update_mask(None)
         return single
+
+    return method
+
+
+def _moved_without_masks(set_spec: Function) -> Function:
+    @wraps(set_spec)
+    def method(module: Any, *arguments: Any, **options: Any) -> Any:
+        given = (vars(module).get("_spec"), *arguments, *options.values())
+        originals = [leaf for spec in given for _, leaf in _copied_leaves(spec)]
+        result = set_spec(module, *arguments, **options)
+        for _, leaf in _copied_leaves(getattr(module, "spec", None)):
+            if type(leaf) is Categorical and not any(leaf is old for old in originals):
+                leaf.update_mask(None)
+        return result
 
     return method
 
@@ -128,9 +126,13 @@ WRAPPERS: dict[str, dict[str, Callable[[Function], Function]]] = {
         "EnvMetaData.metadata_from_env": _metadata_without_action_masks,
         "EnvBase._make_single_env_spec": _unbatched_without_masks,
     },
-    "torchrl.envs.batched_envs": {"BatchedEnvBase._set_properties": _without_copied_masks},
-    "torchrl.envs.async_envs": {"AsyncEnvPool.__init__": _without_copied_masks},
-    "torchrl.envs.model_based.imagined": {"ImaginedEnv.__init__": _without_copied_masks},
-    "torchrl.envs.model_based.world_model_env": {"WorldModelEnv.__init__": _without_copied_masks},
+    "torchrl.envs.batched_envs": {"BatchedEnvBase._set_properties": _batched_without_masks},
+    "torchrl.envs.async_envs": {"AsyncEnvPool.__init__": _batched_without_masks},
+    "torchrl.envs.model_based.imagined": {"ImaginedEnv.__init__": _batched_without_masks},
+    "torchrl.envs.model_based.world_model_env": {"WorldModelEnv.__init__": _batched_without_masks},
     "torchrl.envs.utils": {"check_env_specs": _naming_bad_values},
+    "torchrl.modules.tensordict_module.common": {"SafeModule.to": _moved_without_masks},
+    "torchrl.modules.tensordict_module.exploration": {
+        "EGreedyModule.__init__": _moved_without_masks
+    },
 }

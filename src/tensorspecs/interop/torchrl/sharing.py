@@ -117,9 +117,9 @@ def share_mask(spec: Any, mask: Any) -> None:
         return
     if (mask.dtype, mask.device) == (torch.bool, spec.device):
         full = spec._mask_shape
-        if mask.shape[-1] != full[-1] and mask.numel() == full[-1]:  # a board, or a column
+        if mask.shape[-1:] != full[-1:] and mask.numel() == full[-1]:  # a board, or a column
             mask = mask.reshape(-1)
-        if mask.shape[-1] == full[-1] and expands_to(mask.shape, concrete(full)):
+        if mask.shape[-1:] == full[-1:] and expands_to(mask.shape, concrete(full)):
             _share(spec, "mask", mask)
 
 
