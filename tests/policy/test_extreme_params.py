@@ -339,3 +339,16 @@ def test_neither_end_of_a_uniform_draw_gives_a_forbidden_category(search, dtype)
     logits = torch.randn(500, 9).index_fill(1, torch.tensor([0, 1, 4, 8]), -INF)
     u = torch.tensor([0, 1], dtype=dtype).expand(500, 2)
     assert search(logits.log_softmax(-1), u.contiguous()).unique(dim=0).tolist() == [[2, 7]]
+
+
+def test_compiled_code_refuses_a_kl_under_other_limits():
+    def divergence(high):
+        p, q = (ts.distribution(spec, torch.zeros(2), ts.Within(high=x)) for x in (high, high * 0))
+        return p.kl(q)
+
+    spec = box()
+    torch.compiler.reset()
+    compiled = torch.compile(divergence, fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(1)) == 0
+    with pytest.raises(RuntimeError, match="same bounds and limits"):
+        compiled(torch.ones(1))

@@ -123,8 +123,11 @@ class LeafDistribution(SpecDistribution):
         if not isinstance(other, type(self)) or self._row != other._row:
             return False
         ours, theirs = self._members, other._members
-        # Compiled code cannot compare bounds.
-        return ours is theirs or is_compiling() or same_value(ours.signature(), theirs.signature())
+        if ours is theirs:
+            return True
+        if not is_compiling():
+            return same_value(ours.signature(), theirs.signature())
+        return _may_match(ours.signature(), theirs.signature())
 
     def read(self, value: Any) -> Tensor:
         """A value as a tensor, whose leading dims must broadcast with the batch."""
@@ -137,6 +140,18 @@ class LeafDistribution(SpecDistribution):
 
 
 register_kl(SpecDistribution, SpecDistribution)(SpecDistribution.kl)
+
+
+def _may_match(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
+    """Compare two signatures in compiled code, which can only assert that tensors are equal."""
+    if len(ours) != len(theirs):
+        return False
+    for a, b in zip(ours, theirs, strict=True):
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            assert_none(a != b, "a KL divergence needs the same bounds and limits on both sides")
+        elif isinstance(a, (int, float)) and isinstance(b, (int, float)) and a != b:
+            return False
+    return True
 
 
 def draw_noise(

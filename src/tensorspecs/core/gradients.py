@@ -13,7 +13,7 @@ from tensorspecs.core.tracing import is_tracing
 
 def carries_gradient(x: Tensor) -> bool:
     """`requires_grad`, but also in forward mode, and under `vmap`, which wraps the tensor."""
-    if x.requires_grad or is_compiling():
+    if x.requires_grad or is_compiling() or not is_tracing():
         return x.requires_grad
     wrapped = torch.func.debug_unwrap(x, recurse=False)
     if wrapped is not x and carries_gradient(wrapped):

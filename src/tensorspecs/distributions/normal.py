@@ -132,23 +132,21 @@ class SquashedNormal(MappedNormal):
 
     def log_prob(self, value: Any) -> Tensor:
         x, box = self._read_floats(value), self._box
-        is_reparameterised = carries_gradient(x)
-        if not is_reparameterised:
-            total = self._score_inside(x)
-            if total is not None:
-                return total
+        total = self._score_inside(x)
+        if total is not None:
+            return total
         outside = x.clamp(box.least, box.most) != x  # true of NaN and infinity too
         x = x.masked_fill(outside, 0)
-        terms = self._score_rsample(x) if is_reparameterised else self._score_value(x)
+        terms = self._score_rsample(x) if carries_gradient(x) else self._score_value(x)
         return self._rule_out(self._sum(terms), outside, len(self._row))
 
     def _read_floats(self, value: Any) -> Tensor:
         """A value in the dtype to compute in. A bound that a cast has rounded is still a bound."""
         given, box = self.read(value), self._box
-        x = saturate(given, self._loc.dtype)
-        if given.is_floating_point() and given.dtype.itemsize < box.dtype.itemsize:
-            for bound in (box.least, box.most):
-                x = torch.where(given == bound.to(given.dtype), x.clamp(box.least, box.most), x)
+        dtype, x = given.dtype, saturate(given, self._loc.dtype)
+        if dtype is not box.dtype and dtype.is_floating_point:
+            is_bound = (given == box.least.to(dtype)) | (given == box.most.to(dtype))
+            x = torch.where(is_bound, x.clamp(box.least, box.most), x)
         return x
 
     def _unsquash(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +163,7 @@ class SquashedNormal(MappedNormal):
 
     def _score_inside(self, x: Tensor) -> Tensor | None:
         """The same scores sooner, if the host can see that no value is on or beyond a bound."""
-        if not is_readable(x) or self._box.dtype.itemsize == 2:
+        if x.requires_grad or not is_readable(x) or self._box.dtype.itemsize == 2:
             return None
         if self._box.is_unbounded:
             z, log_slope = x, None

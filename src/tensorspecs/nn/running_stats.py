@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.versions import default_device
 from tensorspecs.nn.spec_module import target_device
 from tensorspecs.statistics.histogram import BINS, Histogram, even_levels
 from tensorspecs.statistics.moments import Moments
@@ -66,7 +67,7 @@ class RunningStats(torch.nn.Module):
         self.row, self.shared_dims, self.dtype, self.mode = row, shared_dims, dtype, mode
         self.shape = tuple(1 if dim in shared_dims else size for dim, size in enumerate(row))
         self.has_histogram = mode == "quantile" and math.prod(self.shape) <= MAX_HISTOGRAMS
-        device = torch.get_default_device()
+        device = default_device()
         if device.type == "meta":  # where the statistics that a model is built with would be lost
             device = HOST
         zeros = torch.zeros(self.shape, dtype=widest_float(device), device=device)

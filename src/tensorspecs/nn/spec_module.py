@@ -15,6 +15,7 @@ from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
+from tensorspecs.interop.torchrl.convert import from_torchrl
 
 #: The kind of a module's spec, which no move or cast changes.
 Kind = TypeVar("Kind", bound=TensorSpec, covariant=True, default=Any)
@@ -107,6 +108,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         version = state.pop(VERSION_KEY, 0)
         if version > _PICKLE_VERSION:
             raise LoadError(f"this {type(self).__name__} is from a later release of tensorspecs")
+        for name in ("spec", "_unrounded"):  # the TorchRL switch pickles specs as TorchRL's
+            state[name] = from_torchrl(state[name])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._restore(version)
 

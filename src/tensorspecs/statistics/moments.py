@@ -15,8 +15,10 @@ from tensorspecs.core.tracing import is_readable
 _TILE_VALUES_ON_HOST, _TILE_VALUES = 2**17, 2**24
 #: A tile has at least this many rows, or merging the tiles would cost more than reading them.
 _TILE_ROWS = 16
-#: From about this many elements on, torch reduces rows quickly.
+#: Torch reduces single values and rows of about this many quickly, but not rows in between.
 _FAST_WIDTH = 512
+#: Up to this many values, rearranging them would cost more than it saves.
+_FEW_VALUES = 2**14
 
 
 class Moments(NamedTuple):
@@ -38,8 +40,10 @@ class Moments(NamedTuple):
         if not len(rows):
             return _of_tile(torch.full((1, *rows.shape[1:]), math.nan, device=rows.device))
         width = max(math.prod(rows.shape[1:]), 1)
+        if len(rows) * width <= _FEW_VALUES:
+            return _of_tile(rows)
         copies = _FAST_WIDTH // width
-        if copies > 1 and len(rows) >= 64 * copies:  # lay several rows side by side
+        if 1 < width < _FAST_WIDTH // 2:  # lay several rows side by side
             stop = len(rows) // copies * copies
             wide = cls.of(rows[:stop].unflatten(0, (-1, copies)))
             return wide.pooled((0,)).reshaped(rows.shape[1:]).merged(cls.of(rows[stop:]))
