@@ -126,6 +126,33 @@ def test_a_call_with_more_than_torchrls_arguments_keeps_the_laws():
         box.encode(np.array([0.5]), batch_dims=0)
 
 
+@pytest.mark.parametrize("kind", [*programs.LEAVES, *programs.MASKED, "tree"])
+def test_features_keep_the_laws(kind):
+    spec = programs.KINDS[kind]()
+    features = torch.rand(7, ts.feature_dim(spec)) * 2
+    first, second = (ts.from_features(spec, features) for _ in range(2))
+    assert spec.check(first).ok
+    assert torch.equal(ts.to_features(spec, first), ts.to_features(spec, second))
+    assert spec.check(ts.from_unit(spec, ts.to_unit(spec, first))).ok
+
+
+def test_our_own_calls_see_writes_to_shared_tensors():
+    legal, high = programs.flags("111"), torch.ones(2)
+    tree = rl.Composite({f"move {i}": rl.Categorical(3, mask=legal) for i in range(4)})
+    for name in "abcd":
+        tree[name] = programs.assigned(rl.Bounded(0, 9, (2,)), high=high)
+    before = tree.rand((50,), mask={})
+    legal[:2], high[:] = False, 0
+    assert not tree.valid(before).any()
+    after = ts.distribution(tree, torch.zeros(ts.param_dim(tree))).sample()
+    assert (after["move 3"], after["d"].tolist()) == (2, [0, 0])
+
+
+def test_check_env_is_not_misled_by_torchrls_results():
+    assert ts.check_env(programs.turns(programs.ACTIONS["one-hot"]), steps=9).ok
+    assert "76.9" in str(ts.check_env(programs.Constant(*programs.SLOPPY["greys"]), steps=2))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
