@@ -43,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     show = add_command("show", "print a spec as a tree")
-    show.add_argument("spec", type=expanduser, metavar="SPEC", help=_SPEC_HELP)
+    _add_spec(show, "spec", _SPEC_HELP)
 
     check = add_command(
         "check", "find the values of a dataset or an environment that break its spec"
@@ -51,12 +51,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _add_check_arguments(check)
 
     diff = add_command("diff", "list how two specs differ, and whether data stays valid")
-    diff.add_argument(
-        "a", type=expanduser, metavar="SPEC", help=f"the spec that data was made for: {_SPEC_HELP}"
-    )
-    diff.add_argument(
-        "b", type=expanduser, metavar="SPEC", help="the spec that the data should now suit"
-    )
+    _add_spec(diff, "a", f"the spec that data was made for: {_SPEC_HELP}")
+    _add_spec(diff, "b", "the spec that the data should now suit")
     diff.add_argument(
         "--for-policy",
         action="store_true",
@@ -65,7 +61,6 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     diff.add_argument("--json", action="store_true", help="print the differences as JSON")
 
     infer = add_command("infer", "write a spec that contains the data")
-    infer.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=_DATA_HELP)
     _add_reading_arguments(infer, 1)
     infer.add_argument(
         "--per-element", action="store_true", help="give each element its own bounds"
@@ -73,13 +68,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _add_output_arguments(infer)
 
     stats = add_command("stats", "print the statistics of a dataset, and its unusual episodes")
-    stats.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=_DATA_HELP)
-    stats.add_argument(
-        "--spec",
-        type=expanduser,
-        metavar="SPEC",
-        help=f"chooses and labels the arrays: {_SPEC_HELP}",
-    )
+    _add_spec(stats, "--spec", f"chooses and labels the arrays: {_SPEC_HELP}")
     _add_reading_arguments(stats, 1)
     stats.add_argument("--json", action="store_true", help="print the statistics as JSON")
     _add_executor_arguments(stats)
@@ -87,7 +76,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     convert = add_command(
         "convert", "write any spec as JSON, on another device or in another dtype"
     )
-    convert.add_argument("spec", type=expanduser, metavar="SPEC", help=_SPEC_HELP)
+    _add_spec(convert, "spec", _SPEC_HELP)
     convert.add_argument("--device", metavar="D", help="such as cpu or cuda:0")
     convert.add_argument(
         "--dtype", metavar="T", help="a float dtype casts the floating leaves, any other all leaves"
@@ -110,7 +99,14 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _add_reading_arguments(command: ArgumentParser, min_batch_dims: int) -> None:
+def _add_spec(command: ArgumentParser, name: str, summary: str) -> None:
+    command.add_argument(name, type=expanduser, metavar="SPEC", help=summary)
+
+
+def _add_reading_arguments(
+    command: ArgumentParser, min_batch_dims: int, data_help: str = _DATA_HELP
+) -> None:
+    command.add_argument("data", type=expanduser, metavar="DATA", nargs="+", help=data_help)
     command.add_argument(
         "--batch-dims",
         type=_at_least(min_batch_dims),
@@ -151,24 +147,12 @@ def _add_output_arguments(command: ArgumentParser) -> None:
 
 
 def _add_check_arguments(check: ArgumentParser) -> None:
-    check.add_argument(
-        "data",
-        type=expanduser,
-        metavar="DATA",
-        nargs="+",
-        help=f"{_DATA_HELP}; or one gym:ENV to roll out",
-    )
-    check.add_argument(
-        "--spec",
-        type=expanduser,
-        metavar="SPEC",
-        help=f"{_SPEC_HELP}; Minari, LeRobot and environments have their own",
-    )
+    _add_spec(check, "--spec", f"{_SPEC_HELP}; Minari, LeRobot and environments have their own")
     check.add_argument(
         "--strict", action="store_true", help="also report extra keys, and NaN or inf anywhere"
     )
     check.add_argument("--finite", action="store_true", help="also report NaN or inf anywhere")
-    _add_reading_arguments(check, 0)
+    _add_reading_arguments(check, 0, f"{_DATA_HELP}; or one gym:ENV to play")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_executor_arguments(check)
     check.add_argument(

@@ -17,9 +17,8 @@ from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
-from tensorspecs.files import save, to_json
 from tensorspecs.files.paths import is_replaceable
-from tensorspecs.files.storing import is_spec_file
+from tensorspecs.files.storing import is_spec_file, save, to_json
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from tensorspecs.statistics.quantiles import Array
 #: The most of one array in a chunk: little enough to be checked while it is in the CPU's cache.
 CHUNK_BYTES = 2**22
 #: The most of all arrays together.
-MAX_CHUNK_BYTES = 2**24
+MAX_CHUNK_BYTES = 2**23
 
 
 class OpenArrays(NamedTuple):

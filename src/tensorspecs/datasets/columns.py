@@ -220,8 +220,6 @@ def in_memory(array: Any) -> Column:
 
 def reshaped(stored: Column, row_shape: Shape) -> Column:
     """The column with the elements of each row in another shape."""
-    if stored.shape[1:] == row_shape:
-        return stored
 
     def fetch(rows: slice) -> Any:
         return stored.read(rows.start, rows.stop).reshape(rows.stop - rows.start, *row_shape)

@@ -56,11 +56,6 @@ class Boundaries(NamedTuple):
     #: The step at which each run begins: 0, unless an episode is interrupted by another.
     first_steps: Integers
 
-    def locate(self, row: int) -> tuple[int, int]:
-        """The episode of a row, and its step in that episode."""
-        run = int(self.starts.searchsorted(row, "right")) - 1
-        return int(self.episodes[run]), int(self.first_steps[run] + row - self.starts[run])
-
     def runs(self, rows: range) -> Iterator[tuple[int, range]]:
         """Each episode among some rows, with the steps of it that they hold."""
         first = int(self.starts.searchsorted(rows.start, "right")) - 1
@@ -88,12 +83,11 @@ class Location(NamedTuple):
 
     def locate(self, row: int) -> tuple[int | None, int]:
         """The episode of a row of the arrays, if they have episodes, and its row in that."""
-        if self.boundaries is None:
-            return self.episode, row
-        return self.boundaries.locate(row)
+        episode, steps = next(self.runs(range(row, row + 1)))
+        return episode, steps.start
 
     def runs(self, rows: range) -> Iterator[tuple[int | None, range]]:
-        """`locate` for a range of rows, which may hold several episodes."""
+        """Each episode among some rows, if they have episodes, with the steps of it."""
         if self.boundaries is None:
             yield self.episode, rows
         else:

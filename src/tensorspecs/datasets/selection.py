@@ -106,22 +106,25 @@ def select(spec: TensorSpec, tree: Tree) -> Any:
     unnamed_by_prefix = _by_prefix(unnamed)
     selected: dict[str, Any] = {}
     for name, entry_spec in entries.items():
-        others = [flat for flat in unnamed_by_prefix.get(flat_name(name), ()) if flat in unnamed]
+        stored = [flat for flat in unnamed_by_prefix.get(flat_name(name), ()) if flat in unnamed]
         if name in members and not has_fixed_entries(entry_spec):  # `a.b` is no part of a leaf `a`
-            others = [flat for flat in others if len(flat) == len(name)]
-        for flat in others:
+            stored = [flat for flat in stored if len(flat) == len(name)]
+        for flat in stored:
             del unnamed[flat]
         if name in members:
-            others.append(name)
-        if others:
-            selected[name] = None
-        if others and entry_spec is not None:  # an entry whose spec is None is not opened
-            selected[name] = select(entry_spec, _joined(members, others, len(name)))
+            stored.append(name)
+        if stored and entry_spec is None:
+            selected[name] = None  # without opening it
+        elif stored and entry_spec is not None:
+            selected[name] = select(entry_spec, _joined(members, stored, len(name)))
     return selected | unnamed
 
 
 def _joined(members: LazyGroup, names: list[str], length: int) -> Tree:
-    """The one entry that some members make up, whose names have the same first `length` letters."""
+    """The entry that some members make up, whose names all spell its own in `length` letters.
+
+    A longer name, such as `arm.pos` for `arm`, is a part of it.
+    """
     if len(names) == 1 and len(names[0]) == length:
         return members[names[0]]
     parts = []

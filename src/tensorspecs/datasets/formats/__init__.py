@@ -20,7 +20,7 @@ from tensorspecs.datasets.formats.source import GroupEpisodes, Source
 from tensorspecs.datasets.formats.tensors import PtFile, SafetensorsFile
 from tensorspecs.datasets.formats.zarr import DiffusionPolicyStore, ZarrStore
 from tensorspecs.datasets.keys import first_few, natural_order
-from tensorspecs.files import LoadError
+from tensorspecs.files.errors import LoadError
 from tensorspecs.files.paths import USE_INFER, other_format
 
 PathLike = str | os.PathLike[str]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorspecs.datasets.coverage import DataError
-from tensorspecs.files import LoadError
+from tensorspecs.files.errors import LoadError
 from tensorspecs.files.paths import START_BYTES
 from tensorspecs.files.text import loads
 

@@ -34,7 +34,7 @@ from tensorspecs.datasets.formats.images import image_column
 from tensorspecs.datasets.formats.parquet import arrow_column
 from tensorspecs.datasets.formats.source import Measure, Part, Source, split_episodes
 from tensorspecs.datasets.keys import SEPARATOR, entries_of
-from tensorspecs.files import from_dict
+from tensorspecs.files.storing import from_dict
 from tensorspecs.kinds import Categorical
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"

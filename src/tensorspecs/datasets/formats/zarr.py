@@ -83,45 +83,33 @@ class _Store:
 
     def __init__(self, path: Path, files: OpenFiles) -> None:
         storage = require("zarr.storage", "zarr")
-        self._path, self._files = files.watch(path), files
-        self._archive = None
-        self._children: dict[PurePosixPath, set[str]] = {}
+        self._files = files
+        self._root: Path | zipfile.Path = files.watch(path)
         if path.is_dir():
             self.zarr_store = storage.LocalStore(path, read_only=True)
-            return
-        self._archive = files.enter_context(zipfile.ZipFile(path))
-        self.zarr_store = storage.ZipStore(path, mode="r")
-        files.callback(self._close)
-        for name in map(PurePosixPath, self._archive.namelist()):
-            for inner in (name, *name.parents[:-1]):
-                if inner.name != "..":
-                    self._children.setdefault(inner.parent, set()).add(inner.name)
+        else:
+            self._root = zipfile.Path(files.enter_context(zipfile.ZipFile(path)))
+            self.zarr_store = storage.ZipStore(path, mode="r")
+            files.callback(self._close)
 
     def _close(self) -> None:
         with contextlib.suppress(AttributeError):  # zarr's error if it never opened the archive
             self.zarr_store.close()
 
-    def has(self, name: PurePosixPath) -> bool:
-        if self._archive is None:
-            return (self._path / name).is_file()
-        return name.name in self._children.get(name.parent, ())
+    def _at(self, name: PurePosixPath) -> Path | zipfile.Path:
+        return self._root.joinpath(*name.parts) if name.parts else self._root
 
-    def _folders_in(self, folder: PurePosixPath) -> list[str]:
-        if self._archive is None:
-            names = [inner.name for inner in (self._path / folder).iterdir() if inner.is_dir()]
-        else:
-            names = [name for name in self._children[folder] if folder / name in self._children]
-        return sorted(name for name in names if not name.startswith("."))
+    def has(self, name: PurePosixPath) -> bool:
+        return self._at(name).is_file()
 
     def _metadata(self, folder: PurePosixPath) -> dict[str, Any]:
         name = next((folder / name for name in MARKERS if self.has(folder / name)), None)
         if name is None:
             raise DataError("has lost its zarr metadata")
-        if self._archive is None:
-            self._files.watch(self._path / folder)  # zarr replaces a chunk, which shows here
-            text = self._files.watch(self._path / name).read_bytes()
-        else:
-            text = self._archive.read(str(name))
+        if isinstance(self._root, Path):
+            self._files.watch(self._root / folder)  # zarr replaces a chunk, which shows here
+            self._files.watch(self._root / name)
+        text = self._at(name).read_bytes()
         try:
             metadata: dict[str, Any] = json.loads(text)
             version = metadata["zarr_format"]
@@ -137,9 +125,9 @@ class _Store:
     def tree(self, folder: PurePosixPath) -> Tree:
         metadata = self._metadata(folder)
         if "shape" not in metadata:
-            return LazyGroup(
-                (name, partial(self.tree, folder / name)) for name in self._folders_in(folder)
-            )
+            names = sorted(inner.name for inner in self._at(folder).iterdir() if inner.is_dir())
+            names = [name for name in names if not name.startswith(".")]
+            return LazyGroup((name, partial(self.tree, folder / name)) for name in names)
         with parsing("description of a zarr array"):
             return self._array(folder, metadata)
 
@@ -157,9 +145,9 @@ class _Store:
 
     def count_files(self, folder: PurePosixPath) -> int:
         """At least as many as the files in a folder and below it."""
-        if self._archive is None:
-            return sum(len(names) for _, _, names in os.walk(self._path / folder))
-        return len(self._archive.namelist())
+        if isinstance(self._root, Path):
+            return sum(len(names) for _, _, names in os.walk(self._root / folder))
+        return len(self._root.root.namelist())
 
 
 def _require_known_codecs(metadata: dict[str, Any]) -> None:

@@ -58,8 +58,9 @@ class Counters:
         tasks = self.metadata.info.get("total_tasks")
         if "task_index" in values and isinstance(tasks, int):  # the totals report any other
             numbers = values["task_index"].numpy()
-            unknown = torch.from_numpy((numbers < 0) | (numbers >= tasks))
-            faults["task_index"] = Fault(unknown, f"is not among the {tasks} of total_tasks")
+            if (unknown := (numbers < 0) | (numbers >= tasks)).any():
+                reason = f"is not among the {tasks} of total_tasks"
+                faults["task_index"] = Fault(torch.from_numpy(unknown), reason)
         return faults
 
     @np.errstate(invalid="ignore")

@@ -14,6 +14,7 @@ from tensorspecs.core.report import Fault, Violation
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.lerobot.metadata import Feature
 from tensorspecs.statistics.moments import Moments
+from tensorspecs.statistics.quantiles import Array
 
 #: By how much of the standard deviation a stored mean or standard deviation may be off.
 TOLERANCE = 0.01
@@ -24,12 +25,15 @@ SLACK = 1e-6
 
 
 class StoredStats(NamedTuple):
-    """Flat arrays, for each element of a row or, pooled, of its last dims."""
+    """Flat arrays, for each element of a row or, pooled, of its last dims.
 
-    min: Tensor
-    max: Tensor
-    mean: Tensor
-    std: Tensor
+    They are NumPy's, whose calls cost less than torch's, as there are some for every episode.
+    """
+
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
     shape: tuple[int, ...]
 
     @classmethod
@@ -44,7 +48,7 @@ class StoredStats(NamedTuple):
             shape = shape[1:]
         if shape != feature.shape[len(feature.shape) - len(shape) :]:
             raise DataError(f"has statistics of shape {shape} for {name}, not {feature.shape}")
-        low, high, mean, std = torch.from_numpy(arrays.reshape(4, -1))
+        low, high, mean, std = arrays.reshape(4, -1)
         return cls(low, high, mean, std, shape)
 
     def _pooled(self, moments: Moments) -> Moments:
@@ -56,16 +60,20 @@ class StoredStats(NamedTuple):
         """The finite values of a chunk that lie outside the stored range."""
         low, high = self.min - SLACK * abs(self.min), self.max + SLACK * abs(self.max)
         moments = self._pooled(moments)
-        if not ((moments.low < low).any() or (moments.high > high).any()):
+        if not ((moments.low.numpy() < low).any() or (moments.high.numpy() > high).any()):
             return []
+
+        def shaped(array: Array) -> Tensor:
+            return torch.from_numpy(array).reshape(self.shape)
+
         wide, finite = x.double(), x.isfinite()
-        below = finite & (wide < low.view(self.shape))
-        above = finite & (wide > high.view(self.shape))
+        below, above = finite & (wide < shaped(low)), finite & (wide > shaped(high))
         return [
-            Fault(below, "is below the stored min {}", self.min.view(self.shape).to(x.dtype)),
-            Fault(above, "is above the stored max {}", self.max.view(self.shape).to(x.dtype)),
+            Fault(below, "is below the stored min {}", shaped(self.min).to(x.dtype)),
+            Fault(above, "is above the stored max {}", shaped(self.max).to(x.dtype)),
         ]
 
+    @np.errstate(all="ignore")
     def stale(
         self, name: str, feature: Feature, moments: Moments, rows: int, longest: int
     ) -> list[tuple[str, Violation]]:
@@ -74,22 +82,24 @@ class StoredStats(NamedTuple):
         `moments` describe `rows` rows, and no episode has more than `longest`.
         """
         pooling = len(moments.count) // len(self.mean)
-        found = self._pooled(moments)
+        count, mean, squares, low, high = (part.numpy() for part in self._pooled(moments))
+        variance = squares / count
+        std, mean_square = np.sqrt(variance), variance + mean**2
         rounding = ROUNDING * max(longest * pooling, 16)
         is_right = {
             # A range that is too narrow is reported with the rows outside it.
-            "min": self.min >= found.low - SLACK * abs(found.low),
-            "max": self.max <= found.high + SLACK * abs(found.high),
-            "mean": abs(self.mean - found.mean) <= TOLERANCE * found.std + rounding * found.rms,
+            "min": self.min >= low - SLACK * abs(low),
+            "max": self.max <= high + SLACK * abs(high),
+            "mean": abs(self.mean - mean) <= TOLERANCE * std + rounding * np.sqrt(mean_square),
             # LeRobot subtracts the squared mean from the mean square, which cancels.
-            "std": abs(self.std**2 - found.std**2)
-            <= 2 * TOLERANCE * found.std**2 + 3 * rounding * found.rms**2,
+            "std": abs(self.std**2 - variance)
+            <= 2 * TOLERANCE * variance + 3 * rounding * mean_square,
         }
-        actual = {"min": found.low, "max": found.high, "mean": found.mean, "std": found.std}
-        is_finite = found.count == rows * pooling  # NaN and unread rows are reported as that
+        actual = {"min": low, "max": high, "mean": mean, "std": std}
+        is_finite = count == rows * pooling  # NaN and unread rows are reported as that
         violations = []
         for statistic, right in is_right.items():
-            wrong = (is_finite & ~right).nonzero().flatten().tolist()
+            wrong = np.flatnonzero(is_finite & ~right).tolist()
             if not wrong:
                 continue
             first, stored = wrong[0], getattr(self, statistic)
