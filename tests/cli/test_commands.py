@@ -15,8 +15,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from audit.clusters import local_cluster
-from audit.recording import Sampler, push_one_action, record
+from dataset_checks.clusters import local_cluster
+from dataset_checks.recording import Sampler, push_one_action, record
 from gymnasium import spaces
 
 import tensorspecs as ts

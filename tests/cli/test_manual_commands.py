@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 import pytest
-from audit.recording import push_one_action, record
-from audit.samples import unpack
+from dataset_checks.recording import push_one_action, record
+from dataset_checks.samples import unpack
 
 from tensorspecs.cli import main
 

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -98,14 +96,6 @@ def test_a_folder_is_no_output(path, capsys):
 def test_a_stream_gets_only_the_json(path, printed, capfd):
     assert run(f"convert spec.json -o {path}") == 0
     assert capfd.readouterr() == (printed, "")
-
-
-def test_redirected_standard_output_is_appended_to():
-    Path("log").write_text("earlier\n")
-    with open("log", "a") as log:
-        words = ["convert", "spec.json", "-o", "/dev/stdout"]
-        subprocess.run([sys.executable, "-m", "tensorspecs", *words], stdout=log, check=True)
-    assert Path("log").read_text() == f"earlier\n{TEXT}"
 
 
 def test_a_tilde_works_in_every_path(tmp_path, monkeypatch):

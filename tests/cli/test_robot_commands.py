@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from audit.samples import LABELS, edit_json, unpack
+from dataset_checks.samples import LABELS, edit_json, unpack
 
 import tensorspecs as ts
 from tensorspecs.cli import main

@@ -1,12 +1,13 @@
 """Each limit of files that the manual states, at the limit and just past it."""
 
 import functools
+import re
 
 import pytest
 import torch
 
 import tensorspecs as ts
-from tensorspecs.files.text import as_plain
+from tensorspecs.files.text import as_plain, check_size
 from tensorspecs.files.yaml_text import parse_yaml
 
 past = pytest.mark.parametrize("extra", [0, 1], ids=["at", "past"])
@@ -16,7 +17,8 @@ def is_refused(read, *arguments):
     try:
         read(*arguments)
     except ts.LoadError as error:
-        assert "limit" in str(error) or "more than" in str(error) or "at most" in str(error)  # noqa: PT017
+        if not re.search("limit|more than|at most", str(error)):
+            raise
         return True
     return False
 
@@ -26,14 +28,10 @@ def nested(levels, value=0):
 
 
 @past
-@pytest.mark.parametrize(
-    ("name", "text", "mebibytes"),
-    [("a.json", '{"kind": "binary", "n": 1}', 128), ("a.toml", 'kind = "binary"\nn = 1 #', 4)],
-)
-def test_the_size_of_a_text(name, text, mebibytes, extra, tmp_path):
-    (file := tmp_path / name).write_text(text.ljust(mebibytes * 2**20 + extra))
-    assert is_refused(ts.load, file) == extra
-    file.unlink()
+def test_the_size_of_a_text(extra, tmp_path):
+    assert is_refused(check_size, 128 * 2**20 + extra) == extra
+    (tmp_path / "a.toml").write_text('kind = "binary"\nn = 1 #'.ljust(4 * 2**20 + extra))
+    assert is_refused(ts.load, tmp_path / "a.toml") == extra
 
 
 @past

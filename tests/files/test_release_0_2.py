@@ -1,5 +1,9 @@
-"""The frozen files of release 0.2.0 still open, and still mean what they did."""
+"""The frozen files of release 0.2.0 still open, and still mean what they did.
 
+So do the same results as 0.3.0 pickled them.
+"""
+
+import io
 import json
 import math
 import pickle
@@ -116,9 +120,23 @@ def test_the_weights_still_tell_what_they_were_made_for():
         other.load_state_dict(torch.load(FOLDER / "state_dict.pt", weights_only=True))
 
 
-@pytest.fixture
-def results():
-    return pickle.loads((FOLDER / "results.pkl").read_bytes())
+@pytest.fixture(params=["0.2.0", "0.3.0"])
+def results(request):
+    return pickle.loads((FOLDER.with_name(request.param) / "results.pkl").read_bytes())
+
+
+def test_results_are_pickled_whole_as_versioned_plain_data(results):
+    class OnlyResults(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert name in ("Stats", "Report", "Diff")
+            return super().find_class(module, name)
+
+    for name in ("stats", "report", "dataset report", "diff"):
+        result = results[name]
+        copy = OnlyResults(io.BytesIO(pickle.dumps(result))).load()
+        assert (copy, str(copy)) == (result, str(result))
+        with pytest.raises(ts.SpecError, match="format 2; upgrade"):
+            copy.__setstate__(result.__getstate__() | {"version": 2})
 
 
 def test_statistics(results):
@@ -152,7 +170,8 @@ def test_a_diff(results):
     assert not results["diff"].compatible
 
 
-def test_limits(results):
+def test_limits():
+    results = pickle.loads((FOLDER / "results.pkl").read_bytes())
     assert arm().project(torch.tensor([-3.0, 50.0]), results["within"]).tolist() == [0, 20]
 
 

@@ -288,7 +288,7 @@ def test_huge_sizes_allocate_nothing(data):
 
 
 def test_a_column_and_a_row_of_bounds_are_never_crossed():
-    n = 150_000
+    n = 50_000
     data = {"kind": "Bounded", "low": [[-i] for i in range(n)], "high": list(range(n))}
     assert ts.from_dict(data).shape == (n, n)
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import zarr
-from audit.samples import edit_json, unpack
+from dataset_checks.samples import edit_json, unpack
 from PIL import Image
 
 import tensorspecs as ts

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from audit.recording import record
-from audit.samples import unpack
+from dataset_checks.recording import record
+from dataset_checks.samples import unpack
 from safetensors.torch import save_file
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch_formats import LOADS_UNZIPPED

@@ -1,6 +1,6 @@
 """A few cases of the fuzzer for each format."""
 
-from audit.fuzzing import run_case, write_datasets_with_specs
+from dataset_checks.fuzzing import run_case, write_datasets_with_specs
 
 
 def test_damage_gives_a_verdict_or_a_clear_error(tmp_path, monkeypatch):

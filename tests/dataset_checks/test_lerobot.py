@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from audit.samples import LABELS, edit_episode, edit_json, set_value, unpack
-from audit.tables import cells
+from dataset_checks.samples import LABELS, edit_episode, edit_json, set_value, unpack
+from tables import cells
 
 import tensorspecs as ts
 from tensorspecs.datasets import chunks

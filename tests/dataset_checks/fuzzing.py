@@ -1,6 +1,6 @@
 """A fuzzer for every reader of datasets. The tests run a few seeded cases; for more, from tests/:
 
-python -m audit.fuzzing SECONDS [SEED]
+python -m dataset_checks.fuzzing SECONDS [SEED]
 
 Each case damages one file of a clean dataset, and gives the dataset to `check_dataset`, `infer`,
 `stats` and `load`. A failure is printed with its dataset and seed, which `run_case` takes.
@@ -32,8 +32,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import zarr
-from audit.recording import Sampler, record
-from audit.samples import unpack
+from dataset_checks.recording import Sampler, record
+from dataset_checks.samples import unpack
 from files.fuzzing import ODD, mutate_bytes, mutate_pickle, slots
 from safetensors.torch import save_file
 from tensordict import TensorDict

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from audit.recording import Sampler, push_one_action, record
+from dataset_checks.recording import Sampler, push_one_action, record
 from gymnasium import spaces
 
 import tensorspecs as ts

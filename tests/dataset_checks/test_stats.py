@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from audit.clusters import local_cluster
-from audit.recording import record
-from audit.samples import LABELS, edit_values, set_value, unpack
-from audit.tables import cells
+from dataset_checks.clusters import local_cluster
+from dataset_checks.recording import record
+from dataset_checks.samples import LABELS, edit_values, set_value, unpack
 from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from tables import cells
 
 import tensorspecs as ts
 from tensorspecs.datasets import chunks

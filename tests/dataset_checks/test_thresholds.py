@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from audit.samples import edit_json, set_value, unpack
+from dataset_checks.samples import edit_json, set_value, unpack
 
 import tensorspecs as ts
 

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from audit.clusters import Fatal, local_cluster
-from audit.recording import push_one_action, record
+from dataset_checks.clusters import Fatal, local_cluster
+from dataset_checks.recording import push_one_action, record
 from distributed import Client
 from hypothesis import given
 from hypothesis import strategies as st
@@ -214,7 +214,7 @@ def both(tmp_path):
 def test_a_process_pool_gives_the_same_reports_and_survives_its_death(both):
     expected = both(None)
     assert all(report.violations for report in expected)
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         assert both(pool) == expected
         for _ in range(2):  # the second time, the pool is already broken
             report = ts.check_dataset("a.pt", ts.Composite(pos=Fatal(3)), pool)

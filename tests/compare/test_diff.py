@@ -1,8 +1,8 @@
 import pytest
 import torch
-from audit.tables import cells
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tables import cells
 
 import tensorspecs as ts
 from tensorspecs import Bounded, Categorical, Composite, Unbounded
