@@ -184,26 +184,31 @@ def test_attributes_of_these_names_in_old_pickles_come_back_whole():
     old = pickle.loads((named_before.DATA / "named_before.pkl").read_bytes())
     for specs in (old, copy.deepcopy(old), pickle.loads(pickle.dumps(old))):
         plain = specs["plain"][:2].double()
-        assert (plain.labels, plain.units) == (["cat", "dog"], {"length": "m"})
-        assert plain.check(torch.full((2,), 5.0).double()).violations[0].label is None
-    for specs in (old, named_before.samples()):
+        assert (plain.own_labels, plain.own_units) == (["cat", "dog"], {"length": "m"})
+        assert plain.labels is plain.units is None
+        assert specs["early"].own_labels == ["cat", "dog"]
         assert (specs["gauge"][0].units, specs["gauge"][0].labels) == ("mV", 7)
-        assert specs["early"][:1].labels == ["cat", "dog"]
-        assert (specs["mixed"][0].units, specs["mixed"][0].labels) == (0.5, {"dims": 0})
+        assert specs["mixed"].units == 0.5
 
 
 def test_a_subclass_with_fields_of_these_names_is_stored_as_before(monkeypatch):
     monkeypatch.setitem(registry.KINDS, "Gauge", named_before.Gauge)
     monkeypatch.setitem(registry.NAMES, named_before.Gauge, "Gauge")
-    gauge, path = named_before.samples()["gauge"], named_before.DATA / "gauge.json"
-    assert ts.load(path) == gauge
-    assert f"{ts.to_json(gauge)}\n" == path.read_text()
+    gauge = ts.load(named_before.DATA / "gauge.json")
+    assert (gauge.sensor, gauge.units, gauge.labels) == (2, "mV", 7)
+    assert ts.to_dict(gauge) == json.loads((named_before.DATA / "gauge.json").read_text())
 
 
-def test_assigning_what_is_not_text_makes_an_attribute_as_before():
-    spec = ts.Unbounded(2)
-    spec.labels = {0: "cat"}
-    assert spec.clone().labels == {0: "cat"}
-    assert spec == ts.Unbounded(2)
-    spec.labels = ["x", "y"]
-    assert spec.labels == ("x", "y")
+@pytest.mark.parametrize("name", ["labels", "units"])
+def test_an_attribute_that_would_hide_the_field_is_refused(name):
+    spec = arm()
+    for value in ({0: "cat"}, ["pan", None, "grip"], 7):
+        with pytest.raises(TypeError, match=name):
+            setattr(spec, name, value)
+    assert spec == arm()
+    mixin = type("Mixin", (), {name: property(lambda self: "mine")})
+    for bases, body in [((ts.Bounded,), {name: ["x"]}), ((ts.Unbounded, mixin), {})]:
+        with pytest.raises(TypeError, match=f"would hide the spec's {name}"):
+            type("Mine", bases, body)
+    with pytest.raises(TypeError, match="pass it to super"):
+        setattr(object.__new__(ts.Bounded), name, "x")

@@ -30,11 +30,7 @@ _MAX_DIMS = 32
 
 
 class ElementText(Field):
-    """An optional field with a string for each element.
-
-    Programs written before these fields existed may use their names for something else, so a
-    user's attribute of the same name, on the spec or on its class, hides the field.
-    """
+    """An optional field with a string for each element."""
 
     def __init__(self) -> None:
         super().__init__(default=None)
@@ -66,14 +62,6 @@ class ElementText(Field):
             raise SpecError(f"{self.name} has more than {_MAX_DIMS} levels, or holds itself")
         self._check_count([max(size, 1) for size in shape])
         return self._read_items(value, shape)
-
-    def is_text(self, value: Any) -> bool:
-        """Whether the value is of a type that the field takes, whatever its shape."""
-        try:
-            self.read(value)
-        except TypeError:
-            return False
-        return True
 
     def _read_items(self, value: Any, shape: Shape) -> Texts:
         if not (isinstance(value, str) or _is_list(value)):
@@ -135,7 +123,7 @@ class ElementText(Field):
 
 
 def texts_of(spec: "TensorSpec", name: str) -> Texts | None:
-    """The labels or the units of any spec, and never a user's attribute of that name."""
+    """The labels or the units of any spec; `None` if it has none."""
     field = spec._fields.get(name)
     if not isinstance(field, ElementText):
         return None

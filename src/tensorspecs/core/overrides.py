@@ -10,7 +10,6 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import assert_none
 from tensorspecs.core.fields import Field
-from tensorspecs.core.labels import ElementText
 from tensorspecs.core.nested import take
 from tensorspecs.core.registry import BUILT_IN, base_kind
 from tensorspecs.core.report import Fault, Finding
@@ -32,17 +31,6 @@ _OTHER_METHODS = ("_rand", "_project", "rand", "zero", "one", "project", "encode
 def is_ours(cls: type) -> bool:
     """Whether the class is one of the library's, even if the TorchRL switch has renamed it."""
     return cls.__module__.startswith("tensorspecs.") or base_kind(cls) in BUILT_IN
-
-
-def members_of(cls: type) -> dict[str, Any]:
-    """All attributes of a class, those of its bases first. Labels and units give way to users'."""
-    taken = {name for base in cls.__mro__ if not is_ours(base) for name in vars(base)}
-    return {
-        name: member
-        for base in cls.__mro__[::-1]
-        for name, member in vars(base).items()
-        if not (isinstance(member, ElementText) and name in taken)
-    }
 
 
 def find_overrides(cls: type) -> dict[str, int]:

@@ -96,6 +96,8 @@ def fill(spec: "TensorSpec", fields: dict[str, Any], extras: dict[Any, Any]) -> 
     """Give a blank instance its fields and a user's attributes, after checking them."""
     spec._declare(fields)
     for name, value in extras.items():
+        if isinstance(spec._fields.get(name), ElementText):  # an attribute older than that field
+            name = f"own_{name}"
         if not isinstance(name, str) or _is_reserved(spec, name):
             raise SpecError(f"a pickled spec may not replace its attribute {name!r:.60}")
         spec.__dict__[name] = value
@@ -115,8 +117,7 @@ def _stored_value(cls: "type[TensorSpec]", name: str, value: object) -> Any:
 
 def _is_reserved(spec: "TensorSpec", name: str) -> bool:
     """Whether an extra attribute of this name would hide state or a method of the spec."""
-    # These are younger than the format, so old files may use the names.
-    if name in OPTIONAL_HOOKS or isinstance(spec._fields.get(name), ElementText):
+    if name in OPTIONAL_HOOKS:  # which are younger than the format, so old files may use the names
         return False
     if name.startswith("__") or name in spec.__dict__ or name in spec._transient:
         return True

@@ -82,7 +82,7 @@ class TensorSpec(ABC):
     @classmethod
     def _read_class_body(cls) -> None:
         """Note the fields that the class declares, and what it overrides."""
-        members = overrides.members_of(cls)
+        members = {name: v for base in cls.__mro__[::-1] for name, v in vars(base).items()}
         fields = {name: v for name, v in members.items() if isinstance(v, Field)}
         for name, field in fields.items():
             field.__set_name__(cls, name)

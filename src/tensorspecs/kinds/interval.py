@@ -1,5 +1,6 @@
 """What Bounded and Unbounded share: a range, a label and a unit for each element."""
 
+import itertools
 import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -41,11 +42,11 @@ class Interval(Leaf):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._text_fields = tuple(f for f in cls._fields.values() if isinstance(f, ElementText))
-        for name in TEXT_FIELDS:
-            members = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-            users = [member for member in members if not isinstance(member, ElementText)]
-            if users and users[0] is not members[0]:  # from a mixin that comes after the kind
-                setattr(cls, name, users[0])
+        for base, name in itertools.product(cls.__mro__, TEXT_FIELDS):
+            member = vars(base).get(name)
+            is_field = isinstance(member, ElementText) or member is cls._fields.get(name)
+            if name in vars(base) and not is_field:
+                raise TypeError(f"{base.__name__}.{name} would hide the spec's {name}; rename it")
 
     @abstractmethod
     def _make_support(self, device: torch.device) -> Range: ...
@@ -80,13 +81,9 @@ class Interval(Leaf):
         return result
 
     def _assign(self, field: Field, value: Any) -> None:
-        if not isinstance(field, ElementText):
-            super()._assign(field, value)
-        elif field.slot in self.__dict__ and field.is_text(value):
-            super()._assign(field, value)
-            self.__dict__.pop(field.name, None)
-        else:  # not text, or set before the constructor ran: a user's attribute of that name
-            self.__dict__[field.name] = value
+        if field.slot not in self.__dict__:
+            raise TypeError(f"{field.name} is a field of the spec; pass it to super().__init__")
+        super()._assign(field, value)
 
     def _inspect(self, val: Any, mask: Any, strict: bool) -> list[Finding]:
         findings = super()._inspect(val, mask, strict)
