@@ -220,3 +220,27 @@ def test_valid_and_project_work_under_vmap_and_export(name, transform):
         transformed = transform(Guard(spec), spec.zero((6,)), *mask)
         value, mask = disturbed(spec.rand((6,))), [own.flip(0) for own in mask]
         assert identical(transformed(copied(value), *mask), Guard(spec)(value, *mask))
+
+
+SMALL = ts.Categorical(3)
+WITH_BAD_ROW = {
+    "Simplex": (ts.Simplex(2), [[0.5, 0.5], [3.0, 0.0]], None),
+    "Sequence": (ts.Sequence(SMALL, max_len=2), [(1,), (1, 9)], None),
+    "OneOf": (ts.OneOf([SMALL, SMALL]), [(0, 1), (0, 9)], {"index": torch.eye(2).bool()}),
+    "Tuple": (ts.Tuple([SMALL, ts.Unbounded(2)]), ([1, 9], torch.zeros(2, 2)), None),
+    "Graph": (ts.Graph(SMALL, SMALL), [([1], [1], [[0, 0]]), ([1], [1], [[0, 1]])], None),
+}
+
+
+@pytest.mark.parametrize(("spec", "data", "mask"), WITH_BAD_ROW.values(), ids=WITH_BAD_ROW)
+def test_it_compiles_without_a_graph_break(spec, data, mask):
+    def step(x):
+        return spec.valid(x), spec.project(x), spec.rand(2, mask), spec.zero(2)
+
+    value = spec.encode(data, batch_dims=1)
+    compiled = torch.compile(step, fullgraph=True, backend="eager")
+    valid, projected, sample, zero = compiled(value.clone())
+    assert valid.tolist() == [True, False]
+    assert identical(projected, spec.project(value))
+    assert spec.is_in(sample, mask)
+    assert identical(zero, spec.zero(2))

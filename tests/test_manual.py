@@ -3,9 +3,8 @@
 A block shows its output in a `text` block right after it, or else in the comments of its `print`s.
 """
 
+import multiprocessing
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,10 +22,25 @@ PAGES = [
 ]
 
 
+# Each page needs a process of its own. These are forked from one that has imported torch.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch._dynamo", "tensordict"])
+
+
 def run(script, folder):
-    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    output, errors = folder / ".stdout", folder / ".stderr"
+    start = f"""
+import os, runpy, sys
+os.chdir({str(folder)!r})
+sys.stdout, sys.stderr = open({str(output)!r}, "w"), open({str(errors)!r}, "w")
+sys.argv = [{str(script)!r}]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+    process = PROCESSES.Process(target=exec, args=(start, {}))
+    process.start()
+    process.join()
+    assert process.exitcode == 0, errors.read_text()
+    return output.read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

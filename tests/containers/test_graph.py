@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import GraphInstance
 
 import tensorspecs as ts
@@ -74,16 +73,6 @@ def test_data_that_is_no_such_graph_is_refused(data, text):
 def test_one_graph_is_not_mistaken_for_a_batch_of_three():
     with pytest.raises(ts.SpecError, match="a batch of a Graph is a tuple of values"):
         SPEC.encode(GraphInstance([1], None, None), batch_dims=1)
-
-
-def test_it_compiles_without_a_graph_break():
-    def step(x):
-        return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)
-
-    value = SPEC.encode([([1], [1], [[0, 0]]), ([1], [1], [[0, 1]])], batch_dims=1)
-    valid, *members = torch.compile(step, fullgraph=True, backend="eager")(value)
-    assert valid.tolist() == [True, False]
-    assert all(map(SPEC.is_in, members))
 
 
 def test_edges_that_are_missing_and_links_beyond_int32_are_not_converted():

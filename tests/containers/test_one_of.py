@@ -59,16 +59,3 @@ def test_values_are_those_of_one_branch_after_another():
 def test_it_needs_a_branch():
     with pytest.raises(ts.SpecError, match="at least one branch"):
         ts.OneOf([])
-
-
-def test_it_compiles_without_a_graph_break():
-    def step(x, mask):
-        return SPEC.valid(x), SPEC.project(x), SPEC.rand(mask={"index": mask}), SPEC.zero(3)
-
-    value = SPEC.encode([(0, 1), (0, 9)], batch_dims=1)
-    compiled = torch.compile(step, fullgraph=True, backend="eager")
-    valid, projected, sample, zero = compiled(value, torch.eye(2, dtype=torch.bool))
-    assert valid.tolist() == [True, False]
-    assert projected["0"].tolist() == [1, 2]
-    assert sample["index"].tolist() == [0, 1]
-    assert zero["1"].shape == (3, 2)

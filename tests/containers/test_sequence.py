@@ -122,18 +122,6 @@ def test_impossible_sequences_are_refused():
         ts.Sequence(ts.Unbounded((-1,)))
 
 
-def test_it_compiles_without_a_graph_break():
-    def step(x):
-        return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)
-
-    value = dense([[1, 9], [1, 9]], [1, 2])
-    valid, projected, sample, zero = torch.compile(step, fullgraph=True, backend="eager")(value)
-    assert valid.tolist() == [True, False]
-    assert projected["items"].tolist() == [[1, 9], [1, 3]]
-    assert SPEC.is_in(sample)
-    assert SPEC.is_in(zero)
-
-
 def test_a_batch_of_tensors_is_not_padded_as_if_it_were_one_item():
     with pytest.raises(ts.SpecError, match=r"one item of shape \(\), got \(2,\)"):
         SPEC.encode([torch.tensor([1, 2]), torch.tensor([3])])

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import tensorspecs as ts
 
@@ -47,15 +46,3 @@ def test_values_are_all_combinations():
     spec = ts.Tuple([ts.Categorical(2), ts.Categorical(2, start=5)])
     first, second = spec.to_numpy(spec.enumerate())
     assert list(zip(first, second, strict=True)) == [(0, 5), (0, 6), (1, 5), (1, 6)]
-
-
-def test_it_compiles_without_a_graph_break():
-    def step(x):
-        return SPEC.valid(x), SPEC.project(x), SPEC.rand(3), SPEC.zero(3)
-
-    value = SPEC.encode(([1, 9], torch.zeros(2, 2)), batch_dims=1)
-    valid, projected, sample, zero = torch.compile(step, fullgraph=True, backend="eager")(value)
-    assert valid.tolist() == [True, False]
-    assert projected["0"].tolist() == [1, 3]
-    assert SPEC.is_in(sample)
-    assert zero["1"].shape == (3, 2)

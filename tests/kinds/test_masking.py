@@ -143,3 +143,11 @@ def test_a_board_is_a_mask_for_a_single_row_alone(kind):
     assert spec.mask.tolist() == [False, False, False, False, True, False]
     with pytest.raises(ts.SpecError, match="one flag for each of the 6"):
         kind(6).expand(2, *spec.shape).update_mask(board)
+
+
+@pytest.mark.parametrize("spec", [ts.Categorical(5), ts.MultiCategorical([5])], ids=repr)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_tie_between_allowed_categories_goes_to_the_lower(spec, rows):
+    mask = torch.tensor([True, False, False, False, True]).repeat(rows, 1)
+    for x, nearest in [(1, 0), (2, 0), (2.0, 0), (2.1, 4), (3, 4)]:
+        assert spec.project(torch.full((rows, *spec.shape), x), mask).eq(nearest).all()

@@ -66,20 +66,6 @@ def test_impossible_simplices_are_refused():
         ts.Simplex(2).to(torch.int64)
 
 
-def test_it_compiles_without_a_graph_break():
-    spec = ts.Simplex(2)
-
-    def step(x):
-        return spec.valid(x), spec.project(x), spec.rand(3), spec.zero(3)
-
-    x = torch.tensor([[0.5, 0.5], [3.0, 0.0]])
-    valid, projected, sample, zero = torch.compile(step, fullgraph=True, backend="eager")(x)
-    assert valid.tolist() == [True, False]
-    assert projected.tolist() == [[0.5, 0.5], [1, 0]]
-    assert spec.is_in(sample)
-    assert zero.shape == (3, 2)
-
-
 @pytest.mark.parametrize("n", [5000, 150_000])
 def test_the_tolerance_grows_with_the_error_of_a_softmax(n):
     logits = torch.randn(9, n) * 3
