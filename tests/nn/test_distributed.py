@@ -35,9 +35,20 @@ class Policy(nn.Module):
         return self.head(self.trunk(self.norm(obs)), MASK)
 
 
+class KeyedPolicy(Policy):
+    """Makes the distribution itself, from params by key."""
+
+    def forward(self, obs):
+        logits, loc = self.head.linear(self.trunk(self.norm(obs))).split([3, 2], -1)
+        return ts.distribution(
+            ACTION, {"move": logits, "arm": (loc, self.head.log_scale * 1)}, MASK
+        )
+
+
 def shard(model, **options):
     mesh = init_device_mesh("cpu", (2,))
-    fully_shard(model.head, mesh=mesh, **options)
+    if type(model) is Policy:
+        fully_shard(model.head, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
 
 
@@ -71,9 +82,10 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     found, models = {}, []
     for name, wrap in WRAPPERS.items():
-        model = Policy()
-        models.append(wrap(model))
-        found[name] = train(model, models[-1], DATA[rank::2])
+        for kind in (Policy, KeyedPolicy):
+            model = kind()
+            models.append(wrap(model))
+            found[name, kind.__name__] = train(model, models[-1], DATA[rank::2])
     pooled, alone = (ts.nn.Normalize(ts.Unbounded(2), sync=sync) for sync in (True, False))
     pooled.update(DATA[: 5 * rank])
     alone.update(DATA[: 5 * rank])
@@ -91,14 +103,16 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_both_ranks_end_as_one_process_does_on_all_the_data(ranks, wrapper):
+@pytest.mark.parametrize("kind", ["Policy", "KeyedPolicy"])
+def test_both_ranks_end_as_one_process_does_on_all_the_data(ranks, wrapper, kind):
+    first, second = (found[wrapper, kind] for found in ranks)
     model = Policy()
     untrained = copy.deepcopy(model.head.log_scale)
     expected = train(model, model, DATA)
-    assert_close(ranks[0][wrapper], ranks[1][wrapper], rtol=0, atol=0)
-    assert_close(ranks[0][wrapper], expected)
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, expected)
     assert (expected["head.log_scale"] != untrained).all()
-    assert_close(ranks[0][wrapper]["norm.leaves.0.mean"], DATA.double().mean(0))
+    assert_close(first["norm.leaves.0.mean"], DATA.double().mean(0))
 
 
 def test_a_rank_without_data_takes_part_unless_the_module_does_not_sync(ranks):

@@ -88,10 +88,11 @@ def test_a_new_simplex_head_is_not_in_a_corner():
 
 
 def test_in_a_process_group_it_gives_all_that_a_distribution_has(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     spec, mask = ts.Composite(move=MOVE, push=BOX), {"move": [True, False, True]}
     head, hidden = ts.nn.Head(spec, 4), torch.randn(5, 4)
-    policy, plain = head(hidden, mask), ts.distribution(spec, head.linear(hidden), mask)
+    plain = head(hidden, mask)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    policy = head(hidden, mask)
     action = policy.sample()
     assert isinstance(policy, ts.ActionDistribution)
     assert type(policy) is not type(plain)

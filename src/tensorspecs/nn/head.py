@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
@@ -11,8 +10,7 @@ from torch import Tensor
 from tensorspecs.containers.container import Container, S
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.nn.head_distribution import HeadDistribution
-from tensorspecs.nn.spec_module import Kind, SpecModule, is_in_process_group
+from tensorspecs.nn.spec_module import Kind, SpecModule
 from tensorspecs.policy import distribution
 from tensorspecs.policy.layouts import layout_of
 
@@ -101,10 +99,7 @@ class Head(SpecModule[Kind]):
         params, log_scale = self.linear(hidden), self.log_scale
         if log_scale is not None:
             params = self._with_log_scales(params, log_scale)
-        if not is_in_process_group():
-            return distribution(self.spec, params, mask, fallback)
-        build = partial(distribution, self.spec, mask=mask, fallback=fallback)
-        return HeadDistribution(params, build)
+        return distribution(self.spec, params, mask, fallback)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 

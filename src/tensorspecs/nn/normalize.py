@@ -22,7 +22,8 @@ from tensorspecs.kinds import Bounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.running_stats import RunningStats, Summary
-from tensorspecs.nn.spec_module import Kind, SpecModule, is_in_process_group
+from tensorspecs.nn.spec_module import Kind, SpecModule
+from tensorspecs.policy.exposed import is_in_process_group
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.statistics.stats import Stats, arrays_of
 

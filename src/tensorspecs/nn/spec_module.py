@@ -167,11 +167,6 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         return ", ".join([repr(self.spec), *settings])
 
 
-def is_in_process_group() -> bool:
-    """Whether this process is a rank of a distributed program."""
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _cast(spec: T, dtype: torch.dtype | None) -> T:
     """A copy with the floating leaves in `dtype`."""
     if dtype is None:

@@ -1,5 +1,6 @@
 """The public functions. Each checks its arguments and leaves the rest to the spec's layout."""
 
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -20,6 +21,7 @@ from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.dependent import Dependent
+from tensorspecs.policy.exposed import Exposed, is_in_process_group
 from tensorspecs.policy.keyed_params import flat_params, read_params, template_of
 from tensorspecs.policy.layouts import layout_of
 from tensorspecs.policy.leaf_layouts import Layout, read_flat
@@ -255,6 +257,14 @@ def distribution(
         >>> policy.log_prob(torch.arange(3)).exp()
         tensor([0.5000, 0.0000, 0.5000])
     """
+    if is_in_process_group():
+        return Exposed(params, partial(_distribution, spec, mask, fallback, batch_dims))
+    return _distribution(spec, mask, fallback, batch_dims, params)
+
+
+def _distribution(
+    spec: TensorSpec, mask: Any, fallback: Any, batch_dims: int | None, params: Any
+) -> ActionDistribution:
     is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()

@@ -5,6 +5,7 @@ from dataclasses import InitVar, dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
 from torch.distributions import constraints, kl_divergence, register_kl
 from torch.utils._pytree import register_pytree_node
@@ -12,12 +13,17 @@ from torch.utils._pytree import register_pytree_node
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.shapes import ShapeLike
 
-Build = Callable[[Tensor], ActionDistribution]
+Build = Callable[[Any], ActionDistribution]
+
+
+def is_in_process_group() -> bool:
+    """Whether this process is a rank of a distributed program."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 @dataclass(eq=False, repr=False)
-class HeadDistribution(ActionDistribution):
-    """`build(params)`, as a dataclass and a pytree whose only tensor is `params`.
+class Exposed(ActionDistribution):
+    """`build(params)`, as a dataclass and a pytree whose only tensors are the params.
 
     FSDP and DDP hook into the tensors that they find in a model's result, and some replace them.
     Behind any other object, the weights would get no gradients.
@@ -28,7 +34,7 @@ class HeadDistribution(ActionDistribution):
         built: That distribution, if it exists already.
     """
 
-    params: Tensor
+    params: Any
     build: Build
     built: InitVar[ActionDistribution | None] = None
 
@@ -67,10 +73,10 @@ class HeadDistribution(ActionDistribution):
         fixed = self.inner.given(value)
         if fixed is self.inner:
             return self
-        return HeadDistribution(self.params, partial(_given, self.build, value), fixed)
+        return Exposed(self.params, partial(_given, self.build, value), fixed)
 
     def __getitem__(self, key: Any) -> ActionDistribution:
-        return HeadDistribution(self.params, partial(_part, self.build, key), self.inner[key])
+        return Exposed(self.params, partial(_part, self.build, key), self.inner[key])
 
     def __getattr__(self, name: str) -> Any:
         """What only some distributions have, such as `probs`."""
@@ -82,23 +88,23 @@ class HeadDistribution(ActionDistribution):
         return repr(self.inner)
 
 
-def _given(build: Build, value: Any, params: Tensor) -> ActionDistribution:
+def _given(build: Build, value: Any, params: Any) -> ActionDistribution:
     return build(params).given(value)
 
 
-def _part(build: Build, key: Any, params: Tensor) -> ActionDistribution:
+def _part(build: Build, key: Any, params: Any) -> ActionDistribution:
     return build(params)[key]
 
 
 def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
-    return kl_divergence(*[x.inner if isinstance(x, HeadDistribution) else x for x in (p, q)])
+    return kl_divergence(*[x.inner if isinstance(x, Exposed) else x for x in (p, q)])
 
 
-register_kl(HeadDistribution, HeadDistribution)(_kl)
-register_kl(HeadDistribution, ActionDistribution)(_kl)
-register_kl(ActionDistribution, HeadDistribution)(_kl)
+register_kl(Exposed, Exposed)(_kl)
+register_kl(Exposed, ActionDistribution)(_kl)
+register_kl(ActionDistribution, Exposed)(_kl)
 register_pytree_node(
-    HeadDistribution,
+    Exposed,
     lambda policy: ([policy.params], policy.build),
-    lambda tensors, build: HeadDistribution(next(iter(tensors)), build),
+    lambda children, build: Exposed(next(iter(children)), build),
 )
