@@ -169,8 +169,8 @@ def draw_noise(
 
 def snapshot(option: Any) -> Any:
     """A copy of params, a mask, a fallback or a value, to keep: its owner may overwrite it."""
-    if option is None:
-        return None
+    if option is None or isinstance(option, int):  # the usual fallbacks
+        return option
     if isinstance(option, Tensor) or is_batched_tree(option):
         return option.clone()
     if isinstance(option, np.ndarray):
