@@ -295,6 +295,21 @@ def test_a_fault_in_a_torchrl_environment(value, reason):
     assert_first(ts.check_env(batch, steps=30), ("arm", "pos"), 0, (27, 1, 1), value, reason)
 
 
+def test_a_parallel_env_whose_specs_have_frozen_unlike_masks():
+    def make(seed, value):
+        env = envs.TransformedEnv(Rover(value), envs.ActionMask())
+        env.action_spec.update_mask(torch.arange(5) == seed)
+        return env
+
+    makers = [partial(make, 0, 0.0), partial(make, 1, 5.0)]
+    env = envs.ParallelEnv(2, makers, mp_start_method="fork")
+    try:
+        report = ts.check_env(env, steps=30)
+    finally:
+        env.close()
+    assert_first(report, ("arm", "pos"), 0, (27, 1, 1), 5.0, "is above 1.0")
+
+
 def test_members_of_a_batch_with_bounds_of_their_own():
     batch = envs.SerialEnv(2, [partial(Rover, 5.0, 3, 9.0), partial(Rover, 5.0, 4, 2.0)])
     (found,) = ts.check_env(batch, steps=9).violations

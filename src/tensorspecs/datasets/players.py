@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.nested import MISSING
@@ -21,7 +22,7 @@ from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import DataError
-from tensorspecs.datasets.keys import leaves_of
+from tensorspecs.datasets.keys import entries_of, leaves_of
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.interop.torchrl import from_torchrl
 from tensorspecs.kinds.discrete import Discrete
@@ -277,11 +278,13 @@ def _torchrl(env: Any, seed: int) -> Play:
         for key, spec in specs:
             yield Entry(episode, step, key, data.get(key, MISSING) if key else data, spec)
 
+    action_spec = from_torchrl(env.full_action_spec).cpu().clone()  # which is given the masks
     env.set_seed(seed)
     data, episode, step = env.reset(), 0, 0
     yield from entries(observed, data, episode, step)
     while True:
-        data = _with_legal_actions(env.rand_action(data), actions)
+        data = env.rand_action(data)
+        _obey_masks(action_spec, data)
         yield from entries([(key, None) for key, _ in actions], data, episode, step)
         played, data = env.step_and_maybe_reset(data)
         yield from entries(rewards, played["next"], episode, step)
@@ -298,14 +301,32 @@ def _torchrl(env: Any, seed: int) -> Play:
         yield None
 
 
-def _with_legal_actions(data: Any, actions: list[tuple[Key, TensorSpec]]) -> Any:
-    """Draw anew under the masks in the data, since a batch's specs do not have its members'."""
-    discrete = [(key, spec) for key, spec in actions if isinstance(spec, Discrete)]
-    groups = [key[:-1] for key, _ in discrete]
-    for key, spec in discrete:
-        mask = data.get((*key[:-1], MASK), None)
-        if mask is not None and groups.count(key[:-1]) == 1:  # or else whose is it?
-            mask = mask.bool().cpu()
-            spec.update_mask(mask | ~mask.any(-1, keepdim=True))  # if none is legal, any will do
-            data[key] = spec.rand().to(data[key].device)
-    return data
+def _obey_masks(spec: TensorSpec, data: Any) -> None:
+    """Draw the actions anew under the masks beside them, which a batch's specs do not follow."""
+    if isinstance(spec, LazyStack):
+        for member, part in zip(spec.members, data.unbind(spec.dim), strict=True):
+            _obey_masks(member, part)
+        return
+    entries = {name: entry for name, entry in entries_of(spec).items() if entry is not None}
+    for name, entry in entries.items():
+        if entry.domain == "composite":
+            _obey_masks(entry, data[name])
+    discrete = [name for name, entry in entries.items() if _is_discrete(entry)]
+    if MASK in data and len(discrete) == 1:  # or else whose is it?
+        (name,) = discrete
+        _draw_into(data[name], entries[name], data[MASK].bool().cpu())
+
+
+def _is_discrete(spec: TensorSpec) -> bool:
+    if isinstance(spec, LazyStack):
+        return all(map(_is_discrete, spec.members))
+    return isinstance(spec, Discrete)
+
+
+def _draw_into(action: Any, spec: Any, mask: Any) -> None:
+    if isinstance(spec, LazyStack):
+        for row in zip(action.unbind(spec.dim), spec.members, mask.unbind(spec.dim), strict=True):
+            _draw_into(*row)
+        return
+    spec.update_mask(mask | ~mask.any(-1, keepdim=True))  # if none is legal, any will do
+    action.copy_(spec.rand())

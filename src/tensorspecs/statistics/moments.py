@@ -59,11 +59,6 @@ class Moments(NamedTuple):
         """The standard deviation of the values themselves, without Bessel's correction."""
         return _divided(self.squared_deviations, self.count).sqrt()
 
-    @property
-    def rms(self) -> Tensor:
-        """The root of the mean square."""
-        return self.mean.hypot(self.std)
-
     def reshaped(self, shape: Shape) -> "Moments":
         """The same elements in another shape."""
         return Moments(*(part.reshape(shape) for part in self))
