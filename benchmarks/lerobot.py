@@ -135,9 +135,9 @@ def measure(folder, total):
     for _ in range(2):
         reading = min(reading, cpu_seconds(read, folder)[0])
         checking = min(checking, cpu_seconds(check, folder)[0])
-    surveying, stats = cpu_seconds(ts.stats, folder)
+    summarising, stats = cpu_seconds(ts.stats, folder)
     assert [unusual.episode for unusual in stats.unusual] == [total - 2, total - 1]
-    return (reading, checking, memory, surveying), (report, stats)
+    return (reading, checking, memory, summarising), (report, stats)
 
 
 def require_same_on_executors(folder, expected):
@@ -163,14 +163,14 @@ def results(episodes):
             write(Path(name), version, total)
             with ProcessPoolExecutor(1, SPAWN) as fresh:
                 figures, expected = fresh.submit(measure, Path(name), total).result()
-            reading, checking, memory, surveying = figures
+            reading, checking, memory, summarising = figures
             yield (
                 f"{version}, {total:,} episodes",
                 f"{reading:.2f}",
                 f"{checking:.2f}",
                 reading / checking,
                 memory,
-                f"{surveying:.2f}",
+                f"{summarising:.2f}",
             )
             if (version, total) == ("v3.0", episodes):
                 require_same_on_executors(Path(name), expected)

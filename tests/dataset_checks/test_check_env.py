@@ -130,6 +130,16 @@ def test_a_mask_that_suits_no_layout_is_not_passed_over():
     assert unread.reason.startswith("has an action_mask that does not suit its action space")
 
 
+def test_a_reward_may_be_a_number_of_any_type():
+    for reward in (1, np.float32(0.1), np.array(2), torch.tensor(0.1)):
+        assert ts.check_env(Walk(reward=reward), steps=2).ok
+
+
+class Joint(ts.Composite):
+    def is_in(self, value):
+        return False
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -137,6 +147,7 @@ def test_a_mask_that_suits_no_layout_is_not_passed_over():
         ([Walk(), "spec.json"], "ts.load"),
         ([Walk(), ts.Unbounded(2)], "must be a Composite"),
         ([Walk(), ts.Composite(action=ts.Binary(1), actions=ts.Binary(1))], "two names"),
+        ([Walk(), ts.Composite(infos=Joint(a=ts.Binary(1)))], "rules that a Joint has across"),
         ([Walk(), None, 0], "from 1 up"),
     ],
 )
@@ -277,7 +288,7 @@ class Rover(envs.EnvBase):
         lambda: envs.GymEnv("CartPole-v1"),
         lambda: envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.StepCounter(7)),
         lambda: envs.SerialEnv(2, lambda: envs.GymEnv("CartPole-v1")),
-        lambda: envs.PendulumEnv(),
+        lambda: envs.TicTacToeEnv(),
         lambda: envs.PettingZooWrapper(tictactoe_v3.env(), use_mask=True, group_map=None),
         lambda: envs.TransformedEnv(Rover(), envs.ActionMask()),
         lambda: envs.SerialEnv(3, lambda: envs.TransformedEnv(Rover(), envs.ActionMask())),

@@ -16,6 +16,7 @@ from tensorspecs.core.dtypes import RANGES
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, entry, is_batched_tree, is_tree, names_of
+from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.report import Report
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
@@ -99,12 +100,24 @@ def _given_spec(spec: TensorSpec | None, uses_aliases: bool) -> TensorSpec:
         return Composite()
     if not (isinstance(spec, Composite) and has_fixed_entries(spec) and any(leaves_of(spec))):
         raise SpecError("an environment's spec must be a Composite of the entries of a step")
+    _require_no_joint_rules(spec)
     if not uses_aliases:
         return spec
     entries = {ALIASES.get(name, name): part for name, part in entries_of(spec).items()}
     if len(entries) < len(entries_of(spec)):
         raise SpecError(f"the spec has one entry under two names: {list(entries_of(spec))}")
     return Composite(entries)
+
+
+def _require_no_joint_rules(spec: TensorSpec | None) -> None:
+    if isinstance(spec, Composite | Tuple):
+        if has_new_rules(spec):
+            raise SpecError(
+                f"the entries of a step are checked one by one, so the rules that a "
+                f"{type(spec).__name__} has across them cannot be; use a plain container"
+            )
+        for part in entries_of(spec).values():
+            _require_no_joint_rules(part)
 
 
 def _name_of(env: Any) -> str:
@@ -216,7 +229,7 @@ class _Judge:
             self._check_entries(key, spec, value, location)
         elif type(spec) is not NonTensor:
             try:
-                chunk = self._sample(spec, value, any_dtype=key[0] == "rewards").unsqueeze(0)
+                chunk = self._sample(spec, value, any_dtype=key[:1] == ("rewards",)).unsqueeze(0)
             except SpecError as error:
                 self.note(key, str(error), location)
                 return
@@ -244,7 +257,7 @@ class _Judge:
         """The value as a sample. An array keeps its dtype and shape, which `encode` would mend."""
         try:
             if is_batched_tree(value) or isinstance(value, Tensor):
-                x = value.detach().cpu()
+                x = value.detach().to(HOST, spec.dtype) if any_dtype else value.detach().cpu()
             elif isinstance(spec, Leaf):
                 x = _as_tensor(value, spec.dtype, any_dtype)
             else:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import reduce
@@ -17,7 +16,7 @@ from tensorspecs.containers import Composite
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name, widen
-from tensorspecs.core.errors import Key, SpecError, at_key, dotted
+from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.nested import entry, is_batched_tree, is_non_tensor, is_tree, names_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
@@ -26,6 +25,7 @@ from tensorspecs.datasets.columns import Undecoded
 from tensorspecs.datasets.keys import Ignore
 from tensorspecs.datasets.scan import Accumulator, give_notices, scan
 from tensorspecs.datasets.selection import Selection
+from tensorspecs.interop.forms import errors_at_key
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
 
 #: A single integer in each row is taken for a category if all lie in this many from 0 on.
@@ -188,7 +188,7 @@ class Draft(Accumulator):
                 )
                 self._extend(key, frames)
             elif (value := chunk.value(key)) is not None:
-                with _errors_at(key):
+                with errors_at_key(*key):
                     summary = _summarise(value, chunk.batch_dims, self.per_element)
                 self._extend(key, replace(summary, labels=column.labels))
 
@@ -204,7 +204,7 @@ class Draft(Accumulator):
 
     def _extend(self, key: Key, later: Summary) -> None:
         if key in self.summaries:
-            with _errors_at(key):
+            with errors_at_key(*key):
                 later = self.summaries[key].merged(later)
         self.summaries[key] = later
 
@@ -226,19 +226,9 @@ def _spec_of(
         if not isinstance(name, str):
             raise SpecError(f"the keys of the data must be strings, got {name!r:.60}")
         if (inner := (*key, name)) not in selection.ignore:
-            with _errors_at((name,)):
+            with errors_at_key(name):
                 entries[name] = _spec_of(entry(data, name), selection, per_element, inner, batches)
     return Composite(entries, shape=data.shape[batch_dims:] if is_batched_tree(data) else ())
-
-
-@contextmanager
-def _errors_at(key: Key) -> Iterator[None]:
-    try:
-        yield
-    except SpecError as error:
-        for name in reversed(key):
-            error = at_key(name, error)
-        raise error from None
 
 
 def _summarise(data: Any, batch_dims: int, per_element: bool) -> Summary:
