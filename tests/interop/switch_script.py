@@ -225,6 +225,8 @@ def test_checkpoints_cross_the_switch():
     programs.use(torch.load(FOLDER / "plain.pt", weights_only=False))
     torch.save(programs.checkpoint(), FOLDER / "switched.pt")
     programs.use(torch.load(FOLDER / "switched.pt", weights_only=False))
+    head = ts.nn.Head(ts.Bounded(-1, 1, labels=["pan", "lift"]), 3)
+    torch.save(head, FOLDER / "head.pt")
     assert programs.size_of_images() < 1.05 * PLAIN_SIZE
 
 

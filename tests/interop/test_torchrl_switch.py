@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import tensorspecs as ts
+
 HERE = Path(__file__).parent
 WITHOUT_TENSORSPECS = """
 import sys
@@ -27,7 +29,7 @@ def run(*arguments, **environment):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-@pytest.mark.filterwarnings("ignore:memoized encoding")
+@pytest.mark.filterwarnings("ignore:memoized encoding", "ignore:Creating .*WeightUpdater")
 def test_programs_and_checkpoints_do_not_notice_the_switch(tmp_path, monkeypatch):
     run("-c", WITHOUT_TENSORSPECS, tmp_path)
     tests = ["pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "switch_script.py"]
@@ -41,3 +43,6 @@ def test_programs_and_checkpoints_do_not_notice_the_switch(tmp_path, monkeypatch
     loaded = torch.load(tmp_path / "switched.pt", weights_only=False)
     programs_script.use(loaded)
     assert type(loaded["actor"].spec).__module__ == "torchrl.data.tensor_specs"
+    head = torch.load(tmp_path / "head.pt", weights_only=False)
+    assert head.spec == ts.Bounded(-1, 1, labels=["pan", "lift"])
+    assert head(torch.zeros(3)).sample() in head.spec
