@@ -457,7 +457,7 @@ def test_gamma_draws_and_their_gradients(alpha, work):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
-@pytest.mark.parametrize("logs", [(-5, -5, -5), (-4, 0, 3), (9, 10, 8)])
+@pytest.mark.parametrize("logs", [(-5, -5, -5), (-4, 0, 3), (9, 10, 8), (1, 1, 9)])
 def test_the_rsamples_of_a_dirichlet_estimate_its_entropy_and_that_gradient(logs, dtype):
     params = torch.tensor(logs, dtype=F32, requires_grad=True)
     policy = ts.distribution(ts.Simplex(3, dtype=dtype), params)

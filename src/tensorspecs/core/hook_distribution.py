@@ -17,6 +17,9 @@ from tensorspecs.core.shapes import Shape
 if TYPE_CHECKING:
     from tensorspecs.core.hooks import Hooks
 
+#: How to fill a tensor in place of the operations that take no generator in older torch.
+_FILLERS: dict[str, Any] = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_}
+
 
 class HookDistribution(LeafDistribution):
     """Casts the samples, sums over the values of a row, and scores what is no member `-inf`.
@@ -141,12 +144,9 @@ class _DrawingFrom(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if name in _FILLERS:  # in older torch these take no generator
+        if name in _FILLERS:
             return _FILLERS[name](torch.empty_like(*args, **kwargs), generator=self._generator)
         return func.overloadpacket(*args, **(kwargs | {"generator": self._generator}))
-
-
-_FILLERS: dict[str, Any] = {"rand_like": Tensor.uniform_, "randn_like": Tensor.normal_}
 
 
 def _any(flags: Tensor, dims: int) -> Tensor:

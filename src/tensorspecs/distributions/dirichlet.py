@@ -76,10 +76,12 @@ class LogDirichlet(Distribution):
 
     def _log_weights_of_rsample(self, value: Tensor) -> Tensor:
         """The logarithms of the weights; for one that may have underflowed, their mean."""
-        x, least = value.to(self._alpha), least_divisor(self._dtype)
-        logs = with_value(x, x.clamp(min=least)).log() - x.sum(-1, keepdim=True).log()
+        x = value.to(self._alpha)
+        least = max(64 * math.exp(log_least_positive(self._dtype)), torch.finfo(torch.float32).tiny)
         # Below `least`, the distance of a logarithm is exponential, with a mean of 1 / alpha.
-        return logs - (x < least) / self._alpha.detach()
+        logs = x.clamp(min=least).log() - (x < least) / self._alpha
+        slopes = with_value(x, x.clamp(min=least_divisor(self._dtype))).log()
+        return with_value(slopes, logs - x.sum(-1, keepdim=True).log())
 
     def _log_density(self, log_factors: Tensor) -> Tensor:
         return log_factors.sum(-1) - _log_beta(self._alpha)
