@@ -380,7 +380,7 @@ def test_ctrl_c_ends_the_workers(run):
             time.sleep(0.05)
         os.killpg(command.pid, signal.SIGINT)
         # The workers share the pipe, which therefore ends only when they have.
-        command.communicate(timeout=60)
+        assert "InvalidStateError" not in command.communicate(timeout=60)[1]
         assert command.returncode == 130
 
 

@@ -107,13 +107,27 @@ def executor(
                 raise SpecError(f"the scheduler at {scheduler} has no workers") from None
             yield client.get_executor(pure=False)  # a file may have changed since an equal task
     elif workers is not None and workers > 1:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(workers, context, _start_worker, (modules,)) as pool:
-            yield pool
+        others, spawn = set(multiprocessing.active_children()), multiprocessing.get_context("spawn")
+        with _KillablePool(workers, spawn, _start_worker, (modules,)) as pool:
+            try:
+                yield pool
+            except BaseException:  # as after Ctrl-C; the pool would first finish all its work
+                for worker in set(multiprocessing.active_children()) - others:
+                    worker.kill()
+                raise
     else:
         yield None
 
 
+class _KillablePool(ProcessPoolExecutor):
+    """In Python 3.11, a pool hangs if it finds its workers dead and a future cancelled."""
+
+    def submit(self, *args: Any, **kwargs: Any) -> Any:
+        future: Any = super().submit(*args, **kwargs)
+        future.cancel = lambda: False
+        return future
+
+
 def _start_worker(modules: list[str]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends it
     import_modules(modules)
