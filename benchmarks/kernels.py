@@ -12,7 +12,7 @@ import torch
 
 import tensorspecs as ts
 from benchmarks.timing import table
-from tensorspecs.testing.traffic import warm_traffic
+from tensorspecs.testing.device_checks import warm_traffic
 
 
 def rows(library, device):

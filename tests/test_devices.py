@@ -13,9 +13,8 @@ from hypothesis import example, given
 import tensorspecs as ts
 from tensorspecs.testing import TENSOR_KINDS, laws, specs
 from tensorspecs.testing.__main__ import main
-from tensorspecs.testing.examples import examples, tensor_examples
-from tensorspecs.testing.traffic import Traffic, warm_traffic
-from tensorspecs.testing.values import disturbed, leaves, map_tensors
+from tensorspecs.testing.device_checks import Traffic, warm_traffic
+from tensorspecs.testing.values import disturbed, examples, leaves, map_tensors, tensor_examples
 
 # The simulated device takes over torch's one slot for good, so it gets a process of its own.
 SIMULATED = "TENSORSPECS_SIMULATE" in os.environ

@@ -25,6 +25,7 @@ from tensorspecs.core.action_distribution import ActionDistribution as ActionDis
 from tensorspecs.core.errors import SpecError as SpecError
 from tensorspecs.core.fields import Static as Static
 from tensorspecs.core.leaf import Leaf as Leaf
+from tensorspecs.core.masks import Within as Within
 from tensorspecs.core.params import Param as Param
 from tensorspecs.core.registry import register_kind as register_kind
 from tensorspecs.core.report import Fault as Fault
@@ -32,7 +33,6 @@ from tensorspecs.core.report import Report as Report
 from tensorspecs.core.report import Unread as Unread
 from tensorspecs.core.report import Violation as Violation
 from tensorspecs.core.spec import TensorSpec as TensorSpec
-from tensorspecs.core.within import Within as Within
 from tensorspecs.files.errors import LoadError as LoadError
 from tensorspecs.files.schema import json_schema as json_schema
 from tensorspecs.files.storing import from_dict as from_dict

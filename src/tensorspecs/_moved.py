@@ -23,6 +23,10 @@ MOVED = {
     "audit.statistics.Stats": "statistics.Stats",
     "audit.statistics.stats": "datasets.stats",
     "audit.unusual.Unusual": "statistics.stats.Unusual",
+    "containers.lazy.check_no_exclusive_keys": "containers.check_no_exclusive_keys",
+    "containers.lazy.consolidate_spec": "containers.consolidate_spec",
+    "containers.lazy.contains_lazy_spec": "containers.contains_lazy_spec",
+    "core.within.Within": "core.masks.Within",
     "files.storing.load": "loading.load",
 }
 

@@ -15,7 +15,7 @@ from scipy import stats
 import tensorspecs as ts
 from tensorspecs.core.nested import is_tree, plain
 from tensorspecs.testing import KINDS, TENSOR_KINDS, shapes, specs
-from tensorspecs.testing.traffic import warm_traffic
+from tensorspecs.testing.device_checks import warm_traffic
 from tensorspecs.testing.values import disturbed, identical, leaves, map_tensors
 
 

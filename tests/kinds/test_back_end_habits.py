@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorspecs as ts
 from tensorspecs.supports import masking, uniform
-from tensorspecs.testing.examples import tensor_examples
+from tensorspecs.testing.values import tensor_examples
 
 aten = torch.ops.aten
 

@@ -148,9 +148,9 @@ def test_bad_params_name_their_key(change, message):
         ts.distribution(SPEC, params | change)
 
 
-def test_outside_a_mapping_a_tuple_holds_rows_of_flat_params():
-    rows = torch.tensor([1.0, 0.0]), torch.tensor([5.0, 0.0])
-    assert ts.distribution(ts.Unbounded(()), rows).mode.tolist() == [1, 5]
+def test_a_box_takes_a_pair_of_means_and_log_scales():
+    policy = ts.distribution(ts.Unbounded((2,)), (torch.ones(3, 2), 0.0))
+    assert policy.mode.tolist() == policy.scale.tolist() == [[1, 1]] * 3
 
 
 def test_log_probs_of_a_leaf_or_a_lazy_stack_is_its_log_prob():

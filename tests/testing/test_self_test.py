@@ -6,7 +6,7 @@ import torch
 import tensorspecs as ts
 from tensorspecs.testing import KINDS, device_checks
 from tensorspecs.testing.__main__ import main
-from tensorspecs.testing.examples import examples
+from tensorspecs.testing.values import examples
 
 
 def test_it_passes_on_the_cpu(capsys):

@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard, overload
 
 import torch
 
-from tensorspecs.containers.combinations import count_combinations, list_combinations
-from tensorspecs.containers.container import NestedKey, S, in_stack, require_key
+from tensorspecs.containers.container import (
+    BatchIndex,
+    EntrySpec,
+    NestedKey,
+    S,
+    in_stack,
+    require_key,
+)
 from tensorspecs.containers.lazy_stack import project_row
 from tensorspecs.containers.mapping import SpecMapping, Write
 from tensorspecs.containers.tree import Tree
-from tensorspecs.containers.type_hints import BatchIndex, EntrySpec
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import DeviceLike, as_device
@@ -346,12 +351,6 @@ class Composite(SpecMapping, Tree[S]):
             return super()._projection(val, mask, fallback)
         call = Call(fallback=fallback)
         return nested.join([project_row(spec, row, call) for spec, row in rows], val.stack_dim)
-
-    def cardinality(self) -> int | float:
-        return count_combinations(self)
-
-    def enumerate(self, use_mask: bool = False) -> S:
-        return list_combinations(self, use_mask)
 
 
 def _by_name(items: list[tuple[NestedKey, Any]]) -> Iterable[tuple[str, Any]]:

@@ -23,7 +23,7 @@ def has_functions(option: Any) -> bool:
     return is_function(option)
 
 
-class Walk:
+class TreePass:
     """A pass over one tree's entries in key order, which records their values for later ones."""
 
     def __init__(self, specs: dict[str, TensorSpec]) -> None:
@@ -74,14 +74,14 @@ class Walk:
             return {name: self._bind(part) for name, part in option.items()}
         if isinstance(option, tuple):
             return tuple([self._bind(part) for part in option])
-        return lambda inner: self._bind(option(Earlier((*inner._walks, self))))
+        return lambda inner: self._bind(option(Earlier((*inner._passes, self))))
 
 
 class Earlier(Mapping[Any, Any]):
     """What a function is given: the earlier entries of its tree, then those of enclosing trees."""
 
-    def __init__(self, walks: tuple[Walk, ...]) -> None:
-        self._walks = walks
+    def __init__(self, passes: tuple[TreePass, ...]) -> None:
+        self._passes = passes
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int):  # a position in a Tuple
@@ -93,26 +93,26 @@ class Earlier(Mapping[Any, Any]):
         return value
 
     def _find(self, name: str) -> Any:
-        self._walks[0].read.append(name)
-        for depth, walk in enumerate(self._walks):
-            if name in walk.values:
-                return walk.member(name)
-            if depth and name == walk.current:  # the name of an enclosing tree
-                return Earlier(self._walks[:depth])
-            if name in walk.specs:
+        self._passes[0].read.append(name)
+        for depth, tree_pass in enumerate(self._passes):
+            if name in tree_pass.values:
+                return tree_pass.member(name)
+            if depth and name == tree_pass.current:  # the name of an enclosing tree
+                return Earlier(self._passes[:depth])
+            if name in tree_pass.specs:
                 break
         raise SpecError(
             f"its function asks for {name!r}, but the entries before it are {list(self)}"
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys(name for walk in self._walks for name in walk.values))
+        return iter(dict.fromkeys(name for tree_pass in self._passes for name in tree_pass.values))
 
     def __len__(self) -> int:
-        return len({name for walk in self._walks for name in walk.values})
+        return len({name for tree_pass in self._passes for name in tree_pass.values})
 
     def __contains__(self, name: object) -> bool:
-        return any(name in walk.values for walk in self._walks)
+        return any(name in tree_pass.values for tree_pass in self._passes)
 
 
 def map_in_order(
@@ -134,16 +134,16 @@ def map_in_order(
         params: For a distribution, each entry's params. They are evaluated as the masks are, and
             replaced in this dict before the entry's step.
     """
-    walk = Walk(specs)
+    tree_pass = TreePass(specs)
 
     def visit(name: str, spec: TensorSpec) -> T:
-        walk.begin(name)
+        tree_pass.begin(name)
         original = calls[name]
         original_params = None
         if params is not None:
             original_params = params[name]
-            params[name] = walk.evaluate(original_params)
-        mask = walk.evaluate(original.mask)
+            params[name] = tree_pass.evaluate(original_params)
+        mask = tree_pass.evaluate(original.mask)
         call = Call(mask, original.fallback, original.generator, original.reachable)
         try:
             if is_function(original.mask) and call.mask is not None:
@@ -152,11 +152,11 @@ def map_in_order(
         except SpecError as error:
             if not (is_function(original.mask) or is_function(original_params)):
                 raise
-            raise walk.blame(error) from None
+            raise tree_pass.blame(error) from None
         if given is None:
-            walk.record(result, call, is_result=True)
+            tree_pass.record(result, call, is_result=True)
         else:
-            walk.record(entry(given, name), call, is_result=False)
+            tree_pass.record(entry(given, name), call, is_result=False)
         return result
 
     return map_entries(specs, visit)

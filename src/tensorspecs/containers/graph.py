@@ -5,14 +5,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.counted import (
+from tensorspecs.containers.padded import (
+    COUNT,
+    PaddedTree,
+    Widths,
     check_limit,
     count_findings,
     decode_items,
     encode_items,
     read_count,
 )
-from tensorspecs.containers.padded import COUNT, PaddedTree, Widths
 from tensorspecs.containers.slots import blend, first_slots
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -127,6 +129,9 @@ class Graph(PaddedTree):
         num_edges = controls["num_edges"].clamp(0, edges) * (num_nodes > 0)
         links = controls["links"].minimum(num_nodes[..., None, None] - 1).clamp(min=0)
         return {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
+
+    # The links depend on the nodes, so the values are not the combinations of the entries.
+    cardinality, enumerate = TensorSpec.cardinality, TensorSpec.enumerate
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if not (isinstance(data, tuple) and len(data) == 3):

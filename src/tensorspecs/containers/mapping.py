@@ -1,19 +1,24 @@
 """The mapping interface that Composite and StackedComposite share."""
 
 import copy
+import gc
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import EllipsisType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 
-from tensorspecs.containers import locks
-from tensorspecs.containers.container import NestedKey, as_key, common_dtype, look_up, require_key
-from tensorspecs.containers.type_hints import EntrySpec
-from tensorspecs.containers.views import View
+from tensorspecs.containers.container import (
+    EntrySpec,
+    NestedKey,
+    as_key,
+    common_dtype,
+    look_up,
+    require_key,
+)
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.fields import Static
 from tensorspecs.core.nested import MISSING
@@ -21,13 +26,39 @@ from tensorspecs.core.spec import TensorSpec
 
 IsLeaf = Callable[[type], bool] | None
 #: Keys, each with a function that reads its entry. Reading an entry of a stack builds a new spec.
-Walk = Iterator[tuple[Any, Callable[[], Any]]]
+Readers = Iterator[tuple[Any, Callable[[], Any]]]
 #: One step of an edit, which has been checked and is still to be done.
 Write = Callable[[], object]
 
 #: Other ways to walk a spec, by the `id` of the `is_leaf` that asks for them. Each is called with
 #: the spec, `include_nested` and `leaves_only`.
-CUSTOM_WALKS: dict[int, Callable[[Any, bool, bool], Walk]] = {}
+CUSTOM_WALKS: dict[int, Callable[[Any, bool, bool], Readers]] = {}
+
+
+T = TypeVar("T")
+
+
+class View(Collection[T]):
+    """The keys, values or items of a spec. Iteration is over a snapshot, so edits are safe."""
+
+    def __init__(self, walk: Callable[[], Iterator[T]], of_keys: bool = False) -> None:
+        self._walk = walk
+        self._of_keys = of_keys
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._walk()))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._walk())
+
+    def __contains__(self, item: object) -> bool:
+        if self._of_keys and isinstance(item, tuple):
+            path = as_key(item) or ()
+            item = path[0] if len(path) == 1 else path
+        return item in list(self._walk())
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
 
 class SpecMapping(TensorSpec):
@@ -196,7 +227,7 @@ class SpecMapping(TensorSpec):
         inner = self._get(path[0])
         return isinstance(inner, SpecMapping) and path[1:] in inner
 
-    def _walk(self, nested: bool, leaves_only: bool, is_leaf: IsLeaf, skip_static: bool) -> Walk:
+    def _walk(self, nested: bool, leaves_only: bool, is_leaf: IsLeaf, skip_static: bool) -> Readers:
         """The entries that `keys` gives for these arguments. Children come before their parent."""
         if id(is_leaf) in CUSTOM_WALKS:
             yield from CUSTOM_WALKS[id(is_leaf)](self, nested, leaves_only)
@@ -529,7 +560,10 @@ class SpecMapping(TensorSpec):
             Traceback (most recent call last):
             RuntimeError: this Composite is locked; call unlock_() or edit a clone()
         """
-        locks.lock(self, recurse is not False)
+        self.__dict__["locked"] = True
+        if recurse is not False:
+            for inner in self._child_mappings():
+                _add_locker(inner.lock_(), self)
         return self
 
     def unlock_(self, recurse: bool | None = None) -> Self:
@@ -550,7 +584,16 @@ class SpecMapping(TensorSpec):
             >>> ts.Composite(move=ts.Categorical(4)).lock_().unlock_().is_locked
             False
         """
-        locks.unlock(self, recurse is not False)
+        group: list[SpecMapping] = [self]
+        if recurse is not False:
+            for member in group:  # which grows
+                group += member._child_mappings()
+        if _is_locked_from_outside(group):
+            gc.collect()  # the locker may be garbage in a reference cycle
+            if _is_locked_from_outside(group):
+                raise RuntimeError("this spec lies in a locked one; unlock the outermost first")
+        for member in group:
+            member.__dict__.update(locked=False, _lockers=())
         return self
 
     def _child_mappings(self) -> "list[SpecMapping]":
@@ -569,8 +612,25 @@ class SpecMapping(TensorSpec):
     def _link(self) -> None:
         for inner in self._child_mappings():
             if self.locked and inner.locked:
-                locks.add_locker(inner, self)
+                _add_locker(inner, self)
 
     def _become(self, other: Self) -> None:
         self._require_unlocked()
         super()._become(other)
+
+
+def _add_locker(spec: SpecMapping, parent: SpecMapping) -> None:
+    """Record that the spec must stay locked for as long as this parent is."""
+    others = [ref for ref in spec._lockers if ref() is not None and ref() is not parent]
+    spec.__dict__["_lockers"] = (*others, weakref.ref(parent))
+
+
+def _is_locked_from_outside(group: list[SpecMapping]) -> bool:
+    """Whether a spec of the group has a locked parent that is not in the group."""
+    inside = set(map(id, group))
+    for spec in group:
+        for ref in spec._lockers:
+            parent = ref()
+            if parent is not None and parent.locked and id(parent) not in inside:
+                return True
+    return False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from tensorspecs.containers import counted
+from tensorspecs.containers import padded
 from tensorspecs.containers.container import child_to_numpy
 from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, encode_one_item
 from tensorspecs.containers.slots import blend, collate, first_slots, pad_to
@@ -63,7 +63,7 @@ class Sequence(PaddedTree):
 
     def _validate(self) -> None:
         super()._validate()
-        counted.check_limit("max_len", self.max_len)
+        padded.check_limit("max_len", self.max_len)
 
     def _entries(self) -> dict[str, TensorSpec | None]:
         return {"items": self.item, "length": COUNT}
@@ -79,26 +79,26 @@ class Sequence(PaddedTree):
         return {"items": first_slots(entry(controls, "length"), widths["items"])}
 
     def _control_findings(self, val: Any, widths: Widths) -> list[Finding]:
-        return counted.count_findings(val, "length", self._capacity("items", widths))
+        return padded.count_findings(val, "length", self._capacity("items", widths))
 
     def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
         return {"length": controls["length"].clamp(0, self._capacity("items", widths))}
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if self.stack:
-            items, count = counted.encode_items(self.item, data, self.max_len, "items")
+            items, count = padded.encode_items(self.item, data, self.max_len, "items")
         else:
             if not is_ordered(data):
                 raise SpecError(f"expected a tuple of items, got {data!r:.60}")
             rows = [encode_one_item(self.item, item) for item in data]
             items = collate(rows) if rows else self.item.zero((0,))
-            items, count = counted.pad_items(items, len(rows), self.max_len, "items")
+            items, count = padded.pad_items(items, len(rows), self.max_len, "items")
         return {"items": items, "length": count}
 
     def _decode_one(self, val: Any) -> Any:
-        items, count = entry(val, "items"), counted.read_count(val, "length", "items")
+        items, count = entry(val, "items"), padded.read_count(val, "length", "items")
         if self.stack:
-            return counted.decode_items(self.item, items, count)
+            return padded.decode_items(self.item, items, count)
         return tuple(child_to_numpy(self.item, take(items, i)) for i in range(count))
 
     def cardinality(self) -> int | float:

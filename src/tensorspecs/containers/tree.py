@@ -1,5 +1,6 @@
 """The base class of the kinds whose values have named entries, each with a spec of its own."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar, overload
 
@@ -10,7 +11,10 @@ from torch import Tensor
 from tensorspecs.containers import container, dependent
 from tensorspecs.containers.bundles import Bundle, Entry, Step
 from tensorspecs.containers.container import (
+    Batch,
+    BatchIndex,
     Container,
+    EntrySpec,
     NestedKey,
     S,
     child_to_numpy,
@@ -22,7 +26,6 @@ from tensorspecs.containers.container import (
 )
 from tensorspecs.containers.division import Division
 from tensorspecs.containers.plan import CachedPlan, Plan, can_open
-from tensorspecs.containers.type_hints import Batch, BatchIndex, EntrySpec
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, column_of, is_object_array, present_rows
 from tensorspecs.core.call import NO_OPTIONS, Call
@@ -44,6 +47,7 @@ from tensorspecs.core.shapes import (
 )
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
+from tensorspecs.supports.counting import combinations
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -515,6 +519,30 @@ class Tree(Container[S]):
     def _arrange(self, arrays: dict[str, Any]) -> Any:
         """The result of `to_numpy`, given the arrays of the entries."""
         return arrays
+
+    # Counting: the entries are independent, and the last one changes fastest
+
+    def cardinality(self) -> int | float:
+        counts = [spec.cardinality() for spec in self._required_entries().values()]
+        if not counts or 0 in counts:
+            return 0
+        if math.inf in counts:
+            return math.inf
+        if has_new_rules(self):  # a subclass may refuse some combinations
+            return nested.length(self.enumerate())
+        return math.prod(counts)
+
+    def enumerate(self, use_mask: bool = False) -> S:
+        specs = self._required_entries()
+        if not specs:
+            return self._assemble({}, self._batch_shape(0))
+        lists = self._enumerate_each(specs.values(), use_mask, math.prod)
+        rows = combinations([nested.length(values) for values in lists], HOST)
+        entries = {name: nested.take(lists[i], rows[:, i]) for i, name in enumerate(specs)}
+        values = self._assemble(entries, self._batch_shape(len(rows)))
+        if has_new_rules(self):
+            values = nested.take(values, self.valid(values))
+        return values
 
 
 def _project_entries(division: Division) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from tensorspecs.containers.combinations import count_combinations, list_combinations
 from tensorspecs.containers.tree import Tree, common_device
 from tensorspecs.core.arrays import is_object_array
 from tensorspecs.core.devices import DeviceLike
@@ -111,9 +110,3 @@ class Tuple(Tree):
 
     def _arrange(self, arrays: dict[str, Any]) -> tuple[Any, ...]:
         return tuple(require_entry(arrays, name) for name in self._entries())
-
-    def cardinality(self) -> int | float:
-        return count_combinations(self)
-
-    def enumerate(self, use_mask: bool = False) -> "TensorDictBase":
-        return list_combinations(self, use_mask)

@@ -15,10 +15,10 @@ from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, assert_none
 from tensorspecs.core.fields import same_value
+from tensorspecs.core.masks import Within
 from tensorspecs.core.nested import is_batched_tree
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, broadcast
 from tensorspecs.core.support import Support
-from tensorspecs.core.within import Within
 
 #: `split` into contiguous copies, in one kernel. Torch's annotations say that it returns nothing.
 split_copies: Any = torch.split_with_sizes_copy

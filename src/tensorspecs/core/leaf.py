@@ -12,7 +12,6 @@ from torch.distributions import Distribution
 
 from tensorspecs.core import printing
 from tensorspecs.core.arrays import AS_NUMPY, as_array, as_own_tensor, as_tensor, exactly, fitted
-from tensorspecs.core.cache import EMPTY, Cache
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike, as_device, dtype_on
 from tensorspecs.core.dtypes import as_dtype, widen
@@ -29,7 +28,7 @@ from tensorspecs.core.report import Fault, Finding
 from tensorspecs.core.shape_ops import ShapeOp
 from tensorspecs.core.shapes import Shape, ShapeLike, as_sample_shape, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.core.support import Support
+from tensorspecs.core.support import EMPTY, Cache, Support
 from tensorspecs.core.tracing import count_dispatch_modes, is_capturing, is_tracing, remembered
 from tensorspecs.core.versions import default_device
 

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core import overrides, pickling, printing
 from tensorspecs.core.call import Call
-from tensorspecs.core.devices import HOST, DeviceLike
+from tensorspecs.core.devices import HOST, DeviceLike, read_to_arguments
 from tensorspecs.core.dtypes import Number
 from tensorspecs.core.errors import DETACHED, DimError, SpecError
 from tensorspecs.core.fields import REQUIRED, Child, Field, Static
@@ -28,7 +28,6 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Finding, Report, any_occurs
 from tensorspecs.core.shape_ops import Expand, Regroup, ShapeOp, infer
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_shape, as_sizes
-from tensorspecs.core.to_arguments import read_to_arguments
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -72,6 +72,10 @@ class Binary(Categorical):
             return (self.shape[-1], 2)
         return (2,)
 
+    @property
+    def _mask_ndim(self) -> int:
+        return len(self.shape) + 1
+
     def _read_mask(self, mask: Any) -> Tensor:
         return pair_flags(mask, self._mask_shape)
 

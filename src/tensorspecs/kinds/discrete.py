@@ -45,6 +45,10 @@ class Discrete(Leaf):
             return support.categories
         return support
 
+    @property
+    def _mask_ndim(self) -> int:
+        return len(self.shape) - self._event_dims + 1
+
     def _read_mask(self, mask: Any) -> Any:
         if is_grouped(mask):
             return self._unmasked_support(self.device).read_mask(mask)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tensorspecs.compare import diff
+from tensorspecs.containers.container import Batch
 from tensorspecs.containers.slots import align
-from tensorspecs.containers.type_hints import Batch
 from tensorspecs.containers.walk import KeyedLeaf, leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import refuse_other_frames, tensor_of
 from tensorspecs.core.dtypes import at_least_single, saturate

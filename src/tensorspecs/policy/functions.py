@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.container import Container, S
+from tensorspecs.containers.container import Batch, Container, S
 from tensorspecs.containers.dependent import has_functions
-from tensorspecs.containers.type_hints import Batch
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
@@ -257,7 +256,7 @@ def distribution(
         >>> policy.log_prob(torch.arange(3)).exp()
         tensor([0.5000, 0.0000, 0.5000])
     """
-    if is_in_process_group():
+    if torch.is_grad_enabled() and is_in_process_group():
         return Exposed(params, partial(_distribution, spec, mask, fallback, batch_dims))
     return _distribution(spec, mask, fallback, batch_dims, params)
 
@@ -268,8 +267,6 @@ def _distribution(
     is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()
-    if isinstance(params, tuple):  # rows of flat params; only in a mapping is it a pair
-        params = list(params)
     layout = layout_of(spec, batch_dims)
     if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
         mask = as_mask(spec._read_mask(mask))
@@ -281,7 +278,8 @@ def _distribution(
         return Dependent(layout, params, template, Call(mask, fallback))
     if not (is_flat and params.shape[-1] == layout.param_dim()):
         params = flat_params(layout, params, device_of(params) or HOST)
-    if mask is not None or layout.batch_shape:
+    has_same_rows = isinstance(mask, Tensor) and mask.shape == params.shape
+    if layout.batch_shape or not (mask is None or has_same_rows):
         params = _with_full_batch(params, layout, mask)
     return layout.distribution(params, Call(mask, fallback))
 

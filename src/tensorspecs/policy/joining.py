@@ -14,9 +14,9 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution, split_copies
 from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.masks import Within
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Support
-from tensorspecs.core.within import Within
 
 
 class Part:

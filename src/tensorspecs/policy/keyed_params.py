@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.dependent import Walk, has_functions
+from tensorspecs.containers.dependent import TreePass, has_functions
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError, map_entries
@@ -49,7 +49,7 @@ def read_params(layout: Child, params: Any, device: torch.device, is_first: bool
             return read_params(child, share, device, comes_first)
         if not comes_first:
             return share
-        return read_params(child, Walk({}).evaluate(share), device, False)
+        return read_params(child, TreePass({}).evaluate(share), device, False)
 
     return map_entries(layout.children, read)
 

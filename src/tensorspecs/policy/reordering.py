@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Choice
+from tensorspecs.containers.container import Batch
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.tree import Tree
-from tensorspecs.containers.type_hints import Batch
 from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, map_entries

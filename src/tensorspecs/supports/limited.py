@@ -13,12 +13,11 @@ from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution
 from tensorspecs.core.dtypes import RANGES, at_least_single, round_inward, saturate
 from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.masks import misfit
+from tensorspecs.core.masks import PartlyWithin, Within, is_number, misfit
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_readable
-from tensorspecs.core.within import PartlyWithin, Within, is_number
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal

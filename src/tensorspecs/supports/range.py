@@ -22,13 +22,12 @@ from tensorspecs.core.dtypes import (
 )
 from tensorspecs.core.errors import SpecError, assert_none
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.masks import refuse_function
+from tensorspecs.core.masks import Within, refuse_function
 from tensorspecs.core.params import Compact
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_readable, is_tracing
-from tensorspecs.core.within import Within
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
