@@ -15,7 +15,7 @@ from tensorspecs.containers.container import (
     encode_child,
     project_child,
 )
-from tensorspecs.containers.slots import align, blend, collate, dim_size, move, pad_to, unwrap
+from tensorspecs.containers.slots import align, blend, collate, dim_size, move, pad_to
 from tensorspecs.containers.tree import Tree, common_device, sample_shape_of
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, is_object_array, present_rows
@@ -331,7 +331,7 @@ class PaddedTree(Tree):
             self.assert_is_in(val)
         nested.require_tree(val)
         entries = {name: require_entry(val, name) for name in self._entries()}
-        val = unwrap(move(entries, HOST))  # one transfer, rather than one for each row
+        val = nested.plain(move(entries, HOST))  # one transfer, and dicts, which index quickly
         return self._decode_rows(val, self._value_shape(val) or ())
 
     def _decode_rows(self, val: Any, batch: Shape) -> Any:

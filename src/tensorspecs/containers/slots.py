@@ -48,13 +48,6 @@ def move(x: Any, device: torch.device) -> Any:
     return nested.tensordict(entries, x.shape, None if x.device is None else device)
 
 
-def unwrap(x: Any) -> Any:
-    """The value with dicts, which are much quicker to index, in place of its dense TensorDicts."""
-    if not is_tree(x) or is_lazy(x):
-        return x
-    return {name: unwrap(value) for name, value in entries_of(x).items()}
-
-
 def blend(live: Tensor, new: Any, old: Any = None) -> Any:
     """`new` in the slots in which `live` is true, and elsewhere `old`, or zeros."""
     if isinstance(new, Tensor):

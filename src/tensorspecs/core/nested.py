@@ -1,7 +1,7 @@
 """Nested values: dicts, TensorDicts and tensorclasses. Imports tensordict only to build one."""
 
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -131,16 +131,15 @@ def _merge_into(entries: dict[str, Any], name: str, value: Any) -> None:
     entries[name] = value
 
 
-def tensors_of(x: Any) -> Iterator[Tensor]:
+def tensors_of(x: Any) -> list[Tensor]:
     """The tensors in a value."""
     if isinstance(x, Tensor):
-        yield x
-        return
+        return [x]
     if is_tree(x):
         x = list(entries_of(x).values())
-    if isinstance(x, (list, tuple)):
-        for part in x:
-            yield from tensors_of(part)
+    if not isinstance(x, (list, tuple)):
+        return []
+    return [tensor for part in x for tensor in tensors_of(part)]
 
 
 def device_of(x: Any) -> torch.device | None:

@@ -16,7 +16,7 @@ from tensorspecs.core.distribution import SpecDistribution, snapshot
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.gradients import carries_gradient, chance_factor
 from tensorspecs.core.masks import is_function
-from tensorspecs.core.nested import entries_of, is_tree
+from tensorspecs.core.nested import tensors_of
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, drop_last
 from tensorspecs.core.spec import TensorSpec
@@ -152,7 +152,7 @@ class Conditioned(Product):
                 terms[name] = terms[name] * chance_factor(self._add(log_probs))
             remaining.discard(name)
             # Through an `rsample` the gradient flows already.
-            if remaining and not _has_gradient(self._value[name]):
+            if remaining and not any(map(carries_gradient, tensors_of(self._value[name]))):
                 log_probs.append(part.log_prob(self._value[name]))
         return self._add(terms.values())
 
@@ -168,12 +168,6 @@ register_kl(SpecDistribution, Dependent)(_refuse_kl)
 
 def _refuse(what: str) -> NoReturn:
     raise SpecError(f"{what} depends on earlier entries; ask policy.given(action) for it")
-
-
-def _has_gradient(value: Any) -> bool:
-    if is_tree(value):
-        return any(_has_gradient(part) for part in entries_of(value).values())
-    return isinstance(value, Tensor) and carries_gradient(value)
 
 
 def _shares(layout: Child, params: Any, device: torch.device) -> dict[str, Any]:
