@@ -5,14 +5,20 @@ OLDEST ?= .venv-oldest
 PEERS := .venv/old-peers
 # The compiler of conda-forge's torch reads CONDA_PREFIX.
 OLDEST_PYTEST := CONDA_PREFIX=$(abspath $(OLDEST)) $(OLDEST)/bin/python -m pytest -q -rs -n 2 --dist worksteal
+# One checks only form, and the other builds with a cold compiler.
+DOCSTRINGS := tests/test_docstrings.py
+INDUCTOR := tests/test_compile.py::test_inductor_compiles_a_masked_step
 
-.PHONY: demo test test-oldest test-old-peers lint bench docs
+.PHONY: demo test test-release test-oldest test-old-peers lint bench docs
 
 demo: $(READY)
 	$(BIN)/python examples/connect_four.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --durations=20 --ignore $(DOCSTRINGS) --deselect $(INDUCTOR)
+
+test-release: test-old-peers test-oldest
+	SWITCH_PROGRAMS=all $(BIN)/pytest -q $(INDUCTOR) tests/interop/test_torchrl_switch.py
 
 # TorchRL 0.11 refuses tensordict 0.10 and Gymnasium 1.0, so those two get a run of their own.
 test-oldest: $(OLDEST)/.ready $(PEERS)/.ready
@@ -30,7 +36,9 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict tests/typing/*_script.py
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/pytest -q $(DOCSTRINGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

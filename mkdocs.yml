@@ -28,6 +28,7 @@ nav:
   - Extend:
       - A kind of your own: custom_kinds.md
       - Architecture: architecture.md
+      - Maintenance: maintenance.md
   - Look up:
       - Guarantees: laws.md
       - Dataset formats: datasets.md

@@ -157,7 +157,7 @@ def test_a_write_to_a_bound_that_is_yet_to_be_broadcast_raises():
     assert spec == ts.Bounded([0.5, 0, 0], 1)
 
 
-def test_a_loan_whose_storage_is_replaced_is_still_watched():
+def test_a_copy_whose_storage_is_replaced_is_still_watched():
     spec = ts.Bounded(0, 1, (2,))
     spec.low.share_memory_()[0] = 0.5
     assert spec == ts.Bounded([0.5, 0], 1)
@@ -181,7 +181,7 @@ def test_a_hint_gives_way_to_a_new_shape():
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_a_large_loan_is_watched_without_a_second_copy(write):
+def test_a_large_copy_is_watched_without_a_second_copy(write):
     spec = ts.Bounded(0, 1, (256, 1024))
     tracemalloc.start()  # which sees bytes and NumPy's arrays, but not torch's tensors
     low = spec.low

@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 L = TypeVar("L", bound="Leaf")
 
-#: Up to this many bytes, a loan is compared with a snapshot of itself, which is quickest.
+#: Up to this many bytes, a copy is compared with a snapshot of itself, which is quickest.
 _SNAPSHOT_BYTES = 4096
 # Threads that only read a spec can each be the first to find its edits.
 _APPLYING = threading.RLock()
 
 
-class Loan:
+class WritableCopy:
     """A copy of a parameter that is handed to a user, who may write to it.
 
     Writes through NumPy or `.data` leave no trace in torch, so on the host the contents are
@@ -77,23 +77,23 @@ class Edits:
     """What has been assigned to one leaf since its last use, and the copies that it has lent."""
 
     def __init__(self) -> None:
-        self.loans: dict[str, Loan] = {}
+        self.copies: dict[str, WritableCopy] = {}
         #: The fields that hold a value just as it was assigned.
         self.assigned: set[str] = set()
         #: Whether the leaf's state has yet to be checked.
         self.unchecked = False
         #: Copies that were read through a stack, to which a write would be lost.
-        self.guarded: dict[str, Loan] = {}
+        self.guarded: dict[str, WritableCopy] = {}
 
-    def guard(self, loan: Loan | None, name: str) -> None:
+    def guard(self, copy: WritableCopy | None, name: str) -> None:
         """Raise at the next use if this copy has been written to. It replaces the previous one."""
         self._check_guarded()
-        if loan is not None:
-            self.guarded[name] = loan
+        if copy is not None:
+            self.guarded[name] = copy
 
     def _check_guarded(self) -> None:
-        for name, loan in tuple(self.guarded.items()):
-            if loan.is_written():
+        for name, copy in tuple(self.guarded.items()):
+            if copy.is_written():
                 del self.guarded[name]
                 raise SpecError(f"{name} was written to, but {DETACHED}")
 
@@ -103,8 +103,8 @@ class Edits:
             self._check_guarded()
         if self.unchecked:
             return True
-        for loan in tuple(self.loans.values()):  # noqa: SIM110  (this runs at every step)
-            if loan.is_written():
+        for copy in tuple(self.copies.values()):  # noqa: SIM110  (this runs at every step)
+            if copy.is_written():
                 return True
         return False
 
@@ -116,18 +116,18 @@ class Edits:
             with torch.inference_mode(False):
                 value = _private_copy(value, field.dtype(leaf))
         leaf.__dict__[field.slot] = value
-        self.loans.pop(field.name, None)
+        self.copies.pop(field.name, None)
         self.assigned.add(field.name)
         self.unchecked = True
 
     def lend(self, leaf: "Leaf", param: Param[Any]) -> Tensor | None:
         """The parameter at full shape. An assigned tensor reads back as it is until it is used."""
-        loan = self.loans.get(param.name)
-        if loan is not None:
-            if self._is_raw_tensor(leaf, param) or _suits(loan, leaf, param):
-                return loan.tensor
-            if loan.is_written():  # before the shape, the dtype or the device changed
-                leaf.__dict__[param.slot] = loan.tensor.detach().clone()
+        copy = self.copies.get(param.name)
+        if copy is not None:
+            if self._is_raw_tensor(leaf, param) or _suits(copy, leaf, param):
+                return copy.tensor
+            if copy.is_written():  # before the shape, the dtype or the device changed
+                leaf.__dict__[param.slot] = copy.tensor.detach().clone()
                 self.unchecked = True
         value = _value(leaf, param)
         if value is None:
@@ -140,7 +140,7 @@ class Edits:
                 full = _at_full_shape(original, leaf, param)
             tensor = full.clone(memory_format=torch.contiguous_format)
         if not is_tracing():
-            self.loans[param.name] = Loan(tensor, original)
+            self.copies[param.name] = WritableCopy(tensor, original)
         return tensor  # type: ignore[no-any-return]
 
     def _is_raw_tensor(self, leaf: "Leaf", param: Param[Any]) -> bool:
@@ -164,11 +164,11 @@ class Edits:
         """A copy of the leaf with the edits applied, and without one optional parameter."""
         result = leaf._unedited_copy()
         for param in leaf._params:
-            loan = self.loans.get(param.name)
+            copy = self.copies.get(param.name)
             if param.name == without:
                 result.__dict__[param.slot] = None
-            elif loan is not None and loan.is_written():
-                shape, full = loan.tensor.shape, param.shape(leaf)
+            elif copy is not None and copy.is_written():
+                shape, full = copy.tensor.shape, param.shape(leaf)
                 will_grow = expands_to(shape, full) and math.prod(shape) < math.prod(full)
                 if will_grow and self._is_raw_tensor(leaf, param):
                     raise SpecError(
@@ -176,8 +176,8 @@ class Edits:
                         f"{tuple(shape)}, so the write would be broadcast; "
                         f"assign {param.name} again"
                     )
-                param.check_edit(leaf, loan.tensor)
-                result.__dict__[param.slot] = loan.tensor.detach()
+                param.check_edit(leaf, copy.tensor)
+                result.__dict__[param.slot] = copy.tensor.detach()
         result._complete()
         return result
 
@@ -185,26 +185,28 @@ class Edits:
         """`checked_copy` for compiled code, which can cast the values but not look at them."""
         result = leaf._unedited_copy()
         for param in leaf._params:
-            loan = self.loans.get(param.name)
-            value = getattr(leaf, param.slot) if loan is None else loan.tensor
+            copy = self.copies.get(param.name)
+            value = getattr(leaf, param.slot) if copy is None else copy.tensor
             result.__dict__[param.slot] = param.cast(leaf, value)
         return result
 
     def apply(self, leaf: "Leaf") -> None:
-        """Make the edits the leaf's state, which replaces its cache. Loans that fit stay live."""
+        """Make the edits the leaf's state, which replaces its cache. Copies that fit stay live."""
         with _APPLYING:
             leaf.__dict__.update(self.checked_copy(leaf).__dict__, _edits=self)
             for param in leaf._params:
-                loan, value = self.loans.get(param.name), _value(leaf, param)
-                if loan is not None and value is not None and _suits(loan, leaf, param):
-                    # A mask on an accelerator stays there: such a loan compares no contents.
+                copy, value = self.copies.get(param.name), _value(leaf, param)
+                if copy is not None and value is not None and _suits(copy, leaf, param):
+                    # A mask on an accelerator stays there: such a copy compares no contents.
                     home = value.device if isinstance(value, Tensor) else HOST
-                    self.loans[param.name] = Loan(loan.tensor, param.tensor(leaf, value, home))
+                    self.copies[param.name] = WritableCopy(
+                        copy.tensor, param.tensor(leaf, value, home)
+                    )
                 else:
-                    self.loans.pop(param.name, None)
+                    self.copies.pop(param.name, None)
             self.assigned.clear()
             self.unchecked = False
-            if not (self.loans or self.guarded):
+            if not (self.copies or self.guarded):
                 leaf.__dict__["_edits"] = None
 
 
@@ -216,10 +218,10 @@ def _value(leaf: "Leaf", param: Param[Any]) -> Any:
     return value
 
 
-def _suits(loan: Loan, leaf: "Leaf", param: Param[Any]) -> bool:
-    """Whether the loan still has the parameter's shape, dtype and device."""
+def _suits(copy: WritableCopy, leaf: "Leaf", param: Param[Any]) -> bool:
+    """Whether the copy still has the parameter's shape, dtype and device."""
     wanted = concrete(param.shape(leaf)), param.dtype(leaf), leaf.device
-    return (loan.tensor.shape, loan.tensor.dtype, loan.tensor.device) == wanted
+    return (copy.tensor.shape, copy.tensor.dtype, copy.tensor.device) == wanted
 
 
 def _at_full_shape(x: Tensor, leaf: "Leaf", param: Param[Any]) -> Tensor:

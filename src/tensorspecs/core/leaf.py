@@ -582,8 +582,8 @@ class Leaf(TensorSpec):
         edits = self._edits or Edits()
         tensor = edits.lend(self, param)
         if self._original is not None and self._is_detached():
-            self._original._open_edits().guard(edits.loans.get(param.name), param.name)
-        if edits.loans and not is_tracing():
+            self._original._open_edits().guard(edits.copies.get(param.name), param.name)
+        if edits.copies and not is_tracing():
             self._open_edits(edits)
         return tensor
 
@@ -599,9 +599,9 @@ class Leaf(TensorSpec):
         self._require_attached()
         edits = self._edits
         if edits is not None:
-            edits.loans.pop("mask", None)
+            edits.copies.pop("mask", None)
             edits.assigned.discard("mask")
-            if not (edits.loans or edits.unchecked or edits.guarded):
+            if not (edits.copies or edits.unchecked or edits.guarded):
                 object.__setattr__(self, "_edits", None)
         object.__setattr__(self, "_stored_mask", mask)
         if is_dynamo_compiling() and self.device == HOST:  # reading the cache would tie code to it

@@ -16,7 +16,7 @@ from torch import Tensor
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
-from tensorspecs.core.edits import Edits, Loan
+from tensorspecs.core.edits import Edits, WritableCopy
 from tensorspecs.core.fields import Field
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.params import Param
@@ -48,10 +48,10 @@ class _SharingEdits(Edits):
     """Edits that also follow tensors which the leaf shares with its user."""
 
     #: By the name of its parameter, each shared tensor with the means to notice a write.
-    shared: dict[str, Loan]
+    shared: dict[str, WritableCopy]
 
     def are_pending(self) -> bool:
-        return super().are_pending() or any(loan.is_written() for loan in self.shared.values())
+        return super().are_pending() or any(copy.is_written() for copy in self.shared.values())
 
     def assign(self, leaf: Leaf, field: Field, value: Any) -> None:
         self.shared.pop(field.name, None)
@@ -74,28 +74,28 @@ class _SharingEdits(Edits):
     def _with_shared(self, leaf: L) -> L:
         result = leaf._unedited_copy()
         if not isinstance(leaf, Unbounded):  # whose bounds limit nothing
-            for name, loan in self.shared.items():
-                vars(result)[leaf._fields[name].slot] = loan.tensor.detach()
+            for name, copy in self.shared.items():
+                vars(result)[leaf._fields[name].slot] = copy.tensor.detach()
         return result
 
     def apply(self, leaf: Leaf) -> None:
         super().apply(leaf)
         vars(leaf)["_edits"] = self
-        self.shared = {name: _watch(loan.tensor) for name, loan in self.shared.items()}
+        self.shared = {name: _watch(copy.tensor) for name, copy in self.shared.items()}
 
 
-def _watch(tensor: Tensor) -> Loan:
+def _watch(tensor: Tensor) -> WritableCopy:
     with torch.inference_mode(False):
         if tensor.is_inference():  # which keeps no count of writes; a new view of its memory does
             tensor = torch.utils.dlpack.from_dlpack(tensor)
-        return Loan(tensor, tensor.detach().clone())
+        return WritableCopy(tensor, tensor.detach().clone())
 
 
 def _share(leaf: Leaf, name: str, tensor: Tensor) -> None:
     edits: Any = leaf._open_edits()
     if not isinstance(edits, _SharingEdits):
         edits.__class__, edits.shared = _SharingEdits, {}
-    edits.loans.pop(name, None)
+    edits.copies.pop(name, None)
     edits.shared[name] = _watch(tensor)
 
 
@@ -103,7 +103,7 @@ def shared_tensors(leaf: Leaf) -> dict[str, Tensor]:
     """The tensors that a leaf shares, by the names of their parameters."""
     if not isinstance(leaf._edits, _SharingEdits):
         return {}
-    return {name: loan.tensor for name, loan in leaf._edits.shared.items()}
+    return {name: copy.tensor for name, copy in leaf._edits.shared.items()}
 
 
 # Masks

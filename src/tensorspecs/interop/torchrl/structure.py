@@ -12,7 +12,7 @@ from torch import Tensor
 from tensorspecs.containers import Composite
 from tensorspecs.containers.container import require_key
 from tensorspecs.containers.lazy_stack import LazyStack
-from tensorspecs.containers.mapping import SpecMapping, Walk
+from tensorspecs.containers.mapping import Readers, SpecMapping
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
@@ -178,7 +178,7 @@ def _get_item(spec: Any, index: Any) -> Any:
     return SpecMapping.__getitem__(spec, index)
 
 
-def walk_into_stacks(spec: Any, nested: bool, leaves_only: bool) -> Walk:
+def walk_into_stacks(spec: Any, nested: bool, leaves_only: bool) -> Readers:
     """A walk in which the entries of a stack are its members, named `"0"`, `"1"`, and so on."""
     if isinstance(spec, LazyStack):
         children = {str(position): member for position, member in enumerate(spec.members)}
