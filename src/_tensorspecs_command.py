@@ -3,9 +3,8 @@
 This module lies outside the package, which imports torch, so that `--help` answers at once.
 """
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from os.path import expanduser
 
 GYM_PREFIX = "gym:"
@@ -35,7 +34,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         "and 2 for input that cannot be used.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tensorspecs')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     parser.set_defaults(modules=[])
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -97,6 +96,14 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     if arguments.command == "check":
         _refuse_conflicting_options(check, arguments)
     return arguments
+
+
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from tensorspecs import __version__
+
+        print(parser.prog, __version__)
+        parser.exit()
 
 
 def _add_spec(command: ArgumentParser, name: str, summary: str) -> None:

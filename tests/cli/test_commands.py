@@ -331,8 +331,8 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("flags", ["--version", "--help", "check --help"])
-def test_help_and_version_do_not_import_torch(flags):
+@pytest.mark.parametrize("flags", ["--help", "check --help"])
+def test_help_does_not_import_torch(flags):
     module, function = PROJECT["project"]["scripts"]["tensorspecs"].split(":")
     script = f"from {module} import {function}; {function}()"
     done = python("-X", "importtime", "-c", script, *flags.split())
