@@ -81,6 +81,8 @@ class LogDirichlet(Distribution):
         # Below `least`, the distance of a logarithm is exponential, with a mean of 1 / alpha.
         logs = x.clamp(min=least).log() - (x < least) / self._alpha
         slopes = with_value(x, x.clamp(min=least_divisor(self._dtype))).log()
+        # The sum's gradient cancels most of the others, which a 16-bit dtype would round.
+        slopes = slopes - (x.detach() * slopes).sum(-1, keepdim=True)
         return with_value(slopes, logs - x.sum(-1, keepdim=True).log())
 
     def _log_density(self, log_factors: Tensor) -> Tensor:
