@@ -2,7 +2,6 @@
 
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -100,12 +99,6 @@ def test_a_tensordict_refuses_limits_that_would_not_follow_its_rows():
     with pytest.raises(TypeError, match="store the tensors"):
         TensorDict({"mask": ts.Within(high=torch.ones(4, 1))}, [4])
     assert TensorDict({"mask": ts.Within(high=3)}, [4])[1:]["mask"].high == 3
-
-
-@pytest.mark.parametrize("mask", [[0, 1], [[0, 1], [1, 1]]])
-def test_gymnasiums_mask_of_two_bits_is_not_read_as_flags(mask):
-    with pytest.raises(ts.SpecError, match="Gymnasium"):
-        ts.Binary(2).rand(mask=np.int8(mask))
 
 
 def test_entries_with_unlike_batch_dims_are_not_projected():

@@ -107,10 +107,15 @@ def test_maskable_ppos_flat_mask_of_bits(bits):
 
 
 def test_gymnasiums_mask_of_bits_is_never_misread_in_silence():
-    with pytest.raises(ts.SpecError, match="to Gymnasium"):
-        ts.Binary(2).rand(mask=flags(0, 1))
-    with pytest.raises(ts.SpecError, match="to Gymnasium.*two flags for each bit"):
-        ts.Binary(3).rand(mask=flags(0, 1, 2))
+    mask, space = flags(0, 1, 2), spaces.MultiBinary(3, seed=0)
+    theirs = np.unique([space.sample(mask) for _ in range(99)], axis=0)
+    assert ts.from_gymnasium(space).rand((99,), mask).unique(dim=0).tolist() == theirs.tolist()
+    with pytest.warns(UserWarning, match="fixes each bit"):
+        assert ts.distribution(ts.Binary(2), torch.zeros(2), flags(0, 1)).mode.tolist() == [0, 1]
+    with pytest.raises(ts.SpecError, match="a batch or pairs of flags"):
+        ts.Binary(2).rand(mask=np.int8([[0, 1], [1, 1]]))
+    with pytest.raises(ts.SpecError, match="2 for a free bit"):
+        ts.Binary(3).rand(mask=flags(0, 1, 3))
     assert checked(Strict(spaces.MultiBinary(2), flags(0, 1), [0, 1])).ok
 
 

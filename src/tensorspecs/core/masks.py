@@ -1,5 +1,6 @@
 """Reading the masks that callers give."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -175,17 +176,26 @@ def join_groups(mask: Any, sizes: list[int]) -> Any:
 
 
 def pair_flags(mask: Any, full: Shape) -> Tensor:
-    """A mask of bits with a last dim of two flags, also from MaskablePPO's flat one."""
+    """A mask of bits with a last dim of two flags, also from Gymnasium's or MaskablePPO's."""
     is_int8 = isinstance(mask, np.ndarray) and mask.dtype == np.int8
     if is_int8 and len(full) > 1 and ends_with(mask.shape, full[:-1]):
-        raise SpecError(
-            "to Gymnasium, an int8 mask in the shape of the bits fixes each bit's value, but a "
-            "Binary needs two flags for each bit, which allow 0 and 1; pass those as bools"
-        )
+        return _gymnasium_bits(mask, full)
     flags = as_mask(mask)
     if len(full) > 1 and flags.shape[-1:] == (2 * full[-2],) and not _fits(flags.shape, full):
         return flags.reshape(*flags.shape[:-1], full[-2], 2)
     return flags
+
+
+def _gymnasium_bits(mask: np.ndarray[Any, Any], full: Shape) -> Tensor:
+    """The flags for an array in which 0 and 1 fix a bit, and 2 leaves it free."""
+    if _fits(mask.shape, full):
+        readings = "an int8 array fixes each bit, as in Gymnasium; for two flags a bit, pass bools"
+        if mask.ndim >= len(full):
+            raise SpecError(f"this mask could be a batch or pairs of flags: {readings}")
+        warnings.warn(readings, stacklevel=1)
+    if not np.isin(mask, (0, 1, 2)).all():
+        raise SpecError("Gymnasium's mask of bits holds 0, 1, or 2 for a free bit")
+    return torch.from_numpy(np.stack([mask != 1, mask != 0], -1))
 
 
 def refuse_size(mask: Any) -> None:
