@@ -295,8 +295,8 @@ def test_a_video_at_another_frame_rate(fps, reasons):
 
 def test_lost_statistics_are_mentioned(folder):
     next(folder.glob("meta/*stats.json*")).unlink()
-    with pytest.warns(UserWarning, match="no stored statistics to compare"):
-        assert ts.check_dataset(folder).ok
+    report = ts.check_dataset(folder)
+    assert (report.ok, "no stored statistics to compare" in str(report)) == (True, True)
 
 
 def test_a_huge_camera_allocates_nothing(folder):

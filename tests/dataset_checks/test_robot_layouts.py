@@ -17,8 +17,6 @@ import tensorspecs as ts
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.formats import source as sources
 
-pytestmark = pytest.mark.filterwarnings("ignore:without a spec")
-
 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
@@ -108,9 +106,9 @@ def test_a_folder_is_all_the_data_in_it():
     np.savez(folder / "more/episode_7.npz", obs=rows(3, 4), action=rows(3) * np.nan)
     (folder / "shard-001.npz").write_bytes(b"")
     (folder / "._shard-000.npz").write_bytes(b"\0")
-    (folder / "notes.csv").write_text("1")
-    with pytest.warns(UserWarning, match="no known format: shards/notes.csv"):
-        report = ts.check_dataset(folder, ts.Composite(action=ts.Unbounded(2)), finite=True)
+    (folder / "notes.txt").write_text("1")
+    report = ts.check_dataset(folder, ts.Composite(action=ts.Unbounded(2)), finite=True)
+    assert "left out files of no known format: shards/notes.txt" in report.notes
     assert (report.violations[-1].file, report.violations[-1].episode) == (
         "shards/more/episode_7.npz",
         7,
@@ -241,9 +239,9 @@ def test_a_damaged_zarr_shape(change, reason):
 
 def test_what_a_check_without_a_spec_cannot_read_is_mentioned():
     torch.save({"x": torch.zeros(2), "y": [1.0, np.nan]}, "a.pt")
-    for function in (lambda path: ts.check_dataset(path, finite=True), ts.stats):
-        with pytest.warns(UserWarning, match="left out y, which is a list"):
-            function("a.pt")
+    assert "note: left out y, which is a list" in str(ts.check_dataset("a.pt", finite=True))
+    with pytest.warns(UserWarning, match="left out y, which is a list"):
+        ts.stats("a.pt")
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.complex64])
@@ -277,13 +275,12 @@ def test_rows_that_take_no_storage_take_no_time():
     assert ts.infer("a.npy") == ts.Unbounded(0)
 
 
-@pytest.mark.parametrize("function", [ts.check_dataset, ts.stats])
-def test_an_array_that_one_episode_has_lost_is_mentioned(function):
+def test_an_array_that_one_episode_has_lost_is_mentioned():
     path = unpack("robomimic.hdf5")
     with h5py.File(path, "a") as file:
         del file["data/demo_1/rewards"]
     with pytest.warns(UserWarning, match="only some files or episodes have rewards$"):
-        function(path)
+        ts.stats(path)
 
 
 @pytest.mark.filterwarnings("ignore:left out")
@@ -302,6 +299,7 @@ def test_numbered_groups_suggest_a_pattern(recwarn):
     assert ts.check_dataset("runs.h5", row, episodes="ep_*").ok
     assert ts.check_dataset("runs.h5", ts.Composite(ep_0=row, ep_1=row)).ok
     assert not recwarn
-    for read in (ts.infer, ts.stats, lambda path: ts.check_dataset(path, row)):
+    assert "ep_0, ep_1 are episodes" in ts.check_dataset("runs.h5", row).to_dict()["notes"][0]
+    for read in (ts.infer, ts.stats):
         with pytest.warns(UserWarning, match=r"ep_0, ep_1 are episodes, pass episodes='ep_\*'"):
             read("runs.h5")

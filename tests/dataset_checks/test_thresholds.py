@@ -1,7 +1,6 @@
 """Each threshold that the manual states about datasets, just below it and just above it."""
 
 import json
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -78,9 +77,8 @@ def test_a_single_number_is_never_frozen(width, found):
 )
 def test_another_array_is_left_out_under_half_or_over_twice_as_long(length, is_left_out):
     np.savez("a.npz", action=np.ones(10), other=np.ones(length))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        report = ts.check_dataset("a.npz", finite=True)
-    assert any("left out other" in str(warning.message) for warning in caught) == is_left_out
+    report = ts.check_dataset("a.npz", finite=True)
+    assert ("note: left out other" in str(report)) == is_left_out
     assert (report.ok, "unequal length" in str(report)) == (is_left_out, not is_left_out)
 
 

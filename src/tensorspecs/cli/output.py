@@ -52,6 +52,10 @@ def complain(cause: str) -> None:
     _print(_text("error: ", "bold red") + _text(" ".join(cause.splitlines())), stderr=True)
 
 
+def _print_note(note: str) -> None:
+    _print(_text("note: ", "yellow") + _text(note), stderr=True)
+
+
 @contextmanager
 def notices() -> Iterator[None]:
     """Print each of the library's notices as one line on standard error."""
@@ -59,7 +63,7 @@ def notices() -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
         if category is Notice:
-            _print(_text("note: ", "yellow") + _text(str(message)), stderr=True)
+            _print_note(str(message))
         else:
             show_other(message, category, *rest, **more)
 
@@ -101,13 +105,15 @@ def _tree(label: Text, spec: TensorSpec | None) -> Tree:
 
 
 def print_report(report: Report, unit: str) -> None:
-    """A line for each violation and each unread file, and one that sums up."""
+    """A line for each unread file, violation and note, and one that sums up."""
+    for unread in report.unread:
+        complain(str(unread))
     for violation in report.violations:
         line = _text(str(violation))
         line.highlight_words([printable(violation.reason)], "red")
         _print(line)
-    for unread in report.unread:
-        complain(str(unread))
+    for note in report.notes:
+        _print_note(note)
     summary = f"{_count(report.rows or 0, unit)} checked"
     if report.ok:
         say(f"ok: {summary}", "green")

@@ -307,6 +307,7 @@ class Report(Result):
         violations: What is wrong.
         unread: The parts of a dataset that could not be checked.
         rows: How many rows or steps of a dataset were checked; `None` for a single value.
+        notes: All that was skipped or deserves a look. They never change `ok`.
 
     Example:
         >>> import tensorspecs as ts
@@ -321,6 +322,7 @@ class Report(Result):
     violations: tuple[Violation, ...] = ()
     unread: tuple[Unread, ...] = ()
     rows: int | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -331,7 +333,9 @@ class Report(Result):
         return self.ok
 
     def __str__(self) -> str:
-        return "\n".join(map(str, (*self.violations, *self.unread))) or "ok"
+        # What could not be read comes first, as it is often the cause of the violations.
+        lines = [str(found) for found in (*self.unread, *self.violations)] or ["ok"]
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
         violations = [dict(vars(violation)) for violation in self.violations]
@@ -340,23 +344,30 @@ class Report(Result):
                 if violation[name] is None:
                     del violation[name]
         unread = [dict(vars(part)) for part in self.unread]
-        return {"ok": self.ok, "rows": self.rows, "violations": violations, "unread": unread}
+        return {
+            "ok": self.ok,
+            "rows": self.rows,
+            "violations": violations,
+            "unread": unread,
+            "notes": list(self.notes),
+        }
 
     def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {
             "violations": tuple(Violation(**violation) for violation in stored["violations"]),
             "unread": tuple(Unread(**part) for part in stored["unread"]),
             "rows": stored["rows"],
+            "notes": tuple(stored.get("notes", ())),
         }
 
     def _table(self) -> Table:
         caption = "" if self.rows is None else f"{self.rows:,} rows checked"
         if self.ok:
-            return Table(["result"], [["ok"]], caption)
+            return Table(["result"], [["ok"]], caption, self.notes)
         # What was not read comes first, so that a long list of violations cannot hide it.
         rows = [(part._origin(), "", "", f"not checked: {part.reason}", "") for part in self.unread]
         rows += [violation._cells() for violation in self.violations]
-        table = Table(["file", "place", "value", "problem", "count"], rows, caption)
+        table = Table(["file", "place", "value", "problem", "count"], rows, caption, self.notes)
         if any(row[0] for row in rows):
             return table
         return table.without("file")

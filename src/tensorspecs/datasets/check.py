@@ -22,7 +22,7 @@ from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Part, Rules
 from tensorspecs.datasets.keys import Ignore, leaves_of
 from tensorspecs.datasets.reader import Reader
-from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.scan import Accumulator, scan
 from tensorspecs.datasets.selection import Selection
 from tensorspecs.kinds import Bounded, NonTensor
 
@@ -92,7 +92,6 @@ def check_dataset(
         with coverage.skipping(location):
             rules.conclude(coverage)
         findings.merge(rules.findings)
-    give_notices(coverage)
     return findings.report(coverage)
 
 
@@ -109,7 +108,7 @@ class SpecRules(Accumulator):
         elif reader.source.needs_spec and not reader.location.in_folder and not self.finite:
             raise DataError(NO_SPEC)
         else:
-            coverage.notices.add("without a spec, values are only checked to be finite")
+            coverage.notes.add("without a spec, values are only checked to be finite")
         self.finite |= reader.source.always_finite or reader.spec is None
 
     def add(self, chunk: Chunk) -> None:
@@ -151,7 +150,7 @@ class SpecRules(Accumulator):
         for key, column in chunk.columns.items():
             spec, reason = (self._leaves or {}).get(key), None
             if isinstance(column, SkippedObjects) and self._leaves is None:
-                chunk.coverage.notices.add(f"left out {dotted(key)}, which {column.reason}")
+                chunk.coverage.notes.add(f"left out {dotted(key)}, which {column.reason}")
             elif isinstance(column, Undecoded):
                 shape = column.shape[1:]
                 if isinstance(spec, Leaf) and (spec.shape, spec.dtype) != (shape, torch.uint8):

@@ -14,7 +14,7 @@ from tensorspecs.datasets.columns import STORED_TWICE, SkippedObjects, Undecoded
 from tensorspecs.datasets.episodes import Episodes
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.keys import Ignore, leaves_of
-from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
 from tensorspecs.statistics.array_stats import ArrayStats
 from tensorspecs.statistics.stats import Stats, flat_name, make_stats
@@ -65,7 +65,7 @@ def stats(
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
     statistics, by_episode = Statistics(), Episodes()
     coverage = scan(source, selection, [statistics, by_episode], executor, progress)
-    give_notices(coverage)
+    warn_of_notes(coverage)
     if not statistics.arrays:
         raise SpecError("the data holds no rows of numbers")
     arrays = {array.key: array for array in statistics.arrays.values()}
@@ -103,18 +103,18 @@ class Statistics(Accumulator):
 
 def _require_arrays(chunk: Chunk, leaves: dict[Key, TensorSpec]) -> None:
     """Raise if an array is missing or has two names, and mention those that have no statistics."""
-    notices, names = chunk.coverage.notices, set()
+    notes, names = chunk.coverage.notes, set()
     for key, column in chunk.columns.items():
         if flat_name(key) in names:
             raise error_at(key, STORED_TWICE)
         names.add(flat_name(key))
         if isinstance(column, Undecoded):
-            notices.add(f"left out {dotted(key)}, as videos are not decoded")
+            notes.add(f"left out {dotted(key)}, as videos are not decoded")
         elif isinstance(column, SkippedObjects) and chunk.spec is None:
-            notices.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
+            notes.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
     for key, spec in leaves.items():
         if not isinstance(spec, Leaf):
-            notices.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")
+            notes.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")
         elif key not in chunk.columns:
             raise error_at(key, "is missing")
 

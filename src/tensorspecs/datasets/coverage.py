@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, printable
 from tensorspecs.core.report import Unread
 
 NO_ARRAYS = "holds no arrays of numbers or strings"
@@ -101,7 +101,8 @@ class Coverage:
     rows: int = 0
     #: The episodes, by the position and name of the file and the reason.
     failures: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
-    notices: set[str] = field(default_factory=set)
+    #: What was skipped or deserves a look, each as one line. Any accumulator may add to them.
+    notes: set[str] = field(default_factory=set)
     #: Without a spec, the distinct sets of flat names that the files and episodes have.
     name_sets: set[frozenset[str]] = field(default_factory=set)
 
@@ -128,10 +129,18 @@ class Coverage:
     def merge(self, later: "Coverage") -> None:
         """Add the record of another part."""
         self.rows += later.rows
-        self.notices |= later.notices
+        self.notes |= later.notes
         self.name_sets |= later.name_sets
         for cause, episodes in later.failures.items():
             self.failures.setdefault(cause, set()).update(episodes)
+
+    def sorted_notes(self) -> tuple[str, ...]:
+        """The notes, in an order that does not depend on how the work was shared."""
+        notes = sorted(self.notes)
+        if len(self.name_sets) > 1:
+            uneven = frozenset.union(*self.name_sets) - frozenset.intersection(*self.name_sets)
+            notes.append(f"only some files or episodes have {', '.join(sorted(uneven))}")
+        return tuple(map(printable, notes))
 
     def unread(self) -> tuple[Unread, ...]:
         """What could not be read, by file, and in each in the order in which it was met."""

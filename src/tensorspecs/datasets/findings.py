@@ -200,7 +200,7 @@ class Findings:
                 replace(example.violation, count=broken.count, total=total)
                 for example in broken.examples
             ]
-        return Report(tuple(violations), coverage.unread(), coverage.rows)
+        return Report(tuple(violations), coverage.unread(), coverage.rows, coverage.sorted_notes())
 
 
 def _located(violation: Violation, location: Location) -> Violation:

@@ -23,7 +23,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.columns import Undecoded
 from tensorspecs.datasets.keys import Ignore
-from tensorspecs.datasets.scan import Accumulator, give_notices, scan
+from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
 from tensorspecs.interop.forms import errors_at_key
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
@@ -99,7 +99,7 @@ def infer(
     if batch_dims == 0:
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
     draft = Draft(per_element)
-    give_notices(scan(items, selection, [draft]))
+    warn_of_notes(scan(items, selection, [draft]))
     specs = {key: summary.spec() for key, summary in draft.summaries.items()}
     return specs[()] if () in specs else Composite(specs)
 

@@ -18,7 +18,7 @@ from tensorspecs.datasets.rows import batch_shape, divide_by_length
 from tensorspecs.datasets.selection import (
     Selection,
     is_one_sample,
-    notice_numbered_groups,
+    note_numbered_groups,
     open_all,
     select_in_file,
     without_ignored,
@@ -59,7 +59,7 @@ class Reader:
         location, batch_dims = opened.location_in(self.location), self.selection.batch_dims
         spec, tree, beside = self._select(opened, coverage)
         if opened.episode is None and opened.boundaries is None:
-            notice_numbered_groups(opened.arrays, self.spec, coverage.notices)
+            note_numbered_groups(opened.arrays, self.spec, coverage.notes)
         if opened.rows is None:
             chunks.verify(tree)
 
@@ -117,7 +117,7 @@ class Reader:
         elif opened.length is not None:
             tree = without_scalars(arrays)
         else:
-            tree, beside = divide_by_length(without_scalars(arrays), coverage.notices)
+            tree, beside = divide_by_length(without_scalars(arrays), coverage.notes)
             tree = without_scalars(tree)  # for the groups that are now empty
         if self.spec is None:
             if not any(columns(tree)):

@@ -16,7 +16,7 @@ METADATA_GROUPS = ("meta", "metadata")
 OBSERVATION_PREFIXES = ("obs", "state", "info")
 
 
-def divide_by_length(tree: Tree, notices: set[str]) -> tuple[Any, Any]:
+def divide_by_length(tree: Tree, notes: set[str]) -> tuple[Any, Any]:
     """The arrays that hold rows, and the others that are no metadata, when no spec names any."""
     lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
     step_keys = {key for key in lengths if _is_named(key, ("obs", "action"))}
@@ -33,7 +33,7 @@ def divide_by_length(tree: Tree, notices: set[str]) -> tuple[Any, Any]:
             holds_rows = key in step_keys or rows / 2 <= length <= rows * 2
         if not holds_rows:
             left_out.add(key)
-            notices.add(f"left out {dotted(key)}, whose first dim does not count rows")
+            notes.add(f"left out {dotted(key)}, whose first dim does not count rows")
     not_beside = {key for key, _ in columns(tree)} - (left_out - metadata_keys)
     return without(None, tree, left_out)[1], without(None, tree, not_beside)[1]
 

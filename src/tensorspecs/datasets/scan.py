@@ -10,13 +10,12 @@ from typing import Self
 
 import torch
 
-from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.errors import SpecError
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.coverage import Coverage
 from tensorspecs.datasets.formats import PathLike, find_source, list_files
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.formats.source import Part
-from tensorspecs.datasets.keys import first_few
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.selection import Selection
 
@@ -69,7 +68,7 @@ def scan(
 
     jobs: list[tuple[Reader, Part]] = []
     watched = {}
-    for location in list_files(source, total.notices):
+    for location in list_files(source, total.notes):
         with total.skipping(location), OpenFiles() as files:
             reader = Reader.of(location, find_source(location.file, selection.episodes), selection)
             jobs += [(reader, part) for part in reader.source.parts(files, reader.measure)]
@@ -93,15 +92,10 @@ def scan(
     return total
 
 
-def give_notices(coverage: Coverage) -> None:
-    """Warn the caller of a public function of all that was left out."""
-    notices, name_sets = sorted(coverage.notices), coverage.name_sets
-    if len(name_sets) > 1:
-        uneven = frozenset.union(*name_sets) - frozenset.intersection(*name_sets)
-        names = [name or "an array without a name" for name in sorted(uneven)]
-        notices.append(f"only some files or episodes have {first_few(names)}")
-    for notice in notices:
-        warnings.warn(printable(notice), Notice, stacklevel=3)
+def warn_of_notes(coverage: Coverage) -> None:
+    """Tell the caller of a public function whose result has no place for notes."""
+    for note in coverage.sorted_notes():
+        warnings.warn(note, Notice, stacklevel=3)
 
 
 #: What a part gives. If its worker failed, there are no accumulators.

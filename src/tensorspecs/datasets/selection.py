@@ -195,7 +195,7 @@ def without_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
     return LazyGroup((name, partial(member, name)) for name in tree if (*key, name) not in ignore)
 
 
-def notice_numbered_groups(tree: Tree, spec: TensorSpec | None, notices: set[str]) -> None:
+def note_numbered_groups(tree: Tree, spec: TensorSpec | None, notes: set[str]) -> None:
     """Suggest a pattern if a file has only groups such as `ep_0`, `ep_1`, and no spec has them."""
     if isinstance(tree, Column) or len(tree) < 2:
         return
@@ -205,7 +205,7 @@ def notice_numbered_groups(tree: Tree, spec: TensorSpec | None, notices: set[str
         return
     if spec is None or not has_any_group(spec, tuple(names)):
         pattern = f"{stems.pop()}*"
-        notices.add(
+        notes.add(
             f"if the groups {first_few(names)} are episodes, "
             f"pass episodes={pattern!r} (--episodes {pattern!r})"
         )

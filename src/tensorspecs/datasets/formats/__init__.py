@@ -100,7 +100,7 @@ def _detect(path: Path) -> Source | None:
     return None
 
 
-def list_files(given: Any, notices: set[str]) -> list[Location]:
+def list_files(given: Any, notes: set[str]) -> list[Location]:
     """The location of each source. A folder of no known layout is replaced by the data in it."""
     locations: list[Location] = []
     for name in _as_paths(given):
@@ -111,7 +111,7 @@ def list_files(given: Any, notices: set[str]) -> list[Location]:
         if not files:
             locations.append(Location(len(locations), name))
         elif others:
-            notices.add(f"left out files of no known format: {first_few(others)}")
+            notes.add(f"left out files of no known format: {first_few(others)}")
         for file in files:
             locations.append(Location(len(locations), file, _episode_number(file), in_folder=True))
     return locations

@@ -240,7 +240,7 @@ class LeRobotRules(Rules):
             if feature.dtype not in DTYPES or name in BOOKKEEPING or name in self.ignore:
                 continue
             if name not in stored:
-                self.coverage.notices.add(f"found no stored statistics to compare {name} with")
+                self.coverage.notes.add(f"found no stored statistics to compare {name} with")
                 continue
             with self.coverage.skipping(location):
                 stats[name] = StoredStats.parse(name, stored[name], feature)
