@@ -149,3 +149,14 @@ def test_a_policy_is_not_moved_by_later_writes_to_the_input():
     policy = head(hidden)
     hidden += 5
     assert policy.mode.tolist() == [0, 0]
+
+
+def test_weights_that_are_assigned_take_the_spec_off_meta():
+    def make():
+        return ts.nn.Head(ts.Composite(aim=ts.Bounded(-1, 1, (2,)), move=ts.Categorical(3)), 4)
+
+    with torch.device("meta"):
+        head = make()
+    head.load_state_dict(make().state_dict(), assign=True)
+    assert head.spec == make().spec.to("cpu")
+    assert head.spec.is_in(head(torch.zeros(4)).sample())

@@ -9,8 +9,10 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 from tensorspecs.compare import diff
+from tensorspecs.containers.container import descendants
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.nested import device_of
 from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
@@ -130,7 +132,7 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         """Does nothing: the module keeps its spec, with which the stored one has been compared."""
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
         # Torch loads a module before its children, so nothing below here has been written yet.
         for name, module in self.named_modules(remove_duplicate=False):
@@ -140,7 +142,17 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
                 module._require_same_meaning(state, module_prefix)  # noqa: SLF001
         if prefix + STATE_KEY in state_dict:
             self._take_options(read_module_state(state_dict[prefix + STATE_KEY], None)[1])
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if local_metadata.get("assign_to_params_buffers"):
+            self._leave_meta([x for key, x in state_dict.items() if not key.endswith(STATE_KEY)])
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def _leave_meta(self, weights: list[Any]) -> None:
+        """Move a spec that was built on meta to the weights that take the place of the module's."""
+        if any(
+            part.device == torch.device("meta") for part in (self.spec, *descendants(self.spec))
+        ):
+            device = device_of(weights) or HOST
+            self.spec, self._unrounded = self.spec.to(device), self._unrounded.to(device)
 
     def _require_same_meaning(self, state: Any, prefix: str) -> None:
         name = printable(prefix.removesuffix(".")) or f"this {type(self).__name__}"
