@@ -347,8 +347,8 @@ def test_an_average_with_unused_weights_stays_finite_and_can_go_on(mode):
         for _ in range(steps):
             for old, new in zip(module.buffers(), online.buffers(), strict=True):
                 old.lerp_(new, share)
-        assert all(buffer.isfinite().all() for buffer in module.buffers())
-    assert_close(settled(x), online(x))
+        assert_close(module(x), online(x))
+        assert_close(module.inverse(online(x)), x)
     target.update(x)
     assert_close(target(x), online(x), atol=0.1, rtol=0)
 
@@ -360,3 +360,71 @@ def test_in_evaluation_mode_the_inverse_needs_statistics():
         norm.eval().inverse(x)
     norm.update(torch.tensor([[0.0, 2.0], [2.0, 6.0]]))
     assert norm.inverse(x).tolist() == [2, 6]
+
+
+def fitted(x, spec=None, **options):
+    norm = ts.nn.Normalize(spec or ts.Unbounded(1, dtype=x.dtype), **options)
+    norm.update(x)
+    return norm
+
+
+@pytest.mark.parametrize("from_stats", [False, True])
+@pytest.mark.parametrize("rest", ["decay", 1e-6, 1e-4])
+def test_a_rare_gripper_with_a_restless_rest_is_not_magnified(rest, from_stats):
+    if rest == "decay":
+        x = torch.cat([0.8 ** torch.arange(200.0), torch.zeros(9800)])[:, None]
+    else:
+        x = torch.cat([torch.ones(50, 1), rest * torch.randn(9950, 1)])
+    norm = fitted(x, mode="quantile")
+    if from_stats:
+        norm = ts.nn.Normalize(ts.Unbounded(1), exact_stats(x), "quantile")
+    assert norm(torch.ones(1)).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_heavy_tails_keep_their_quantiles(unit):
+    x = unit * (2 * torch.randn(20_000, 1)).exp()
+    ends = fitted(x, mode="quantile")(x.quantile(torch.tensor([0.01, 0.99]), 0))
+    assert ends.flatten().tolist() == pytest.approx([-1, 1], abs=0.1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_spread_outlives_batches_of_a_coarser_dtype(mode):
+    x = 100 + torch.rand(1000, 1) / 2
+    norm = fitted(x, mode=mode)
+    before = norm(x)
+    for _ in range(2):
+        norm.update(x[:2].bfloat16())
+    assert_close(norm(x), before, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_few_steps_are_a_spread_if_the_values_fill_them_and_else_rounding(dtype):
+    signal = (1e4 + torch.rand(1000, 1) * 0.008).to(dtype)
+    assert fitted(signal)(signal).std().item() == pytest.approx(1, abs=0.01)
+    angle = torch.randn(1000, 1)
+    ones = (angle.sin() ** 2 + angle.cos() ** 2).to(dtype)
+    for norm in (fitted(ones), ts.nn.Normalize(ts.Unbounded(1, dtype=dtype), exact_stats(ones))):
+        assert norm(torch.tensor([1.001], dtype=dtype)).item() == pytest.approx(0.001, abs=1e-6)
+
+
+def test_large_whole_numbers_in_float64_are_no_rounding():
+    x = torch.tensor([[1e7], [1e7 + 2]], dtype=torch.float64)
+    assert fitted(x)(x).flatten().tolist() == pytest.approx([-1, 1])
+
+
+def test_the_inverse_of_counts_does_not_end_with_a_16_bit_model():
+    x = torch.tensor([[0], [1_000_000]])
+    norm = fitted(x).half()
+    assert norm.inverse(norm(x)).tolist() == x.tolist()
+
+
+def test_values_and_statistics_may_lack_a_count():
+    spec = ts.Composite(a=ts.Unbounded(1), info={"steps": ts.Unbounded(1, dtype=torch.int64)})
+    x = torch.tensor([[0.0], [4.0]])
+    norm = ts.nn.Normalize(spec, {"a": exact_stats(x)})
+    norm.update({"a": x, "info": {}})
+    assert norm.inverse(norm({"a": x}))["a"].tolist() == x.tolist()
+    assert norm({"a": x, "info": {"steps": torch.tensor([7])}})["info"]["steps"] == 7
+    with pytest.raises(ts.SpecError, match="a: the value lacks"):
+        norm({"info": {}})

@@ -71,3 +71,10 @@ def test_a_pickle_names_only_public_classes():
         "tensorspecs.nn.head Head",
         "tensorspecs.nn.normalize Normalize",
     }
+
+
+@pytest.mark.parametrize("folder", [FOLDERS["0.2.0"]])
+def test_the_inverse_of_old_weights_still_pins_a_joint_that_stood_still(modules):
+    for same in (modules, with_weights(modules.state_dict())):
+        assert same["still"].inverse(torch.tensor([0.0, 0.05])).tolist() == [0.5, 0.25]
+        assert same["unused"].inverse(torch.tensor([2.0, 3.0])).tolist() == [2, 3]

@@ -66,7 +66,9 @@ def paths_to(keys: Iterable[Key]) -> set[Key]:
     return {key[:length] for key in keys for length in range(len(key) + 1)}
 
 
-def map_leaves(spec: TensorSpec, value: Any, change: Change, paths: Set[Key]) -> Any:
+def map_leaves(
+    spec: TensorSpec, value: Any, change: Change, paths: Set[Key], optional: Set[Key] = frozenset()
+) -> Any:
     """A shallow copy of a value, with `change` applied to some leaves. An error gains their key.
 
     Args:
@@ -74,12 +76,19 @@ def map_leaves(spec: TensorSpec, value: Any, change: Change, paths: Set[Key]) ->
         value: A value, behind any leading dims. It needs only those leaves, and may have more.
         change: What to do with each.
         paths: The `paths_to` the keys of those leaves.
+        optional: Those of the paths that the value may lack.
     """
-    return _map(spec, value, change, paths, (), None)
+    return _map(spec, value, change, paths, optional, (), None)
 
 
 def _map(
-    spec: TensorSpec, value: Any, change: Change, paths: Set[Key], key: Key, in_use: "Tensor | None"
+    spec: TensorSpec,
+    value: Any,
+    change: Change,
+    paths: Set[Key],
+    optional: Set[Key],
+    key: Key,
+    in_use: "Tensor | None",
 ) -> Any:
     if key not in paths:
         return value
@@ -90,7 +99,7 @@ def _map(
         parts = spec._member_values(value)
 
         def change_member(name: str, member: TensorSpec) -> Any:
-            return _map(member, parts[int(name)], change, paths, (*key, name), in_use)
+            return _map(member, parts[int(name)], change, paths, optional, (*key, name), in_use)
 
         return spec._join(list(map_entries(children, change_member).values()))
     require_tree(value)
@@ -103,9 +112,15 @@ def _map(
         slots = live_slots.get(name, in_use)
         if name in live_slots and in_use is not None:
             slots = live_slots[name] & align(in_use, live_slots[name].ndim)
-        return _map(child, entry_of(value, name, child), change, paths, (*key, name), slots)
+        part = entry_of(value, name, child)
+        return _map(child, part, change, paths, optional, (*key, name), slots)
 
-    wanted = {name: child for name, child in children.items() if (*key, name) in paths}
+    wanted = {
+        name: child
+        for name, child in children.items()
+        if (*key, name) in paths
+        and not ((*key, name) in optional and entry(value, name) is MISSING)
+    }
     return replace(value, map_entries(wanted, change_entry))
 
 

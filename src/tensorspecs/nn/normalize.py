@@ -32,7 +32,8 @@ _MODES = get_args(Mode)
 
 #: Which elements have statistics, and which share them. Weights keep the layout that they were
 #: trained with. In the first, that of 0.2.0, counts have none, each member of a lazy stack has its
-#: own, and an image has its channels last only if they are at most four.
+#: own, an image has its channels last only if they are at most four, and `inverse` pins an element
+#: that never varied.
 _FIRST_LAYOUT, _LAYOUT = 0, 1
 
 
@@ -84,7 +85,9 @@ class Normalize(SpecModule[Kind]):
         if stats is not None:
             for leaf in self._normalised_leaves():
                 try:
-                    given = _look_up(stats, leaf.key)
+                    given = _look_up(stats, leaf.key, leaf.key in self._optional)
+                    if given is None:
+                        continue
                     batch_shape = leaf.spec.shape[: leaf.spec.ndim - len(leaf.row)]
                     self.stats_of(leaf.key).add_dataset(given, batch_shape)
                     _require_same_texts(given, leaf.spec)
@@ -106,13 +109,18 @@ class Normalize(SpecModule[Kind]):
         made: list[RunningStats] = []
         #: The place in `leaves` of each key that has statistics.
         self._places: dict[Key, int] = {}
+        required, pins_still = [], self._layout == _FIRST_LAYOUT
         for leaf in self._normalised_leaves():
+            if leaf.spec.dtype.is_floating_point or _is_byte_image(leaf):
+                required.append(leaf.key)
             if leaf.shared_key == leaf.key:
                 self._places[leaf.key] = len(made)
-                shared_dims = self._shared_dims(leaf)
-                made.append(RunningStats(leaf.row, shared_dims, leaf.spec.dtype, self.mode))
+                shared_dims, dtype = self._shared_dims(leaf), leaf.spec.dtype
+                made.append(RunningStats(leaf.row, shared_dims, dtype, self.mode, pins_still))
             self._places[leaf.key] = self._places[leaf.shared_key]
         self._paths = paths_to(self._places)
+        #: The keys that lead only to counts, which values and statistics may lack.
+        self._optional = self._paths - paths_to([(), *required])
         self.leaves = torch.nn.ModuleList(made)
 
     def _shared_dims(self, leaf: KeyedLeaf) -> tuple[int, ...]:
@@ -190,7 +198,7 @@ class Normalize(SpecModule[Kind]):
             summaries.append(stats.summarise(x, None if in_use is None else align(in_use, x.ndim)))
             return value
 
-        map_leaves(self.spec, batch, collect, self._paths)
+        map_leaves(self.spec, batch, collect, self._paths, self._optional)
         by_rank = [summaries]
         if self.sync and summaries and is_in_process_group():
             by_rank = _gather(summaries)
@@ -215,7 +223,7 @@ class Normalize(SpecModule[Kind]):
             >>> norm(torch.tensor([[4.0], [100.0]])).tolist()
             [[1.0], [3.0]]
         """
-        return map_leaves(self.spec, batch, self._normalize, self._paths)
+        return map_leaves(self.spec, batch, self._normalize, self._paths, self._optional)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 
@@ -245,7 +253,8 @@ class Normalize(SpecModule[Kind]):
 
         Returns:
             The value in its original units, neither clamped nor rounded, so integers stay
-            floating. A container comes back as a shallow copy.
+            floating, in at least 32 bits unless they are bytes. A container comes back as a
+            shallow copy.
 
         Raises:
             SpecError: In evaluation mode, if the module has never had any statistics.
@@ -264,38 +273,31 @@ class Normalize(SpecModule[Kind]):
                 "this Normalize has no statistics to map values back with; load its weights, "
                 "pass stats=, or call update",
             )
-        return map_leaves(self.spec, normalized, self._unnormalize, self._paths)
+        return map_leaves(self.spec, normalized, self._unnormalize, self._paths, self._optional)
 
     def _normalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
         x, stats = _read(value, leaf), self.stats_of(key)
-        is_plain = in_use is None and x.dtype is torch.float32  # no cast and no padding
-        if is_plain:
-            y = stats.normalize(x)
-        elif x.is_floating_point() or x.dtype.itemsize < 4:
-            y = stats.normalize(x.to(at_least_single(self._result_dtype(x))))
+        dtype = self._result_dtype(x)
+        if x.is_floating_point() or x.dtype.itemsize < 4:
+            y = stats.normalize(x, at_least_single(dtype))
         else:  # float32 would round large counts
-            y = stats.normalize(x.to(stats.offset.dtype))
+            y = stats.normalize(x, stats.offset.dtype)
         if self.clip is not None:
-            y = y.clamp(-self.clip, self.clip)
-        if is_plain:
-            return y
-        return self._result(y, x, in_use)
+            y = y.clamp_(-self.clip, self.clip)
+        return _result(y, x, in_use, dtype)
 
     def _unnormalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
         y = tensor_of(value, leaf.shape)
-        x = self.stats_of(key).inverse(y.to(at_least_single(self._result_dtype(y))))
-        return self._result(x, y, in_use)
+        dtype = self._result_dtype(y)
+        x = self.stats_of(key).inverse(y.to(at_least_single(dtype)))
+        if not leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
+            dtype = x.dtype  # 16 bits cannot hold such counts
+        return _result(x, y, in_use, dtype)
 
     def _result_dtype(self, x: Tensor) -> torch.dtype:
         if x.is_floating_point():
             return x.dtype
         return self._float_dtype or torch.get_default_dtype()
-
-    def _result(self, new: Tensor, old: Tensor, in_use: Tensor | None) -> Tensor:
-        """The new value in the dtype of results, with the old one in its padding."""
-        if in_use is not None:
-            new = torch.where(align(in_use, new.ndim), new, old.to(new.dtype))
-        return saturate(new, self._result_dtype(old))
 
     # Weights and pickles
 
@@ -332,7 +334,7 @@ class Normalize(SpecModule[Kind]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_places"], state["_paths"]
+        del state["_places"], state["_paths"], state["_optional"]
         state["_modules"] = {**self._modules, "leaves": None}
         state["statistics"] = [dict(stats.named_buffers()) for stats in self.leaves]
         return state
@@ -356,6 +358,13 @@ def _read(value: Any, leaf: Leaf) -> Tensor:
     if x.dtype is not leaf.dtype:
         refuse_other_frames(x, leaf.dtype)
     return x
+
+
+def _result(new: Tensor, old: Tensor, in_use: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The new value in a dtype, with the old one in its padding."""
+    if in_use is not None:
+        new = torch.where(align(in_use, new.ndim), new, old.to(new.dtype))
+    return saturate(new, dtype)
 
 
 def _is_byte_image(leaf: KeyedLeaf) -> bool:
@@ -400,12 +409,14 @@ def _require_same_texts(stats: Any, leaf: Leaf) -> None:
             )
 
 
-def _look_up(stats: Any, key: Key) -> Any:
-    """One leaf's part of a dataset's statistics."""
+def _look_up(stats: Any, key: Key, is_optional: bool) -> Any:
+    """One leaf's part of a dataset's statistics, or `None` for an optional one that they lack."""
     for name in key:
         try:
             stats = stats[name]
         except KeyError:
+            if is_optional:
+                return None
             raise SpecError(
                 f"the statistics have only {list(stats)!r:.200}; pass the part that the spec "
                 'describes, as in stats["obs"], or leave this entry out of the spec'

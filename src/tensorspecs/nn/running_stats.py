@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.tracing import is_tracing
 from tensorspecs.core.versions import default_device
 from tensorspecs.nn.spec_module import target_device
 from tensorspecs.statistics.histogram import BINS, Histogram, even_levels
@@ -23,6 +24,11 @@ LEVELS = (0.01, 0.99)
 MAX_HISTOGRAMS = 4096
 #: Into how many steps a dataset's quantiles are read to start the histograms.
 _SEED_STEPS = 128
+#: Two quantiles meet if they are this close, both absolutely and as a share of the whole range.
+_LEAST_GAP = 1e-3
+#: Rounding spreads the results of a constant over this many steps, most of them over one or two.
+_ROUNDING_STEPS = 16
+_BUFFERS = ("count", "mean", "std", "min", "max", "has_data", "has_varied", "offset", "scale")
 
 
 class Summary(NamedTuple):
@@ -35,16 +41,16 @@ class Summary(NamedTuple):
 class RunningStats(torch.nn.Module):
     """Statistics by element, in float64 buffers that follow moves and ignore casts.
 
-    All buffers are finite, so that two sets of weights can be averaged.
+    All buffers are 0 for an element without data, so that two sets of weights can be averaged.
 
     Args:
         row: The trailing dims of a value.
         shared_dims: Those of them along which all elements share their statistics.
         dtype: That of the values.
         mode: As for `Normalize`.
+        pins_still: Whether `inverse` gives an element that never varied its one value, as in 0.2.0.
     """
 
-    #: These are 0 for an element without data.
     count: Tensor
     mean: Tensor
     std: Tensor
@@ -52,37 +58,42 @@ class RunningStats(torch.nn.Module):
     max: Tensor
     #: 1 for an element with data. In an average of weights, it is the share of those that had any.
     has_data: Tensor
-    #: A value is normalised as `(x - offset) / scale - shift`.
+    #: 1 for an element whose values have differed by more than rounding.
+    has_varied: Tensor
+    #: What is subtracted from a value, and what it is then divided by.
     offset: Tensor
     scale: Tensor
-    shift: Tensor
     #: The `Histogram` for running quantiles.
     bin_counts: Tensor
     bin_sums: Tensor
 
     def __init__(
-        self, row: Shape, shared_dims: tuple[int, ...], dtype: torch.dtype, mode: str
+        self,
+        row: Shape,
+        shared_dims: tuple[int, ...],
+        dtype: torch.dtype,
+        mode: str,
+        pins_still: bool = False,
     ) -> None:
         super().__init__()
         self.row, self.shared_dims, self.dtype, self.mode = row, shared_dims, dtype, mode
+        self.pins_still = pins_still
         self.shape = tuple(1 if dim in shared_dims else size for dim, size in enumerate(row))
         self.has_histogram = mode == "quantile" and math.prod(self.shape) <= MAX_HISTOGRAMS
         device = default_device()
         if device.type == "meta":  # where the statistics that a model is built with would be lost
             device = HOST
         zeros = torch.zeros(self.shape, dtype=widest_float(device), device=device)
-        for name in ("count", "mean", "std", "min", "max", "has_data", "offset", "scale", "shift"):
+        for name in _BUFFERS:
             self.register_buffer(name, zeros.clone())
         if self.has_histogram:
             for name in ("bin_counts", "bin_sums"):
                 self.register_buffer(name, zeros.new_zeros((BINS, *self.shape)))
-        self.reset()
 
     def reset(self) -> None:
         """Forget all data, after which values pass unchanged."""
         for buffer in self.buffers():
             buffer.zero_()
-        self.scale.fill_(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device, was_meta = target_device(fn), self.count.is_meta
@@ -102,36 +113,59 @@ class RunningStats(torch.nn.Module):
 
     # Scaling
 
-    def normalize(self, x: Tensor) -> Tensor:
-        """Normalise floats, in their dtype."""
-        buffers: Any = self._buffers  # a module finds its attributes slowly
-        y: Tensor = (x - buffers["offset"].to(dtype=x.dtype)) / _copy_as(buffers["scale"], x.dtype)
+    def normalize(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Normalise values into a new tensor of a float dtype."""
+        offset, scale = self._scaling(dtype)
+        if x.dtype is dtype or is_tracing():
+            y = x.to(dtype=dtype) - offset
+        else:  # a second tensor as large as a batch of frames would cost more than the arithmetic
+            y = x.to(dtype=dtype).sub_(offset)
+        y.div_(scale)
         if self.mode == "mean_std":
             return y
-        return y - self.shift.to(x.dtype)
+        return y.sub_(self.has_data.sign().to(dtype))
 
     def inverse(self, y: Tensor) -> Tensor:
         """The inverse of `normalize`."""
-        scale = _copy_as(self.scale, y.dtype)
-        return (y + self.shift.to(y.dtype)) * scale + self.offset.to(y.dtype)
+        offset, scale = self._scaling(y.dtype)
+        if self.pins_still:
+            scale = scale * (self.has_varied + (self.has_data == 0)).sign().to(y.dtype)
+        if self.mode != "mean_std":
+            y = y + self.has_data.sign().to(y.dtype)
+        return y * scale + offset
+
+    def _scaling(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The offset and the scale, without the zeros that an average with unused weights mixed in.
+
+        They are new tensors, so an update does not overwrite what autograd has saved.
+        """
+        buffers: Any = self._buffers  # a module finds its attributes slowly
+        offset = (buffers["offset"] / buffers["has_data"]).nan_to_num_(0.0, math.inf, -math.inf)
+        scale = (buffers["scale"] / buffers["has_data"]).nan_to_num_(1.0, math.inf, -math.inf)
+        return offset.to(dtype=dtype), scale.to(dtype=dtype)
 
     def _set_scaling(self, quantiles: Tensor | None, dtype: torch.dtype) -> None:
         """Derive the scaling from the statistics, and in the mode "quantile" from `quantiles`."""
         low, high = self.min, self.max
-        rounding = torch.maximum(_rounding(low, high, self.dtype), _rounding(low, high, dtype))
-        is_still = high - low <= rounding
+        rounding = _rounding(low, high, self.dtype, dtype)
+        # Once an element has varied, a batch of a coarser dtype does not undo that.
+        has_varied = (self.has_varied > 0) | _has_varied(self.count, self.std, high - low, rounding)
+        self.has_varied.copy_(has_varied)
         if quantiles is not None:
             first, last = quantiles
             summed = 1e-11 * first.abs()  # what the histogram's long sums may have rounded
-            are_apart = last - first > _rounding(first, last, self.dtype) + summed
+            # Both limits must hold: noise around the rest of a gripper that rarely closes is small
+            # in itself, unlike ordinary values beside a wild outlier.
+            least_gap = _LEAST_GAP * (high - low).clamp(max=1)
+            noise = _rounding(first, last, self.dtype).clamp(max=(high - low) / 2) + summed
+            are_apart = last - first > torch.maximum(least_gap, noise)
             low, high = first.where(are_apart, low), last.where(are_apart, high)
         if self.mode == "mean_std":
             offset, scale = self.mean, self.std + EPSILON
         else:
             offset, scale = low, (high - low) / 2
-            self.shift.copy_(self.has_data)
         self.offset.copy_(offset)
-        self.scale.copy_(torch.where(is_still, rounding.clamp(min=1), scale))
+        self.scale.copy_(scale.where(has_varied, rounding.clamp(min=1)) * self.has_data)
 
     # Accumulating
 
@@ -234,14 +268,17 @@ class RunningStats(torch.nn.Module):
         That release had no `has_data`, let the extremes start at infinity, scaled an element
         without a spread by 1e-8, and had a histogram of fixed bins around an `origin`.
         """
-        new = {name: x for name, x in old.items() if name not in ("origin", "histogram")}
+        new = {name: old[name] for name in ("count", "mean", "std", "offset")}
         new["has_data"] = (old["count"] > 0).to(old["count"].dtype)
         low, high = (old[name].where(old[name].isfinite(), old["mean"]) for name in ("min", "max"))
         new["min"], new["max"], scale = low, high, old["scale"]
         rounding = _rounding(low, high, self.dtype)
+        has_varied = _has_varied(old["count"], old["std"], high - low, rounding)
         if self.mode == "quantile" and not is_clipped:  # with a clip, a model could learn from it
-            scale = torch.where(scale <= rounding.clamp(min=EPSILON), (high - low) / 2, scale)
-        new["scale"] = torch.where(high - low <= rounding, rounding.clamp(min=1), scale)
+            noise = _rounding(old["offset"], old["offset"], self.dtype) / _ROUNDING_STEPS
+            scale = torch.where(scale <= noise.clamp(min=EPSILON), (high - low) / 2, scale)
+        new["has_varied"] = has_varied.to(scale.dtype)
+        new["scale"] = scale.where(has_varied, rounding.clamp(min=1)) * new["has_data"]
         if "histogram" in old:
             counts = old["histogram"]
             places = torch.arange(0.5, len(counts), dtype=counts.dtype, device=counts.device)
@@ -266,20 +303,31 @@ def _as_moments(count: Tensor, mean: Tensor, std: Tensor, low: Tensor, high: Ten
     )
 
 
-def _rounding(low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
-    """How far apart rounding alone can take the results of a constant, as values of a dtype."""
-    least = 8 * torch.finfo(torch.float64).eps  # what is left of a zero, such as `sin(pi)`
-    relative = least
-    if dtype.is_floating_point:
-        steps = 1 if dtype.itemsize < 4 else 8  # 16-bit values are worked out in float32
-        relative = steps * torch.finfo(dtype).eps
-    return (relative * torch.maximum(low.abs(), high.abs())).clamp(min=least)
+def _rounding(low: Tensor, high: Tensor, *dtypes: torch.dtype) -> Tensor:
+    """How far apart rounding alone can take the results of a constant, in the coarsest dtype."""
+    size = torch.maximum(low.abs(), high.abs())
+    single, double = _relative_rounding(torch.float32), _relative_rounding(torch.float64)
+    relative = max(map(_relative_rounding, dtypes))
+    rounding = (relative * size).clamp(min=double)  # what is left of a zero, such as `sin(pi)`
+    if relative >= single:
+        return rounding
+    # Float64 often holds what was worked out in float32. Whole numbers only look like that.
+    was_single = (low == low.float()) & (high == high.float()) & (single * size < 1)
+    return torch.where(was_single, rounding.clamp(min=single * size), rounding)
+
+
+def _relative_rounding(dtype: torch.dtype) -> float:
+    if not dtype.is_floating_point:
+        dtype = torch.float64
+    steps = 1 if dtype.itemsize < 4 else _ROUNDING_STEPS  # 16 bits are worked out in float32
+    return steps * torch.finfo(dtype).eps
+
+
+def _has_varied(count: Tensor, std: Tensor, width: Tensor, rounding: Tensor) -> Tensor:
+    """Whether values span more than rounding does, or many fill that span as its noise does not."""
+    is_filled = (count >= 100) & (std > rounding / 10) & (width > 3 * std)  # not just two values
+    return (width > rounding) | is_filled
 
 
 def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
-
-
-def _copy_as(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    # Autograd saves the scale, which an update before the backward pass would overwrite.
-    return scale.to(dtype=dtype, copy=True)

@@ -148,9 +148,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
 
     def _leave_meta(self, weights: list[Any]) -> None:
         """Move a spec that was built on meta to the weights that take the place of the module's."""
-        if any(
-            part.device == torch.device("meta") for part in (self.spec, *descendants(self.spec))
-        ):
+        parts: list[TensorSpec] = [self.spec, *descendants(self.spec)]
+        if any(part.device == torch.device("meta") for part in parts):
             device = device_of(weights) or HOST
             self.spec, self._unrounded = self.spec.to(device), self._unrounded.to(device)
 
