@@ -137,3 +137,40 @@ def test_a_conversion_to_one_hots_does_not_drop_the_rule_of_a_subclass():
     with pytest.raises(ts.SpecError, match="rules of its own"):
         Even(5).to_one_hot_spec()
     assert Even(3).to_one_hot(torch.tensor(2)).tolist() == [False, False, True]
+
+
+def squad():
+    def agent(size):
+        parts = {"m": ts.Categorical(3), "a": ts.Bounded(0, 1, (2,)), "o": ts.Unbounded(size)}
+        return ts.Composite(parts, n={"x": ts.Categorical(2)})
+
+    return torch.stack([agent(1), agent(2)])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s: s["m"][0].update_mask([True, False, True]),
+        lambda s: s["m"].unbind(0)[0].update_mask([True, False, True]),
+        lambda s: s["n"][0].set("y", ts.Categorical(2)),
+        lambda s: s["n"][0]["x"].update_mask([True, False]),
+        lambda s: s["n"].lock_(),
+        lambda s: s["n"].clear_device_(),
+        lambda s: setattr(s[:1]["a"], "high", 0.5),
+        lambda s: setattr(s[[0, 0]]["a"], "low", 0.5),
+        lambda s: (s[:1]["a"].high.fill_(0.5), s.rand()),
+        lambda s: (s["a"][0].high.fill_(0.5), s.rand()),
+    ],
+)
+def test_an_edit_of_a_part_that_is_only_a_copy_is_refused(edit):
+    with pytest.raises(ts.SpecError, match="would be lost"):
+        edit(squad())
+
+
+def test_an_edit_of_a_member_is_kept_however_it_was_reached():
+    spec = squad()
+    spec[::-1][0]["a"].high = 0.5
+    spec["o"][0].shape = (5,)
+    assert (spec[1]["a"].high.tolist(), spec[0]["o"].shape) == ([0.5, 0.5], (5,))
+    spec[:1].clone()["a"].high = 0.25
+    assert spec[0]["a"].high.tolist() == [1, 1]

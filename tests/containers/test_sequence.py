@@ -140,3 +140,32 @@ def test_a_dict_in_the_form_of_a_sample_is_encoded_as_a_sample():
 def test_arrays_and_lists_are_projected_as_tensors_are(form):
     projected = SPEC.project({"items": form([9, 0, 9, 9]), "length": 2})
     assert projected["items"].tolist() == [3, 1, 9, 9]
+
+
+ENTITY = ts.Composite(
+    at=ts.Unbounded(2),
+    more=ts.Tuple([ts.OneHot(3), ts.Unbounded((), dtype=torch.uint16), ts.Text(2)]),
+)
+
+
+@pytest.mark.parametrize("max_len", [None, 4])
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("item", [ts.Categorical(5), ENTITY, ts.Sequence(ts.Unbounded(1), 2)])
+def test_a_batch_is_encoded_as_its_items_are(item, stack, max_len):
+    spec = ts.Sequence(item, max_len, stack)
+    value = {"items": item.rand((4, 3)), "length": torch.tensor([2, 0, 3, 1])}
+    found = spec.encode(spec.to_numpy(value), batch_dims=1)
+    assert found["length"].tolist() == [2, 0, 3, 1]
+    assert found["items"].shape[:2] == (4, max_len or 3)
+    for row, slot in [(0, 0), (0, 1), (2, 2), (3, 0)]:
+        items = [item.to_numpy(x["items"][row][slot]) for x in (found, value)]
+        np.testing.assert_equal(*items)
+
+
+def test_rows_of_unlike_dtypes_lose_no_digit_and_uneven_entries_are_refused():
+    spec = ts.Sequence(ts.Unbounded((), dtype=torch.int64), stack=True)
+    found = spec.encode((np.array([2**62 + 1]), np.array([1.0, 2.0])), batch_dims=1)
+    assert found["items"].tolist() == [[2**62 + 1, 0], [1, 2]]
+    spec = ts.Sequence(ts.Composite(a=spec.item, b=spec.item), 3, stack=True)
+    with pytest.raises(ts.SpecError, match="different numbers of items"):
+        spec.encode({"a": np.ones(1), "b": np.ones(2)})

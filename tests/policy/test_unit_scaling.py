@@ -138,3 +138,12 @@ def test_padding_is_left_as_it_is():
 def test_each_member_of_a_stack_has_its_own_bounds():
     spec = ts.Stacked(ts.Bounded(0, 2, (1,)), ts.Bounded(0, 4, (1,)))
     assert ts.to_unit(spec, torch.full((3, 2, 1), 2.0)).tolist() == [[[1], [0]]] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_narrow_integers_are_scaled_to_the_last_digit(dtype):
+    info = torch.iinfo(dtype)
+    x = torch.arange(info.min, info.max + 1)[:, None].expand(-1, 3)
+    low, high = torch.tensor([[info.min, 3, 7], [info.max, 100, 7]])
+    exact = (2 * x - low - high).double() / (high - low).clamp(min=1)
+    assert torch.equal(ts.to_unit(ts.Bounded(low, high, dtype=dtype), x.to(dtype)), exact.float())

@@ -132,3 +132,46 @@ def test_forward_mode_gradients_pass_through_a_tree(convert):
         value = {name: forward_ad.make_dual(torch.zeros(2), torch.ones(2)) for name in "abcd"}
         for x in call(value).values():
             assert forward_ad.unpack_dual(x).tangent.tolist() == [slope, slope]
+
+
+@pytest.mark.parametrize(
+    ("spec", "value"),
+    [
+        (ts.Categorical(3), 7),
+        (ts.Categorical(3, start=1), 0),
+        (ts.MultiCategorical([2, 3]), [[0, 0], [2, 0]]),
+        (ts.Binary(2), [2, 0]),
+    ],
+)
+def test_an_impossible_number_does_not_reach_the_environment_but_the_fallback_does(spec, value):
+    value = torch.tensor(value)
+    with pytest.raises(ts.SpecError, match="move: element.* is none of the categories"):
+        ts.Composite(move=spec).to_numpy({"move": value})
+    assert spec.to_numpy(value, safe=False).tolist() == value.tolist()
+    assert (spec.to_numpy(torch.full_like(value, -1)) == -1).all()
+
+
+@pytest.mark.parametrize("offset", [2**62, 2**63 - 1])
+def test_the_highest_of_vast_integers_wins_in_a_leaf_as_in_a_tree(offset):
+    leaf = ts.OneHot(3, dtype=torch.uint64)
+    scores = torch.from_numpy(np.array([offset, offset + 1, 5], np.uint64))
+    tree = ts.Composite(dict.fromkeys("abc", leaf))
+    for found in (leaf.project(scores), tree.project(dict.fromkeys("abc", scores))["a"]):
+        assert found.tolist() == [0, 1, 0]
+
+
+def test_results_share_no_memory_with_what_they_were_made_from():
+    leaf, x = ts.Unbounded(2), torch.zeros(2)
+    tree, items = ts.Composite(a=leaf), ts.Sequence(ts.Unbounded(()), 2)
+    results = [
+        ts.from_features(leaf, x),
+        ts.from_features(tree, x)["a"],
+        ts.from_features(ts.Choice([leaf, leaf]), x),
+        ts.from_unit(leaf, x.numpy()),
+        leaf.encode(x),
+        tree.encode({"a": x})["a"],
+        items.encode({"items": x, "length": torch.tensor(2)})["items"],
+    ]
+    x += 1
+    assert not torch.stack(results).any()
+    assert leaf.encode(x, copy=False) is x

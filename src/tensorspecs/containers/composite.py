@@ -243,7 +243,12 @@ class Composite(SpecMapping, Tree[S]):
         result.__dict__["entries"] = {}
         return result
 
+    def lock_(self, recurse: bool | None = None) -> Self:
+        self._require_attached()
+        return super().lock_(recurse)
+
     def clear_device_(self) -> Self:
+        self._require_attached()
         self.__dict__["device"] = None
         return super().clear_device_()
 

@@ -100,6 +100,16 @@ class Container(TensorSpec, Generic[S]):
             require_member(self, replace(val, projected), mask)
         return rebind(val, projected)
 
+    def _detach_part(self, part: TensorSpec) -> None:
+        held = {id(spec): spec for spec in descendants(self)}
+        # A write through a parameter is found at the next use of some leaf of this spec.
+        leaf = next((spec for spec in held.values() if isinstance(spec, Leaf)), None)
+        for spec in (part, *descendants(part)):
+            if id(spec) not in held:
+                detach_entry(spec)
+                if isinstance(spec, Leaf) and not self._is_detached():
+                    spec.__dict__["_original"] = leaf
+
     def _enumerate_each(
         self, children: Iterable[TensorSpec], use_mask: bool, total: Callable[[list[int]], Any]
     ) -> list[Any]:

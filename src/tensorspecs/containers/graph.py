@@ -5,16 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tensorspecs.containers.padded import (
-    COUNT,
-    PaddedTree,
-    Widths,
-    check_limit,
-    count_findings,
-    decode_items,
-    encode_items,
-    read_count,
-)
+from tensorspecs.containers.items import decode_items, encode_rows, read_count
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, check_limit, count_findings
 from tensorspecs.containers.slots import blend, first_slots
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
@@ -133,19 +125,28 @@ class Graph(PaddedTree):
     # The links depend on the nodes, so the values are not the combinations of the entries.
     cardinality, enumerate = TensorSpec.cardinality, TensorSpec.enumerate
 
-    def _encode_one(self, data: Any) -> dict[str, Any]:
-        if not (isinstance(data, tuple) and len(data) == 3):
-            raise SpecError(f"expected a GraphInstance or (nodes, edges, links), got {data!r:.60}")
-        nodes, num_nodes = encode_items(self.node, data[0], self.max_nodes, "nodes")
-        links, num_edges = encode_items(_LINK, data[2], self._max_counts()["links"], "links")
-        entries = {"nodes": nodes}
-        if self.edge is None and data[1] is not None:
-            raise SpecError("the data has edges, but this Graph has no edge spec")
+    def _encode_each(self, rows: list[Any]) -> dict[str, Any]:
+        for row in rows:
+            if not (isinstance(row, tuple) and len(row) == 3):
+                raise SpecError(
+                    f"expected a GraphInstance or (nodes, edges, links), got {row!r:.60}"
+                )
+        nodes, edges, links = map(list, zip(*rows, strict=True))
+        entries = {}
+        entries["nodes"], num_nodes = encode_rows(self.node, nodes, self.max_nodes, "nodes")
+        padded_links, num_edges = encode_rows(_LINK, links, self._max_counts()["links"], "links")
         if self.edge is not None:
-            entries["edges"], count = encode_items(self.edge, data[1], self.max_edges, "edges")
-            if count != num_edges:
-                raise SpecError(f"there are {int(count)} edges but {int(num_edges)} links")
-        return entries | {"links": links, "num_nodes": num_nodes, "num_edges": num_edges}
+            entries["edges"], counts = encode_rows(self.edge, edges, self.max_edges, "edges")
+            for edge_count, link_count in zip(counts, num_edges, strict=True):
+                if edge_count != link_count:
+                    raise SpecError(f"there are {edge_count} edges but {link_count} links")
+        elif any(row is not None for row in edges):
+            raise SpecError("the data has edges, but this Graph has no edge spec")
+        return entries | {
+            "links": padded_links,
+            "num_nodes": torch.tensor(num_nodes, device=HOST),
+            "num_edges": torch.tensor(num_edges, device=HOST),
+        }
 
     def _decode_one(self, val: Any) -> Any:
         try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensorspecs.containers.container import (
     Container,
@@ -24,7 +25,7 @@ from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.errors import DimError, Key, SpecError
 from tensorspecs.core.fields import Child, Static
-from tensorspecs.core.indexing import ALL, selects_all
+from tensorspecs.core.indexing import ALL, Index, selects_all
 from tensorspecs.core.masks import Within, is_function, map_arrays
 from tensorspecs.core.nested import device_of, is_batched_tree, is_tree, join, nest, rebind
 from tensorspecs.core.printing import kind_of
@@ -135,7 +136,10 @@ class LazyStack(Container[Any]):
             position = items[-1]
             if type(position) is int and -len(self.members) <= position < len(self.members):
                 return self.members[position]
-        return super()._index(index)
+        part = self._rebatch(Index(self.shape, index, self._event_dims))
+        if not is_compiling():
+            self._detach_part(part)
+        return part
 
     def _rebatch(self, op: ShapeOp) -> Any:
         shape = op.shape(self.shape)
@@ -158,7 +162,7 @@ class LazyStack(Container[Any]):
     def _spec_of_cell(self, cell: Cell) -> Any:
         spec = self if cell.member is None else self.members[cell.member]
         if not all(map(selects_all, cell.key)):
-            spec = spec._index(cell.key)
+            spec = spec._rebatch(Index(spec.shape, cell.key, spec._event_dims))
         if cell.make_op is None:
             return spec
         return spec._rebatch(cell.make_op(spec.shape))

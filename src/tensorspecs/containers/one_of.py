@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers.container import child_to_numpy, count_alternatives, encode_child
-from tensorspecs.containers.padded import PaddedTree, Widths, encode_one_item
-from tensorspecs.containers.slots import blend
+from tensorspecs.containers.items import encode_one_item
+from tensorspecs.containers.padded import PaddedTree, Widths
+from tensorspecs.containers.slots import blend, collate, move
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError, map_entries
@@ -92,6 +93,9 @@ class OneOf(PaddedTree):
     def _live_from(self, controls: Any, widths: Widths) -> dict[str, Tensor]:
         index = entry(controls, "index")
         return {str(i): index == i for i in range(len(self.specs))}
+
+    def _encode_each(self, rows: list[Any]) -> dict[str, Any]:
+        return collate([move(self._encode_one(row), self.device) for row in rows])  # type: ignore[no-any-return]
 
     def _encode_one(self, data: Any) -> dict[str, Any]:
         if not (isinstance(data, (list, tuple)) and len(data) == 2):

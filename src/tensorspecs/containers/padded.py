@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers.container import (
-    child_to_numpy,
     descendants,
     detach_entry,
     draw_child,
-    encode_child,
     project_child,
 )
-from tensorspecs.containers.slots import align, blend, collate, dim_size, move, pad_to
-from tensorspecs.containers.tree import Tree, common_device, sample_shape_of
+from tensorspecs.containers.slots import align, blend, collate, move
+from tensorspecs.containers.tree import Tree, common_device
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, is_object_array, present_rows
 from tensorspecs.core.call import Call
@@ -98,12 +96,12 @@ class PaddedTree(Tree):
         return controls
 
     @abstractmethod
-    def _encode_one(self, data: Any) -> dict[str, Any]:
-        """The entries for one value as Gymnasium writes it."""
+    def _encode_each(self, rows: list[Any]) -> dict[str, Any]:
+        """The entries for one or more values as Gymnasium writes them, along a first dim."""
 
     @abstractmethod
     def _decode_one(self, val: Any) -> Any:
-        """The inverse of `_encode_one`."""
+        """One value as Gymnasium writes it."""
 
     # Structure
 
@@ -260,10 +258,10 @@ class PaddedTree(Tree):
 
         Args:
             val: A tuple of items, a `GraphInstance`, or a pair of an index and a value. A batch is
-                a tuple of those. A value that has the form of a sample is only moved.
+                a tuple of those. A value that has the form of a sample is only copied.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
-            copy: Has no effect, as the result is always new.
+            copy: `False` lets such a value share its memory with the result.
 
         Returns:
             A TensorDict with the keys of a sample.
@@ -279,9 +277,11 @@ class PaddedTree(Tree):
             ([[7, 8, 0], [5, 0, 0]], [2, 1])
         """
         if ignore_device:
-            return self.to(nested.device_of(val) or HOST).encode(val, batch_dims=batch_dims)
+            return self.to(nested.device_of(val) or HOST).encode(
+                val, batch_dims=batch_dims, copy=copy
+            )
         if self._has_sample_form(val):
-            moved = move(val, self.device)
+            moved = move(val, self.device, copy)
             if isinstance(moved, dict):
                 return self._assemble(moved, self._value_shape(val) or ())
             return moved
@@ -298,16 +298,18 @@ class PaddedTree(Tree):
 
     def _encode_rows(self, data: Any, ndim: int) -> Any:
         if not ndim:
-            return self._assemble(move(self._encode_one(data), self.device), ())
+            return self._assemble(move(take(self._encode_each([data]), 0), self.device), ())
         if is_object_array(data):
             data = present_rows(data)
         if not isinstance(data, (list, tuple)) or hasattr(data, "edge_links"):
             raise SpecError(f"a batch of a {kind_of(self)} is a tuple of values, got {data!r:.40}")
+        if not data:
+            return self._filled(0, (0,) * ndim)
+        if ndim == 1:
+            return self._assemble(move(self._encode_each(list(data)), self.device), (len(data),))
         rows = [self._encode_rows(row, ndim - 1) for row in data]
         if len({row.shape for row in rows}) > 1:
             raise SpecError("the rows of a batch differ in length")
-        if not rows:
-            return self._filled(0, (0,) * ndim)
         return collate(rows)
 
     def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
@@ -366,15 +368,6 @@ def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     return Call(relax(spec, call.mask), call.fallback, call.generator, call.reachable)
 
 
-def encode_one_item(spec: TensorSpec, data: Any) -> Any:
-    """`encode` for one slot. Left to itself, `encode` also takes a tensor with leading dims."""
-    item = encode_child(spec, data)
-    if sample_shape_of(spec, item):
-        shapes = f"{tuple(spec.shape)}, got {tuple(spec._value_shape(item) or ())}"
-        raise SpecError(f"expected one item of shape {shapes}")
-    return item
-
-
 def _with_tensors(spec: TensorSpec | None, value: Any) -> Any:
     """The value with tensors in place of the arrays, lists and numbers that stand for them."""
     if isinstance(spec, Leaf):
@@ -395,33 +388,3 @@ def count_findings(val: Any, name: str, capacity: int) -> list[Finding]:
     """The rule that the entry `name` lies from zero to `capacity`."""
     count = entry(val, name)
     return [Finding(fault, count, (name,)) for fault in range_faults(count, 0, capacity)]
-
-
-def pad_items(items: Any, count: int, limit: int | None, what: str) -> tuple[Any, Tensor]:
-    """A batch of `count` items padded to the limit, if there is one, and the count as a tensor."""
-    if limit is not None:
-        if count > limit:
-            raise SpecError(f"there are {count} {what}, but the spec has room for {limit}")
-        items = pad_to(items, (limit,))
-    return items, torch.tensor(count, device=HOST)
-
-
-def encode_items(spec: TensorSpec, data: Any, limit: int | None, what: str) -> tuple[Any, Tensor]:
-    """`pad_items` for outside data that is one batch of items, or `None` for no items."""
-    if data is None or (isinstance(data, list) and not data):
-        return pad_items(spec.zero((0,)), 0, limit, what)
-    items = encode_child(spec, data, batch_dims=1)
-    return pad_items(items, nested.length(items), limit, what)
-
-
-def read_count(val: Any, name: str, key: str) -> int:
-    """The count `name` of one value, for which the entry `key` must have enough slots."""
-    count, width = int(entry(val, name)), dim_size(entry(val, key), 0)
-    if count < 0 or (width is not None and count > width):
-        raise SpecError(f"{name} is {count}, but {key} has {width} slots; project the value first")
-    return count
-
-
-def decode_items(spec: TensorSpec, items: Any, count: int) -> Any:
-    """The inverse of `encode_items`."""
-    return child_to_numpy(spec, take(items, slice(count)) if count else spec.zero((0,)))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
-from tensorspecs.containers.slots import blend, dim_size, pad_to, with_entries
+from tensorspecs.containers.slots import blend, dim_size, with_entries
 from tensorspecs.containers.tree import Tree, map_values
 from tensorspecs.core import nested
 from tensorspecs.core.dtypes import dtype_name
@@ -107,13 +107,20 @@ def _stack(parts: list[Any], dim: int) -> Any:
         found = " and ".join(dict.fromkeys(map(_describe, present)))
         raise SpecError(f"the members have {found}; make them alike, or give them different keys")
     size = tuple(map(max, zip(*(getattr(part, "shape", ()) for part in present), strict=False)))
-    if not is_tree(first):
-        dense = [first.new_zeros(size) if x is MISSING else pad_to(x, size) for x in parts]
-        return torch.stack(dense, dim)
-    names = dict.fromkeys(name for part in present for name in names_of(part))
-    columns = {name: [x if x is MISSING else entry(x, name) for x in parts] for name in names}
-    entries = map_entries(columns, lambda _, column: _stack(column, dim))
-    return with_entries(first, entries, (*size[:dim], len(parts), *size[dim:]))
+    shape = (*size[:dim], len(parts), *size[dim:])
+    if is_tree(first):
+        names = dict.fromkeys(name for part in present for name in names_of(part))
+        columns = {name: [x if x is MISSING else entry(x, name) for x in parts] for name in names}
+        entries = map_entries(columns, lambda _, column: _stack(column, dim))
+        return with_entries(first, entries, shape)
+    if all(x is not MISSING and x.shape == size for x in parts):
+        return torch.stack(parts, dim)
+    dense = first.new_zeros(shape)
+    for position, x in enumerate(parts):
+        if x is not MISSING:
+            corner = tuple(map(slice, x.shape))
+            dense[(*corner[:dim], position, *corner[dim:])] = x
+    return dense
 
 
 def _describe(x: Any) -> str:

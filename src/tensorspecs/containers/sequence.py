@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tensorspecs.containers import padded
 from tensorspecs.containers.container import child_to_numpy
-from tensorspecs.containers.padded import COUNT, PaddedTree, Widths, encode_one_item
-from tensorspecs.containers.slots import blend, collate, first_slots, pad_to
+from tensorspecs.containers.items import decode_items, encode_rows, read_count
+from tensorspecs.containers.padded import COUNT, PaddedTree, Widths
+from tensorspecs.containers.slots import blend, first_slots, pad_to
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, DeviceLike
 from tensorspecs.core.errors import SpecError
@@ -84,21 +85,17 @@ class Sequence(PaddedTree):
     def _nearest_controls(self, controls: dict[str, Tensor], widths: Widths) -> dict[str, Tensor]:
         return {"length": controls["length"].clamp(0, self._capacity("items", widths))}
 
-    def _encode_one(self, data: Any) -> dict[str, Any]:
-        if self.stack:
-            items, count = padded.encode_items(self.item, data, self.max_len, "items")
-        else:
-            if not is_ordered(data):
-                raise SpecError(f"expected a tuple of items, got {data!r:.60}")
-            rows = [encode_one_item(self.item, item) for item in data]
-            items = collate(rows) if rows else self.item.zero((0,))
-            items, count = padded.pad_items(items, len(rows), self.max_len, "items")
-        return {"items": items, "length": count}
+    def _encode_each(self, rows: list[Any]) -> dict[str, Any]:
+        for row in rows:
+            if not (self.stack or is_ordered(row)):
+                raise SpecError(f"expected a tuple of items, got {row!r:.60}")
+        items, counts = encode_rows(self.item, rows, self.max_len, "items", self.stack)
+        return {"items": items, "length": torch.tensor(counts, device=HOST)}
 
     def _decode_one(self, val: Any) -> Any:
-        items, count = entry(val, "items"), padded.read_count(val, "length", "items")
+        items, count = entry(val, "items"), read_count(val, "length", "items")
         if self.stack:
-            return padded.decode_items(self.item, items, count)
+            return decode_items(self.item, items, count)
         return tuple(child_to_numpy(self.item, take(items, i)) for i in range(count))
 
     def cardinality(self) -> int | float:

@@ -33,16 +33,16 @@ def dim_size(x: Any, dim: int) -> int | None:
     return next((size for size in sizes if size is not None), None)
 
 
-def move(x: Any, device: torch.device) -> Any:
-    """The value on a device. Non-tensor data has nothing to move."""
+def move(x: Any, device: torch.device, copy: bool = False) -> Any:
+    """The value on a device, with `copy` in new tensors. Non-tensor data has nothing to move."""
     if isinstance(x, Tensor):
-        return x.to(device)
-    if not is_tree(x) or (is_batched_tree(x) and x.device == device):
+        return x.to(device, copy=copy)
+    if not is_tree(x) or (is_batched_tree(x) and x.device == device and not copy):
         return x
     if is_lazy(x):
-        return join([move(member, device) for member in x.tensordicts], x.stack_dim)
+        return join([move(member, device, copy) for member in x.tensordicts], x.stack_dim)
     # `TensorDict.to` would wait for all work on the device.
-    entries = {name: move(value, device) for name, value in entries_of(x).items()}
+    entries = {name: move(value, device, copy) for name, value in entries_of(x).items()}
     if not is_batched_tree(x):
         return entries
     return nested.tensordict(entries, x.shape, None if x.device is None else device)
@@ -51,6 +51,8 @@ def move(x: Any, device: torch.device) -> Any:
 def blend(live: Tensor, new: Any, old: Any = None) -> Any:
     """`new` in the slots in which `live` is true, and elsewhere `old`, or zeros."""
     if isinstance(new, Tensor):
+        if old is None and new.dtype is torch.bool:  # without a detour through int64
+            return new & align(live, new.ndim)
         other = new.new_zeros(()) if old is None else saturate(old, new.dtype)
         return torch.where(align(live, new.ndim), widen(new), widen(other)).to(new.dtype)
     if all(map(nested.is_non_tensor, (new, old))) and new.shape == old.shape and new.numel():

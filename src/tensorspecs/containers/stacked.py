@@ -314,7 +314,8 @@ def _stack(tensors: Sequence[Any], dim: int = 0, out: None = None) -> Any:
         if not isinstance(spec, TensorSpec) or not issubclass(_family(spec), _family(first)):
             kinds = f"a {kind_of(first)} and a {kind_of(spec)}"
             raise SpecError(f"cannot stack {kinds}: the kinds differ")
-    return stack_of(tensors, as_dim(dim, first.ndim + 1))
+    members = [spec.clone() if spec._is_detached() else spec for spec in tensors]
+    return stack_of(members, as_dim(dim, first.ndim + 1))
 
 
 T = TypeVar("T", bound=TensorSpec)

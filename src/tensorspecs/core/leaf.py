@@ -713,16 +713,14 @@ class Leaf(TensorSpec):
             fits = val.shape[batch_dims:] == self.shape and 0 <= batch_dims <= val.ndim
             if fits and val.dtype is AS_NUMPY.get(self.dtype):
                 return torch.from_numpy(val.copy())
-        x = as_own_tensor(val) if copy else as_tensor(val)
+        x = as_tensor(val)
         if batch_dims or x.shape != self.shape:
             if not batch_dims and isinstance(val, Tensor) and ends_with(x.shape, self.shape):
                 batch_dims = x.ndim - self.ndim  # a batch of samples need not say so
             x = fitted(x, self.shape, batch_dims)
         if x.dtype is not self.dtype:
-            x = exactly(x, self.dtype)
-        if ignore_device or (x.is_cpu and self.device == HOST):
-            return x
-        return x.to(self.device)
+            x, copy = exactly(x, self.dtype), False
+        return x.to(x.device if ignore_device else self.device, copy=copy)
 
     def _members_among(self, values: Tensor) -> Tensor:
         """Those of a built-in kind's values that the rules of a subclass accept, masks aside."""

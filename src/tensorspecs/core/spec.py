@@ -664,7 +664,14 @@ class TensorSpec(ABC):
         return iter(self.unbind(0))
 
     def _index(self, index: Any) -> Self:
-        return self._rebatch(Index(self.shape, index, self._event_dims))
+        part = self._rebatch(Index(self.shape, index, self._event_dims))
+        if self._is_detached():
+            self._detach_part(part)
+        return part
+
+    def _detach_part(self, part: "TensorSpec") -> None:
+        """Make what was indexed out of this spec refuse edits, which would not reach it."""
+        part.__dict__["_detached"] = weakref.ref(part)
 
     @classmethod
     def implements_for_spec(cls, torch_function: Callable[..., Any]) -> Callable[[F], F]:
@@ -1005,8 +1012,8 @@ class TensorSpec(ABC):
     ) -> Any:
         """Convert data, such as an environment's observation, to the form of a sample.
 
-        Bounds are not checked; `is_in` does that. Arrays are copied, since environments reuse
-        theirs. A tensor that needs no change is returned as it is.
+        Bounds are not checked; `is_in` does that. Arrays and tensors are copied, since
+        environments reuse theirs.
 
         Args:
             val: Numbers, lists, arrays or tensors, nested as the spec is.
@@ -1043,6 +1050,8 @@ class TensorSpec(ABC):
 
         Raises:
             AssertionError: If `safe` is true and the value is not a member.
+            SpecError: If a number is none of the categories, nor the fallback -1. A leaf that is
+                given `safe=False` does not look.
 
         Example:
             >>> import tensorspecs as ts

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import as_array, exactly
+from tensorspecs.core.arrays import as_array, exactly, on_host
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError, refuse_any
@@ -18,7 +18,7 @@ from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.shapes import Shape, broadcast, ends_with
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.counting import combinations, power_product
@@ -120,9 +120,21 @@ class Discrete(Leaf):
     def to_numpy(self, val: Any, safe: bool | None = None, *, copy: bool = True) -> Any:
         if safe:
             self.assert_is_in(val)
-        elif isinstance(val, Tensor) and val.dtype is not self.dtype:
-            val = exactly(val, self.dtype)  # a buffer may have held the categories in another dtype
-        return as_array(val, copy)
+        x = exactly(on_host(val), self.dtype)  # a buffer may have held them in another dtype
+        if safe is None:
+            self._require_categories(x)
+        return as_array(x, copy)
+
+    def _require_categories(self, x: Tensor) -> None:
+        """Refuse numbers that are no category, masks aside, but for the usual fallback of -1."""
+        categories = self._unmasked_support(HOST)
+        if not ends_with(x.shape, self.shape) or categories.contains(x):
+            return
+        for fault in categories.faults(widen(x)):
+            refuse_any(
+                fault.bad & (widen(x) != -1),
+                "element{} is none of the categories; project the value, or use its .numpy()",
+            )
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         """Convert a sample to the numbers of its categories.

@@ -115,7 +115,12 @@ class Layout(Generic[S]):
 
     def from_features(self, features: Tensor) -> Any:
         x = features.reshape((*features.shape[:-1], *self.row))
-        return self._showing_nan(nearest_member(self.spec, x), x)
+        return self._showing_nan(self._new_member(x), x)
+
+    def _new_member(self, x: Tensor) -> Any:
+        """The nearest member, in a tensor of its own."""
+        member = nearest_member(self.spec, x)
+        return x.clone() if member is x else member
 
     def to_unit(self, value: Any) -> Any:
         return value
@@ -207,7 +212,7 @@ class LeafLayout(Layout[Leaf]):
 
     def from_features(self, features: Tensor) -> Any:
         support = self.spec._support_on(features.device)
-        x = nearest_member(self.spec, support.from_features(features, self.row))
+        x = self._new_member(support.from_features(features, self.row))
         return self._showing_nan(x, features)
 
     def to_unit(self, value: Any) -> Any:

@@ -163,7 +163,11 @@ def nearest_in_rows(mask: Tensor, index: Tensor, leans_up: Tensor | int) -> Pick
 def best(scores: Tensor, mask: Tensor | None, groups: Groups | None) -> Picks:
     """The first allowed index with the highest score. NaN is the lowest score."""
     scores = scores.detach()
-    if groups is not None and not scores.is_floating_point():  # MPS cannot scatter their maxima
+    if scores.dtype is torch.uint64:  # flipping the top bit keeps their order in int64
+        scores = scores.long() ^ RANGES[torch.int64][0]
+    # MPS cannot scatter the maxima of integers. Elsewhere, no float would hold those of 64 bits.
+    is_long = scores.dtype is torch.int64 and not scores.is_mps
+    if groups is not None and not (scores.is_floating_point() or is_long):
         scores = scores.to(widest_float(scores.device) if scores.itemsize > 2 else torch.float32)
     scores = widen(scores)
     if scores.is_floating_point():

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.arrays import flat, has_nan, refuse_other_frames, tensor_of
+from tensorspecs.core.arrays import as_own_tensor, flat, has_nan, refuse_other_frames, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import (
@@ -229,6 +229,10 @@ class Range(Support):
     def to_unit(self, value: Any) -> Any:
         x = tensor_of(value, self.shape)
         refuse_other_frames(x, self.dtype)
+        if x.dtype is self.dtype and x.dtype in (torch.uint8, torch.int8, torch.int16):
+            # Such as frames. Float32 holds them and their centre, so only the division rounds.
+            dtype, (middle, radius) = torch.get_default_dtype(), self._middle_and_radius
+            return x.to(at_least_single(dtype)).sub_(middle).div_(radius).to(dtype)
         if not self.dtype.is_floating_point:
             integers = saturate(x, torch.int64)
             if x.is_floating_point():
@@ -243,6 +247,11 @@ class Range(Support):
         if point is not None:
             u = u.masked_fill(point, 0)
         return saturate(u, self.dtype)
+
+    @derived
+    def _middle_and_radius(self) -> tuple[Tensor, Tensor]:
+        low, high = (bound.float() for bound in self.bounds)
+        return (low + high) / 2, (high - low).clamp(min=1) / 2
 
     @derived
     def _unit_map(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -313,7 +322,7 @@ class FullRange(Range):
         return value
 
     def from_unit(self, value: Any) -> Any:
-        return self.nearest(tensor_of(value, self.shape))
+        return self.nearest(tensor_of(as_own_tensor(value), self.shape))
 
 
 def _is_dense(x: Tensor) -> bool:
