@@ -158,3 +158,16 @@ def test_log_probs_of_a_leaf_or_a_lazy_stack_is_its_log_prob():
     for spec, chance in [(ts.Categorical(5), 1 / 5), (stack, 1 / 6)]:
         policy = ts.distribution(spec, torch.zeros(5), batch_dims=0)
         assert policy.log_probs(policy.sample()).exp().item() == pytest.approx(chance)
+
+
+def test_narrow_and_wide_integers_sum_as_they_do_alone():
+    leaves = [ts.Bounded(0, high, (1,), dtype=torch.int64) for high in (2, 1000, 30, 0, 5)]
+    tree, params = ts.Tuple(leaves), torch.randn(2, 7, 10, dtype=torch.float64, requires_grad=True)
+
+    def scores(spec, params):
+        first, second = (ts.distribution(spec, x) for x in params)
+        return torch.stack([first.entropy(), torch.distributions.kl_divergence(first, second)])
+
+    joined, alone = scores(tree, params), sum(map(scores, leaves, params.split(2, -1)))
+    torch.testing.assert_close(joined, alone)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), params) for x in (joined, alone)))

@@ -25,6 +25,8 @@ from tensorspecs.distributions.squash import (
 _NEAR = 0.005
 #: A bound gets so little of the mass near it that no number of samples would show it.
 _MOST_LOG_SHARE = -15
+#: Sums over the values of integer ranges take those of up to so many values together.
+_COUNT_CLASSES = (8, 48)
 
 
 class Tail(NamedTuple):
@@ -203,6 +205,7 @@ class IntegerBox:
         host_bounds: tuple[Tensor, Tensor] | None,
         open_at: tuple[int, int],
     ) -> None:
+        self._open_at = open_at
         self.least, self.most, no_low, no_high = _integer_ends(bounds, open_at)
         self._origin = torch.where(no_low, self.most.masked_fill(no_high, 0), self.least)
         #: The offsets of the least and of the greatest members.
@@ -212,6 +215,8 @@ class IntegerBox:
         self.point: Tensor | None = self.least == self.most
         #: The most values that any element has; the worst is assumed where it cannot be seen.
         self.count: Number = math.inf
+        #: The least and the greatest members on the host, if they can be seen.
+        self._host_ends: tuple[Tensor, Tensor] | None = None
         known = Regions(free=True, half_open=True, closed=True, point=False)
         if host_bounds is None and is_readable(self.least):
             host_bounds = bounds
@@ -222,6 +227,7 @@ class IntegerBox:
             if not occurs(least == most):
                 self.point = None
             if not is_tracing() and least.numel():
+                self._host_ends = least, most
                 self.count = int(_difference(most, least).max()) + 1
         #: The map onto the offsets, each of which stands for the reals that round to it.
         self.squash = Squash(
@@ -234,6 +240,22 @@ class IntegerBox:
         # bounds. It is an even number of steps from the lower bound, which decides how ties round.
         self._centre = self.least + 2 * (self.most // 4 - self.least // 4)
         self._centre_error = ((self.most - self._centre) + (self.least - self._centre)) / 2
+
+    @derived
+    def by_count(self) -> "list[tuple[Tensor, IntegerBox]]":
+        """For a vector of unlike ranges, the places and the box of each class of widths."""
+        if self._host_ends is None or self.least.ndim != 1:
+            return []
+        least, most = self._host_ends
+        limits = least.new_tensor(_COUNT_CLASSES)
+        classes = (_difference(most, least)[:, None] >= limits).sum(-1)
+        groups = []
+        for each in set(classes.tolist()):
+            found = (classes == each).nonzero()[:, 0]
+            places = found.to(self.least.device)
+            bounds, on_host = (self.least[places], self.most[places]), (least[found], most[found])
+            groups.append((places, IntegerBox(bounds, on_host, self._open_at)))
+        return groups if len(groups) > 1 else []
 
     def locate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The offsets of int64 members, and which of them are mirrored."""

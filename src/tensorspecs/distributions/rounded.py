@@ -1,5 +1,6 @@
 """A squashed Normal for each element, rounded to integers."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -77,10 +78,11 @@ class RoundedNormal(MappedNormal):
         return self._rule_out(self._total(masses, len(self._row)), x != given, len(self._row))
 
     def entropy(self) -> Tensor:
-        return self._expectation(self._surprise, self._loc, self._scale)
+        return self._expectation(RoundedNormal._surprise, self._loc, self._scale)
 
     def _kl(self, other: Self) -> Tensor:
-        return self._expectation(self._log_ratio, self._loc, self._scale, other._loc, other._scale)
+        params = self._loc, self._scale, other._loc, other._scale
+        return self._expectation(RoundedNormal._log_ratio, *params)
 
     def _surprise(self, runs: Runs, log_masses: Tensor) -> Tensor:
         return runs.size.log() - log_masses
@@ -89,10 +91,18 @@ class RoundedNormal(MappedNormal):
         return log_masses - self._log_mass(runs, loc, scale)
 
     def _expectation(self, term: Callable[..., Tensor], *params: Tensor) -> Tensor:
-        """The mean of `term(runs, log_masses, *params[2:])` under the first two params.
+        """The mean of `term(self, runs, log_masses, *params[2:])` under the first two params."""
+        if is_tracing() or not (self._row and self._box.by_count):
+            return self._sum_over_runs(term, *params)
+        sums = []
+        for places, box in self._box.by_count:  # so that narrow ranges do not pay for a wide one
+            part, own = copy.copy(self), [x.index_select(-1, places) for x in params]
+            part._box, part._loc, part._scale = box, own[0], own[1]
+            sums.append(part._sum_over_runs(term, *own))
+        return self._add(sums)
 
-        A large batch takes a few runs at a time, and works them out again for its gradient.
-        """
+    def _sum_over_runs(self, term: Callable[..., Tensor], *params: Tensor) -> Tensor:
+        """A large batch takes a few runs at a time, and works them out again for its gradient."""
         count, dims = int(min(self._box.count, _TERMS)) + 1, len(self._row)
         step = count
         if not is_tracing():
@@ -114,7 +124,7 @@ class RoundedNormal(MappedNormal):
     ) -> Tensor:
         runs, is_empty = self._runs(start, stop, max(params[0].ndim, params[-1].ndim))
         log_masses = self._log_mass(runs, *params[:2])
-        terms = term(runs, log_masses, *params[2:])
+        terms = term(self, runs, log_masses, *params[2:])
         return (log_masses.exp() * terms.masked_fill(is_empty, 0)).sum(0)
 
     def _runs(self, start: int, stop: int, ndim: int) -> tuple[Runs, Tensor]:
