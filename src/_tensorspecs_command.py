@@ -161,6 +161,15 @@ def _add_check_arguments(check: ArgumentParser) -> None:
     check.add_argument("--finite", action="store_true", help="also report NaN or inf anywhere")
     _add_reading_arguments(check, 0, f"{_DATA_HELP}; or one gym:ENV to play")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
+    check.add_argument("--html", type=expanduser, metavar="FILE", help="write it as a web page")
+    check.add_argument(
+        "--drop-list",
+        type=expanduser,
+        metavar="FILE",
+        help="write the episodes to drop and to review as JSON",
+    )
+    check.add_argument("--state", metavar="KEY", help="the measured joints, if unusually named")
+    check.add_argument("--action", metavar="KEY", help="their commands, likewise")
     _add_executor_arguments(check)
     check.add_argument(
         "--steps",
@@ -181,6 +190,8 @@ def _refuse_conflicting_options(check: ArgumentParser, arguments: Namespace) -> 
             check.error("--batch-dims is for files, not for gym:ENV")
         if arguments.episodes or arguments.ignore:
             check.error("--episodes and --ignore are for files, not for gym:ENV")
+        if arguments.state or arguments.action or arguments.drop_list:
+            check.error("--state, --action and --drop-list are for files, not for gym:ENV")
     elif arguments.steps is not None or arguments.seed is not None:
         check.error("--steps and --seed are for gym:ENV, not for files")
 

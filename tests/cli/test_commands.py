@@ -123,7 +123,8 @@ def test_json_reports_are_standard_json(run):
 def test_a_minari_dataset_is_clean_until_one_action_is_out_of_range(run, storage):
     good = record(Path("good").absolute(), "Pendulum-v1", storage).relative_to(Path.cwd())
     record(Path("bad").absolute(), "Pendulum-v1", storage, spoil=push_one_action)
-    assert run(f"check {good}")[:2] == (0, "ok: 60 rows checked\n")
+    counts = "episodes: 3 to keep, 0 to review, 0 to drop"
+    assert run(f"check {good}")[:2] == (0, f"{counts}\nok: 60 rows checked\n")
     assert run(f"diff {good} gym:Pendulum-v1")[0] == 0
     for option in ("", "--spec gym:Pendulum-v1"):
         code, out, _ = run(f"check bad/{storage}-v0 {option}")

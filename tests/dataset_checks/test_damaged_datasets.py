@@ -73,7 +73,7 @@ def make(name):
         WRITERS[name]()
         path, spec = Path(name), ROW if name == "a.npy" else SPEC
         file = path / "x.memmap" if path.is_dir() else path
-    assert str(ts.check_dataset(path, spec)) == "ok"
+    assert ts.check_dataset(path, spec).ok
     return path, spec, file
 
 

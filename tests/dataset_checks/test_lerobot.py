@@ -97,7 +97,9 @@ def test_a_recording_is_clean_and_brings_its_spec(folder):
     assert spec["action"] == ts.Unbounded(6, labels=LABELS)
     assert spec[CAMERA] == ts.Bounded(0, 255, (64, 64, 3), dtype=torch.uint8)
     for given in (None, spec, ts.infer(folder), ts.infer(folder, per_element=True)):
-        assert ts.check_dataset(folder, given, strict=True) == ts.Report(rows=102)
+        report = ts.check_dataset(folder, given, strict=True)
+        assert (report.ok, report.rows) == (True, 102)
+        assert {episode.verdict for episode in report.episodes} == {"keep"}
     assert ts.infer(folder)["action"].labels == LABELS
 
 
@@ -107,7 +109,7 @@ def test_each_fault_is_found(folder, plant, monkeypatch):
     report = ts.check_dataset(folder)
     assert FAULTS[plant] in str(report)
     if plant in (plant_nan, turn_time_back, make_mean_stale, shorten_video):
-        assert len(str(report).splitlines()) == 1
+        assert len(report.violations + report.unread) == 1
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 24 * 10)  # a fault may lie where a chunk begins
     assert str(ts.check_dataset(folder)) == str(report)
 
@@ -310,7 +312,7 @@ def test_a_notebook_shows_the_places_of_a_report_as_text(folder):
     plant_nan(folder)
     info = folder / "meta/info.json"
     info.write_text(info.read_text().replace(LABELS[2], "<i>"))
-    _, unread, found = cells(ts.check_dataset([folder.rename("<b>"), "<u>"]))
+    _, unread, found, *_ = cells(ts.check_dataset([folder.rename("<b>"), "<u>"]))
     assert (unread[0], unread[3]) == ("<u>", "not checked: does not exist")
     assert found[:3] == ["<b>, episode 0, step 4", "observation.state[4, 2] (<i>)", "nan"]
 

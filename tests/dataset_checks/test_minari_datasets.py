@@ -38,7 +38,7 @@ EVERYTHING = spaces.Dict(
 def test_a_recorded_dataset_is_clean(tmp_path, env, storage):
     folder = record(tmp_path, env, storage)
     report = ts.check_dataset(folder, strict=True)
-    assert (str(report), report.rows) == ("ok", minari.MinariDataset(folder / "data").total_steps)
+    assert (report.ok, report.rows) == (True, minari.MinariDataset(folder / "data").total_steps)
     assert ts.check_dataset(folder, ts.infer(folder)).ok
 
 
@@ -66,7 +66,7 @@ def assert_same(ours, theirs):
 def test_every_space_reads_as_minari_reads_it(tmp_path, storage, options):
     env = Sampler(EVERYTHING, spaces.Discrete(2, start=5))
     folder = record(tmp_path, env, storage, episodes=2, **options)
-    assert str(ts.check_dataset(folder)) == "ok"
+    assert ts.check_dataset(folder).ok
     theirs = minari.MinariDataset(folder / "data").storage.get_episodes([1])
     with OpenFiles() as files:
         ours = chunks.read_all(Minari(folder / "data").open(files)(1)[0])

@@ -143,9 +143,9 @@ def test_unusual_episodes(name, monkeypatch):
     assert "times smaller" in scale.reason
     assert (
         str(frozen)
-        == f"{name}, episode 2: observation.state is frozen: all its 27 rows are the same"
+        == f"{name}, episode 2: observation.state is frozen: nothing moves in its 27 rows"
     )
-    assert (zeros.episode, zeros.reason) == (3, "is all zeros in 6 of its 21 rows, first in row 8")
+    assert (zeros.episode, zeros.reason) == (3, "is all zeros in 6 of its 21 rows (rows 8 to 13)")
 
 
 def test_what_is_ordinary_in_a_recording_is_not_unusual():
@@ -252,10 +252,10 @@ def test_data_without_labels_does_not_hide_a_change_of_labels():
 def test_a_row_of_zeros_is_placed_in_the_first_dim():
     for number, x in enumerate(RANDOM.normal(size=(3, 10, 4, 2))):
         if number == 1:
-            x[7, 2] = 0
+            x[7] = 0
         np.savez(f"episode_{number}.npz", x=x, y=np.ones((10, 4)))
     found = ts.stats(".", batch_dims=2)
-    assert found.unusual[0].reason == "is all zeros in 1 of its 40 rows, first in row 7"
+    assert found.unusual[0].reason == "is all zeros in 1 of its 10 rows (row 7)"
     assert (found["x"].unusual, found["y"].unusual) == (found.unusual, ())
 
 

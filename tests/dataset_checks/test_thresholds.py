@@ -22,8 +22,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 
 def moving(rows=6, width=2):
-    """Rows whose mean magnitude is 1 in each element."""
-    return np.resize([1.0, -1.0], (width, rows + rows % 2)).T[:rows] * np.ones(width)
+    return np.linspace(1, 2, rows)[:, None] * np.ones(width)
 
 
 def unusual(*episodes):
@@ -49,13 +48,12 @@ def test_another_scale_is_15_times_off(factor, found):
     assert unusual(moving() * factor, moving(), moving()) == [(0, "on")] * found
 
 
-@pytest.mark.parametrize(
-    ("scaled", "width", "found"), [(2, 4, 0), (3, 4, 1), (256, 256, 1), (257, 257, 0)]
-)
-def test_another_scale_has_over_half_of_up_to_256_elements(scaled, width, found):
-    x = moving(width=width)
-    x[:, :scaled] *= 100
-    assert unusual(x, *[moving(width=width)] * 2) == [(0, "on")] * found
+@pytest.mark.parametrize(("scaled", "found"), [(2, 0), (3, 1)])
+def test_another_scale_has_over_half_of_the_joints(scaled, found):
+    for number, x in enumerate(RANDOM.uniform(1, 2, (3, 6, 4))):
+        x[:, :scaled] *= 1 if number else 100
+        np.savez(f"episode_{number}.npz", state=x)
+    assert [odd.reason.split()[1] for odd in ts.stats(".").unusual].count("on") == found
 
 
 @pytest.mark.parametrize(("rows", "others", "found"), [(4, 2, 0), (5, 1, 0), (5, 2, 1)])

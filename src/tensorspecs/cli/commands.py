@@ -5,12 +5,12 @@ import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from _tensorspecs_command import DEFAULT_STEPS, GYM_PREFIX
-from tensorspecs.cli import inputs, output
+from tensorspecs.cli import inputs, output, report_files
 from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
@@ -36,12 +36,15 @@ def _show(arguments: Namespace) -> int:
 
 def _check(arguments: Namespace) -> int:
     is_env, strict = arguments.data[0].startswith(GYM_PREFIX), arguments.strict
+    report_files.require_writable(arguments)
     if is_env:
         spec, steps = _given_spec(arguments), arguments.steps or DEFAULT_STEPS
         with inputs.environment(arguments.data[0]) as env, output.progress_bar() as bar:
             report = check_env(env, spec, steps, arguments.seed or 0, strict=strict, progress=bar)
     else:
-        report = _scan(check_dataset, arguments, strict=strict, finite=arguments.finite)
+        roles = {"state": arguments.state, "action": arguments.action}
+        report = _scan(check_dataset, arguments, strict=strict, finite=arguments.finite, **roles)
+    report_files.write(report, arguments)
     if arguments.json:
         output.print_json(report)
     else:
@@ -55,7 +58,7 @@ def _given_spec(arguments: Namespace) -> TensorSpec | None:
     return None if arguments.spec is None else inputs.read_spec(arguments.spec)
 
 
-def _scan(function: Callable[..., T], arguments: Namespace, **options: bool) -> T:
+def _scan(function: Callable[..., T], arguments: Namespace, **options: Any) -> T:
     """Call `check_dataset` or `stats` with the options that they share."""
     spec = _given_spec(arguments)
     with (

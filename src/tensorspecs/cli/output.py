@@ -19,6 +19,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from tensorspecs.compare import Diff
+from tensorspecs.core import verdicts
 from tensorspecs.core.errors import printable
 from tensorspecs.core.printing import kind_of, settings_of
 from tensorspecs.core.report import Report
@@ -105,7 +106,7 @@ def _tree(label: Text, spec: TensorSpec | None) -> Tree:
 
 
 def print_report(report: Report, unit: str) -> None:
-    """A line for each unread file, violation and note, and one that sums up."""
+    """A line for each unread file, violation and note, the worst episodes, and the sum."""
     for unread in report.unread:
         complain(str(unread))
     for violation in report.violations:
@@ -114,6 +115,9 @@ def print_report(report: Report, unit: str) -> None:
         _print(line)
     for note in report.notes:
         _print_note(note)
+    if any(found.episode is not None or found.verdict == "review" for found in report.episodes):
+        for text in verdicts.summary(report.episodes):
+            say(text)
     summary = f"{_count(report.rows or 0, unit)} checked"
     if report.ok:
         say(f"ok: {summary}", "green")

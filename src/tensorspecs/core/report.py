@@ -11,9 +11,11 @@ from tensorspecs.core.errors import Key, dotted, printable
 from tensorspecs.core.fields import same_value
 from tensorspecs.core.labels import Texts, text_at
 from tensorspecs.core.nested import plain
+from tensorspecs.core.page import page
 from tensorspecs.core.printing import show
 from tensorspecs.core.results import Result, Table
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.verdicts import Episode, summary
 
 
 class Fault(NamedTuple):
@@ -102,6 +104,13 @@ class Finding(NamedTuple):
             return []
         places = _first_places(bad, most)
         return [self._violation(tuple(place), count, bad.shape) for place in places]
+
+    def violation_in(self, row: int) -> "Violation":
+        """The first place in a row at which the rule is broken, which there must be."""
+        bad = self.fault.bad
+        assert bad is not None
+        (place,) = _first_places(bad[row], 1)
+        return self._violation((row, *place), 1, bad.shape)
 
     def _violation(self, place: Shape, count: int, shape: torch.Size) -> "Violation":
         _, reason, limit = self.fault
@@ -243,10 +252,11 @@ class Violation:
         elif self.value is None and self.row is None and self.episode is not None:
             share = f"{self.count} of {self.total} episodes"
         else:
-            value, share = self._value_text(), f"{self.count} of {self.total} values"
+            value, share = self.value_text(), f"{self.count} of {self.total} values"
         return self._origin(), place, value, self.reason, share
 
-    def _value_text(self) -> str:
+    def value_text(self) -> str:
+        """The value with its unit, cut short if it is long."""
         text = show(self.value)
         if len(text) > 80:
             text = f"{text[:77]}..."
@@ -308,6 +318,8 @@ class Report(Result):
         unread: The parts of a dataset that could not be checked.
         rows: How many rows or steps of a dataset were checked; `None` for a single value.
         notes: All that was skipped or deserves a look. They never change `ok`.
+        episodes: For a dataset, the verdict on each episode. Each has its `file`, `episode`,
+            `rows`, `verdict` and `findings`.
 
     Example:
         >>> import tensorspecs as ts
@@ -323,6 +335,9 @@ class Report(Result):
     unread: tuple[Unread, ...] = ()
     rows: int | None = None
     notes: tuple[str, ...] = ()
+    episodes: tuple[Episode, ...] = field(default=(), repr=False)
+    #: What the page draws, as plain data.
+    _figures: dict[str, Any] | None = field(default=None, repr=False, hash=False)
 
     @property
     def ok(self) -> bool:
@@ -335,7 +350,28 @@ class Report(Result):
     def __str__(self) -> str:
         # What could not be read comes first, as it is often the cause of the violations.
         lines = [str(found) for found in (*self.unread, *self.violations)] or ["ok"]
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes), *self._suspects()])
+
+    def _suspects(self) -> list[str]:
+        """The summary of the episodes, if it says more than the violations do."""
+        if any(episode.verdict == "review" for episode in self.episodes):
+            return summary(self.episodes)
+        return []
+
+    def to_html(self) -> str:
+        """Make a page on which to browse the report. It works offline, and is one file.
+
+        Returns:
+            The text of an HTML document, with the episodes, a plot for each finding, histograms by
+            joint, and a frame from each camera.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> ts.Categorical(3).check(torch.tensor(7)).to_html()[:15]
+            '<!doctype html>'
+        """
+        problems = [str(found) for found in (*self.unread, *self.violations)]
+        return page(self.to_dict(), problems, self._figures or {})
 
     def to_dict(self) -> dict[str, Any]:
         violations = [dict(vars(violation)) for violation in self.violations]
@@ -350,7 +386,11 @@ class Report(Result):
             "violations": violations,
             "unread": unread,
             "notes": list(self.notes),
+            "episodes": [episode.to_dict() for episode in self.episodes],
         }
+
+    def _stored(self) -> dict[str, Any]:
+        return self.to_dict() | {"figures": self._figures}
 
     def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -358,16 +398,19 @@ class Report(Result):
             "unread": tuple(Unread(**part) for part in stored["unread"]),
             "rows": stored["rows"],
             "notes": tuple(stored.get("notes", ())),
+            "episodes": tuple(map(Episode.restored, stored.get("episodes", ()))),
+            "_figures": stored.get("figures"),
         }
 
     def _table(self) -> Table:
         caption = "" if self.rows is None else f"{self.rows:,} rows checked"
+        notes = [*self.notes, *self._suspects()]
         if self.ok:
-            return Table(["result"], [["ok"]], caption, self.notes)
+            return Table(["result"], [["ok"]], caption, notes)
         # What was not read comes first, so that a long list of violations cannot hide it.
         rows = [(part._origin(), "", "", f"not checked: {part.reason}", "") for part in self.unread]
         rows += [violation._cells() for violation in self.violations]
-        table = Table(["file", "place", "value", "problem", "count"], rows, caption, self.notes)
+        table = Table(["file", "place", "value", "problem", "count"], rows, caption, notes)
         if any(row[0] for row in rows):
             return table
         return table.without("file")

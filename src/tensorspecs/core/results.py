@@ -47,7 +47,7 @@ class Result(ABC):
         Example:
             >>> import tensorspecs as ts
             >>> ts.Categorical(3).check(torch.tensor(1)).to_dict()
-            {'ok': True, 'rows': None, 'violations': [], 'unread': [], 'notes': []}
+            {'ok': True, 'rows': None, 'violations': [], 'unread': [], 'notes': [], 'episodes': []}
         """
 
     @abstractmethod

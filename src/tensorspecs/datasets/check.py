@@ -17,6 +17,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.columns import SkippedObjects, Undecoded
 from tensorspecs.datasets.coverage import NO_ARRAYS, NOTHING_NAMED, Coverage, DataError, Location
+from tensorspecs.datasets.episodes import Episodes, with_verdicts
 from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Part, Rules
@@ -41,6 +42,8 @@ def check_dataset(
     episodes: str | None = None,
     finite: bool = False,
     ignore: str | Iterable[str | Key] = (),
+    state: str | Key | None = None,
+    action: str | Key | None = None,
 ) -> Report:
     """Check the files of a dataset against a spec. They are streamed, and never changed.
 
@@ -59,6 +62,8 @@ def check_dataset(
         finite: Also report NaN and infinity where the spec allows them.
         ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
             may have wildcards.
+        state: The key of the measured joints, by which episodes are judged, if unusually named.
+        action: Likewise the key of the commands.
 
     Returns:
         A report with exact counts, and the first three places at which each key breaks each rule.
@@ -85,14 +90,15 @@ def check_dataset(
         spec, batch_dims, episodes, Ignore(ignore), own_spec=True, beside_rows=True
     )
     spec_rules, format_rules = SpecRules(strict, finite), FormatRules()
-    accumulators = [spec_rules, format_rules]
+    by_episode = Episodes(state, action)
+    accumulators = [spec_rules, format_rules, by_episode]
     coverage = scan(source, selection, accumulators, executor, progress, keep_going=True)
     findings = spec_rules.findings
     for location, rules in format_rules.by_source.items():
         with coverage.skipping(location):
             rules.conclude(coverage)
         findings.merge(rules.findings)
-    return findings.report(coverage)
+    return with_verdicts(by_episode, findings, coverage)
 
 
 class SpecRules(Accumulator):

@@ -1,8 +1,12 @@
 """Computing the statistics of a dataset."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Self
+
+import numpy as np
 
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.labels import Texts, texts_of
@@ -11,13 +15,15 @@ from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk, error_at
 from tensorspecs.datasets.columns import STORED_TWICE, SkippedObjects, Undecoded
-from tensorspecs.datasets.episodes import Episodes
+from tensorspecs.datasets.coverage import EpisodeId
+from tensorspecs.datasets.episodes import Comparison, Episodes
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.keys import Ignore, leaves_of
 from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
 from tensorspecs.statistics.array_stats import ArrayStats
-from tensorspecs.statistics.stats import Stats, flat_name, make_stats
+from tensorspecs.statistics.quantiles import Array
+from tensorspecs.statistics.stats import Stats, Unusual, flat_name, make_stats
 
 
 def stats(
@@ -69,7 +75,25 @@ def stats(
     if not statistics.arrays:
         raise SpecError("the data holds no rows of numbers")
     arrays = {array.key: array for array in statistics.arrays.values()}
-    return make_stats(arrays, coverage.rows, by_episode.unusual(arrays))
+    return make_stats(arrays, coverage.rows, _unusual(statistics, Comparison(by_episode)))
+
+
+def _unusual(statistics: "Statistics", comparison: Comparison) -> list[Unusual]:
+    """The findings about episodes, each under the key that its array has in the statistics."""
+    found = [
+        (episode, name, f"has values that are not finite, which are left out: {count}")
+        for (episode, name), count in statistics.not_finite.items()
+    ]
+    main = comparison.state or comparison.action or next(iter(statistics.arrays.values()))
+    for at, findings in comparison.findings.items():
+        for finding in findings:
+            name = flat_name(main.key if finding.rule == "short" else finding.key)
+            found.append((comparison.episodes[at], name, str(replace(finding, key=()))))
+    return [
+        Unusual(episode.file, episode.number, statistics.arrays[name].key, reason)
+        for episode, name, reason in sorted(found, key=lambda item: item[0].order)
+        if name in statistics.arrays
+    ]
 
 
 class Statistics(Accumulator):
@@ -78,6 +102,7 @@ class Statistics(Accumulator):
     def __init__(self) -> None:
         #: By flat name, since one file may have `arm/pos` where another has the group `arm`.
         self.arrays: dict[str, ArrayStats] = {}
+        self.not_finite = Counter[tuple[EpisodeId, str]]()
 
     def add(self, chunk: Chunk) -> None:
         leaves = dict(leaves_of(chunk.spec))
@@ -94,8 +119,19 @@ class Statistics(Accumulator):
                 self.arrays[name].add(rows, labels)
             else:
                 self.arrays[name] = ArrayStats.of(key, rows, labels, units)
+            if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+                self._count_not_finite(chunk, name, ~np.isfinite(rows))
+
+    def _count_not_finite(self, chunk: Chunk, name: str, flags: Array) -> None:
+        location, rows, start = chunk.location, chunk.rows or range(1), 0
+        counts = flags.reshape(len(rows), -1).sum(1)
+        for number, steps in location.runs(rows):
+            if count := int(counts[start : start + len(steps)].sum()):
+                self.not_finite[EpisodeId(location.shard, location.file, number), name] += count
+            start += len(steps)
 
     def merge(self, later: Self) -> None:
+        self.not_finite.update(later.not_finite)
         for name, array in later.arrays.items():
             if self.arrays.setdefault(name, array) is not array:
                 self.arrays[name].merge(array)

@@ -68,6 +68,19 @@ class Boundaries(NamedTuple):
                 yield episode, range(max(start, rows.start) + shift, min(stop, rows.stop) + shift)
 
 
+class EpisodeId(NamedTuple):
+    """An episode, or a file that has none."""
+
+    shard: int
+    file: str
+    number: int | None
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """A key for sorting, by file and number."""
+        return self.shard, -1 if self.number is None else self.number
+
+
 class Location(NamedTuple):
     """Where a chunk begins."""
 
@@ -105,6 +118,8 @@ class Coverage:
     notes: set[str] = field(default_factory=set)
     #: Without a spec, the distinct sets of flat names that the files and episodes have.
     name_sets: set[frozenset[str]] = field(default_factory=set)
+    #: A frame of each camera, as uint8 of shape (height, width, channels), for the report's page.
+    pictures: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
 
     @contextmanager
     def skipping(self, location: Location) -> Iterator[None]:
@@ -131,6 +146,7 @@ class Coverage:
         self.rows += later.rows
         self.notes |= later.notes
         self.name_sets |= later.name_sets
+        self.pictures = later.pictures | self.pictures
         for cause, episodes in later.failures.items():
             self.failures.setdefault(cause, set()).update(episodes)
 

@@ -1,4 +1,4 @@
-"""What a check has found so far. The findings of any parts merge, in any order."""
+"""What a check has found so far. The findings of parts merge, in their order."""
 
 import math
 from collections import Counter
@@ -8,6 +8,7 @@ from enum import IntEnum
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from tensorspecs.containers import Composite, Tuple
@@ -18,7 +19,8 @@ from tensorspecs.core.nested import entry, is_tree, names_of
 from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.report import Fault, Finding, Report, Violation, any_occurs
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.coverage import Coverage, Location
+from tensorspecs.core.verdicts import EpisodeFinding
+from tensorspecs.datasets.coverage import Coverage, EpisodeId, Location
 from tensorspecs.datasets.keys import entries_of, has_fixed_entries
 
 #: How many places are listed for each rule that a key breaks.
@@ -41,6 +43,10 @@ class _Kind(IntEnum):
     INSPECTED = 2
     #: Entire episodes, as by their lengths.
     EPISODES = 3
+
+
+#: A key, a kind, and the rule's wording before a limit is filled in.
+_Rule = tuple[Key, _Kind, str]
 
 
 class _Example(NamedTuple):
@@ -72,8 +78,9 @@ class _BrokenRule:
 class Findings:
     """Exact counts, and the first few places, of all that is wrong."""
 
-    #: By key, kind, and the rule's wording before a limit is filled in.
-    broken_rules: dict[tuple[Key, _Kind, str], _BrokenRule] = field(default_factory=dict)
+    broken_rules: dict[_Rule, _BrokenRule] = field(default_factory=dict)
+    #: Unlike the examples, these name every episode that breaks a rule.
+    by_episode: dict[tuple[EpisodeId, _Rule], EpisodeFinding] = field(default_factory=dict)
     #: How many elements under each key were checked in each way. Episodes are under the key `()`.
     totals: Counter[tuple[_Kind, Key]] = field(default_factory=Counter)
 
@@ -152,9 +159,9 @@ class Findings:
         for fault in faults:
             self._count(Finding(fault, x, key, labels=labels), _Kind.INSPECTED, location, x.numel())
 
-    def _add(
-        self, rule: tuple[Key, _Kind, str], count: int, violation: Violation, location: Location
-    ) -> None:
+    def _add(self, rule: _Rule, count: int, violation: Violation, location: Location) -> None:
+        episode = EpisodeId(location.shard, location.file, location.episode)
+        self._blame(episode, rule, EpisodeFinding("invalid", violation.key, violation.reason))
         located = replace(violation, file=location.file, episode=location.episode)
         order = (location.shard, location.episode or 0, violation.index)
         broken = self.broken_rules.setdefault(rule, _BrokenRule())
@@ -166,7 +173,10 @@ class Findings:
         count = int(bad.count_nonzero())
         if not count:
             return
-        broken = self.broken_rules.setdefault((found.key, kind, found.fault.reason), _BrokenRule())
+        rule = found.key, kind, found.fault.reason
+        broken = self.broken_rules.setdefault(rule, _BrokenRule())
+        for number, finding in _in_each_episode(found, location):
+            self._blame(EpisodeId(location.shard, location.file, number), rule, finding)
         judged = bad.numel() * math.prod(members for _, _, members in found.stacks)
         episode, row = location.locate(location.row or 0)
         examples = []
@@ -177,8 +187,17 @@ class Findings:
                 examples.append(_Example(order, located, Fraction(judged, elements or judged)))
         broken.add(count, set(), examples)
 
+    def _blame(self, episode: EpisodeId, rule: _Rule, later: EpisodeFinding) -> None:
+        """Record a finding, or widen the rows of the one that the episode has."""
+        first = self.by_episode.setdefault((episode, rule), later)
+        if first.rows and later.rows and later.rows.stop > first.rows.stop:
+            rows = range(first.rows.start, later.rows.stop)
+            self.by_episode[episode, rule] = replace(first, rows=rows)
+
     def merge(self, other: "Findings") -> None:
-        """Add the findings of another part."""
+        """Add the findings of the next part."""
+        for (episode, rule), finding in other.by_episode.items():
+            self._blame(episode, rule, finding)
         self.totals.update(other.totals)
         for rule, theirs in other.broken_rules.items():
             ours = self.broken_rules.setdefault(rule, _BrokenRule())
@@ -201,6 +220,28 @@ class Findings:
                 for example in broken.examples
             ]
         return Report(tuple(violations), coverage.unread(), coverage.rows, coverage.sorted_notes())
+
+
+def _in_each_episode(
+    found: Finding, location: Location
+) -> Iterator[tuple[int | None, EpisodeFinding]]:
+    """The first bad value of each episode in a chunk, with its rows from there to the last."""
+    bad = found.fault.bad
+    assert bad is not None
+    if location.row is None or not bad.ndim:
+        yield location.episode, EpisodeFinding("invalid", found.key, found.violations()[0].reason)
+        return
+    is_bad, start = bad.reshape(len(bad), -1).any(1).numpy(force=True), 0
+    for number, steps in location.runs(range(location.row, location.row + len(bad))):
+        rows = np.flatnonzero(is_bad[start : start + len(steps)])
+        if len(rows):
+            first = found.violation_in(start + int(rows[0]))
+            element = None
+            if len(first.index) == bad.ndim == getattr(found.value, "ndim", 0) > 1:
+                element = int(np.ravel_multi_index(first.index[1:], bad.shape[1:]))
+            reason, where = f"= {first.value_text()} {first.reason}", steps[rows[0] : rows[-1] + 1]
+            yield number, EpisodeFinding("invalid", found.key, reason, where, element, first.label)
+        start += len(steps)
 
 
 def _located(violation: Violation, location: Location) -> Violation:
