@@ -68,6 +68,8 @@ from tensorspecs.kinds import Unbounded as Unbounded
 from tensorspecs.kinds import UnboundedContinuous as UnboundedContinuous
 from tensorspecs.kinds import UnboundedDiscrete as UnboundedDiscrete
 from tensorspecs.loading import load as load
+from tensorspecs.packing import Layout as Layout
+from tensorspecs.packing import Packed as Packed
 from tensorspecs.policy import distribution as distribution
 from tensorspecs.policy import feature_dim as feature_dim
 from tensorspecs.policy import from_features as from_features

@@ -78,11 +78,14 @@ class Container(TensorSpec, Generic[S]):
         generator: Generator | None = None,
         fallback: Any = None,
     ) -> S:
-        sample_shape = as_sample_shape(shape)
-        if mask is not None:
-            refuse_size(mask)
-            sample_shape = broadcast(sample_shape, self._mask_batch(mask))
-        return self._draw_entries(sample_shape, Call(mask, fallback, generator))
+        return self._draw_entries(self._sample_shape(shape, mask), Call(mask, fallback, generator))
+
+    def _sample_shape(self, shape: ShapeLike | None, mask: Any) -> Shape:
+        """The leading dims of a sample, which include those of the mask."""
+        if mask is None:
+            return as_sample_shape(shape)
+        refuse_size(mask)
+        return broadcast(as_sample_shape(shape), self._mask_batch(mask))
 
     if TYPE_CHECKING:  # the inherited methods, with the class of this container's samples
 

@@ -246,6 +246,7 @@ def _expected_arrays(plan: Plan, batch: Shape) -> list[tuple[int, Any, Shape]]:
     """For each plain leaf, its place, and the dtype and shape of an array that is its tensor."""
     forms = []
     for leaf in plan.plain:
-        dtype = None if isinstance(leaf.spec, OneHot) else AS_NUMPY.get(leaf.spec.dtype)
+        is_converted = isinstance(leaf.spec, OneHot) or leaf.spec.dtype is torch.uint64
+        dtype = None if is_converted else AS_NUMPY.get(leaf.spec.dtype)
         forms.append((leaf.index, dtype, (*batch, *leaf.row)))
     return forms

@@ -63,8 +63,10 @@ class Plan:
     of which counts as plain. It is made for one call, and suits any tree, value and tracer.
     """
 
-    def __init__(self, tree: Any, is_flat: bool = False) -> None:
-        self.is_flat, self.shape = is_flat, tree.shape
+    def __init__(self, tree: Any, is_flat: bool = False, shape: Shape | None = None) -> None:
+        #: The dims that all entries share: those of the tree, or of one around it.
+        self.shape = tree.shape if shape is None else shape
+        self.is_flat = is_flat
         self.nodes: list[Node] = []
         self.entries: list[Entry] = []
         #: The entries, divided by `is_plain`.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
 import torch
@@ -48,6 +48,9 @@ from tensorspecs.core.shapes import (
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.supports.counting import combinations
+
+if TYPE_CHECKING:
+    from tensorspecs.packing import Layout
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -113,6 +116,22 @@ class Tree(Container[S]):
         if call.mask is not None and self._is_dependent(call.mask):
             return Division(self, call, value, None)
         return Division(self, call, value, self._flat_plan())
+
+    def layout(self) -> "Layout":
+        """Take a snapshot for packed values, on which a call costs the same for any leaves.
+
+        Returns:
+            The layout, which later edits of the spec do not reach. Make it once, and keep it.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> layout = ts.Composite(move=ts.Categorical(4), aim=ts.Unbounded(2)).layout()
+            >>> layout.rand((8,))
+            Packed(keys=['move', 'aim'], shape=(8,), device=cpu)
+        """
+        from tensorspecs.packing.layout import layout_for
+
+        return layout_for(self)
 
     # Building values
 
@@ -274,8 +293,10 @@ class Tree(Container[S]):
 
     def is_in(self, val: Any, mask: Any = None) -> bool:
         division = self._divide_tensors(val, mask)
-        if division is None:
-            return super().is_in(val, mask)
+        return super().is_in(val, mask) if division is None else self._is_all_in(division)
+
+    def _is_all_in(self, division: Division) -> bool:
+        """`is_in` for a value of which steps have taken a part."""
         if division.device != HOST:  # where each look at a value would wait
             return division.device.type == "meta" or bool(self._rows_in(division, 0))
         for step in division.steps:
@@ -286,11 +307,13 @@ class Tree(Container[S]):
 
     def valid(self, val: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
         division = self._divide_tensors(val, mask)
-        if division is not None:
-            dims = len(division.batch) - len(self.shape) if batch_dims is None else batch_dims
-            if 0 <= dims <= len(division.batch):
-                return self._rows_in(division, dims)
-        return super().valid(val, mask, batch_dims)
+        rows = None if division is None else self._valid_in(division, batch_dims)
+        return super().valid(val, mask, batch_dims) if rows is None else rows
+
+    def _valid_in(self, division: Division, batch_dims: int | None) -> Tensor | None:
+        """`_rows_in`, unless the batch dims would reach into the leaves."""
+        dims = len(division.batch) - len(self.shape) if batch_dims is None else batch_dims
+        return self._rows_in(division, dims) if 0 <= dims <= len(division.batch) else None
 
     def _divide_tensors(self, val: Any, mask: Any) -> Division | None:
         """A division of a value for `is_in` or `valid`; `None` if no step takes any of it."""
@@ -439,6 +462,7 @@ class Tree(Container[S]):
 
         Args:
             val: A mapping, which may lack some keys, or a vector environment's array of mappings.
+                A Tuple also takes one item for each member, which in a batch holds all its rows.
             ignore_device: Leave the result on the device of the data.
             batch_dims: How many leading dims the data has in front of the spec's shape.
             copy: `False` lets the result share memory with arrays that need no change.
@@ -457,12 +481,24 @@ class Tree(Container[S]):
             >>> spec.encode({"move": [2, 3], "info": "x"}, batch_dims=1, extra="drop").to_dict()
             {'move': tensor([2, 3])}
         """
+        division = self._divide_data(val, self._flat_plan(), ignore_device, batch_dims, copy, extra)
+        return self._assemble_data(division, copy, None if ignore_device else MISSING)
+
+    def _divide_data(
+        self,
+        val: Any,
+        plan: Plan | None,
+        ignore_device: bool,
+        batch_dims: int,
+        copy: bool,
+        extra: str,
+    ) -> Division:
+        """Outside data, of which the rest is encoded. The steps have arrays that need no change."""
         if extra not in ("error", "drop"):
             raise ValueError(f"extra is 'error' or 'drop', got {extra!r:.40}")
-        if is_object_array(val) and (batch_dims or self.shape):
-            val = self._columns(present_rows(val))
-        nested.require_tree(val)
-        division = self._divide(NO_OPTIONS, val)
+        if type(val) is not dict:
+            val = self._data_by_name(val, batch_dims)
+        division = Division(self, NO_OPTIONS, val, plan)
         if division.holders is None or not division.plan.has_only_keys_of(division.holders):
             division = Division(self, NO_OPTIONS, self._known_data(nested.nest(val), extra), None)
         if ignore_device or division.plan.is_on_host:
@@ -474,10 +510,24 @@ class Tree(Container[S]):
             return container.encode_child(entry.spec, x, ignore_device, batch_dims, extra, copy)
 
         division.update_rest(encode)
+        return division
+
+    def _data_by_name(self, val: Any, batch_dims: int) -> Any:
+        """Outside data as a mapping."""
+        if is_object_array(val) and (batch_dims or self.shape):
+            return self._columns(present_rows(val))
+        positions = self._positions()
+        if positions and not is_tree(val):
+            if not nested.is_ordered(val) or len(val) != len(positions):
+                raise SpecError(f"expected a tuple of {len(positions)} items, got {val!r:.60}")
+            return dict(zip(positions, val, strict=True))
+        nested.require_tree(val)
+        return val
+
+    def _assemble_data(self, division: Division, copy: bool, device: Any) -> S:
         if copy:
             division.update_each(np.ndarray.copy)
         division.update_each(torch.from_numpy if copy else as_tensor)
-        device = None if ignore_device else MISSING
         return self._assemble_found(division, device, division.holders or [division.value])
 
     def _known_data(self, data: dict[str, Any], extra: str) -> dict[str, Any]:
@@ -545,8 +595,8 @@ class Tree(Container[S]):
         return values
 
 
-def _project_entries(division: Division) -> None:
-    """Replace the values of a division by their projections."""
+def project_rest(division: Division) -> None:
+    """Replace the values of a division's rest by their projections."""
 
     def project(entry: Entry, value: Any, call: Call) -> Any:
         if entry.spec._describes_nothing():
@@ -555,10 +605,15 @@ def _project_entries(division: Division) -> None:
             require_entry(division.value, entry.name)
         return project_child(entry.spec, value, call)
 
-    division.take_tensors()
     if division.rest:
         division.update_rest(project)
         division.common_batch()  # entries with unlike batch dims are no member
+
+
+def _project_entries(division: Division) -> None:
+    """Replace all values of a division by their projections."""
+    division.take_tensors()
+    project_rest(division)
     for step in division.steps:
         if step.support(division.device).allows_all:
             continue

@@ -4,17 +4,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensorspecs.containers.tree import Tree, common_device
-from tensorspecs.core.arrays import is_object_array
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.fields import Child
-from tensorspecs.core.nested import is_ordered, is_tree, require_entry
+from tensorspecs.core.nested import require_entry
 from tensorspecs.core.registry import built_in
 from tensorspecs.core.shapes import ShapeLike
 from tensorspecs.core.spec import TensorSpec
 
 if TYPE_CHECKING:
-    from tensordict import TensorDictBase
+    pass
 
 
 @built_in
@@ -61,46 +60,6 @@ class Tuple(Tree):
 
     def _positions(self) -> list[str]:
         return list(self._entries())
-
-    def encode(
-        self,
-        val: Any,
-        *,
-        ignore_device: bool = False,
-        batch_dims: int = 0,
-        copy: bool = True,
-        extra: str = "error",
-    ) -> "TensorDictBase":
-        """Convert a tuple of arrays, lists or numbers to tensors of the members' dtypes and shapes.
-
-        Args:
-            val: One item for each member, or a mapping by `"0"`, `"1"` and so on. In a batch,
-                each item holds all rows of its member, as in Gymnasium's vector environments.
-            ignore_device: Leave the result on the device of the data.
-            batch_dims: How many leading dims the data has in front of the spec's shape.
-            copy: `False` lets the result share memory with arrays that need no change.
-            extra: What to do with a key that has no spec: raise an `"error"`, or `"drop"` it.
-
-        Returns:
-            A TensorDict with the keys `"0"`, `"1"` and so on.
-
-        Raises:
-            SpecError: If the data has another length or shape, or a cast would change it.
-
-        Example:
-            >>> import tensorspecs as ts
-            >>> spec = ts.Tuple([ts.Categorical(32), ts.Categorical(11)])
-            >>> spec.encode(([14, 20], [10, 3]), batch_dims=1).to_dict()
-            {'0': tensor([14, 20]), '1': tensor([10,  3])}
-        """
-        is_rows = is_object_array(val) and (batch_dims or self.shape)
-        if not (is_tree(val) or is_rows):
-            if not is_ordered(val) or len(val) != len(self.specs):
-                raise SpecError(f"expected a tuple of {len(self.specs)} items, got {val!r:.60}")
-            val = dict(zip(self._entries(), val, strict=True))
-        return super().encode(
-            val, ignore_device=ignore_device, batch_dims=batch_dims, copy=copy, extra=extra
-        )
 
     if TYPE_CHECKING:  # the inherited method, with a more exact type
 

@@ -74,12 +74,7 @@ def to_features(
         >>> ts.to_features(spec, {"move": torch.tensor(2), "speed": torch.tensor([7.0])})
         tensor([0., 0., 1., 7.])
     """
-    if dtype is None:
-        dtype = torch.get_default_dtype()
-    if not dtype.is_floating_point:
-        raise TypeError(f"features are floats, so dtype cannot be {dtype}")
-    layout = layout_of(spec, batch_dims)
-    return layout.to_features(x, dtype, device_of(x) or spec.device or HOST)
+    return layout_of(spec, batch_dims).features_of(x, dtype)
 
 
 @overload
@@ -275,13 +270,13 @@ def _distribution(
         device = device_of(params) or HOST
         params = read_params(layout, params, device)
         template = _with_full_batch(template_of(params, device), layout, mask)
-        return Dependent(layout, params, template, Call(mask, fallback))
+        return layout.finished(Dependent(layout, params, template, Call(mask, fallback)), template)
     if not (is_flat and params.shape[-1] == layout.param_dim()):
         params = flat_params(layout, params, device_of(params) or HOST)
     has_same_rows = isinstance(mask, Tensor) and mask.shape == params.shape
     if layout.batch_shape or not (mask is None or has_same_rows):
         params = _with_full_batch(params, layout, mask)
-    return layout.distribution(params, Call(mask, fallback))
+    return layout.finished(layout.distribution(params, Call(mask, fallback)), params)
 
 
 def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:

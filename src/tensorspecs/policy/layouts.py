@@ -449,6 +449,8 @@ def layout_of(spec: TensorSpec, batch_dims: int | None) -> Layout[Any]:
         if kind in classes:
             break
     else:
+        if hasattr(spec, "_flattener"):  # what `spec.layout()` gives
+            return spec._flattener(batch_dims)  # type: ignore[no-any-return]  # noqa: SLF001
         raise TypeError(f"expected a spec, got a {type(spec).__name__}")
     if batch_dims is None:
         batch_dims = 0 if layout is LeafLayout or spec.domain != "composite" else len(spec.shape)

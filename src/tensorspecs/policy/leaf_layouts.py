@@ -107,6 +107,18 @@ class Layout(Generic[S]):
     def feature_sizes(self) -> Sizes:
         return {(): self.feature_dim()}
 
+    def features_of(self, value: Any, dtype: torch.dtype | None) -> Tensor:
+        """`to_features` with the arguments of the public function."""
+        if dtype is None:
+            dtype = torch.get_default_dtype()
+        if not dtype.is_floating_point:
+            raise TypeError(f"features are floats, so dtype cannot be {dtype}")
+        return self.to_features(value, dtype, self.device_for(value))
+
+    def device_for(self, value: Any) -> torch.device:
+        """Where the features of a value belong."""
+        return device_of(value) or self.spec.device or HOST
+
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The features of a value; on `device` if it holds no tensor."""
         width, x = self.feature_dim(), tensor_of(value, self.spec.shape)
@@ -154,6 +166,10 @@ class Layout(Generic[S]):
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
         """The distribution for params that have the full batch shape."""
         raise self._lacks("distribution")
+
+    def finished(self, distribution: SpecDistribution, params: Tensor) -> SpecDistribution:
+        """The distribution of the whole spec, as the caller gets it."""
+        return distribution
 
     def _lacks(self, what: str) -> SpecError:
         return SpecError(

@@ -96,7 +96,7 @@ class Product(TreeDistribution):
             raise KeyError(f"the distribution of {name!r} has no entries, so none is {rest[0]!r}")
         return part[tuple(rest)]
 
-    def _map(self, make: Callable[[Step, Any], T], parts: list[Part] | None = None) -> list[T]:
+    def map_parts(self, make: Callable[[Step, Any], T], parts: list[Part] | None = None) -> list[T]:
         """`make(step, distribution)` for each part. An error names the entry."""
         results = []
         for part in self.step_parts if parts is None else parts:
@@ -105,7 +105,7 @@ class Product(TreeDistribution):
             except SpecError as error:
                 if isinstance(part.step, Entry):
                     raise at_key(part.step.key, error) from None
-                self._map(make, part.apart())  # to find the member that is at fault
+                self.map_parts(make, part.apart())  # to find the member that is at fault
                 raise
         return results
 
@@ -113,7 +113,7 @@ class Product(TreeDistribution):
         values, parts = [MISSING] * len(self.plan.entries), self.step_parts
         if is_tracing():  # which may not see a bundle's detour through NumPy
             parts = [part for joined in parts for part in joined.apart()]
-        self._map(lambda step, part: step.scatter(make(part), values), parts)
+        self.map_parts(lambda step, part: step.scatter(make(part), values), parts)
         batch = (*sample_shape, *self._batch_shape, *self._row)
         return self.plan.assemble(self._spec, values, batch, self._device)
 
@@ -136,7 +136,9 @@ class Product(TreeDistribution):
         for part in self.step_parts:
             is_joinable = not isinstance(part.step, Bundle) or _are_alike(part.step, values)
             parts += [part] if is_joinable else part.apart()
-        return self._add(self._map(lambda step, part: part.log_prob(step.gather(values)), parts))
+        return self._add(
+            self.map_parts(lambda step, part: part.log_prob(step.gather(values)), parts)
+        )
 
     def _entry_values(self, value: Any) -> list[Any]:
         """The value of each entry of the plan."""
@@ -177,7 +179,7 @@ class Product(TreeDistribution):
         return part.log_probs(self._entry(value, name))
 
     def entropy(self) -> Tensor:
-        return self._add(self._map(lambda _, part: part.entropy()))
+        return self._add(self.map_parts(lambda _, part: part.entropy()))
 
     def _has_same_steps(self, other: "Product") -> bool:
         pairs = zip(self.step_parts, other.step_parts, strict=False)
@@ -192,7 +194,7 @@ class Product(TreeDistribution):
         if not self._has_same_steps(other):
             return self._sum(lambda name, part: part.kl(other.parts[name]))
         theirs = {part.step: part.distribution for part in other.step_parts}
-        return self._add(self._map(lambda step, part: part.kl(theirs[step])))
+        return self._add(self.map_parts(lambda step, part: part.kl(theirs[step])))
 
 
 def _are_alike(bundle: Bundle, values: list[Any]) -> bool:
