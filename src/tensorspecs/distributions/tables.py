@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tensorspecs.core.tracing import is_tracing
 
-#: One table serves all groups if padding makes it at most this many times as large as they are.
+#: One table serves all groups if padding makes it at most this many times as large as they are,
+#: or as lines of one vector register would be.
 #: An accelerator pays more for the kernels of a further table, and less for padding.
 _MOST_PADDING_ON_HOST, _MOST_PADDING = 1.5, 8
 #: The host's softmax is several times slower for lines that do not fill a vector register.
@@ -58,7 +59,7 @@ class Tables:
         listed = [int(size) for size in sizes] if is_tracing() else sizes.tolist()
         width, most = sum(listed), max(listed)
         allowance = _MOST_PADDING_ON_HOST if device.type == "cpu" else _MOST_PADDING
-        if len(listed) * most <= allowance * width:
+        if len(listed) * most <= allowance * max(width, len(listed) * _VECTOR_WIDTH):
             return Tables.padded(sizes.to(device), _line_width(most), width)
         # A table for the groups of up to 8 categories, one for those of up to 16, and so on.
         classes: dict[int, list[int]] = {}

@@ -88,7 +88,7 @@ class Layout:
 
     def _flattener(self, batch_dims: int | None) -> PackedFlattener:
         """What serves the functions of features and distributions."""
-        if batch_dims is None and not is_tracing():
+        if batch_dims is None and not is_tracing():  # a tracer gets no flat plan
             return self._own_flattener
         return PackedFlattener(self, len(self._spec.shape) if batch_dims is None else batch_dims)
 
@@ -111,22 +111,24 @@ class Layout:
             self._equals.add(other)
         return self._arrangement.signature == other._arrangement.signature
 
-    def _takes_steps(self, mask: Any) -> bool:
+    def _takes_steps(self, mask: Any = None) -> bool:
         """Whether a call can work on whole tables. A tracer sees each leaf, as for any tree."""
-        return self._has_steps and not is_tracing() and not self._spec._is_dependent(mask)
+        if not self._has_steps or is_tracing():
+            return False
+        return mask is None or not self._spec._is_dependent(mask)
 
-    def _divide(self, x: Any, call: Call) -> PackedDivision | None:
-        """The call on a packed value. `None` leaves all to the spec, which reads it by its keys."""
-        if not (self._has_parts_of(x) and self._takes_steps(call.mask)):
-            return None
-        parts, shape = x._parts, self._spec.shape
-        batch = parts[0].shape[:-1]
-        for part, dtype in zip(parts, self._dtypes, strict=False):
-            if part.dtype is not dtype:  # as that of counts is, once they are scaled
-                return None
-        if shape and not ends_with(batch, shape):
-            return None
-        return PackedDivision(self._spec, self._arrangement, call, batch, x)
+    def _fits(self, x: Any, mask: Any = None, may_be_scaled: bool = False) -> bool:
+        """Whether a call can work on this value's tables. If not, the spec reads it by its keys."""
+        if not (self._has_parts_of(x) and self._takes_steps(mask)):
+            return False
+        for part, dtype in zip(x._parts, self._dtypes, strict=False):
+            if part.dtype is not dtype and not may_be_scaled:
+                return False
+        return not self._spec.shape or ends_with(x.shape, self._spec.shape)
+
+    def _divide(self, x: Packed, mask: Any = None, fallback: Any = None) -> PackedDivision:
+        call = NO_OPTIONS if mask is None and fallback is None else Call(mask, fallback)
+        return PackedDivision(self._spec, self._arrangement, call, x.shape, x)
 
     # Making packed values
 
@@ -218,7 +220,7 @@ class Layout:
             tensor([2, 3])
         """
         spec, arrangement = self._spec, self._arrangement
-        if not self._takes_steps(None):
+        if not self._takes_steps():
             return self.pack(spec.encode(data, batch_dims=batch_dims, extra=extra))
         division = spec._divide_data(data, arrangement.plan, True, batch_dims, False, extra)
         if division.plan is not arrangement.plan:  # a key was missing or has been dropped
@@ -263,15 +265,17 @@ class Layout:
             >>> layout.rand((3,), mask={"move": [False, True]})["move"]
             tensor([1, 1, 1])
         """
-        spec, arrangement, device = self._spec, self._arrangement, self._device
+        spec, arrangement = self._spec, self._arrangement
         if not self._takes_steps(mask):
             return self._packed(spec.rand(shape, **Call(mask, fallback, generator).options()))
         sample_shape = spec._sample_shape(shape, mask)
         batch = (*sample_shape, *spec.shape)
-        division = PackedDivision(spec, arrangement, Call(mask, fallback, generator), batch)
-        division.update_rest(lambda e, _, c: draw_child(e.spec, sample_shape, c), sample_shape)
-        tables = [t.support(device).draw((*batch, *t.row), generator) for t in arrangement.tables]
-        return Packed(self, arrangement.completed(tables, division))
+        parts = [table.draw(batch, self._device, generator) for table in arrangement.tables]
+        if arrangement.own or mask is not None or fallback is not None:
+            rest = PackedDivision(spec, arrangement, Call(mask, fallback, generator), batch)
+            rest.update_rest(lambda e, _, c: draw_child(e.spec, sample_shape, c), sample_shape)
+            parts = arrangement.completed(parts, rest)
+        return Packed(self, parts)
 
     def zero(self, shape: ShapeLike | None = None) -> Packed:
         """Make zeros, such as the store of a replay buffer.
@@ -309,10 +313,9 @@ class Layout:
             >>> layout.is_in(layout.encode({"move": 4}))
             False
         """
-        division = self._divide(x, NO_OPTIONS if mask is None else Call(mask))
-        if division is None:
+        if not self._fits(x, mask):
             return self._spec.is_in(x, **Call(mask).options())
-        return self._spec._is_all_in(division)
+        return self._spec._is_all_in(self._divide(x, mask))
 
     def valid(self, x: Any, mask: Any = None, batch_dims: int | None = None) -> Tensor:
         """Tell which rows are members, without waiting for the device.
@@ -331,8 +334,9 @@ class Layout:
             >>> layout.valid(layout.encode({"move": [3, 4]}, batch_dims=1))
             tensor([ True, False])
         """
-        division = self._divide(x, NO_OPTIONS if mask is None else Call(mask))
-        rows = None if division is None else self._spec._valid_in(division, batch_dims)
+        rows = None
+        if self._fits(x, mask):
+            rows = self._spec._valid_in(self._divide(x, mask), batch_dims)
         return self._spec.valid(x, mask, batch_dims) if rows is None else rows
 
     def check(self, x: Any, mask: Any = None, strict: bool = False) -> Report:
@@ -372,16 +376,18 @@ class Layout:
             >>> layout.project(layout.encode({"move": 9}))["move"]
             tensor(3)
         """
-        call = NO_OPTIONS if mask is None and fallback is None else Call(mask, fallback)
-        division = self._divide(x, call)
-        if division is None:
-            return self._packed(self._spec.project(nested.shallow_copy(x), **call.options()))
-        project_rest(division)
-        tables = []
-        for table, part in zip(division.steps, x._parts, strict=False):
-            nearest = table.support(division.device).nearest(part)
-            tables.append(part.clone() if nearest is part else nearest)
-        return Packed(self, self._arrangement.completed(tables, division))
+        if not self._fits(x, mask):
+            options = Call(mask, fallback).options()
+            return self._packed(self._spec.project(nested.shallow_copy(x), **options))
+        arrangement, parts = self._arrangement, []
+        for table, part in zip(arrangement.tables, x._parts, strict=False):
+            nearest = table.support(part.device).nearest(part)
+            parts.append(part.clone() if nearest is part else nearest)
+        if arrangement.own or mask is not None or fallback is not None:
+            rest = self._divide(x, mask, fallback)
+            project_rest(rest)
+            parts = arrangement.completed(parts, rest)
+        return Packed(self, parts)
 
     def to_features(self, x: Any, dtype: torch.dtype | None = None) -> Tensor:
         """Make one float vector for each row.
@@ -399,7 +405,7 @@ class Layout:
             >>> layout.to_features(layout.encode({"move": 1, "aim": [5.0]}))
             tensor([0., 1., 5.])
         """
-        return self._flattener(None).features_of(x, dtype)
+        return self._own_flattener.features_of(x, dtype)
 
     def to_unit(self, x: Any) -> Packed:
         """Scale each element that has two finite bounds to -1 and 1.
@@ -416,7 +422,7 @@ class Layout:
             >>> layout.to_unit(layout.encode({"aim": [0.0, 7.5]}))["aim"]
             tensor([-1.0000,  0.5000])
         """
-        return self._flattener(None).to_unit(x)
+        return self._own_flattener.to_unit(x)
 
     def to_numpy(self, x: Any) -> Any:
         """Convert a value to what an environment takes.

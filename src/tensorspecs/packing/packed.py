@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
 from tensorspecs.containers.bundles import Entry
-from tensorspecs.containers.container import as_key
+from tensorspecs.containers.container import as_key, child_to_numpy
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
@@ -61,7 +61,8 @@ class Packed(Mapping[str, Any]):
     @property
     def device(self) -> torch.device:
         """The device of the first tensor."""
-        return nested.device_of(self._parts) or HOST
+        first = self._parts[0]
+        return first.device if isinstance(first, Tensor) else nested.device_of(self._parts) or HOST
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.layout._arrangement.plan.nodes[0].places)
@@ -263,8 +264,22 @@ class Packed(Mapping[str, Any]):
         arrangement, parts = self.layout._arrangement, self._parts
         if self.device != HOST:
             parts = self.to(HOST)._parts
-        values = [arrangement.value_of(parts, entry) for entry in arrangement.plan.entries]
-        return self.layout._spec.to_numpy(arrangement.plan.nest(values))
+        spec, plan = self.layout._spec, arrangement.plan
+        if not plan.is_flat:  # a subclass may have a `to_numpy` of its own
+            return spec.to_numpy(Packed(self.layout, parts))
+        values, rest = [nested.MISSING] * len(plan.entries), list(arrangement.own)
+        for table, part in zip(arrangement.tables, parts, strict=False):
+            arrays = table.arrays(part)
+            if arrays is None:
+                rest += table.members
+            for leaf, array in zip(table.members, arrays or (), strict=False):
+                values[leaf.index] = array
+        for entry in rest:
+            try:
+                values[entry.index] = child_to_numpy(entry.spec, arrangement.value_of(parts, entry))
+            except SpecError as error:
+                raise at_key(entry.key, error) from None
+        return plan.nest(values, lambda node, x: (node.spec if node.key else spec)._arrange(x))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaf by leaf, so that a file depends on no arrangement, and has only these rows."""

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.containers.bundles import Entry, Step
-from tensorspecs.core.call import NO_OPTIONS, Call
+from tensorspecs.containers.bundles import Step
+from tensorspecs.containers.division import Division
+from tensorspecs.containers.plan import Plan
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
-from tensorspecs.core.shapes import Shape, ends_with
+from tensorspecs.core.shapes import Shape
 from tensorspecs.core.tracing import is_tracing, remembered
 from tensorspecs.packing.packed import Packed
-from tensorspecs.packing.tables import PackedDivision
 from tensorspecs.policy.layouts import TreeLayout, layout_of
 from tensorspecs.policy.product import Product
 
@@ -25,37 +25,33 @@ class PackedFlattener(TreeLayout):
 
     def __init__(self, layout: "Layout", batch_dims: int) -> None:
         super().__init__(layout._spec, batch_dims, layout_of)
+        self._joins = self._flat_plan is not None
         self._layout, self._arrangement = layout, layout._arrangement
-        self._joins = layout._has_steps and self._flat_plan is self._arrangement.plan
+        self._known_dims: list[int] | None = None
         #: The order of the features of the parts, by device.
         self._orders: dict[torch.device, Tensor | None] = {}
 
-    def _divide_packed(self, x: Any) -> PackedDivision | None:
-        """The value's tables and the rest. A table may have any dtype, as a leaf may."""
-        if not (self._layout._has_parts_of(x) and self._joins):
-            return None
-        batch = x._parts[0].shape[:-1]
-        if self.batch_shape and not ends_with(batch, self.batch_shape):
-            return None
-        return PackedDivision(self.spec, self._arrangement, NO_OPTIONS, batch, x)
+    def _divide_value(self, value: Any) -> Division:
+        if is_tracing():  # which may not see the flat plan
+            return TreeLayout(self.spec, self.batch_dims, layout_of)._divide_value(value)
+        return super()._divide_value(value)
 
     def device_for(self, value: Any) -> torch.device:
-        return super().device_for(value._parts[0] if type(value) is Packed else value)
+        return value.device if type(value) is Packed else super().device_for(value)
 
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        def features(entry: Entry, x: Any, _: Call) -> Tensor:
-            return self.layout_for(entry).to_features(x, dtype, device)
-
-        division = self._divide_packed(value)
-        if division is None:
+        if not (self._layout._fits(value, None, True) and self._joins):
             return super().to_features(value, dtype, device)
         pieces = []
-        for table, part in zip(division.steps, value._parts, strict=False):
+        for table, part in zip(self._arrangement.tables, value._parts, strict=False):
             support = table.support(device)
             is_its_own = part.dtype is dtype and support.categories is None
             pieces.append(part if is_its_own else support.to_features(part, table.row, dtype))
-        if division.rest:  # an empty Composite has no batch dims to show
-            pieces += [piece for piece in division.map_rest(features) if piece.shape[-1]]
+        if self._arrangement.own:
+            own = self._layout._divide(value).map_rest(
+                lambda entry, x, _: self.layout_for(entry).to_features(x, dtype, device)
+            )
+            pieces += [x for x in own if x.shape[-1]]  # an empty Composite shows no batch dims
         if device not in self._orders:
             order = remembered(self._orders, device, self._feature_order, device)
         else:
@@ -76,19 +72,26 @@ class PackedFlattener(TreeLayout):
         return self._layout._packed(super().from_features(features))
 
     def to_unit(self, value: Any) -> Packed:
-        division = self._divide_packed(value)
-        if division is None:
+        if not (self._layout._fits(value, None, True) and self._joins):
             return self._layout._packed(super().to_unit(value))
-        division.update_rest(lambda entry, x, _: self.layout_for(entry).to_unit(x))
-        tables = []
-        for table, part in zip(division.steps, value._parts, strict=False):
-            scaled = table.support(division.device).to_unit(part)
-            tables.append(part.clone() if scaled is part else scaled)
-        return Packed(self._layout, self._arrangement.completed(tables, division))
+        arrangement, parts = self._arrangement, []
+        for table, part in zip(arrangement.tables, value._parts, strict=False):
+            scaled = table.support(part.device).to_unit(part)
+            parts.append(part.clone() if scaled is part else scaled)
+        if arrangement.own:
+            rest = self._layout._divide(value)
+            rest.update_rest(lambda entry, x, _: self.layout_for(entry).to_unit(x))
+            parts = arrangement.completed(parts, rest)
+        return Packed(self._layout, parts)
 
     def from_unit(self, value: Any) -> Packed:
         self._layout._has_parts_of(value)
         return self._layout._packed(super().from_unit(value))
+
+    def _param_dims(self, plan: Plan) -> list[int]:
+        if self._known_dims is None:  # nothing can edit the spec
+            self._known_dims = super()._param_dims(plan)
+        return self._known_dims
 
     def finished(self, distribution: SpecDistribution, params: Tensor) -> SpecDistribution:
         return _PackedDistribution(self._layout, distribution, params)

@@ -18,17 +18,17 @@ from tensorspecs.containers.bundles import Bundle, Entry, Step, bundled
 from tensorspecs.containers.division import Division
 from tensorspecs.containers.plan import Plan
 from tensorspecs.core import nested
+from tensorspecs.core.arrays import as_array
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.errors import SpecError, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.shapes import Shape, drop_last, ends_with, same_batch
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import derived, is_readable, remembered
+from tensorspecs.core.tracing import derived, remembered
 from tensorspecs.kinds import Bounded
-from tensorspecs.supports import uniform
+from tensorspecs.supports.one_hots import OneHots
 from tensorspecs.supports.range import FullRange, Range
 
 #: The one key of the TensorDict that holds the value of an entry that is no leaf.
@@ -47,6 +47,7 @@ class Table(Step):
 
     def __init__(self, members: list[Entry], slot: int) -> None:
         self.members, self.slot, self._supports = members, slot, {}
+        self._indices: dict[Any, Tensor] = {}
         self.dtype: torch.dtype = members[0].spec.dtype
         #: A step for each family among the members.
         self.families = bundled(members)
@@ -68,15 +69,65 @@ class Table(Step):
         return Bounded(low, high, self.row, self.members[0].spec.device, self.dtype)
 
     def support(self, device: torch.device) -> Support:
-        if len(self.families) > 1 and device not in self._supports:
-            is_free = [leaf.support(HOST).allows_all for leaf in self.members]
-            widths = [math.prod(leaf.row) for leaf in self.members]
-            free = np.repeat(is_free, widths)
-            self._supports[device] = _PartlyBounded(self.spec, device, free)
-        return self._supports.get(device) or super().support(device)
+        support = self._supports.get(device)
+        if support is None:
+            support = self._supports[device] = self.spec._support_on(device)
+            if len(self.families) > 1:
+                is_free = [leaf.support(HOST).allows_all for leaf in self.members]
+                free = np.repeat(is_free, [math.prod(leaf.row) for leaf in self.members])
+                support = self._supports[device] = _PartlyBounded(self.spec, device, free)
+        return support
 
     def gather(self, values: Sequence[Any]) -> Any:
         return values[self.slot]
+
+    def draw(self, batch: Shape, device: torch.device, generator: Generator | None) -> Tensor:
+        """A table of random members."""
+        if len(self.families) == 1:
+            return self.support(device).draw((*batch, *self.row), generator)
+        draws = [f.support(device).draw((*batch, *f.row), generator) for f in self.families]
+        return self.put_together(tuple(self.families), draws, batch)
+
+    def cut(self, table: Tensor, bundle: Step) -> Tensor:
+        """The joined value of some members."""
+        if len(bundle.members) == len(self.members):
+            return table
+        return table.index_select(-1, self._index(self._columns_of, (bundle,), table.device))
+
+    def put_together(self, steps: tuple[Step, ...], values: list[Tensor], batch: Shape) -> Tensor:
+        """The table, from new values of steps that have all members between them."""
+        pieces = [
+            x if len(step.row) == 1 else x.reshape(*batch, math.prod(step.row))
+            for step, x in zip(steps, values, strict=True)
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        order = self._index(self._order_of, steps, pieces[0].device)
+        return torch.cat(pieces, -1).index_select(-1, order)
+
+    def _columns_of(self, steps: tuple[Step, ...], device: torch.device) -> Tensor:
+        spans = [self.columns[leaf.index] for step in steps for leaf in step.members]
+        columns = [column for span in spans for column in range(span.start, span.stop)]
+        return torch.tensor(columns, device=device)
+
+    def _order_of(self, steps: tuple[Step, ...], device: torch.device) -> Tensor:
+        return self._columns_of(steps, HOST).argsort().to(device)
+
+    def _index(self, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        key = make.__name__, arguments
+        index = self._indices.get(key)
+        return remembered(self._indices, key, make, *arguments) if index is None else index
+
+    def arrays(self, table: Tensor) -> list[np.ndarray[Any, Any]] | None:
+        """What `to_numpy` gives for each member, if it only copies them from this host tensor."""
+        support = self.support(HOST)
+        if table.ndim == 1 or table.dtype is not self.dtype or isinstance(support, OneHots):
+            return None
+        if support.categories is not None and not support.contains(table):
+            return None
+        array, batch = as_array(table), table.shape[:-1]
+        columns = zip(self.members, self.columns.values(), strict=True)
+        return [array[..., span].copy().reshape(*batch, *leaf.row) for leaf, span in columns]
 
     def join(self, values: Sequence[Any], batch: Shape) -> Tensor:
         """A new table from the members' values, which are all tensors or else all arrays."""
@@ -95,7 +146,10 @@ class Table(Step):
 
 
 class _PartlyBounded(Range):
-    """Floats with bounds, but for the `free` columns: those of an Unbounded, which allows NaN."""
+    """Floats with bounds, but for the `free` columns: those of an Unbounded, which allows NaN.
+
+    It is never traced, and gets only tensors of its dtype.
+    """
 
     def __init__(self, box: Leaf, device: torch.device, free: np.ndarray[Any, Any]) -> None:
         bounds: Any = box._support_on(HOST)
@@ -106,19 +160,6 @@ class _PartlyBounded(Range):
     def _free(self) -> Tensor:
         return torch.tensor(self._flags, device=self.device)
 
-    @derived
-    def _drawn_apart(self) -> tuple[Support, Tensor]:
-        """The support with zeros in the free columns, and those columns."""
-        free = torch.tensor(self._flags, device=HOST)
-        low, high = (bound.masked_fill(free, 0) for bound in self.bounds_on(HOST))
-        others = Bounded(low, high, self.shape, dtype=self.dtype, device=HOST)
-        return others._support_on(self.device), free.nonzero()[:, 0].to(self.device)
-
-    def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
-        others, columns = self._drawn_apart
-        normal = uniform.normal((*size[:-1], len(columns)), self.dtype, self.device, generator)
-        return others.draw(size, generator).index_copy_(-1, columns, normal)
-
     def holds(self, x: Tensor, batch_dims: int) -> Tensor:
         return ((x.clamp(*self.limits) == x) | self._free).flatten(batch_dims).all(-1)
 
@@ -126,8 +167,7 @@ class _PartlyBounded(Range):
         return super().contains(x) or bool(self.holds(x, 0))
 
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
-        x = saturate(x, self.dtype)
-        if is_readable(x) and torch.equal(x, x):  # without a NaN, a free column is like any other
+        if x.is_cpu and torch.equal(x, x):  # without a NaN, a free column is like any other
             return x.clamp(*self.limits)
         return torch.where(self._free, x, super().nearest(x))
 
@@ -166,7 +206,6 @@ class Parts:
         self.signature = repr(
             [(entry.key, self.row_of(entry), self.places[entry.index]) for entry in plan.entries]
         )
-        self._indices: dict[Any, Any] = {}
 
     def row_of(self, entry: Entry) -> Shape:
         """The dims of a leaf behind the batch dims. The holder of any other value has none."""
@@ -231,41 +270,20 @@ class Parts:
         if isinstance(step, Entry):
             return self.value_of(parts, step)
         slot = self.places[step.members[0].index][0]
-        table = parts[slot]
-        if len(step.members) == len(self.tables[slot].members):
-            return table
-        return table.index_select(-1, self._index(self._columns_of, (step,), table.device))
+        return self.tables[slot].cut(parts[slot], step)
 
     def join_steps(self, steps: Sequence[Step], values: Sequence[Any], batch: Shape) -> list[Any]:
         """The inverse of `value_of_step`, for new values of steps that cover all entries."""
-        parts: list[Any] = [None] * len(self.row_ndims)
-        pieces: dict[int, dict[Step, Tensor]] = {}
+        by_slot: list[dict[Step, Any]] = [{} for _ in self.row_ndims]
         for step, x in zip(steps, values, strict=True):
-            slot, columns = self.places[step.members[0].index]
-            if columns is None:
-                parts[slot] = self.own_part(step.members[0], x, batch)
-            else:
-                piece = x if len(step.row) == 1 else x.reshape(*batch, math.prod(step.row))
-                pieces.setdefault(slot, {})[step] = piece
-        for slot, by_step in pieces.items():
-            parts[slot], *others = by_step.values()
-            if others:
-                order = self._index(self._order_of, tuple(by_step), parts[slot].device)
-                parts[slot] = torch.cat([parts[slot], *others], -1).index_select(-1, order)
+            by_slot[self.places[step.members[0].index][0]][step] = x
+        parts = [
+            table.put_together(tuple(given), list(given.values()), batch)
+            for table, given in zip(self.tables, by_slot, strict=False)
+        ]
+        for entry, given in zip(self.own, by_slot[len(parts) :], strict=True):
+            parts.append(self.own_part(entry, given[entry], batch))
         return parts
-
-    def _columns_of(self, steps: tuple[Step, ...], device: torch.device) -> Tensor:
-        spans: list[Any] = [self.places[leaf.index][1] for step in steps for leaf in step.members]
-        columns = [column for span in spans for column in range(span.start, span.stop)]
-        return torch.tensor(columns, device=device)
-
-    def _order_of(self, steps: tuple[Step, ...], device: torch.device) -> Tensor:
-        return self._columns_of(steps, HOST).argsort().to(device)
-
-    def _index(self, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        key = make.__name__, arguments
-        index: Tensor | None = self._indices.get(key)
-        return remembered(self._indices, key, make, *arguments) if index is None else index
 
 
 def copy_of(x: Any) -> Any:
@@ -308,7 +326,7 @@ class PackedDivision(Division):
             self.rest = [self.plan.entries[index] for index in sorted(aside)]
         if value is not None:
             parts = value._parts
-            self.value, self.device = value, nested.device_of(parts[0]) or HOST
+            self.value, self.device = value, value.device
             for entry in self.rest:
                 self.values[entry.index] = arrangement.value_of(parts, entry)
             self.values += parts

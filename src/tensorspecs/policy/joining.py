@@ -127,6 +127,10 @@ class _Arrangement:
     def __init__(
         self, plan: Plan, aside: tuple[int, ...], dims: tuple[int, ...], device: torch.device
     ) -> None:
+        for leaf in plan.plain:  # no mask has a shape for groups that differ from row to row
+            categories = leaf.support(HOST).categories
+            if categories is not None and not categories.has_common_groups:
+                aside += (leaf.index,)
         # Leaves are joined at any batch size, so that acting and learning use the same formulas.
         schedule = plan.derive(Plan.schedule, aside)
         self.steps = [*schedule.steps, *schedule.rest]

@@ -15,10 +15,11 @@ from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.masks import pair_flags
+from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_readable, remembered
+from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
 from tensorspecs.distributions.categorical import MaskedBernoulli
 from tensorspecs.supports import masking, uniform
 from tensorspecs.supports.categories import Categories
@@ -32,6 +33,9 @@ from tensorspecs.supports.comparisons import (
 from tensorspecs.supports.grid import Grid
 from tensorspecs.supports.masked import Masked
 from tensorspecs.supports.masking import Picks
+
+#: Up to this many categories, one-hots are looked up sooner than they are written.
+_MOST_LOOKED_UP = 64
 
 
 class Numbers(Categories):
@@ -95,7 +99,10 @@ class Numbers(Categories):
         first, last = self.ends
         if type(first) is int:
             return uniform.integers(first, last, size, dtype, device, generator)
-        return uniform.integers_between(first, last, size, narrow, generator).to(dtype)
+        if narrow:
+            words = uniform.words(size, device, generator, summary.most)
+            return self.values(words % self._sizes_tensor)
+        return uniform.integers_between(first, last, size, False, generator).to(dtype)
 
     @derived
     def _digits(self) -> uniform.Digits:
@@ -142,7 +149,8 @@ class Numbers(Categories):
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
         if x.numel():
             self.require_members()
-        return saturate(x, torch.int64).clamp(*self.ends).to(self.dtype)
+        numbers = saturate(x, torch.int64).clamp(*self.ends)
+        return numbers if self.dtype is torch.int64 else numbers.to(self.dtype)
 
     @derived
     def clamp_limits(self) -> tuple[Any, Any] | None:
@@ -188,6 +196,12 @@ class Numbers(Categories):
         return Grid(self, row).width
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
+        if x.dtype is torch.int64 and not is_tracing():
+            look_up = self._look_ups.get((row, dtype), MISSING)
+            if look_up is MISSING:
+                look_up = remembered(self._look_ups, (row, dtype), self._make_look_up, row, dtype)
+            if look_up is not None:
+                return look_up(x)  # type: ignore[no-any-return]
         tables = None if is_dynamo_compiling() else self._one_hot_tables.get(row)
         if tables is None:
             tables = remembered(self._one_hot_tables, row, self._make_one_hot_tables, row)
@@ -203,6 +217,19 @@ class Numbers(Categories):
         if grid.count > 1:
             is_category = is_category.index_select(-1, owners)
         return torch.where(is_category, features, math.nan)
+
+    def _make_look_up(self, row: Shape, dtype: torch.dtype) -> "_LookUp | None":
+        """`None` if its table or its padding would be large, or a start would overflow."""
+        grid, starts = self.grid(row), torch.as_tensor(self.starts, device=HOST)
+        self.require_members()
+        is_small = grid.most <= _MOST_LOOKED_UP and 0 < grid.count * grid.most <= 4 * grid.width
+        if is_small and starts.ndim <= len(row) and (starts.double().abs() < 2**62).all():
+            return _LookUp(self, row, dtype)
+        return None
+
+    @derived
+    def _look_ups(self) -> dict[tuple[Shape, torch.dtype], Any]:
+        return {}
 
     @derived
     def _one_hot_tables(self) -> dict[Shape, Any]:
@@ -224,6 +251,37 @@ class Numbers(Categories):
             message = "the stored mask allows nothing in row{}, so there is no member to give"
             refuse_any(grid.unflatten(picks.empty), message)
         return grid.values(picks.indices)
+
+
+class _LookUp:
+    """The one-hots of small groups as lines of a table, which takes few kernels and no wait.
+
+    Each size of group has a line for each category, between two lines of NaN for other numbers.
+    """
+
+    def __init__(self, numbers: Numbers, row: Shape, dtype: torch.dtype) -> None:
+        grid, device = numbers.grid(row), numbers.device
+        sizes = torch.as_tensor(numbers.sizes, device=HOST).expand(row)
+        starts = torch.as_tensor(numbers.starts, device=HOST).expand(row)
+        known, which = sizes.unique(return_inverse=True)
+        identity = torch.eye(grid.most, dtype=dtype, device=HOST)
+        pad = torch.nn.functional.pad
+        lines = [pad(identity[:size], (0, 0, 1, 1), value=math.nan) for size in known.tolist()]
+        first_lines = (known + 2).cumsum(0) - known - 1
+        self._table = torch.cat(lines).to(device)
+        self._limits = (starts - 1).to(device), (starts + sizes).to(device)
+        self._shifts = (first_lines[which] - starts).to(device)
+        self._ndim = len(row)
+        #: The columns that are no padding, unless all are none.
+        self._columns: Tensor | None = None
+        if len(known) > 1:
+            is_used = torch.arange(grid.most, device=HOST) < sizes[..., None]
+            self._columns = is_used.flatten().nonzero()[:, 0].to(device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        lines = x.clamp(*self._limits).add_(self._shifts)
+        features = torch.embedding(self._table, lines).flatten(-self._ndim - 1)
+        return features if self._columns is None else features.index_select(-1, self._columns)
 
 
 class Bits(Numbers):

@@ -47,13 +47,17 @@ def normal(
     return torch.randn(size=size, dtype=dtype, device=device, **_source(generator))
 
 
-def words(size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
-    """At least 62 random bits per element, to be reduced modulo a count of at most `MEDIUM`."""
+def words(
+    size: Shape, device: torch.device, generator: Generator | None, most: int = MEDIUM
+) -> Tensor:
+    """Random integers that are fair modulo any count up to `most`, which is at most `MEDIUM`."""
     if device == HOST and not is_compiling():
         return _randint(2**62, size, device, generator)
     # A back end may make an integer by scaling a float32, which leaves the low bits of a word 0.
-    low, middle, high = _randint(2**21, (3, *size), device, generator).unbind()
-    return low.add(middle, alpha=2**21).add(high, alpha=2**42)
+    x, *higher = _randint(2**21, (2 if most < 2**22 else 3, *size), device, generator).unbind()
+    for place, digit in enumerate(higher, 1):
+        x = x.add(digit, alpha=2 ** (21 * place))
+    return x
 
 
 def integers(
