@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -251,3 +252,35 @@ def test_the_self_test_passes(monkeypatch, capsys):
     if SIMULATED:  # which has no generators of its own
         monkeypatch.setattr(laws, "Generator", lambda device: torch.Generator())
     assert main(["--device", str(DEVICE)]) == 0, capsys.readouterr().out
+
+
+def packed_calls(count):
+    """Calls on `count` each of bounded and unbounded floats and categories, with unlike sizes."""
+    spec = ts.Composite()
+    for i in range(count):
+        spec[f"g{i // 3}", f"box{i}"] = ts.Bounded(-1 - torch.rand(1 + i % 4), 2)
+        spec[f"move{i}"] = ts.Categorical(2 + i % 5)
+        spec[f"free{i}"] = ts.Unbounded(2)
+    layout = spec.to(DEVICE).layout()
+    x, rows = layout.rand((6,)), torch.tensor([4, 1], device=DEVICE)
+    assert spec.layout().is_in(x.to("cpu"))
+    assert spec.layout().is_in(x)
+    assert torch.equal(layout.to_features(x).cpu(), ts.to_features(spec, x.to("cpu").to_dict()))
+    assert layout.encode(x.numpy(), batch_dims=1).device == DEVICE
+    names = ("is_in", "valid", "project", "to_unit", "to_features")
+    return {name: partial(getattr(layout, name), x) for name in names} | {
+        "rand": partial(layout.rand, (6,)),
+        "index": lambda: x[rows],
+        "store": partial(x.__setitem__, rows, x[rows]),
+        "stack": lambda: torch.stack([x, x]),
+    }
+
+
+@on_device
+def test_a_packed_call_takes_a_few_kernels_for_any_number_of_leaves():
+    few, many = packed_calls(3), packed_calls(40)
+    for name in few:
+        small, large = warm_traffic(few[name], DEVICE), warm_traffic(many[name], DEVICE)
+        assert small.kernels == large.kernels, name
+        assert len(large.kernels) <= 8, name
+        assert len(large.waits) == (name == "is_in"), name

@@ -1,6 +1,8 @@
 """A call on a packed value gives what the same call gives on each of its leaves alone."""
 
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -338,3 +340,23 @@ def test_an_rsample_has_the_gradient_that_it_has_as_a_dict():
 def test_other_specs_are_told_the_way(spec):
     with pytest.raises(ts.SpecError, match="put this into one"):
         spec.layout()
+
+
+def test_a_head_gives_packed_actions_and_has_the_weights_of_its_spec():
+    plain, head = ts.nn.Head(robot(), 3, "param"), ts.nn.Head(robot().layout(), 3, "param")
+    head.load_state_dict(plain.state_dict())
+    hidden = torch.randn(4, 3)
+    action = head(hidden).sample()
+    assert head.spec.is_in(action)
+    assert_close(head(hidden).log_prob(action), plain(hidden).log_prob(action))
+    for other in (pickle.loads(pickle.dumps(head)), copy.deepcopy(head).to("cpu")):
+        assert torch.equal(other(hidden).log_prob(action), head(hidden).log_prob(action))
+    assert head.double()(hidden.double()).sample()["speed"].dtype is torch.float64
+
+
+def test_groups_that_differ_from_row_to_row_have_a_distribution_beside_a_masked_leaf():
+    spec = ts.Composite(a=ts.MultiCategorical([[2, 3], [4, 5]]), b=ts.Categorical(3))
+    for described in (spec, spec.layout()):
+        for mask, count in ((None, 360), ({"b": [False, True, False]}, 120)):
+            policy = ts.distribution(described, torch.zeros(7, 17), mask)
+            assert_close(policy.log_prob(policy.sample()), torch.full((7,), -math.log(count)))

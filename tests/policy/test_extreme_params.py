@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import tensorspecs as ts
 from tensorspecs.core.errors import SpecError
 from tensorspecs.distributions.categorical import inverse_cdf, search_on_host
-from tensorspecs.policy.layouts import layout_of
+from tensorspecs.policy.codecs import codec_of
 
 INF, NAN = math.inf, math.nan
 
@@ -48,7 +48,7 @@ def sac_terms(spec, params):
 
 
 def assert_sac_gradient(spec, terms):
-    is_mean = ~torch.tensor(layout_of(spec, 0).find_log_scales())
+    is_mean = ~torch.tensor(codec_of(spec, 0).find_log_scales())
     params = torch.where(is_mean, 12.0, -1.0).requires_grad_()
     got, want = terms(spec, params)
     assert want > 10

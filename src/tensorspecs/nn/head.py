@@ -11,8 +11,9 @@ from tensorspecs.containers.container import Container, S
 from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.nn.spec_module import Kind, SpecModule
+from tensorspecs.packing import Layout, Packed
 from tensorspecs.policy import distribution
-from tensorspecs.policy.layouts import layout_of
+from tensorspecs.policy.codecs import codec_of
 
 #: Small first weights make the first policy nearly the same in every state.
 _INITIAL_GAIN = 0.01
@@ -49,11 +50,11 @@ class Head(SpecModule[Kind]):
         if std not in ("state", "param"):
             raise ValueError(f"std is 'state' or 'param', got {std!r}")
         self.std = std
-        layout = layout_of(action_spec, None)
-        width = layout.param_dim()
+        codec = codec_of(action_spec, None)
+        width = codec.param_dim()
         is_learned = [False] * width
         if std == "param":
-            is_learned = layout.find_log_scales()
+            is_learned = codec.find_log_scales()
         #: The flat params as runs: whether each comes from `log_scale`, and its length.
         self._runs = [(flag, len(list(run))) for flag, run in itertools.groupby(is_learned)]
         self.linear = torch.nn.Linear(in_features, width - sum(is_learned))
@@ -105,6 +106,10 @@ class Head(SpecModule[Kind]):
 
         @overload
         def __call__(
+            self: "Head[Layout]", hidden: Tensor, mask: Any = None, fallback: Any = None
+        ) -> ActionDistribution[Packed]: ...
+        @overload
+        def __call__(
             self: "Head[Leaf]", hidden: Tensor, mask: Any = None, fallback: Any = None
         ) -> ActionDistribution[Tensor]: ...
         @overload
@@ -139,7 +144,8 @@ class Head(SpecModule[Kind]):
 
     def _restore(self, version: int) -> None:
         if self._float_dtype is not None and self._float_dtype.itemsize < 4:  # as in 0.2.0
-            self.spec, self._float_dtype = self._exact_spec().clone(), None
+            self._keep(self._exact_spec().clone())
+            self._float_dtype = None
 
     def _settings(self) -> dict[str, str]:
         return {"std": self.std}

@@ -198,7 +198,7 @@ class Normalize(SpecModule[Kind]):
             summaries.append(stats.summarise(x, None if in_use is None else align(in_use, x.ndim)))
             return value
 
-        map_leaves(self.spec, batch, collect, self._paths, self._optional)
+        map_leaves(self._plain_spec, batch, collect, self._paths, self._optional)
         by_rank = [summaries]
         if self.sync and summaries and is_in_process_group():
             by_rank = _gather(summaries)
@@ -223,7 +223,7 @@ class Normalize(SpecModule[Kind]):
             >>> norm(torch.tensor([[4.0], [100.0]])).tolist()
             [[1.0], [3.0]]
         """
-        return map_leaves(self.spec, batch, self._normalize, self._paths, self._optional)
+        return map_leaves(self._plain_spec, batch, self._normalize, self._paths, self._optional)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 
@@ -273,7 +273,9 @@ class Normalize(SpecModule[Kind]):
                 "this Normalize has no statistics to map values back with; load its weights, "
                 "pass stats=, or call update",
             )
-        return map_leaves(self.spec, normalized, self._unnormalize, self._paths, self._optional)
+        return map_leaves(
+            self._plain_spec, normalized, self._unnormalize, self._paths, self._optional
+        )
 
     def _normalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
         x, stats = _read(value, leaf), self.stats_of(key)
@@ -314,7 +316,7 @@ class Normalize(SpecModule[Kind]):
             raise SpecError("these weights of a Normalize are from a later release of tensorspecs")
         self.clip = stored.get("clip", self.clip)
         if (layout, channel_dim) != (self._layout, self.channel_dim):
-            device = next((buffer.device for buffer in self.buffers()), self.spec.device)
+            device = next((buffer.device for buffer in self.buffers()), self._plain_spec.device)
             self._layout, self.channel_dim = layout, channel_dim
             self._make_leaves()
             self.leaves.to(device)

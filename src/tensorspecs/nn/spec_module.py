@@ -18,9 +18,10 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
 from tensorspecs.interop.torchrl.convert import from_torchrl
+from tensorspecs.packing import Layout
 
 #: The kind of a module's spec, which no move or cast changes.
-Kind = TypeVar("Kind", bound=TensorSpec, covariant=True, default=Any)
+Kind = TypeVar("Kind", bound=TensorSpec | Layout, covariant=True, default=Any)
 T = TypeVar("T", bound=TensorSpec)
 Convert = Callable[[Tensor], Tensor]
 
@@ -45,7 +46,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
     if the weights were made for a spec that gives them another meaning.
 
     Args:
-        spec: Any spec that can be stored as JSON. The module keeps a copy.
+        spec: Any spec that can be stored as JSON. The module keeps a copy. If it is given a
+            layout, `.spec` is a layout too, and the weights are the same as for its spec.
 
     Attributes:
         spec: That copy, on the model's device and in its float dtype once it is moved or cast.
@@ -59,14 +61,24 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
 
     def __init__(self, spec: Kind) -> None:
         super().__init__()
-        if not isinstance(spec, TensorSpec):
+        if not isinstance(spec, (TensorSpec, Layout)):
             raise TypeError(f"expected a spec, got a {type(spec).__name__}")
-        write_module_state(spec, {})  # to fail now, rather than at the first checkpoint
-        self.spec: Kind = spec.clone()
+        self.spec: Kind = spec if isinstance(spec, Layout) else spec.clone()  # type: ignore[assignment]
+        write_module_state(self._plain_spec, {})  # to fail now, rather than at the first checkpoint
         # A cast rounds the bounds, so each cast starts again from the spec as it was given.
-        self._unrounded = spec.clone()
+        self._unrounded = self._plain_spec.clone()
         #: The dtype to which the spec's floats were cast last, if they were.
         self._float_dtype: torch.dtype | None = None
+
+    @property
+    def _plain_spec(self) -> TensorSpec:
+        """The spec, also if `.spec` is its layout."""
+        spec: Any = self.spec
+        return spec._spec if type(spec) is Layout else spec  # noqa: SLF001
+
+    def _keep(self, spec: Any) -> None:
+        """Replace the spec, or its layout."""
+        self.spec = spec.layout() if isinstance(self.spec, Layout) else spec
 
     def _settings(self) -> dict[str, str]:
         """The arguments beside the spec that give the weights their meaning."""
@@ -83,22 +95,23 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         """The dtype of the spec's floats in a model of this dtype; `None` leaves them as given."""
         return dtype
 
-    def _exact_spec(self) -> Kind:
+    def _exact_spec(self) -> TensorSpec:
         """The spec before any cast, unless `.spec` has been edited or replaced since."""
-        if diff(_cast(self._unrounded, self._float_dtype), self.spec):
-            return self.spec
+        if diff(_cast(self._unrounded, self._float_dtype), self._plain_spec):
+            return self._plain_spec
         return self._unrounded
 
     def _apply(self, fn: Convert, recurse: bool = True) -> Self:
         device, dtype = target_device(fn), _target_dtype(fn)
         unrounded = self._exact_spec().to(device, copy=True)
         if dtype is None:
-            spec, dtype = self.spec.to(device), self._float_dtype
+            spec, dtype = self._plain_spec.to(device), self._float_dtype
         else:
             dtype = self._dtype_after_cast(dtype)
             spec = _cast(unrounded, dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.spec, self._unrounded, self._float_dtype = spec, unrounded, dtype
+        self._keep(spec)
+        self._unrounded, self._float_dtype = unrounded, dtype
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,7 +124,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         if version > _PICKLE_VERSION:
             raise LoadError(f"this {type(self).__name__} is from a later release of tensorspecs")
         for name in ("spec", "_unrounded"):  # the TorchRL switch pickles specs as TorchRL's
-            state[name] = from_torchrl(state[name])
+            if not isinstance(state[name], Layout):
+                state[name] = from_torchrl(state[name])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._restore(version)
 
@@ -148,10 +162,11 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
 
     def _leave_meta(self, weights: list[Any]) -> None:
         """Move a spec that was built on meta to the weights that take the place of the module's."""
-        parts: list[TensorSpec] = [self.spec, *descendants(self.spec)]
+        parts = [self._plain_spec, *descendants(self._plain_spec)]
         if any(part.device == torch.device("meta") for part in parts):
             device = device_of(weights) or HOST
-            self.spec, self._unrounded = self.spec.to(device), self._unrounded.to(device)
+            self._keep(self._plain_spec.to(device))
+            self._unrounded = self._unrounded.to(device)
 
     def _require_same_meaning(self, state: Any, prefix: str) -> None:
         name = printable(prefix.removesuffix(".")) or f"this {type(self).__name__}"

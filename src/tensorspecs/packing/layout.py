@@ -24,7 +24,7 @@ from tensorspecs.core.shapes import ShapeLike, as_sample_shape, ends_with
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.interop.torchrl import from_torchrl
 from tensorspecs.packing.packed import PICKLE_VERSION, Packed, require_version
-from tensorspecs.packing.policy import PackedFlattener
+from tensorspecs.packing.policy import PackedCodec
 from tensorspecs.packing.tables import PackedDivision, Parts, copy_of
 
 
@@ -53,7 +53,7 @@ class Layout:
         self._has_steps = plan.shape == spec.shape and len(devices) == 1
         #: Other layouts whose specs have been found equal to this one's.
         self._equals: weakref.WeakSet[Layout] = weakref.WeakSet()
-        self._own_flattener = PackedFlattener(self, len(spec.shape))
+        self._own_codec = PackedCodec(self, len(spec.shape))
         #: For each inner node, its layout, and the slot and the columns of each of its parts.
         self._branches = {i: self._branch(i) for i in range(1, len(plan.nodes))}
 
@@ -86,11 +86,11 @@ class Layout:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
         return self
 
-    def _flattener(self, batch_dims: int | None) -> PackedFlattener:
+    def _codec(self, batch_dims: int | None) -> PackedCodec:
         """What serves the functions of features and distributions."""
         if batch_dims is None and not is_tracing():  # a tracer gets no flat plan
-            return self._own_flattener
-        return PackedFlattener(self, len(self._spec.shape) if batch_dims is None else batch_dims)
+            return self._own_codec
+        return PackedCodec(self, len(self._spec.shape) if batch_dims is None else batch_dims)
 
     # Which way a value takes
 
@@ -405,7 +405,7 @@ class Layout:
             >>> layout.to_features(layout.encode({"move": 1, "aim": [5.0]}))
             tensor([0., 1., 5.])
         """
-        return self._own_flattener.features_of(x, dtype)
+        return self._own_codec.features_of(x, dtype)
 
     def to_unit(self, x: Any) -> Packed:
         """Scale each element that has two finite bounds to -1 and 1.
@@ -422,7 +422,7 @@ class Layout:
             >>> layout.to_unit(layout.encode({"aim": [0.0, 7.5]}))["aim"]
             tensor([-1.0000,  0.5000])
         """
-        return self._own_flattener.to_unit(x)
+        return self._own_codec.to_unit(x)
 
     def to_numpy(self, x: Any) -> Any:
         """Convert a value to what an environment takes.

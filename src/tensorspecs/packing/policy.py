@@ -13,18 +13,18 @@ from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.tracing import is_tracing, remembered
 from tensorspecs.packing.packed import Packed
-from tensorspecs.policy.layouts import TreeLayout, layout_of
+from tensorspecs.policy.codecs import TreeCodec, codec_of
 from tensorspecs.policy.product import Product
 
 if TYPE_CHECKING:
     from tensorspecs.packing.layout import Layout
 
 
-class PackedFlattener(TreeLayout):
+class PackedCodec(TreeCodec):
     """Works on the tables of a packed value, reads any other by its keys, and packs results."""
 
     def __init__(self, layout: "Layout", batch_dims: int) -> None:
-        super().__init__(layout._spec, batch_dims, layout_of)
+        super().__init__(layout._spec, batch_dims, codec_of)
         self._joins = self._flat_plan is not None
         self._layout, self._arrangement = layout, layout._arrangement
         self._known_dims: list[int] | None = None
@@ -33,7 +33,7 @@ class PackedFlattener(TreeLayout):
 
     def _divide_value(self, value: Any) -> Division:
         if is_tracing():  # which may not see the flat plan
-            return TreeLayout(self.spec, self.batch_dims, layout_of)._divide_value(value)
+            return TreeCodec(self.spec, self.batch_dims, codec_of)._divide_value(value)
         return super()._divide_value(value)
 
     def device_for(self, value: Any) -> torch.device:
@@ -49,7 +49,7 @@ class PackedFlattener(TreeLayout):
             pieces.append(part if is_its_own else support.to_features(part, table.row, dtype))
         if self._arrangement.own:
             own = self._layout._divide(value).map_rest(
-                lambda entry, x, _: self.layout_for(entry).to_features(x, dtype, device)
+                lambda entry, x, _: self.codec_for(entry).to_features(x, dtype, device)
             )
             pieces += [x for x in own if x.shape[-1]]  # an empty Composite shows no batch dims
         if device not in self._orders:
@@ -62,7 +62,7 @@ class PackedFlattener(TreeLayout):
     def _feature_order(self, device: torch.device) -> Tensor | None:
         """Where each feature lies among those of the parts; `None` if they are in order."""
         arrangement = self._arrangement
-        widths = [self.layout_for(entry).feature_dim() for entry in arrangement.plan.entries]
+        widths = [self.codec_for(entry).feature_dim() for entry in arrangement.plan.entries]
         columns = torch.arange(sum(widths), device=HOST).split(widths)
         entries = [leaf for table in arrangement.tables for leaf in table.members] + arrangement.own
         order = torch.cat([columns[entry.index] for entry in entries]).argsort()
@@ -80,7 +80,7 @@ class PackedFlattener(TreeLayout):
             parts.append(part.clone() if scaled is part else scaled)
         if arrangement.own:
             rest = self._layout._divide(value)
-            rest.update_rest(lambda entry, x, _: self.layout_for(entry).to_unit(x))
+            rest.update_rest(lambda entry, x, _: self.codec_for(entry).to_unit(x))
             parts = arrangement.completed(parts, rest)
         return Packed(self._layout, parts)
 

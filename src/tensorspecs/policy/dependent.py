@@ -21,7 +21,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, drop_last
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.keyed_params import flat_params, params_by_name
-from tensorspecs.policy.leaf_layouts import Child, LeafLayout
+from tensorspecs.policy.leaf_codecs import Child, LeafCodec
 from tensorspecs.policy.product import Product, TreeDistribution
 
 #: Draws from a part.
@@ -32,43 +32,43 @@ class Dependent(TreeDistribution):
     """Each entry's distribution is made anew for every value, from the entries before it.
 
     Args:
-        layout: That of the spec.
+        codec: That of the spec.
         params: What `read_params` gives.
         template: Any tensor with the batch shape, the dtype and the device of the params.
         call: The mask and the fallback.
     """
 
-    def __init__(self, layout: Child, params: Any, template: Tensor, call: Call) -> None:
-        row = tuple(layout.spec.shape[layout.batch_dims :])
-        super().__init__(kind_of(layout.spec), template, row)
+    def __init__(self, codec: Child, params: Any, template: Tensor, call: Call) -> None:
+        row = tuple(codec.spec.shape[codec.batch_dims :])
+        super().__init__(kind_of(codec.spec), template, row)
         # All of these are read again at each call, by when the caller may have changed them.
-        self._layout: Child = layout.layout_of(layout.spec.clone(), layout.batch_dims)
+        self._codec: Child = codec.codec_of(codec.spec.clone(), codec.batch_dims)
         self._params, self._template = snapshot(params), template
         self._call = Call(snapshot(call.mask), snapshot(call.fallback), reachable=call.reachable)
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
         """This depends on the spec alone, so a distribution of any params tells."""
-        zeros = self._template.new_zeros((*self.batch_shape, self._layout.param_dim()))
+        zeros = self._template.new_zeros((*self.batch_shape, self._codec.param_dim()))
         call = Call(fallback=self._call.fallback, reachable=self._call.reachable)
-        return self._layout.distribution(zeros, call).has_rsample
+        return self._codec.distribution(zeros, call).has_rsample
 
     def __getitem__(self, key: str | tuple[str, ...]) -> Any:
         """The distribution of an entry that has no function in its mask or its params."""
-        layout, params, call = self._layout, self._params, self._call
+        codec, params, call = self._codec, self._params, self._call
         path = key if isinstance(key, tuple) else (key,)
         for name in path:
-            if not layout.is_product or is_function(params) or is_function(call.mask):
+            if not codec.is_product or is_function(params) or is_function(call.mask):
                 _refuse(f"the distribution of {key!r}")
-            if name not in layout.children:
-                known = list(layout.children)
+            if name not in codec.children:
+                known = list(codec.children)
                 raise KeyError(f"the distribution has no entry {name!r}, only {known}")
-            params = _shares(layout, params, self._device)[name]
-            call = layout.spec._split_call(call)[name]
-            layout = layout.children[name]
+            params = _shares(codec, params, self._device)[name]
+            call = codec.spec._split_call(call)[name]
+            codec = codec.children[name]
         if has_functions(params) or has_functions(call.mask):
             _refuse(f"the distribution of {key!r}")
-        return layout.distribution(params.expand(*self.batch_shape, -1), call)
+        return codec.distribution(params.expand(*self.batch_shape, -1), call)
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Any:
         return self._draw(sample_shape, lambda part: part.draw((), generator))
@@ -80,12 +80,12 @@ class Dependent(TreeDistribution):
 
     def _draw(self, sample_shape: Shape, draw: Draw) -> Any:
         template = self._template.expand(*sample_shape, *self._template.shape)
-        return _fix(self._layout, self._params, self._call, template, draw, None)[1]
+        return _fix(self._codec, self._params, self._call, template, draw, None)[1]
 
     def given(self, value: Any) -> SpecDistribution:
-        value, batch = _broadcast_value(self._layout, value, self.batch_shape, self._device)
+        value, batch = _broadcast_value(self._codec, value, self.batch_shape, self._device)
         template = self._template.expand(*batch, -1)
-        return _fix(self._layout, self._params, self._call, template, None, value)[0]
+        return _fix(self._codec, self._params, self._call, template, None, value)[0]
 
     def log_prob(self, value: Any) -> Tensor:
         return self.given(value).log_prob(value)
@@ -170,20 +170,20 @@ def _refuse(what: str) -> NoReturn:
     raise SpecError(f"{what} depends on earlier entries; ask policy.given(action) for it")
 
 
-def _shares(layout: Child, params: Any, device: torch.device) -> dict[str, Any]:
+def _shares(codec: Child, params: Any, device: torch.device) -> dict[str, Any]:
     """The params of each entry, in a new dict."""
     if has_functions(params):
-        return params_by_name(layout, params, device)
-    return layout.param_shares(flat_params(layout, params, device))
+        return params_by_name(codec, params, device)
+    return codec.param_shares(flat_params(codec, params, device))
 
 
 def _fix(
-    layout: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
+    codec: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
 ) -> tuple[SpecDistribution, Any]:
     """The distribution with all functions evaluated at one value, and that value.
 
     Args:
-        layout: That of the spec.
+        codec: That of the spec.
         params: In any form but a function.
         call: The mask, which may hold functions but is none itself, and the fallback.
         template: A tensor with the batch shape of the value, and one further dim.
@@ -192,11 +192,11 @@ def _fix(
     """
     batch = template.shape[:-1]
     is_dependent = has_functions(params) or has_functions(call.mask)
-    if is_dependent and layout.is_product:
-        return _fix_entries(layout, params, call, template, draw, value)
-    flat = flat_params(layout, params, template.device)
+    if is_dependent and codec.is_product:
+        return _fix_entries(codec, params, call, template, draw, value)
+    flat = flat_params(codec, params, template.device)
     require_batch(flat.shape[:-1], batch)
-    part = layout.distribution(flat.expand(*batch, -1), call)
+    part = codec.distribution(flat.expand(*batch, -1), call)
     if draw is not None:
         return part, draw(part)
     if is_dependent:  # a tree in a stack or a OneOf
@@ -205,61 +205,61 @@ def _fix(
 
 
 def _fix_entries(
-    layout: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
+    codec: Child, params: Any, call: Call, template: Tensor, draw: Draw | None, value: Any
 ) -> tuple[SpecDistribution, Any]:
     """`_fix` for a Composite or a Tuple, whose entries are visited in key order."""
-    layout.require_plain_rules()
-    spec, batch = layout.spec, template.shape[:-1]
-    shares, calls = _shares(layout, params, template.device), spec._split_call(call)
+    codec.require_plain_rules()
+    spec, batch = codec.spec, template.shape[:-1]
+    shares, calls = _shares(codec, params, template.device), spec._split_call(call)
     dependent_names = [name for name in shares if has_functions((shares[name], calls[name].mask))]
     parts = {}
 
     def fix_entry(name: str, _: TensorSpec, entry_call: Call) -> Any:
         x = None if value is None else value[name]
-        parts[name], x = _fix(layout.children[name], shares[name], entry_call, template, draw, x)
+        parts[name], x = _fix(codec.children[name], shares[name], entry_call, template, draw, x)
         return x
 
-    specs = {name: child.spec for name, child in layout.children.items()}
-    sample_shape = drop_last(batch, layout.batch_dims)
+    specs = {name: child.spec for name, child in codec.children.items()}
+    sample_shape = drop_last(batch, codec.batch_dims)
     values = map_in_order(specs, calls, sample_shape, fix_entry, value, shares)
     if draw is None:
-        return Conditioned(spec, template, layout.row, parts, values, dependent_names), value
-    drawn = spec._assemble(values, (*batch, *layout.row), template.device)
-    return Product(spec, template, layout.row, parts), drawn
+        return Conditioned(spec, template, codec.row, parts, values, dependent_names), value
+    drawn = spec._assemble(values, (*batch, *codec.row), template.device)
+    return Product(spec, template, codec.row, parts), drawn
 
 
 def _broadcast_value(
-    layout: Child, value: Any, batch: Shape, device: torch.device
+    codec: Child, value: Any, batch: Shape, device: torch.device
 ) -> tuple[Any, Shape]:
     """The value with its batch dims broadcast against `batch`, and the resulting dims."""
     shapes = []
 
     def as_tensor_and_note_batch(child: Child, x: Any) -> Any:
-        if isinstance(child, LeafLayout) and not isinstance(x, Tensor):
+        if isinstance(child, LeafCodec) and not isinstance(x, Tensor):
             x = tensor_of(x, child.spec.shape).to(device)
         shapes.append(_batch_of(child, x))
         return x
 
-    value = _map_leaves(layout, value, as_tensor_and_note_batch)
+    value = _map_leaves(codec, value, as_tensor_and_note_batch)
     for shape in shapes:
         batch = broadcast(batch, shape)
-    value = _map_leaves(layout, value, lambda child, x: _expand(x, _batch_of(child, x), batch))
+    value = _map_leaves(codec, value, lambda child, x: _expand(x, _batch_of(child, x), batch))
     return value, batch
 
 
-def _map_leaves(layout: Child, value: Any, make: Callable[[Child, Any], Any]) -> Any:
+def _map_leaves(codec: Child, value: Any, make: Callable[[Child, Any], Any]) -> Any:
     """`make` for each part of a value that is not a Composite's or a Tuple's."""
-    if not layout.is_product:
-        return make(layout, value)
+    if not codec.is_product:
+        return make(codec, value)
     return map_entries(
-        layout.children,
+        codec.children,
         lambda name, child: _map_leaves(child, entry_of(value, name, child.spec), make),
     )
 
 
-def _batch_of(layout: Child, value: Any) -> Shape:
-    shape = layout.spec._value_shape(value) or ()
-    return drop_last(shape, layout.spec.ndim - layout.batch_dims)
+def _batch_of(codec: Child, value: Any) -> Shape:
+    shape = codec.spec._value_shape(value) or ()
+    return drop_last(shape, codec.spec.ndim - codec.batch_dims)
 
 
 def _expand(x: Any, old: Shape, new: Shape) -> Any:

@@ -1,7 +1,7 @@
-"""The public functions. Each checks its arguments and leaves the rest to the spec's layout."""
+"""The public functions. Each checks its arguments and leaves the rest to the spec's codec."""
 
 from functools import partial
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -19,14 +19,20 @@ from tensorspecs.core.masks import as_mask
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.shapes import Shape, broadcast, concrete, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.policy.codecs import codec_of
 from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.exposed import Exposed, is_in_process_group
 from tensorspecs.policy.keyed_params import flat_params, read_params, template_of
-from tensorspecs.policy.layouts import layout_of
-from tensorspecs.policy.leaf_layouts import Layout, read_flat
+from tensorspecs.policy.leaf_codecs import Codec, read_flat
+
+if TYPE_CHECKING:
+    from tensorspecs.packing import Layout, Packed
+
+#: A spec, or the layout of one, which makes the results packed.
+Described: TypeAlias = "TensorSpec | Layout"
 
 
-def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
+def feature_dim(spec: Described, batch_dims: int | None = None) -> int:
     """The size of the last dim of `to_features`, which is that of a network's input.
 
     Args:
@@ -47,11 +53,11 @@ def feature_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
         >>> ts.feature_dim(ts.Unbounded((8, 2)), batch_dims=1)
         2
     """
-    return layout_of(spec, batch_dims).feature_dim()
+    return codec_of(spec, batch_dims).feature_dim()
 
 
 def to_features(
-    spec: TensorSpec, x: Any, batch_dims: int | None = None, dtype: torch.dtype | None = None
+    spec: Described, x: Any, batch_dims: int | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """A value as one float vector for each row, laid out as by `gymnasium.spaces.flatten`.
 
@@ -74,16 +80,18 @@ def to_features(
         >>> ts.to_features(spec, {"move": torch.tensor(2), "speed": torch.tensor([7.0])})
         tensor([0., 0., 1., 7.])
     """
-    return layout_of(spec, batch_dims).features_of(x, dtype)
+    return codec_of(spec, batch_dims).features_of(x, dtype)
 
 
+@overload
+def from_features(spec: "Layout", v: Any, batch_dims: int | None = None) -> "Packed": ...
 @overload
 def from_features(spec: Leaf, v: Any, batch_dims: int | None = None) -> Tensor: ...
 @overload
 def from_features(spec: Container[S], v: Any, batch_dims: int | None = None) -> S: ...
 @overload
-def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any: ...
-def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> Any:
+def from_features(spec: Described, v: Any, batch_dims: int | None = None) -> Any: ...
+def from_features(spec: Described, v: Any, batch_dims: int | None = None) -> Any:
     """The inverse of `to_features`.
 
     Args:
@@ -105,12 +113,14 @@ def from_features(spec: TensorSpec, v: Any, batch_dims: int | None = None) -> An
         >>> value["move"], value["speed"]
         (tensor(1), tensor([9.]))
     """
-    layout = layout_of(spec, batch_dims)
-    v = read_flat(v, "features", layout.feature_sizes())
-    _require_batch(layout, v.shape[:-1], "features", v)
-    return layout.from_features(v)
+    codec = codec_of(spec, batch_dims)
+    v = read_flat(v, "features", codec.feature_sizes())
+    _require_batch(codec, v.shape[:-1], "features", v)
+    return codec.from_features(v)
 
 
+@overload
+def to_unit(spec: "Layout", x: Any) -> "Packed": ...
 @overload
 def to_unit(spec: TensorSpec, x: Tensor) -> Tensor: ...
 @overload
@@ -118,8 +128,8 @@ def to_unit(spec: TensorSpec, x: Batch) -> Batch: ...
 @overload
 def to_unit(spec: TensorSpec, x: dict[str, Any]) -> dict[str, Any]: ...
 @overload
-def to_unit(spec: TensorSpec, x: Any) -> Any: ...
-def to_unit(spec: TensorSpec, x: Any) -> Any:
+def to_unit(spec: Described, x: Any) -> Any: ...
+def to_unit(spec: Described, x: Any) -> Any:
     """The value with every element that has two finite bounds scaled from them to -1 and 1.
 
     An element whose bounds are equal becomes 0. All other elements and entries stay as they are.
@@ -141,9 +151,11 @@ def to_unit(spec: TensorSpec, x: Any) -> Any:
         >>> ts.to_unit(ts.Bounded(0, 10, (3,)), torch.tensor([0.0, 7.5, 10.0]))
         tensor([-1.0000,  0.5000,  1.0000])
     """
-    return layout_of(spec, None).to_unit(x)
+    return codec_of(spec, None).to_unit(x)
 
 
+@overload
+def from_unit(spec: "Layout", u: Any) -> "Packed": ...
 @overload
 def from_unit(spec: TensorSpec, u: Tensor) -> Tensor: ...
 @overload
@@ -151,8 +163,8 @@ def from_unit(spec: TensorSpec, u: Batch) -> Batch: ...
 @overload
 def from_unit(spec: TensorSpec, u: dict[str, Any]) -> dict[str, Any]: ...
 @overload
-def from_unit(spec: TensorSpec, u: Any) -> Any: ...
-def from_unit(spec: TensorSpec, u: Any) -> Any:
+def from_unit(spec: Described, u: Any) -> Any: ...
+def from_unit(spec: Described, u: Any) -> Any:
     """The inverse of `to_unit`.
 
     Args:
@@ -171,14 +183,14 @@ def from_unit(spec: TensorSpec, u: Any) -> Any:
         >>> ts.from_unit(ts.Bounded(0, 10, (3,)), torch.tensor([-1.0, 0.5, 3.0]))
         tensor([ 0.0000,  7.5000, 10.0000])
     """
-    return layout_of(spec, None).from_unit(u)
+    return codec_of(spec, None).from_unit(u)
 
 
-def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
+def param_dim(spec: Described, batch_dims: int | None = None) -> int:
     """The size of the last dim of `distribution`'s params, which is that of a network's output.
 
     Args:
-        spec: The spec of the actions.
+        spec: The spec of the actions, or its layout if they are to be packed.
         batch_dims: As for `feature_dim`.
 
     Returns:
@@ -193,9 +205,17 @@ def param_dim(spec: TensorSpec, batch_dims: int | None = None) -> int:
         >>> ts.param_dim(ts.Composite(move=ts.Categorical(3), aim=ts.Bounded(-1, 1, (2,))))
         7
     """
-    return layout_of(spec, batch_dims).param_dim()
+    return codec_of(spec, batch_dims).param_dim()
 
 
+@overload
+def distribution(
+    spec: "Layout",
+    params: Any,
+    mask: Any = None,
+    fallback: Any = None,
+    batch_dims: int | None = None,
+) -> "ActionDistribution[Packed]": ...
 @overload
 def distribution(
     spec: Leaf, params: Any, mask: Any = None, fallback: Any = None, batch_dims: int | None = None
@@ -210,14 +230,14 @@ def distribution(
 ) -> ActionDistribution[S]: ...
 @overload
 def distribution(
-    spec: TensorSpec,
+    spec: Described,
     params: Any,
     mask: Any = None,
     fallback: Any = None,
     batch_dims: int | None = None,
 ) -> ActionDistribution: ...
 def distribution(
-    spec: TensorSpec,
+    spec: Described,
     params: Any,
     mask: Any = None,
     fallback: Any = None,
@@ -226,7 +246,7 @@ def distribution(
     """The distribution over a spec's members that a network's output describes.
 
     Args:
-        spec: The spec of the actions.
+        spec: The spec of the actions, or its layout if they are to be packed.
         params: Floats of shape `(*batch, param_dim(spec))`. A Composite, a Tuple or a OneOf also
             takes a mapping with the params of each entry, in which those of a Bounded or an
             Unbounded may be a tuple `(loc, log_scale)`. A logit of `-inf` forbids its category.
@@ -257,34 +277,34 @@ def distribution(
 
 
 def _distribution(
-    spec: TensorSpec, mask: Any, fallback: Any, batch_dims: int | None, params: Any
+    spec: Described, mask: Any, fallback: Any, batch_dims: int | None, params: Any
 ) -> ActionDistribution:
     is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()
-    layout = layout_of(spec, batch_dims)
+    codec = codec_of(spec, batch_dims)
     if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
-        mask = as_mask(spec._read_mask(mask))
+        mask = as_mask(codec.spec._read_mask(mask))
     are_tensors = is_flat and (mask is None or isinstance(mask, Tensor))
     if not are_tensors and (has_functions(mask) or has_functions(params)):
         device = device_of(params) or HOST
-        params = read_params(layout, params, device)
-        template = _with_full_batch(template_of(params, device), layout, mask)
-        return layout.finished(Dependent(layout, params, template, Call(mask, fallback)), template)
-    if not (is_flat and params.shape[-1] == layout.param_dim()):
-        params = flat_params(layout, params, device_of(params) or HOST)
+        params = read_params(codec, params, device)
+        template = _with_full_batch(template_of(params, device), codec, mask)
+        return codec.finished(Dependent(codec, params, template, Call(mask, fallback)), template)
+    if not (is_flat and params.shape[-1] == codec.param_dim()):
+        params = flat_params(codec, params, device_of(params) or HOST)
     has_same_rows = isinstance(mask, Tensor) and mask.shape == params.shape
-    if layout.batch_shape or not (mask is None or has_same_rows):
-        params = _with_full_batch(params, layout, mask)
-    return layout.finished(layout.distribution(params, Call(mask, fallback)), params)
+    if codec.batch_shape or not (mask is None or has_same_rows):
+        params = _with_full_batch(params, codec, mask)
+    return codec.finished(codec.distribution(params, Call(mask, fallback)), params)
 
 
-def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:
+def _with_full_batch(params: Tensor, codec: Codec[Any], mask: Any) -> Tensor:
     """The params, expanded to the batch dims of the mask and of the spec."""
     mask_batch: Shape = ()
     if mask is not None:
-        mask_batch = layout.spec._mask_batch(mask)
-    given, wanted = params.shape[:-1], (*mask_batch, *concrete(layout.batch_shape))
+        mask_batch = codec.spec._mask_batch(mask)
+    given, wanted = params.shape[:-1], (*mask_batch, *concrete(codec.batch_shape))
     if given == wanted:
         return params
     try:
@@ -294,13 +314,13 @@ def _with_full_batch(params: Tensor, layout: Layout[Any], mask: Any) -> Tensor:
         raise SpecError(
             f"the params have the batch dims {tuple(given)}, but {source} {wanted}"
         ) from None
-    _require_batch(layout, batch, "params", params)
+    _require_batch(codec, batch, "params", params)
     return params.expand(*batch, params.shape[-1])
 
 
-def _require_batch(layout: Layout[Any], batch: Shape, what: str, flat: Tensor) -> None:
-    if not ends_with(batch, layout.batch_shape):
+def _require_batch(codec: Codec[Any], batch: Shape, what: str, flat: Tensor) -> None:
+    if not ends_with(batch, codec.batch_shape):
         raise SpecError(
             f"the {what} have shape {tuple(flat.shape)}, but the dims before the last must end in "
-            f"the spec's batch dims {layout.batch_shape}; batch_dims= says which those are"
+            f"the spec's batch dims {codec.batch_shape}; batch_dims= says which those are"
         )

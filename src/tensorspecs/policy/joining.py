@@ -179,7 +179,7 @@ def distributions_of_steps(
     params: Tensor,
     dims: list[int],
     call: Call,
-    layout_for: Callable[[Entry], Any],
+    codec_for: Callable[[Entry], Any],
 ) -> list[Part]:
     """The parts of a tree's distribution.
 
@@ -192,7 +192,7 @@ def distributions_of_steps(
         params: Flat params with the full batch shape.
         dims: How many of them each entry takes.
         call: The mask and the fallback.
-        layout_for: Gives the layout of an entry that is not joined.
+        codec_for: Gives the codec of an entry that is not joined.
     """
     common, own = plan.split_call(tree, call)
     steps: list[Any] = plan.entries
@@ -217,7 +217,7 @@ def distributions_of_steps(
             parts.append(_JoinedPart(step, members[step], share, masks, common))
             continue
         try:
-            distribution = layout_for(step).distribution(share, own.get(step.index, common))
+            distribution = codec_for(step).distribution(share, own.get(step.index, common))
         except SpecError as error:
             raise at_key(step.key, error) from None
         parts.append(Part(step, distribution))

@@ -14,18 +14,18 @@ from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, common_batch, ends_with
-from tensorspecs.policy.leaf_layouts import Child, Layout, has_log_scales, read_flat
+from tensorspecs.policy.leaf_codecs import Child, Codec, has_log_scales, read_flat
 
 
-def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
+def flat_params(codec: Codec[Any], params: Any, device: torch.device) -> Tensor:
     """Params in any form as one float tensor. What is not a tensor yet is put on `device`."""
     if is_tree(params):
-        return _join_entries(layout, params, device)
-    if _is_pair(layout, params):
-        return _join_pair(layout, params, device)
+        return _join_entries(codec, params, device)
+    if _is_pair(codec, params):
+        return _join_pair(codec, params, device)
     if is_function(params):
         raise SpecError("params can be a function only for an entry of a Composite or a Tuple")
-    flat = read_flat(params, "params", layout.param_sizes())
+    flat = read_flat(params, "params", codec.param_sizes())
     if not flat.is_floating_point():
         raise TypeError(f"params are floats, but these are {flat.dtype}; cast them")
     if not isinstance(params, Tensor):
@@ -33,15 +33,15 @@ def flat_params(layout: Layout[Any], params: Any, device: torch.device) -> Tenso
     return flat.to(at_least_single(flat.dtype))
 
 
-def read_params(layout: Child, params: Any, device: torch.device, is_first: bool = True) -> Any:
+def read_params(codec: Child, params: Any, device: torch.device, is_first: bool = True) -> Any:
     """Params that may hold functions, as a flat tensor, a function, or a dict of such by name.
 
     A function of the very first entry has nothing to depend on. It is called here, as it may be all
     that shows the batch shape.
     """
-    if not (has_functions(params) and isinstance(params, dict) and layout.is_product):
-        return flat_params(layout, params, device)
-    given, names = params_by_name(layout, params, device), list(layout.children)
+    if not (has_functions(params) and isinstance(params, dict) and codec.is_product):
+        return flat_params(codec, params, device)
+    given, names = params_by_name(codec, params, device), list(codec.children)
 
     def read(name: str, child: Child) -> Any:
         share, comes_first = given[name], is_first and name == names[0]
@@ -51,7 +51,7 @@ def read_params(layout: Child, params: Any, device: torch.device, is_first: bool
             return share
         return read_params(child, TreePass({}).evaluate(share), device, False)
 
-    return map_entries(layout.children, read)
+    return map_entries(codec.children, read)
 
 
 def template_of(params: Any, device: torch.device) -> Tensor:
@@ -65,11 +65,11 @@ def template_of(params: Any, device: torch.device) -> Tensor:
     return next(iter(parts.values())).new_zeros((*batch, 0))
 
 
-def params_by_name(layout: Child, params: Any, device: torch.device) -> dict[str, Any]:
+def params_by_name(codec: Child, params: Any, device: torch.device) -> dict[str, Any]:
     """The params of each entry, from a mapping. An entry that takes none may be left out."""
-    given, names = nest(params), list(layout.children)
+    given, names = nest(params), list(codec.children)
     for name in given:
-        if name not in layout.children:
+        if name not in codec.children:
             raise SpecError(f"the params have an entry {name!r}, but the keys are {names}")
 
     def look_up(name: str, child: Child) -> Any:
@@ -79,7 +79,7 @@ def params_by_name(layout: Child, params: Any, device: torch.device) -> dict[str
             raise SpecError(f"the params lack this entry; they have {list(given)}")
         return torch.zeros(0, dtype=torch.float32, device=device)
 
-    return map_entries(layout.children, look_up)
+    return map_entries(codec.children, look_up)
 
 
 def _batch_of_params(parts: dict[str, Tensor]) -> Shape:
@@ -88,34 +88,32 @@ def _batch_of_params(parts: dict[str, Tensor]) -> Shape:
     return common_batch(shapes, "the params' batch dims")
 
 
-def _join_entries(layout: Layout[Any], params: Any, device: torch.device) -> Tensor:
-    if not layout.takes_keys:
+def _join_entries(codec: Codec[Any], params: Any, device: torch.device) -> Tensor:
+    if not codec.takes_keys:
         raise SpecError(
-            f"a {kind_of(layout.spec)} takes no params by key; "
-            f"give one tensor with a last dim of {layout.param_dim()}"
+            f"a {kind_of(codec.spec)} takes no params by key; "
+            f"give one tensor with a last dim of {codec.param_dim()}"
         )
-    given = params_by_name(layout, params, device)
-    parts = map_entries(
-        layout.children, lambda name, child: flat_params(child, given[name], device)
-    )
+    given = params_by_name(codec, params, device)
+    parts = map_entries(codec.children, lambda name, child: flat_params(child, given[name], device))
     batch = _batch_of_params(parts)
     if not parts:
         return torch.zeros(0, dtype=torch.float32, device=device)
     joined = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
-    if layout.is_product or not layout.row:
+    if codec.is_product or not codec.row:
         return joined
     # The entries of a OneOf describe one element of it.
-    if not ends_with(batch, layout.row):
-        raise SpecError(f"the params' batch dims {tuple(batch)} do not end in {layout.row}")
-    return joined.flatten(-len(layout.row) - 1)
+    if not ends_with(batch, codec.row):
+        raise SpecError(f"the params' batch dims {tuple(batch)} do not end in {codec.row}")
+    return joined.flatten(-len(codec.row) - 1)
 
 
-def _is_pair(layout: Layout[Any], params: Any) -> bool:
+def _is_pair(codec: Codec[Any], params: Any) -> bool:
     if not (isinstance(params, tuple) and len(params) == 2):
         return False
     if any(isinstance(item, (tuple, list)) for item in params):  # two rows of flat params
         return False
-    spec = layout.spec
+    spec = codec.spec
     if has_log_scales(spec):
         return True
     if any(getattr(item, "ndim", 0) for item in params):
@@ -123,9 +121,9 @@ def _is_pair(layout: Layout[Any], params: Any) -> bool:
     return False
 
 
-def _join_pair(layout: Layout[Any], pair: tuple[Any, Any], device: torch.device) -> Tensor:
+def _join_pair(codec: Codec[Any], pair: tuple[Any, Any], device: torch.device) -> Tensor:
     loc, log_scale = (_as_floats(item, device) for item in pair)
-    row = layout.row
+    row = codec.row
     try:
         shape = broadcast(broadcast(loc.shape, log_scale.shape), row)
     except SpecError:

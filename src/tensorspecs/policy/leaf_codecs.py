@@ -1,4 +1,4 @@
-"""What a layout answers, and the layouts of leaves and of strings."""
+"""What a codec answers, and the codecs of leaves and of strings."""
 
 import math
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def has_log_scales(spec: TensorSpec) -> bool:
     return isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution")
 
 
-class Layout(Generic[S]):
+class Codec(Generic[S]):
     """Translates between a spec's values and the flat vectors of a network.
 
     By default a tensor's elements are its features, nothing is scaled, and there is no
@@ -65,7 +65,7 @@ class Layout(Generic[S]):
     Args:
         spec: The spec.
         batch_dims: How many of its leading dims are batch dims.
-        layout_of: Gives the layout of a child.
+        codec_of: Gives the codec of a child.
     """
 
     #: Whether it is that of a Composite or a Tuple, whose entries lie side by side.
@@ -74,15 +74,15 @@ class Layout(Generic[S]):
     takes_keys = False
 
     def __init__(
-        self, spec: S, batch_dims: int, layout_of: Callable[[TensorSpec, int], "Layout[Any]"]
+        self, spec: S, batch_dims: int, codec_of: Callable[[TensorSpec, int], "Codec[Any]"]
     ) -> None:
-        self.spec, self.batch_dims, self.layout_of = spec, batch_dims, layout_of
+        self.spec, self.batch_dims, self.codec_of = spec, batch_dims, codec_of
         #: The spec's batch dims.
         self.batch_shape = tuple(spec.shape[:batch_dims])
 
     @property
-    def children(self) -> "dict[str, Layout[Any]]":
-        """The layout of each entry."""
+    def children(self) -> "dict[str, Codec[Any]]":
+        """The codec of each entry."""
         return {}
 
     @property
@@ -150,7 +150,7 @@ class Layout(Generic[S]):
         """The flat params of each entry."""
         return self._divide(params, lambda child: child.param_dim())
 
-    def _divide(self, flat: Tensor, width: "Callable[[Layout[Any]], int]") -> dict[str, Tensor]:
+    def _divide(self, flat: Tensor, width: "Callable[[Codec[Any]], int]") -> dict[str, Tensor]:
         widths = map_entries(self.children, lambda _, child: width(child))
         if not widths:
             return {}
@@ -212,11 +212,11 @@ class Layout(Generic[S]):
             )
 
 
-#: The layout of a spec of any kind.
-Child = Layout[Any]
+#: The codec of a spec of any kind.
+Child = Codec[Any]
 
 
-class LeafLayout(Layout[Leaf]):
+class LeafCodec(Codec[Leaf]):
     """Leaves everything to the leaf's support."""
 
     def feature_dim(self) -> int:
@@ -250,7 +250,7 @@ class LeafLayout(Layout[Leaf]):
         return support.distribution(params, self.row, call)
 
 
-class TextLayout(Layout[Text]):
+class TextCodec(Codec[Text]):
     """A feature is a character's place in the charset, or the charset's length past the end."""
 
     def feature_dim(self) -> int:

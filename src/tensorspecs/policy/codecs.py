@@ -1,4 +1,4 @@
-"""How the values of containers lie in flat vectors, and which layout serves a spec."""
+"""How the values of containers lie in flat vectors, and which codec serves a spec."""
 
 import math
 import operator
@@ -33,14 +33,14 @@ from tensorspecs.kinds import Text
 from tensorspecs.policy.compound import Members, Tagged
 from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.joining import distributions_of_steps
-from tensorspecs.policy.leaf_layouts import Child, Layout, LeafLayout, Sizes, TextLayout, refuse_nan
+from tensorspecs.policy.leaf_codecs import Child, Codec, LeafCodec, Sizes, TextCodec, refuse_nan
 from tensorspecs.policy.product import Product
 
 T = TypeVar("T")
 
 
-class _EntriesLayout(Layout[Any]):
-    """What all trees share: a layout for each entry."""
+class _EntriesCodec(Codec[Any]):
+    """What all trees share: a codec for each entry."""
 
     #: Whether the entries' shapes start with the tree's.
     entries_are_batched = True
@@ -52,11 +52,11 @@ class _EntriesLayout(Layout[Any]):
         if self._children is None:
             dims = self.batch_dims if self.entries_are_batched else 0
             entries = self.spec._entries()
-            self._children = map_entries(entries, lambda _, entry: self.layout_of(entry, dims))
+            self._children = map_entries(entries, lambda _, entry: self.codec_of(entry, dims))
         return self._children
 
     def _map(self, value: Any, make: Callable[[str, Child, Any], T]) -> dict[str, T]:
-        """`make` for the name, the layout and the value of each entry."""
+        """`make` for the name, the codec and the value of each entry."""
         require_tree(value)
         return map_entries(
             self.children, lambda name, child: make(name, child, entry_of(value, name, child.spec))
@@ -81,19 +81,19 @@ class _EntriesLayout(Layout[Any]):
         return self._through_override(self._rescale(value, lambda child, x: child.from_unit(x)))
 
 
-class TreeLayout(_EntriesLayout):
+class TreeCodec(_EntriesCodec):
     """The entries of a Composite or a Tuple lie side by side, in the order of their keys."""
 
     is_product = takes_keys = True
 
-    def __init__(self, spec: Tree, batch_dims: int, layout_of: Callable[..., Child]) -> None:
-        super().__init__(spec, batch_dims, layout_of)
+    def __init__(self, spec: Tree, batch_dims: int, codec_of: Callable[..., Child]) -> None:
+        super().__init__(spec, batch_dims, codec_of)
         # Leaves are joined behind the tree's dims, so all of those must be batch dims.
         self._flat_plan: Plan | None = spec._flat_plan() if batch_dims == len(spec.shape) else None
 
-    def layout_for(self, entry: Entry) -> Child:
-        """The layout of an entry of the plan."""
-        return self.layout_of(entry.spec, self.batch_dims)
+    def codec_for(self, entry: Entry) -> Child:
+        """The codec of an entry of the plan."""
+        return self.codec_of(entry.spec, self.batch_dims)
 
     def _divide_value(self, value: Any) -> Division:
         require_tree(value)
@@ -113,7 +113,7 @@ class TreeLayout(_EntriesLayout):
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         def features(entry: Entry, x: Any, _: Call) -> Tensor:
             x = self._present(division, entry, x)
-            return self.layout_for(entry).to_features(x, dtype, device)
+            return self.codec_for(entry).to_features(x, dtype, device)
 
         division = self._divide_value(value)
         division.update_rest(features)
@@ -138,14 +138,14 @@ class TreeLayout(_EntriesLayout):
 
     def _rescale(self, value: Any, scale: Callable[[Child, Any], Any]) -> Any:
         def scaled(entry: Entry, x: Any, _: Call) -> Any:
-            new = scale(self.layout_for(entry), self._present(division, entry, x))
+            new = scale(self.codec_for(entry), self._present(division, entry, x))
             return MISSING if x is MISSING else new
 
         division = self._divide_value(value)
         division.update_rest(scaled)
         for step in division.steps:
             if step.support(division.device).is_scaled:
-                division.update_step(step, lambda s, x: scale(LeafLayout(s.spec, 0, layout_of), x))
+                division.update_step(step, lambda s, x: scale(LeafCodec(s.spec, 0, codec_of), x))
         return division.replaced()
 
     def param_sizes(self) -> Sizes:
@@ -159,7 +159,7 @@ class TreeLayout(_EntriesLayout):
         dims = list(plan.derive(_plain_param_dims)) if plan.plain else [0] * len(plan.entries)
         for entry in plan.others:
             try:
-                dims[entry.index] = self.layout_for(entry).param_dim()
+                dims[entry.index] = self.codec_for(entry).param_dim()
             except SpecError as error:
                 raise at_key(entry.key, error) from None
         return dims
@@ -170,7 +170,7 @@ class TreeLayout(_EntriesLayout):
             return Dependent(self, params, params, call)
         plan = self._flat_plan or Plan(self.spec)
         parts = distributions_of_steps(
-            plan, self.spec, params, self._param_dims(plan), call, self.layout_for
+            plan, self.spec, params, self._param_dims(plan), call, self.codec_for
         )
         return Product(self.spec, params, self.row, parts, plan)
 
@@ -210,7 +210,7 @@ def _plain_param_dims(plan: Plan) -> list[int]:
     return dims
 
 
-class PaddedLayout(_EntriesLayout):
+class PaddedCodec(_EntriesCodec):
     """The entries' specs describe one slot each, and only the slots in use are scaled."""
 
     entries_are_batched = False
@@ -234,7 +234,7 @@ class PaddedLayout(_EntriesLayout):
         return replace(value, self._map(value, scaled))
 
 
-class OneOfLayout(PaddedLayout):
+class OneOfCodec(PaddedCodec):
     """The branches share their features, behind the index, but each has params of its own."""
 
     takes_keys = True
@@ -324,16 +324,16 @@ def _require_same_batch(features: dict[str, Tensor]) -> None:
         raise SpecError(f"the entries differ in their batch dims: {batches}")
 
 
-class StackLayout(Layout[LazyStack]):
+class StackCodec(Codec[LazyStack]):
     """If the stack dim is a batch dim, each member has its own rows; else they lie side by side."""
 
-    def __init__(self, spec: LazyStack, batch_dims: int, layout_of: Callable[..., Child]) -> None:
-        super().__init__(spec, batch_dims, layout_of)
+    def __init__(self, spec: LazyStack, batch_dims: int, codec_of: Callable[..., Child]) -> None:
+        super().__init__(spec, batch_dims, codec_of)
         #: Where the stack dim lies, counted from the end of the batch dims.
         self.dim = spec.dim - batch_dims
         self.members_are_rows = self.dim < 0
         member_dims = batch_dims - 1 if self.members_are_rows else batch_dims
-        self.members = [layout_of(member, member_dims) for member in spec.members]
+        self.members = [codec_of(member, member_dims) for member in spec.members]
 
     def _width(self, what: str, width: Callable[[Child], int]) -> int:
         widths = [width(member) for member in self.members]
@@ -407,32 +407,32 @@ class StackLayout(Layout[LazyStack]):
 
 
 #: The first that fits serves a spec. All leaves share one, which asks their supports.
-_LAYOUTS: list[tuple[type, type[Layout[Any]]]] = [
-    (Leaf, LeafLayout),
-    (LazyStack, StackLayout),
-    (OneOf, OneOfLayout),
-    (PaddedTree, PaddedLayout),
-    (Tree, TreeLayout),
-    (Text, TextLayout),
-    (TensorSpec, Layout),
+_CODECS: list[tuple[type, type[Codec[Any]]]] = [
+    (Leaf, LeafCodec),
+    (LazyStack, StackCodec),
+    (OneOf, OneOfCodec),
+    (PaddedTree, PaddedCodec),
+    (Tree, TreeCodec),
+    (Text, TextCodec),
+    (TensorSpec, Codec),
 ]
 
 
-def layout_of(spec: TensorSpec, batch_dims: int | None) -> Layout[Any]:
-    """The layout of a spec whose first `batch_dims` dims are batch dims."""
+def codec_of(spec: TensorSpec, batch_dims: int | None) -> Codec[Any]:
+    """The codec of a spec whose first `batch_dims` dims are batch dims."""
     classes = type(spec).__mro__  # `isinstance` is slow on abstract classes
-    for kind, layout in _LAYOUTS:  # noqa: B007
+    for kind, codec in _CODECS:  # noqa: B007
         if kind in classes:
             break
     else:
-        if hasattr(spec, "_flattener"):  # what `spec.layout()` gives
-            return spec._flattener(batch_dims)  # type: ignore[no-any-return]  # noqa: SLF001
+        if hasattr(spec, "_codec"):  # what `spec.layout()` gives
+            return spec._codec(batch_dims)  # type: ignore[no-any-return]  # noqa: SLF001
         raise TypeError(f"expected a spec, got a {type(spec).__name__}")
     if batch_dims is None:
-        batch_dims = 0 if layout is LeafLayout or spec.domain != "composite" else len(spec.shape)
+        batch_dims = 0 if codec is LeafCodec or spec.domain != "composite" else len(spec.shape)
     elif not 0 <= operator.index(batch_dims) <= spec.ndim - spec._event_dims:
         raise DimError(
             f"batch_dims is {batch_dims}, but a {kind_of(spec)} of shape {tuple(spec.shape)} "
             f"has from 0 to {spec.ndim - spec._event_dims}"
         )
-    return layout(spec, batch_dims, layout_of)
+    return codec(spec, batch_dims, codec_of)
