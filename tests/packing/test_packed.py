@@ -133,7 +133,7 @@ def test_it_is_a_mapping():
     assert step().is_in(x)
     assert identical(step().project(x), x)
     assert identical(TensorDict(x["agents"], [4]), x["agents"])
-    assert ts.check_dataset(x, step()).ok
+    assert step().check(x).ok
 
 
 def test_an_inner_tree_is_packed_for_its_own_layout():

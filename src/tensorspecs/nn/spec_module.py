@@ -63,7 +63,7 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         super().__init__()
         if not isinstance(spec, (TensorSpec, Layout)):
             raise TypeError(f"expected a spec, got a {type(spec).__name__}")
-        self.spec: Kind = spec if isinstance(spec, Layout) else spec.clone()  # type: ignore[assignment]
+        self.spec: Kind = spec if isinstance(spec, Layout) else spec.clone()
         write_module_state(self._plain_spec, {})  # to fail now, rather than at the first checkpoint
         # A cast rounds the bounds, so each cast starts again from the spec as it was given.
         self._unrounded = self._plain_spec.clone()

@@ -418,8 +418,8 @@ _CODECS: list[tuple[type, type[Codec[Any]]]] = [
 ]
 
 
-def codec_of(spec: TensorSpec, batch_dims: int | None) -> Codec[Any]:
-    """The codec of a spec whose first `batch_dims` dims are batch dims."""
+def codec_of(spec: Any, batch_dims: int | None) -> Codec[Any]:
+    """The codec of a spec, or of its layout, whose first `batch_dims` dims are batch dims."""
     classes = type(spec).__mro__  # `isinstance` is slow on abstract classes
     for kind, codec in _CODECS:  # noqa: B007
         if kind in classes:
