@@ -15,6 +15,7 @@ nav:
       - Features: features.md
       - Distributions: distributions.md
       - Modules: modules.md
+      - Packed values: packed.md
       - Compiling and exporting: compile.md
   - Check data:
       - Checking data: checking.md

@@ -66,11 +66,13 @@ class Twin(nn.Module):
         self.norm = RunningNorm()
         self.actor, self.critic = PPO["mlp"](inputs), PPO["mlp"](inputs).append(nn.Linear(64, 1))
         self.head = nn.ModuleDict({"linear": nn.Linear(64, outputs)})
-        self.head.spec = SimpleNamespace(to_numpy=torch.Tensor.numpy)
+
+    def for_env(self, action):
+        return action.numpy()
 
     def observe(self, obs):
         obs = torch.from_numpy(obs)
-        return {"obs": obs, "x": self.norm(obs)}
+        return obs, self.norm(obs)
 
 
 class CartPole(Twin):
@@ -97,7 +99,7 @@ class TicTacToe(Twin):
 
     def observe(self, obs):
         obs = torch.from_numpy(obs)
-        return {"obs": obs, "x": nn.functional.one_hot(obs + 1, 3).flatten(1).float()}
+        return obs, nn.functional.one_hot(obs + 1, 3).flatten(1).float()
 
     def policy(self, x, mask):
         # A finite logit keeps the row of a full board from being NaN.
@@ -120,9 +122,9 @@ class Run:
 
     def advance(self):
         start = time.process_time()
-        data, self.state = PPO["rollout"](self.agent, self.envs, *self.state)
+        data, actions, self.state = PPO["rollout"](self.agent, self.envs, *self.state)
         middle = time.process_time()
-        PPO["update"](self.agent, self.optimizer, data)
+        PPO["update"](self.agent, self.optimizer, data, actions)
         self.rollout = min(self.rollout, middle - start)
         self.update = min(self.update, time.process_time() - middle)
 
@@ -133,12 +135,14 @@ def check(ours, twin, obs, mask):
     for _ in range(2):
         batch = ours.norm.spec.rand((64,))
         ours.norm.update(batch)
-        twin.norm.update(batch)
-    features = [agent.observe(obs)["x"] for agent in (ours, twin)]
+        twin.norm.update(batch["value"])
+    features = [agent.observe(obs)[1] for agent in (ours, twin)]
     assert_close(*features)
     policies = [agent.policy(features[0], mask) for agent in (ours, twin)]
     action = policies[0].sample()
-    assert_close(*[policy.log_prob(action) for policy in policies], rtol=0, atol=1e-3)
+    assert_close(
+        policies[0].log_prob(action), policies[1].log_prob(action["value"]), rtol=0, atol=1e-3
+    )
 
 
 def compare(name):

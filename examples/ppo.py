@@ -47,21 +47,30 @@ class TicTacToe(gym.Env):
         return self.board.copy(), float(winner), over, False, {"action_mask": self.board == 0}
 
 
+def layout(space):
+    """Values of any space, packed under one key. A call then costs the same for any leaves."""
+    return ts.Composite(value=ts.from_gymnasium(space)).layout()
+
+
 class Agent(nn.Module):
     def __init__(self, envs):
         super().__init__()
-        self.norm = ts.nn.Normalize(ts.from_gymnasium(envs.single_observation_space), clip=10)
-        self.head = ts.nn.Head(ts.from_gymnasium(envs.single_action_space), 64, std="param")
+        self.norm = ts.nn.Normalize(layout(envs.single_observation_space), clip=10)
+        self.head = ts.nn.Head(layout(envs.single_action_space), 64, std="param")
         inputs = ts.feature_dim(self.norm.spec)
         self.actor, self.critic = mlp(inputs), mlp(inputs).append(nn.Linear(64, 1))
         self.to_mask = envs.metadata.get("to_mask", lambda mask: mask)  # see auction.py
 
     def observe(self, obs):
-        obs = self.norm.spec.encode(obs, batch_dims=1)
-        return {"obs": obs, "x": ts.to_features(self.norm.spec, self.norm(obs))}
+        """The packed observations, and their features."""
+        obs = self.norm.spec.encode({"value": obs}, batch_dims=1)
+        return obs, self.norm.spec.to_features(self.norm(obs))
 
     def policy(self, x, mask):  # the fallback is for a full board, whose step only resets
-        return self.head(self.actor(x), self.to_mask(mask), fallback=0)
+        return self.head(self.actor(x), {"value": self.to_mask(mask)}, fallback=0)
+
+    def for_env(self, action):
+        return action.numpy()["value"]
 
 
 def mlp(inputs):
@@ -90,13 +99,15 @@ def make(name, count):
 @torch.no_grad()
 def rollout(agent, envs, obs, info, live):
     """`HORIZON` steps with their advantages, and the state from which to go on."""
-    steps = []
+    steps, observations, actions = [], [], []
     for _ in range(HORIZON):
-        step, mask = agent.observe(obs), read_mask(info, live)
-        policy = agent.policy(step["x"], mask)
+        (seen, x), mask = agent.observe(obs), read_mask(info, live)
+        policy = agent.policy(x, mask)
         action = policy.sample()
-        obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
-        step |= {"action": action, "log_prob": policy.log_prob(action), "live": live}
+        observations.append(seen)
+        actions.append(action)
+        obs, reward, ended, cut, info = envs.step(agent.for_env(action))
+        step = {"x": x, "log_prob": policy.log_prob(action), "live": live}
         step |= {"reward": reward.astype(np.float32), "ended": ended}
         steps.append(TensorDict(step if mask is None else {**step, "mask": mask}, [ENVS]))
         live = ~(ended | cut)  # the step after an episode's end only resets
@@ -105,26 +116,27 @@ def rollout(agent, envs, obs, info, live):
         for step in steps:  # where no environment gave a mask, all was allowed
             step.setdefault("mask", torch.ones_like(masks[0]))
     data = torch.stack(steps)
-    values = agent.critic(torch.cat([data["x"], agent.observe(obs)["x"][None]]))[..., 0]
+    values = agent.critic(torch.cat([data["x"], agent.observe(obs)[1][None]]))[..., 0]
     errors = data["reward"] + GAMMA * values[1:] * ~data["ended"] - values[:-1]
     advantages = torch.zeros_like(values)
     for t in reversed(range(HORIZON)):
         advantages[t] = (errors[t] + GAMMA * LAMBDA * advantages[t + 1]) * data["live"][t]
     data["advantage"], data["target"] = advantages[:-1], (advantages + values)[:-1]
-    agent.norm.update(data.pop("obs"))
-    return data[data["live"]], (obs, info, live)
+    agent.norm.update(torch.stack(observations))
+    return data[data["live"]], torch.stack(actions)[data["live"]], (obs, info, live)
 
 
-def update(agent, optimizer, data):
+def update(agent, optimizer, data, actions):
     data["advantage"] = (data["advantage"] - data["advantage"].mean()) / data["advantage"].std()
     for _ in range(EPOCHS):
-        for batch in data[torch.randperm(len(data))].chunk(ENVS * HORIZON // MINIBATCH):
+        for rows in torch.randperm(len(data)).chunk(ENVS * HORIZON // MINIBATCH):
+            batch, action = data[rows], actions[rows]
             policy, advantage = agent.policy(batch["x"], batch.get("mask")), batch["advantage"]
-            ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]).exp()
+            ratio = (policy.log_prob(action) - batch["log_prob"]).exp()
             gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             error = (agent.critic(batch["x"])[:, 0] - batch["target"]).square()
             optimizer.zero_grad()
-            (error - gain - ENTROPY * policy.given(batch["action"]).entropy()).mean().backward()
+            (error - gain - ENTROPY * policy.given(action).entropy()).mean().backward()
             nn.utils.clip_grad_norm_([*agent.actor.parameters(), *agent.head.parameters()], 0.5)
             optimizer.step()
 
@@ -139,8 +151,8 @@ def train(name, steps, seed):
     state = (*envs.reset(seed=seed * ENVS), np.ones(ENVS, dtype=bool))
     for done in range(0, steps, ENVS * HORIZON):
         optimizer.param_groups[0]["lr"] = RATE * (1 - done / steps)
-        data, state = rollout(agent, envs, *state)
-        update(agent, optimizer, data)
+        data, actions, state = rollout(agent, envs, *state)
+        update(agent, optimizer, data, actions)
         if episodes.return_queue:
             curve[done + ENVS * HORIZON] = np.mean(episodes.return_queue)
     return agent, curve
@@ -152,8 +164,8 @@ def evaluate(agent, name, episodes):
     envs, returns, live = make(name, episodes), np.zeros(episodes), np.ones(episodes, dtype=bool)
     obs, info = envs.reset(seed=10**9)
     while live.any():
-        action = agent.policy(agent.observe(obs)["x"], read_mask(info, live)).mode
-        obs, reward, ended, cut, info = envs.step(agent.head.spec.to_numpy(action))
+        action = agent.policy(agent.observe(obs)[1], read_mask(info, live)).mode
+        obs, reward, ended, cut, info = envs.step(agent.for_env(action))
         returns, live = returns + reward * live, live & ~(ended | cut)
     return returns
 

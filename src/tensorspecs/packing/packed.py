@@ -283,7 +283,11 @@ class Packed(Mapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaf by leaf, so that a file depends on no arrangement, and has only these rows."""
-        entries = self.layout._arrangement.plan.nest(self.detach()._copies())
+        # A TensorDict would keep its device even if `map_location` moved its tensors.
+        values = [
+            x if isinstance(x, Tensor) else x.clear_device_() for x in self.detach()._copies()
+        ]
+        entries = self.layout._arrangement.plan.nest(values)
         return _restore, (PICKLE_VERSION, self.layout, entries)
 
     @classmethod
