@@ -35,6 +35,10 @@ class Layout:
     TensorDicts too, and refuse a packed value of any other spec. `ts.distribution`, `ts.nn.Head`,
     `ts.nn.Normalize` and the functions of features take a layout in place of a spec.
 
+    Args:
+        spec: Internal: a copy that nothing else holds. Call `spec.layout()`.
+        plan: Internal: its entries.
+
     Example:
         >>> import tensorspecs as ts
         >>> layout = ts.Composite(move=ts.Categorical(4), aim=ts.Bounded(-1, 1, (2,))).layout()

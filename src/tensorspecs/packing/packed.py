@@ -37,8 +37,9 @@ class Packed(Mapping[str, Any]):
     batch dims, as for a tensor. Assigning to either copies into the tables. `torch.stack` and
     `torch.cat` join packed values, and every call that takes a dict takes one.
 
-    Attributes:
-        layout: The layout, which has the spec.
+    Args:
+        layout: The layout, which is also an attribute, and has the spec.
+        parts: Internal: the tables. Call `layout.pack` or `layout.encode`.
 
     Example:
         >>> import tensorspecs as ts

@@ -204,10 +204,12 @@ def distributions_of_steps(
             if share.fallback is not common.fallback or isinstance(share.mask, Within)
         )
         arrangement = plan.derive(_Arrangement, aside, tuple(dims), params.device)
-        if arrangement.order is not None:
-            params = params.index_select(-1, arrangement.order)
         steps, members = arrangement.steps, arrangement.members
-        shares = split_copies(params, arrangement.widths, -1)
+        if arrangement.order is None:  # either way a copy, as the caller may overwrite them
+            shares = split_copies(params, arrangement.widths, -1)
+        else:
+            params = params.index_select(-1, arrangement.order)
+            shares = params.split_with_sizes(arrangement.widths, -1)
     else:
         shares = params.split(dims, -1) if dims else ()
     masks = {index: share.mask for index, share in own.items()}
