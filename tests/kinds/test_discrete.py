@@ -211,3 +211,10 @@ def test_conversions_refuse_a_last_dim_of_another_size():
 def test_a_register_gives_back_exactly_what_it_was_given(raw):
     spec = ts.OneHot(2, use_register=True)
     assert spec.to_numpy(spec.encode(raw, batch_dims=1)).tolist() == raw
+
+
+@pytest.mark.parametrize("spec", [ts.OneHot(600), ts.MultiOneHot([200, 400])])
+def test_each_row_of_a_large_batch_of_one_hots_is_judged(spec):
+    x = spec.rand((500,))
+    x[3], x[7, :2] = False, True
+    assert (~spec.valid(x)).nonzero().flatten().tolist() == [3, 7]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -22,6 +21,8 @@ from tensorspecs.supports.masking import Picks
 
 #: Torch cannot scatter into these dtypes.
 _SCATTER_IN = {torch.uint16: torch.int32, torch.uint32: torch.int32, torch.uint64: torch.int64}
+#: Torch counts flags in a copy of 64-bit integers, which the host avoids for more than these.
+_MANY_FLAGS = 2**18
 
 
 class OneHots(Categories):
@@ -52,10 +53,6 @@ class OneHots(Categories):
     def _ones_at(self, columns: Tensor) -> Tensor:
         if not self.shape[-1]:
             x = columns.new_zeros((*columns.shape[:-1], 0))
-        elif columns.ndim == 1 and is_readable(columns):  # one value is quicker to write in NumPy
-            flags = np.zeros(self.shape[-1], bool)
-            flags.put(columns.tolist(), True)
-            x = torch.from_numpy(flags)
         else:
             size = (*columns.shape[:-1], self.shape[-1])
             x = columns.new_zeros(size=size, dtype=_SCATTER_IN.get(self.dtype, self.dtype))
@@ -129,7 +126,7 @@ class OneHots(Categories):
     def _is_one_hot(self, x: Tensor) -> Tensor:
         groups, is_bool = self.groups, x.dtype is torch.bool
         ones = x if is_bool else x == 1
-        if is_readable(ones) and ones.numel():  # torch would count in a copy of 64-bit integers
+        if is_readable(ones) and ones.numel() > _MANY_FLAGS:
             counts = masking.HostRanks(ones, groups).count
         elif groups is None:
             counts = ones.sum(-1)
