@@ -284,3 +284,17 @@ def test_a_packed_call_takes_a_few_kernels_for_any_number_of_leaves():
         assert small.kernels == large.kernels, name
         assert len(large.kernels) <= 8, name
         assert len(large.waits) == (name == "is_in"), name
+
+
+@on_device
+@pytest.mark.parametrize("mode", ["mean_std", "quantile"])
+def test_normalising_a_packed_value_takes_as_many_kernels_for_any_number_of_leaves(mode):
+    def traffic(count):
+        x = packed_calls(count)["index"]()
+        norm = ts.nn.Normalize(x.layout, mode=mode).to(DEVICE).eval()
+        calls = (norm.update, norm, norm.inverse)
+        return [warm_traffic(partial(call, x), DEVICE) for call in calls]
+
+    for small, large in zip(traffic(3), traffic(20), strict=True):
+        assert small.kernels == large.kernels
+        assert not large.waits

@@ -1,7 +1,7 @@
 """Normalising observations or actions by their statistics."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 import torch
@@ -14,21 +14,26 @@ from tensorspecs.containers.container import Batch
 from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import KeyedLeaf, leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import refuse_other_frames, tensor_of
+from tensorspecs.core.devices import widest_float
 from tensorspecs.core.dtypes import at_least_single, saturate
 from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
 from tensorspecs.core.labels import TEXT_FIELDS, as_text_array, texts_of
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.tracing import is_tracing
 from tensorspecs.kinds import Bounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
-from tensorspecs.nn.running_stats import RunningStats, Summary
+from tensorspecs.nn.running_stats import RunningStats, Summary, buffer_of
 from tensorspecs.nn.spec_module import Kind, SpecModule
+from tensorspecs.packing.walk import has_tables, map_tables, packed_like, repacked
 from tensorspecs.policy.exposed import is_in_process_group
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.statistics.stats import Stats, arrays_of
 
 Mode = Literal["mean_std", "min_max", "quantile"]
 _MODES = get_args(Mode)
+#: The statistics of a leaf, or of each leaf in a table.
+_Stats = RunningStats | list[RunningStats]
 
 #: Which elements have statistics, and which share them. Weights keep the layout that they were
 #: trained with. In the first, that of 0.2.0, counts have none, each member of a lazy stack has its
@@ -44,7 +49,7 @@ class Normalize(SpecModule[Kind]):
     there are no statistics yet. One that has never varied is shifted, but not magnified.
 
     Args:
-        spec: The spec of the values.
+        spec: The spec of the values, or its layout, with which all results are packed.
         stats: The statistics to start from, as `tensorspecs.stats` gives them.
         mode: `"mean_std"` gives `(x - mean) / (std + 1e-8)`. `"min_max"` maps the least and the
             greatest value to -1 and 1, and `"quantile"` the quantiles 0.01 and 0.99.
@@ -109,14 +114,14 @@ class Normalize(SpecModule[Kind]):
         made: list[RunningStats] = []
         #: The place in `leaves` of each key that has statistics.
         self._places: dict[Key, int] = {}
-        required, pins_still = [], self._layout == _FIRST_LAYOUT
+        required = []
         for leaf in self._normalised_leaves():
             if leaf.spec.dtype.is_floating_point or _is_byte_image(leaf):
                 required.append(leaf.key)
             if leaf.shared_key == leaf.key:
                 self._places[leaf.key] = len(made)
                 shared_dims, dtype = self._shared_dims(leaf), leaf.spec.dtype
-                made.append(RunningStats(leaf.row, shared_dims, dtype, self.mode, pins_still))
+                made.append(RunningStats(leaf.row, shared_dims, dtype, self.mode))
             self._places[leaf.key] = self._places[leaf.shared_key]
         self._paths = paths_to(self._places)
         #: The keys that lead only to counts, which values and statistics may lack.
@@ -190,7 +195,7 @@ class Normalize(SpecModule[Kind]):
             >>> norm.stats_of().count
             tensor([2., 1.], dtype=torch.float64)
         """
-        targets, summaries = [], []
+        targets, summaries, tables = [], [], []
 
         def collect(key: Key, leaf: Leaf, value: Any, in_use: "Tensor | None") -> Any:
             x, stats = _read(value, leaf), self.stats_of(key)
@@ -198,13 +203,34 @@ class Normalize(SpecModule[Kind]):
             summaries.append(stats.summarise(x, None if in_use is None else align(in_use, x.ndim)))
             return value
 
-        map_leaves(self._plain_spec, batch, collect, self._paths, self._optional)
-        by_rank = [summaries]
-        if self.sync and summaries and is_in_process_group():
-            by_rank = _gather(summaries)
-        for rank_summaries in by_rank:
+        def collect_table(keys: "list[Key]", _: Leaf, x: Tensor) -> "Tensor | None":
+            members = self._stats_of_table(keys)
+            if members is None:
+                return None
+            joined = RunningStats.joined(members)
+            tables.append((joined, members))
+            targets.append((joined, x.dtype))
+            summaries.append(joined.summarise(x, None))
+            return x
+
+        is_synced = self.sync and is_in_process_group()
+        # Ranks must list their summaries alike, whether or not the value of each is packed.
+        if has_tables(self.spec, batch) and not is_synced:
+            map_tables(batch, collect_table, collect, self._paths)
+        else:
+            map_leaves(self._plain_spec, batch, collect, self._paths, self._optional)
+        for rank_summaries in _gather(summaries) if is_synced and summaries else [summaries]:
             for (stats, dtype), summary in zip(targets, rank_summaries, strict=True):
                 stats.add(summary, dtype)
+        for joined, members in tables:
+            joined.write_back(members)
+
+    def _stats_of_table(self, keys: list[Key]) -> list[RunningStats] | None:
+        """The statistics of a table's leaves, if each of its elements has its own."""
+        members = [self.stats_of(key) for key in keys if key in self._places]
+        if len(members) < len(keys) or any(member.shared_dims for member in members):
+            return None
+        return members
 
     def forward(self, batch: Any) -> Any:
         """Normalise a value. This leaves the statistics as they are.
@@ -214,7 +240,7 @@ class Normalize(SpecModule[Kind]):
 
         Returns:
             The normalised value. Floats keep their dtype, and integers get the module's. A
-            container comes back as a shallow copy.
+            container comes back as a shallow copy, and a packed value packed.
 
         Example:
             >>> import tensorspecs as ts
@@ -223,7 +249,7 @@ class Normalize(SpecModule[Kind]):
             >>> norm(torch.tensor([[4.0], [100.0]])).tolist()
             [[1.0], [3.0]]
         """
-        return map_leaves(self._plain_spec, batch, self._normalize, self._paths, self._optional)
+        return self._map(batch, self._normalize, is_scaled=False)
 
     if TYPE_CHECKING:  # torch's annotations let a call of any module return anything
 
@@ -267,34 +293,60 @@ class Normalize(SpecModule[Kind]):
             tensor([ 2., 40.])
         """
         if not self.training and self._places:
-            has_data = [stats.count.any() for stats in self._all_stats()]
+            counts = buffer_of(self._all_stats(), "count")
             assert_none(
-                ~torch.stack(has_data).any(),
+                ~counts.any(),
                 "this Normalize has no statistics to map values back with; load its weights, "
                 "pass stats=, or call update",
             )
-        return map_leaves(
-            self._plain_spec, normalized, self._unnormalize, self._paths, self._optional
-        )
+        return self._map(normalized, self._unnormalize, is_scaled=True)
 
-    def _normalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
-        x, stats = _read(value, leaf), self.stats_of(key)
+    def _map(self, value: Any, change: Callable[..., Tensor], is_scaled: bool) -> Any:
+        """The value with `change(stats, spec, x, in_use)` in place of each leaf or table."""
+
+        def change_leaf(key: Key, leaf: Leaf, value: Any, in_use: "Tensor | None") -> Tensor:
+            x = tensor_of(value, leaf.shape) if is_scaled else _read(value, leaf)
+            return change(self.stats_of(key), leaf, x, in_use)
+
+        def change_table(keys: "list[Key]", spec: Leaf, x: Tensor) -> "Tensor | None":
+            members = self._stats_of_table(keys)
+            return None if members is None else change(members, spec, x, None)
+
+        spec: Any = self.spec
+        if has_tables(spec, value, is_scaled):
+            return repacked(spec, value, map_tables(value, change_table, change_leaf, self._paths))
+        result = map_leaves(self._plain_spec, value, change_leaf, self._paths, self._optional)
+        return packed_like(spec, value, result)
+
+    def _normalize(self, stats: _Stats, _: Leaf, x: Tensor, in_use: Tensor | None) -> Tensor:
         dtype = self._result_dtype(x)
-        if x.is_floating_point() or x.dtype.itemsize < 4:
-            y = stats.normalize(x, at_least_single(dtype))
-        else:  # float32 would round large counts
-            y = stats.normalize(x, stats.offset.dtype)
+        work = at_least_single(dtype)
+        if not x.is_floating_point() and x.dtype.itemsize >= 4:  # float32 would round large counts
+            work = widest_float(x.device)
+        offset, scale, has_data = _scaling(stats, work)
+        if x.dtype is work or is_tracing():
+            y = x.to(dtype=work) - offset
+        else:  # a second tensor as large as a batch of frames would cost more than the arithmetic
+            y = x.to(dtype=work).sub_(offset)
+        y.div_(scale)
+        if self.mode != "mean_std":
+            y.sub_(has_data.sign().to(work))
         if self.clip is not None:
-            y = y.clamp_(-self.clip, self.clip)
+            y.clamp_(-self.clip, self.clip)
         return _result(y, x, in_use, dtype)
 
-    def _unnormalize(self, key: Key, leaf: Leaf, value: Any, in_use: Tensor | None) -> Tensor:
-        y = tensor_of(value, leaf.shape)
+    def _unnormalize(self, stats: _Stats, leaf: Leaf, y: Tensor, in_use: Tensor | None) -> Tensor:
         dtype = self._result_dtype(y)
-        x = self.stats_of(key).inverse(y.to(at_least_single(dtype)))
+        work = at_least_single(dtype)
+        offset, scale, has_data = _scaling(stats, work)
+        if self._layout == _FIRST_LAYOUT:
+            scale = scale.masked_fill((has_data > 0) & (buffer_of(stats, "has_varied") == 0), 0)
+        x = y.to(work)
+        if self.mode != "mean_std":
+            x = x + has_data.sign().to(work)
         if not leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
-            dtype = x.dtype  # 16 bits cannot hold such counts
-        return _result(x, y, in_use, dtype)
+            dtype = work  # 16 bits cannot hold such counts
+        return _result(x * scale + offset, y, in_use, dtype)
 
     def _result_dtype(self, x: Tensor) -> torch.dtype:
         if x.is_floating_point():
@@ -360,6 +412,17 @@ def _read(value: Any, leaf: Leaf) -> Tensor:
     if x.dtype is not leaf.dtype:
         refuse_other_frames(x, leaf.dtype)
     return x
+
+
+def _scaling(stats: _Stats, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The offset and the scale, and `has_data`, which undoes any average with unused weights.
+
+    The first two are new tensors, so an update does not overwrite what autograd has saved.
+    """
+    has_data = buffer_of(stats, "has_data")
+    offset = (buffer_of(stats, "offset") / has_data).nan_to_num_(0.0, math.inf, -math.inf)
+    scale = (buffer_of(stats, "scale") / has_data).nan_to_num_(1.0, math.inf, -math.inf)
+    return offset.to(dtype=dtype), scale.to(dtype=dtype), has_data
 
 
 def _result(new: Tensor, old: Tensor, in_use: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
-from tensorspecs.core.tracing import is_tracing
 from tensorspecs.core.versions import default_device
 from tensorspecs.nn.spec_module import target_device
 from tensorspecs.statistics.histogram import BINS, Histogram, even_levels
@@ -48,7 +47,6 @@ class RunningStats(torch.nn.Module):
         shared_dims: Those of them along which all elements share their statistics.
         dtype: That of the values.
         mode: As for `Normalize`.
-        pins_still: Whether `inverse` gives an element that never varied its one value, as in 0.2.0.
     """
 
     count: Tensor
@@ -68,16 +66,10 @@ class RunningStats(torch.nn.Module):
     bin_sums: Tensor
 
     def __init__(
-        self,
-        row: Shape,
-        shared_dims: tuple[int, ...],
-        dtype: torch.dtype,
-        mode: str,
-        pins_still: bool = False,
+        self, row: Shape, shared_dims: tuple[int, ...], dtype: torch.dtype, mode: str
     ) -> None:
         super().__init__()
         self.row, self.shared_dims, self.dtype, self.mode = row, shared_dims, dtype, mode
-        self.pins_still = pins_still
         self.shape = tuple(1 if dim in shared_dims else size for dim, size in enumerate(row))
         self.has_histogram = mode == "quantile" and math.prod(self.shape) <= MAX_HISTOGRAMS
         device = default_device()
@@ -111,38 +103,27 @@ class RunningStats(torch.nn.Module):
             self.reset()
         return self
 
-    # Scaling
+    # Leaves side by side, as in the table of a packed value
 
-    def normalize(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Normalise values into a new tensor of a float dtype."""
-        offset, scale = self._scaling(dtype)
-        if x.dtype is dtype or is_tracing():
-            y = x.to(dtype=dtype) - offset
-        else:  # a second tensor as large as a batch of frames would cost more than the arithmetic
-            y = x.to(dtype=dtype).sub_(offset)
-        y.div_(scale)
-        if self.mode == "mean_std":
-            return y
-        return y.sub_(self.has_data.sign().to(dtype))
+    @classmethod
+    def joined(cls, members: list["RunningStats"]) -> "RunningStats":
+        """A copy of the statistics of like leaves without shared dims, as those of one vector."""
+        first = members[0]
+        joined = cls((0,), (), first.dtype, first.mode)
+        for name, _ in first.named_buffers():
+            joined.register_buffer(name, buffer_of(members, name))
+        joined.row = joined.shape = tuple(joined.count.shape)
+        return joined
 
-    def inverse(self, y: Tensor) -> Tensor:
-        """The inverse of `normalize`."""
-        offset, scale = self._scaling(y.dtype)
-        if self.pins_still:
-            scale = scale * (self.has_varied + (self.has_data == 0)).sign().to(y.dtype)
-        if self.mode != "mean_std":
-            y = y + self.has_data.sign().to(y.dtype)
-        return y * scale + offset
+    def write_back(self, members: list["RunningStats"]) -> None:
+        """The inverse of `joined`."""
+        widths = [math.prod(member.shape) for member in members]
+        for name, buffer in self.named_buffers():
+            targets = [member.get_buffer(name) for member in members]
+            pairs = zip(buffer.split(widths, -1), targets, strict=True)
+            torch._foreach_copy_(targets, [piece.view(x.shape) for piece, x in pairs])
 
-    def _scaling(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The offset and the scale, without the zeros that an average with unused weights mixed in.
-
-        They are new tensors, so an update does not overwrite what autograd has saved.
-        """
-        buffers: Any = self._buffers  # a module finds its attributes slowly
-        offset = (buffers["offset"] / buffers["has_data"]).nan_to_num_(0.0, math.inf, -math.inf)
-        scale = (buffers["scale"] / buffers["has_data"]).nan_to_num_(1.0, math.inf, -math.inf)
-        return offset.to(dtype=dtype), scale.to(dtype=dtype)
+    # Accumulating
 
     def _set_scaling(self, quantiles: Tensor | None, dtype: torch.dtype) -> None:
         """Derive the scaling from the statistics, and in the mode "quantile" from `quantiles`."""
@@ -166,8 +147,6 @@ class RunningStats(torch.nn.Module):
             offset, scale = low, (high - low) / 2
         self.offset.copy_(offset)
         self.scale.copy_(scale.where(has_varied, rounding.clamp(min=1)) * self.has_data)
-
-    # Accumulating
 
     def summarise(self, x: Tensor, in_use: Tensor | None) -> Summary:
         """The summary of the finite values where `in_use`, which broadcasts to them, is true."""
@@ -289,6 +268,19 @@ class RunningStats(torch.nn.Module):
                 values.clamp(low, high), counts
             )
         return new
+
+
+def buffer_of(stats: RunningStats | list[RunningStats], name: str) -> Tensor:
+    """A buffer of one leaf, or a copy of those of a list, with their elements along a last dim."""
+    if not isinstance(stats, list):
+        return stats._buffers[name]  # type: ignore[return-value]  # noqa: SLF001  (`getattr` is slow)
+    parts = []
+    for member in stats:
+        x, ndim = buffer_of(member, name), len(member.shape)
+        if ndim != 1:  # a histogram keeps its dim of bins
+            x = x.reshape(*x.shape[: x.ndim - ndim], math.prod(member.shape))
+        parts.append(x)
+    return torch.cat(parts, -1)
 
 
 def _as_moments(count: Tensor, mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Moments:
