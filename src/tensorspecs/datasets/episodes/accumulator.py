@@ -14,7 +14,7 @@ from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.labels import texts_of
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.coverage import Boundaries, EpisodeId
-from tensorspecs.datasets.episodes.summaries import Summaries, record_type, summarise
+from tensorspecs.datasets.episodes.summaries import POINTS, Summaries, record_type, summarise
 from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.datasets.scan import Accumulator
 from tensorspecs.statistics.moments import pixel_dims
@@ -32,6 +32,8 @@ ACTION_NAMES = ("action", "actions", "acts", "*.action")
 MAX_JOINTS = 256
 #: An episode is held until it is complete, so a longer one is not followed.
 MAX_ROWS = 100_000
+#: About how many values are summarised at once: few enough for the CPU's cache.
+BATCH_VALUES = 2**17
 
 
 class ArrayId(NamedTuple):
@@ -48,6 +50,21 @@ class _Records:
     labels: tuple[str, ...] | None
     episodes: list[EpisodeId] = field(default_factory=list)
     data: bytearray = field(default_factory=bytearray)
+    #: Entire episodes that are not yet summarised, and the number of their values.
+    waiting: dict[EpisodeId, Array] = field(default_factory=dict)
+    waiting_values: int = 0
+
+    def append(self, episode: EpisodeId, x: Array) -> None:
+        self.waiting[episode] = x
+        self.waiting_values += x.size + len(x) * POINTS
+        if self.waiting_values > BATCH_VALUES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.waiting:
+            self.episodes += self.waiting
+            self.data += summarise(list(self.waiting.values())).tobytes()
+            self.waiting, self.waiting_values = {}, 0
 
 
 class Episodes(Accumulator):
@@ -85,6 +102,10 @@ class Episodes(Accumulator):
                     self._extend(array, episode, total, values[start : start + length].T.copy())
                     start += length
 
+    def finish(self) -> None:
+        for records in self._records.values():
+            records.flush()
+
     def merge(self, later: Self) -> None:
         self.rows.update(later.rows)
         for array, theirs in later._records.items():
@@ -93,6 +114,7 @@ class Episodes(Accumulator):
             ours.data += theirs.data
         for (array, episode), (total, pieces) in later._unfinished.items():
             self._extend(array, episode, total, np.concatenate(pieces, 1))
+        self.finish()
 
     def summaries(self, positions: dict[EpisodeId, int]) -> list[Summaries]:
         """The records of each array, in the order of the episodes' positions."""
@@ -139,8 +161,7 @@ class Episodes(Accumulator):
             if sum(piece.shape[1] for piece in pieces) < total:
                 return
             piece = np.concatenate(self._unfinished.pop((array, episode))[1], 1)
-        self._records[array].episodes.append(episode)
-        self._records[array].data += summarise(piece)
+        self._records[array].append(episode, piece)
 
 
 def _keep_picture(chunk: Chunk, key: Key) -> None:

@@ -1,7 +1,7 @@
 """What is kept of one array in one episode: a record whose size does not depend on its rows."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -43,62 +43,70 @@ def record_type(joints: int) -> np.dtype[Any]:
     )
 
 
-def summarise(x: Array) -> bytes:
-    """The record of a contiguous array of floats, which has a line for each joint."""
-    joints, rows = x.shape
-    low, high, is_finite = x.min(1), x.max(1), True
-    if not -HUGE < low.min() <= high.max() < HUGE:
-        is_finite, x = bool(np.isfinite(x).all()), _mended(x)
-        low, high = x.min(1), x.max(1)
-    floor = low[:, None]
-    above = x - floor
+@np.errstate(all="ignore")
+def summarise(episodes: list[Array]) -> Array:
+    """The records of arrays of floats, each with a line for each joint.
 
-    starts, lengths, sampled = _parts(rows)
-    means = np.add.reduceat(above, starts, 1) / lengths
-    levels = np.concatenate([means, above.take(sampled, 1)], 1)
-    levels *= LEVELS / np.maximum(high - low, 1 / HUGE)[:, None]
-    levels += 0.5
+    They are laid end to end, since one episode is too short to be worth a call of NumPy.
+    """
+    x, records = np.concatenate(episodes, 1), np.zeros(len(episodes), record_type(len(episodes[0])))
+    records["rows"] = rows = np.array([episode.shape[1] for episode in episodes])
+    starts = rows.cumsum() - rows
+    low, high = np.minimum.reduceat(x, starts, 1), np.maximum.reduceat(x, starts, 1)
+    if not -HUGE <= low.min() <= high.max() <= HUGE:
+        records = summarise([_mended(episode) for episode in episodes])
+        records["is_finite"] = [np.isfinite(episode).all() for episode in episodes]
+        return records
+    records["is_finite"], records["low"], records["high"] = True, low.T, high.T
+    records["levels"] = _levels(x, starts, rows, low[..., None], high[..., None]).swapaxes(0, 1)
 
-    turn_row = np.zeros(joints, int)
-    if rows > 2:
-        steps = x[:, 1:] - x[:, :-1]
-        turn_row = abs(steps[:, 1:] - steps[:, :-1]).argmax(1) + 1
-    around = np.minimum(np.maximum(turn_row[:, None] + WINDOW, 0), rows - 1)
-    turn = above[np.arange(joints)[:, None], around]
+    steps = x[:, 1:] - x[:, :-1]
+    turns, hashes, is_zero = abs(steps[:, 1:] - steps[:, :-1]), _hashes(x), (x == 0).all(0)
+    turn_rows, smallest = records["turn_row"], records["hashes"]
+    smallest[:] = NO_HASH
+    for at, (start, length) in enumerate(zip(starts.tolist(), rows.tolist(), strict=True)):
+        if length > 2:
+            turn_rows[at] = turns[:, start : start + length - 2].argmax(1) + 1
+            own = hashes[start : start + length - 1]
+            own.sort()
+            smallest[at, : len(own)] = own[:HASHES]
+    around = starts[:, None, None] + (turn_rows[..., None] + WINDOW).clip(
+        0, rows[:, None, None] - 1
+    )
+    records["turn"] = x[np.arange(len(x))[:, None], around] - low.T[..., None]
+    for at in np.flatnonzero(np.logical_or.reduceat(is_zero, starts)):
+        zeros = np.flatnonzero(is_zero[starts[at] : starts[at] + rows[at]])
+        records["zero_rows"][at] = len(zeros), zeros[0], zeros[-1] + 1
+    return records
 
-    zero_rows = 0, 0, 0
-    if low.max() <= 0 and len(zeros := np.flatnonzero(~x.any(0))):
-        zero_rows = len(zeros), zeros[0], zeros[-1] + 1
-    record = (rows, is_finite, low, high, levels, turn_row, turn, zero_rows, _smallest_hashes(x))
-    return np.array(record, record_type(joints)).tobytes()
 
-
-@lru_cache(1024)
-def _parts(rows: int) -> tuple[Array, Array, Array]:
-    """The first row and the length of each part of a trace, and the rows to sample."""
-    edges = np.arange(POINTS + 1) * rows // POINTS
-    lengths = np.maximum(np.diff(edges), 1).astype(np.float32)
-    return edges[:-1], lengths, (2 * np.arange(SAMPLES) + 1) * rows // (2 * SAMPLES)
+def _levels(x: Array, starts: Array, rows: Array, low: Array, high: Array) -> Array:
+    """The trace and the samples, by joint and episode."""
+    edges = starts[:, None] + np.arange(POINTS + 1) * rows[:, None] // POINTS
+    sums = np.add.reduceat(x, edges[:, :-1].ravel(), 1).reshape(len(x), -1, POINTS)
+    means = sums / np.maximum(np.diff(edges), 1).astype(x.dtype)
+    samples = x.take(edges[:, 1 :: POINTS // SAMPLES], 1)
+    levels: Array = np.concatenate([means, samples], 2) - low
+    levels *= LEVELS / np.maximum(high - low, 1 / HUGE)
+    return levels.round().clip(0, LEVELS)
 
 
 def _mended(x: Array) -> Array:
     """A copy that can be plotted, in which a straight line bridges what is not finite."""
-    mended = np.zeros_like(x)
-    for line, joint in zip(mended, x, strict=True):
-        if len(rows := np.flatnonzero(np.isfinite(joint))):
-            line[:] = np.interp(np.arange(len(joint)), rows, joint[rows].clip(-HUGE, HUGE))
+    mended = x.clip(-HUGE / 2, HUGE / 2)
+    for line, is_finite in zip(mended, np.isfinite(x), strict=True):
+        good, bad = np.flatnonzero(is_finite), np.flatnonzero(~is_finite)
+        line[bad] = np.interp(bad, good, line[good]) if len(good) else 0
     return mended
 
 
-def _smallest_hashes(x: Array) -> Array:
-    """Of the steps in which something moves. A trimmed copy has none that its original lacks."""
+def _hashes(x: Array) -> Array:
+    """One for each step in which something moves. A trimmed copy has none that its original lacks."""
     poses = x.astype(np.float32, copy=False).view(np.uint32).sum(0, dtype=np.uint32)
     poses ^= poses >> 15
     poses *= np.uint32(0x9E3779B1)
-    steps = (poses[1:] ^ (poses[:-1] >> 7))[poses[1:] != poses[:-1]]
-    steps.sort()
-    hashes = np.full(HASHES, NO_HASH, np.uint32)
-    hashes[: len(steps)] = steps[:HASHES]
+    hashes: Array = poses[1:] ^ (poses[:-1] >> 7)
+    hashes[poses[1:] == poses[:-1]] = NO_HASH
     return hashes
 
 
