@@ -16,7 +16,6 @@ from unittest import mock
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from tests.dataset_checks.teleop import FAULTS, planted, save, teleop
 
 import tensorspecs as ts
 from benchmarks import lerobot
@@ -24,6 +23,7 @@ from benchmarks.datasets import megabytes
 from benchmarks.timing import table
 from tensorspecs.datasets import check
 from tensorspecs.datasets.scan import Accumulator
+from tests.dataset_checks.teleop import FAULTS, planted, save, teleop
 
 #: One episode in this many has a fault, of each kind in turn that leaves its length alone.
 SPOILT = 100
@@ -50,7 +50,7 @@ class Idle(Accumulator):
 
 def check_without_verdicts(folder):
     with (
-        mock.patch.object(check, "Episodes", lambda *names: Idle()),
+        mock.patch.object(check, "Episodes", return_value=Idle()),
         mock.patch.object(check, "with_verdicts", lambda _, found, read: found.report(read)),
     ):
         return ts.check_dataset(folder)

@@ -160,8 +160,12 @@ class Findings:
             self._count(Finding(fault, x, key, labels=labels), _Kind.INSPECTED, location, x.numel())
 
     def _add(self, rule: _Rule, count: int, violation: Violation, location: Location) -> None:
-        episode = EpisodeId(location.shard, location.file, location.episode)
-        self._blame(episode, rule, EpisodeFinding("invalid", violation.key, violation.reason))
+        numbers = [location.episode]
+        if location.episode is None and location.boundaries is not None:
+            numbers = location.boundaries.episodes.tolist()  # all share the table's structure
+        found = EpisodeFinding("invalid", violation.key, violation.reason)
+        for number in numbers:
+            self._blame(EpisodeId(location.shard, location.file, number), rule, found)
         located = replace(violation, file=location.file, episode=location.episode)
         order = (location.shard, location.episode or 0, violation.index)
         broken = self.broken_rules.setdefault(rule, _BrokenRule())

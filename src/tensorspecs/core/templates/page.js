@@ -3,13 +3,31 @@ const data = JSON.parse(byId("data").textContent);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 /** How many episodes are drawn at a time, so that any number of them stays quick. */
-const PAGE = 50;
+const PAGE = 20;
 const SEVERITY = { drop: 2, review: 1, keep: 0 };
 const ORDERS = {
   worst: (a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || b.total - a.total,
   recorded: () => 0,
   shortest: (a, b) => a.rows - b.rows,
   longest: (a, b) => b.rows - a.rows,
+};
+/** What to look for at the robot. */
+const ADVICE = {
+  short: "If the recording was stopped before the task was done, drop it.",
+  duplicate: "A copy weighs double in training, and may leak into validation. Keep one of the two.",
+  scale: "Look for a change between degrees and radians, or in normalisation.",
+  frozen: "A sensor or a driver may have stopped sending new values.",
+  zeros: "A failed reading is often stored as zeros.",
+  wrap: "Calibrate the joint so that its zero lies away from the end of the encoder's range.",
+  cut: "The recorder may have stalled, or two takes were joined.",
+  swap: "Check the motors' IDs and the order of the joints.",
+  lag: "Check the load on the recording computer, and how the streams are synchronised.",
+  stuck: "Check the motor's power and overload protection, and whether something blocked it.",
+  flip: "Check the joint's direction in the calibration.",
+  astray: "Check whether the joint was moved by hand, or by another controller.",
+  offset: "Check whether the arm was calibrated anew, or a horn or a belt has slipped.",
+  spike: "A lone bad reading often comes from a loose cable or a tracking glitch.",
+  jump: "Check for a slipping encoder, a collision or lost readings.",
 };
 
 const numbers = data.episodes.map(([, number]) => number);
@@ -28,6 +46,7 @@ function drawFindings(details) {
   const parts = findings.map(({ rule, text, marked, plot: drawn }) =>
     html("div", { class: "finding" },
       html("p", {}, html("span", { class: "rule" }, rule), text),
+      ADVICE[rule] && html("p", { class: "quiet" }, ADVICE[rule]),
       drawn && plot(drawn, data.bands[drawn.name], marked, width),
       drawn === undefined && rule !== "unread" && html("p", { class: "quiet" }, "Only the worst episodes have plots, to keep this page small."),
     ));

@@ -41,7 +41,7 @@ class Comparison:
             self._compare()
 
     def _likeliest(self, names: tuple[str, ...]) -> Summaries | None:
-        """The array with the first name that occurs, in the width that most episodes have."""
+        """The array with the first name that occurs."""
         for name in names:
             found = [
                 array
@@ -49,7 +49,7 @@ class Comparison:
                 if array.labels and is_named(flat_name(array.key), (name,))
             ]
             if found:
-                return max(found, key=lambda array: array["rows"].sum())
+                return min(found, key=_oddity)
         return None
 
     def _compare(self) -> None:
@@ -76,7 +76,7 @@ class Comparison:
         if state:
             unpaired = set(range(len(state.spans))) - {pair.joint for pair in self.pairs}
             suspects += [rules.jumps(state), rules.constant(state, sorted(unpaired))]
-        self._find_copies(state or action)
+        self._find_copies(state)
         if len(self.episodes) >= MIN_EPISODES:
             self._find_aborted()
             self._record(chain(*suspects))
@@ -147,6 +147,12 @@ class Comparison:
         elif not self.pairs:
             state, action = (dotted(array.key) for array in (self.state, self.action))
             yield f"{state} does not follow {action}, as with deltas or torques, so {paired_rules}"
+
+
+def _oddity(array: Summaries) -> tuple[bool, int, int]:
+    """Puts `obs.joint_pos` before `action.joint_pos`, a rarer width, and `next_obs.joint_pos`."""
+    name = flat_name(array.key)
+    return "action" in name, -array["rows"].sum(), len(name)
 
 
 def _usable(array: Summaries | None) -> Summaries | None:

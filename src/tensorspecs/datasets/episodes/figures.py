@@ -52,10 +52,10 @@ def _plot(
     """The joint of a finding, or else the liveliest, with its partner. Its band is added."""
     state, action = comparison.state, comparison.action
     named = [array for array in comparison.arrays if array.key == finding.key]
-    if not finding.key and state:
+    if finding.rule == "short" and state:
         named = [state]
     array = next((array for array in named if array.record_of(at) is not None), None)
-    if array is None:
+    if array is None or finding.rule == "unread":
         return None
     joint = finding.element if array.labels else 0
     if joint is None:

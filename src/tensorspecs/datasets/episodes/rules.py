@@ -96,6 +96,8 @@ def frozen(array: Summaries) -> Suspects:
 
 def zeros(array: Summaries) -> Suspects:
     """Entire rows are zero, as when a reading was lost."""
+    if array.is_single:
+        return
     for record in _if_rare(array["zero_rows"][:, 0] > 0):
         count, first, stop = array["zero_rows"][record].tolist()
         reason = f"is all zeros in {count} of its {array['rows'][record]} rows"
@@ -104,20 +106,22 @@ def zeros(array: Summaries) -> Suspects:
 
 def copies(array: Summaries) -> Iterator[tuple[int, int]]:
     """Each record whose steps all occur in a longer or an earlier one, and that one."""
+    if array.is_single:
+        return
     hashes = array["hashes"]
     rank = np.lexsort((np.arange(len(array)), -array["rows"]))
     order = np.argsort(hashes[rank].ravel(), kind="stable")
     known, owners = hashes[rank].ravel()[order], rank[order // hashes.shape[1]]
     starts, stops = (known.searchsorted(hashes[:, :4], side) for side in ("left", "right"))
-    is_varied = (np.diff(hashes) > 0).sum(1) >= hashes.shape[1] // 2
+    is_varied = (np.diff(hashes) > 0).sum(1) >= 12
     for record in _where(is_varied & (stops - starts > 1).all(1)):
         rarest = (stops[record] - starts[record]).argmin()
         for other in owners[starts[record, rarest] :][:20].tolist():
             if other == record:
                 break
             # The hashes of the other are only known up to its largest.
-            own = hashes[record][hashes[record] <= min(hashes[other, -1], NO_HASH - 1)]
-            if len(own) >= 6 and set(own.tolist()) <= set(hashes[other].tolist()):
+            own = {x for x in hashes[record].tolist() if x <= hashes[other, -1]} - {NO_HASH}
+            if len(own) >= 6 and own <= set(hashes[other].tolist()):
                 yield record, other
                 break
 
@@ -212,7 +216,7 @@ def lags(action: Summaries, trackings: list[Tracking]) -> Suspects:
     limits = np.maximum(np.maximum(3, 5 * _deviations(lag)[1]), 0.3 * action["rows"] / POINTS)
     for record in _where((abs(lag) > limits) & (votes >= min(2, len(trackings)))):
         when = "earlier" if lag[record] > 0 else "later"
-        reason = f"comes {abs(lag[record]):.0f} rows {when} beside the state than it usually does"
+        reason = f"comes {abs(lag[record]):.0f} rows {when} than usual, relative to the state"
         yield Suspect(action, record, "lag", reason)
 
 
@@ -229,7 +233,7 @@ def stuck(state: Summaries, tracking: Tracking) -> Suspects:
     # A gripper that holds something stands apart from its command in the peers too.
     blocked = among_peers(tracking.gaps[:, 2] - tracking.gaps[:, 0], 0.5)
     limits = np.maximum(3 * _worst(tracking.ignored), blocked)
-    limits = np.maximum(limits, state.notable(0.2)[joint])
+    limits = np.maximum(limits, state.notable(0.15)[joint])
     for record in _where(is_long & (tracking.ignored > limits)):
         reason = f"sticks for a while, as its command moves by {tracking.ignored[record]:.3g}"
         yield Suspect(state, record, "stuck", reason, joint, range(*rows[record].tolist()))

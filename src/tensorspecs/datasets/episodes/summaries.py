@@ -67,14 +67,14 @@ def summarise(episodes: list[Array]) -> Array:
     for at, (start, length) in enumerate(zip(starts.tolist(), rows.tolist(), strict=True)):
         if length > 2:
             turn_rows[at] = turns[:, start : start + length - 2].argmax(1) + 1
-            own = hashes[start : start + length - 1]
+            own = hashes[start : start + length - 3]
             own.sort()
             smallest[at, : len(own)] = own[:HASHES]
     around = starts[:, None, None] + (turn_rows[..., None] + WINDOW).clip(
         0, rows[:, None, None] - 1
     )
     records["turn"] = x[np.arange(len(x))[:, None], around] - low.T[..., None]
-    for at in np.flatnonzero(np.logical_or.reduceat(is_zero, starts)):
+    for at in np.flatnonzero(np.logical_or.reduceat(is_zero, starts)).tolist():
         zeros = np.flatnonzero(is_zero[starts[at] : starts[at] + rows[at]])
         records["zero_rows"][at] = len(zeros), zeros[0], zeros[-1] + 1
     return records
@@ -101,12 +101,13 @@ def _mended(x: Array) -> Array:
 
 
 def _hashes(x: Array) -> Array:
-    """One for each step in which something moves. A trimmed copy has none that its original lacks."""
+    """Of each four rows that begin with a move. A trimmed copy has none that its original lacks."""
     poses = x.astype(np.float32, copy=False).view(np.uint32).sum(0, dtype=np.uint32)
     poses ^= poses >> 15
     poses *= np.uint32(0x9E3779B1)
-    hashes: Array = poses[1:] ^ (poses[:-1] >> 7)
-    hashes[poses[1:] == poses[:-1]] = NO_HASH
+    steps = poses[1:] ^ (poses[:-1] >> 7)
+    hashes: Array = steps[2:] + 3 * steps[:-2]
+    hashes[poses[1:-2] == poses[:-3]] = NO_HASH
     return hashes
 
 
@@ -138,6 +139,11 @@ class Summaries:
         """The position of an episode's record, if it has one."""
         at = int(self.episodes.searchsorted(episode))
         return at if at < len(self) and self.episodes[at] == episode else None
+
+    @property
+    def is_single(self) -> bool:
+        """Whether a row is one number, such as a discrete action, which repeats by chance."""
+        return self.labels is not None and len(self.labels) == 1
 
     @cached_property
     def ranges(self) -> Array:
