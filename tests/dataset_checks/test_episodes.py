@@ -144,7 +144,7 @@ def test_episodes_that_span_chunks_and_parts_are_judged_alike(episodes, monkeypa
         (lambda *both: [x * np.float32([1, 1, 1, 0, 1, 1]) for x in both], "6 joints: wrist"),
         (lambda *both: [x[:49] for x in both], "no episode has 50 rows"),
         (
-            lambda *both: [x - 360 * (x > 30) * (np.arange(6) == 0) for x in both],
+            lambda *both: [np.where((x > 30) & (np.arange(6) == 0), x - 360, x) for x in both],
             "state pan wraps around",
         ),
     ],
@@ -167,6 +167,12 @@ def test_a_stuck_joint_is_found_beside_delta_actions(episodes):
     episodes[4][0][:, 2] = 55
     report = check([(state, np.gradient(action, axis=0)) for state, action in episodes])
     assert {n: found[0].rule for n, found in suspects(report).items()} == {4: "stuck"}
+
+
+def test_many_episodes_in_other_units_are_all_found(episodes):
+    for number in (5, 6, 7):
+        episodes[number] = [np.deg2rad(x) for x in episodes[number]]
+    assert list(suspects(check(episodes))) == [5, 6, 7]
 
 
 def test_two_episodes_are_not_compared(episodes):

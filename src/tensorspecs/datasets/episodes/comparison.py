@@ -76,8 +76,8 @@ class Comparison:
         if state:
             unpaired = set(range(len(state.spans))) - {pair.joint for pair in self.pairs}
             suspects += [rules.jumps(state), rules.constant(state, sorted(unpaired))]
-        self._find_copies(state)
         if len(self.episodes) >= MIN_EPISODES:
+            self._find_copies(state)
             self._find_aborted()
             self._record(chain(*suspects))
         self.notes += self._skipped()

@@ -75,7 +75,7 @@ def other_scale(array: Summaries) -> Suspects:
     ratios = np.where((usual > 0) & (sizes > 0), sizes / usual, np.nan)
     half = (usual > 0).sum(1) / 2
     for word, factors in (("smaller", 1 / ratios), ("larger", ratios)):
-        for record in _if_rare((factors > SCALE_FACTOR).sum(1) > half):
+        for record in _where((factors > SCALE_FACTOR).sum(1) > half):
             factor = np.nanmedian(factors[record])
             reason = (
                 f"is on another scale: about {factor:.0f} times {word} than in the other episodes"
