@@ -98,7 +98,8 @@ def write_metadata(meta, version, rows, summaries):
     (meta / "info.json").write_text(json.dumps(info | totals | {"data_path": PATHS[version]}))
     if version == "v2.1":
         stats = [{"episode_index": i, "stats": stats} for i, stats in enumerate(summaries)]
-        for name, lines in (("episodes", rows), ("episodes_stats", stats), ("tasks", [{}])):
+        tasks = [{"task_index": 0}]
+        for name, lines in (("episodes", rows), ("episodes_stats", stats), ("tasks", tasks)):
             (meta / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
         return
     (meta / "episodes/chunk-000").mkdir(parents=True)

@@ -3,7 +3,7 @@
 This module lies outside the package, which imports torch, so that `--help` answers at once.
 """
 
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from os.path import expanduser
 
@@ -12,8 +12,8 @@ DEFAULT_STEPS = 1000
 
 _SPEC_HELP = "a spec file, a Minari or LeRobot dataset, or an environment such as gym:CartPole-v1"
 _DATA_HELP = (
-    ".npy, .npz, .safetensors, .pt, HDF5 or Parquet files, zarr stores, memmap folders, "
-    "replay buffers, Minari or LeRobot datasets, or folders of these"
+    ".npy, .npz, .safetensors, .pt, HDF5, Parquet or CSV files, zarr stores, memmap folders, "
+    "replay buffers, Minari, LeRobot or RLDS datasets, or folders of these"
 )
 
 
@@ -150,15 +150,24 @@ def _add_output_arguments(command: ArgumentParser) -> None:
         metavar="FILE",
         help="the JSON file, or - for standard output",
     )
-    command.add_argument("--force", action="store_true", help="replace FILE even if it is no spec")
+    command.add_argument("--force", action="store_true", help="replace FILE, whatever it holds")
 
 
 def _add_check_arguments(check: ArgumentParser) -> None:
     _add_spec(check, "--spec", f"{_SPEC_HELP}; Minari, LeRobot and environments have their own")
+    check.add_argument("--strict", action="store_true", help="also report keys that the spec lacks")
     check.add_argument(
-        "--strict", action="store_true", help="also report extra keys, and NaN or inf anywhere"
+        "--finite",
+        action=BooleanOptionalAction,
+        default=True,
+        help="report infinity even where the spec allows it (default); NaN is always reported",
     )
-    check.add_argument("--finite", action="store_true", help="also report NaN or inf anywhere")
+    check.add_argument(
+        "--decode",
+        choices=("sample", "all", "none"),
+        default="sample",
+        help="which frames of each video to decode (default sample)",
+    )
     _add_reading_arguments(check, 0, f"{_DATA_HELP}; or one gym:ENV to play")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     check.add_argument("--html", type=expanduser, metavar="FILE", help="write it as a web page")

@@ -98,7 +98,7 @@ def test_batch_dims_are_named_and_taken(run):
     assert (code, out.count("(--batch-dims 2)")) == (1, 2)
     assert run("check deep.npz --spec spec.json --batch-dims 2")[:2] == (0, "ok: 15 rows checked\n")
     assert run("infer deep.npz -o new.json --batch-dims 2")[0] == 0
-    assert ts.load("new.json")["arm/pos"].shape == (2,)
+    assert ts.load("new.json")["arm", "pos"].shape == (2,)
 
 
 def test_json_reports_are_standard_json(run):
@@ -164,7 +164,9 @@ def test_diff_gives_lines_or_json(run):
 
 def test_infer_writes_a_spec_that_the_data_passes(run):
     assert run("infer good.npz bad.npz -o new.json")[0] == 0
-    assert run("check good.npz bad.npz --spec new.json")[0] == 0
+    assert run("check good.npz --spec new.json")[0] == 0
+    code, out, _ = run("check bad.npz --spec new.json --json")
+    assert (code, [found["value"] for found in json.loads(out)["violations"]]) == (1, ["nan"])
     assert ts.load("new.json")["move"] == ts.Categorical(3)
 
 
@@ -183,7 +185,6 @@ def test_convert_moves_and_casts(run):
         ("show gym:Nothing-v0", "cannot be made"),
         ("show gym:this:Env-v0", "use gym:Env-v0 --import this"),
         ("show spec.json --import nothing_at_all", "cannot import"),
-        ("check good.npz", "no spec of its own"),
         ("check spec.json --spec spec.json", "no known format"),
         ("infer gone.npz -o new.json", "gone.npz: does not exist"),
         ("infer good.npz -o good.npz", "never changed"),
@@ -376,6 +377,8 @@ def test_ctrl_c_ends_the_workers(run):
     Path("slow.py").write_text(SLOW_WORKERS)
     line = f"-m tensorspecs check {'good.npz ' * 20} --spec spec.json --workers 2 --import slow"
     options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    # A background job inherits SIGINT as ignored, unlike a command in a terminal.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([sys.executable, *line.split()], **options) as command:
         while command.poll() is None and not any(Path().glob("*.pid")):
             time.sleep(0.05)

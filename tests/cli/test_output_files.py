@@ -67,7 +67,6 @@ def test_a_file_that_is_no_spec_needs_force(name, command, capsys):
         ("empty", ""),
         ("old.json", ts.to_json(ts.Binary(5))),
         ("old.json", '{"tensorspecs": 1, "kind": "mylab.Angle"}'),
-        ("old.yaml", "kind: binary\nn: 5"),
     ],
 )
 def test_a_spec_or_an_empty_file_is_replaced(name, content):
@@ -105,3 +104,22 @@ def test_a_tilde_works_in_every_path(tmp_path, monkeypatch):
     assert run("diff ~/new.json ~/spec.json") == run("show ~/new.json") == 0
     assert run("convert ~/new.json -o new.json") == 2
     assert run("convert spec.json --output=~/day2.npz") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("typed.yaml", "kind: binary  # by hand\nn: 5"),
+        ("typed.json", '{"kind": "Binary", "n": 5}'),
+        ("weights.pt", "PK"),
+    ],
+)
+def test_only_an_earlier_output_is_replaced_without_force(name, content):
+    Path(name).write_text(content)
+    assert run(f"convert spec.json -o {name}") == 2
+    with pytest.raises(FileExistsError, match="force=True"):
+        ts.save(SPEC, name)
+    assert Path(name).read_text() == content
+    ts.save(SPEC, name, force=True)
+    ts.save(SPEC, name)
+    assert ts.load(name) == SPEC

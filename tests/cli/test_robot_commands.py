@@ -67,7 +67,7 @@ def test_notices_and_the_flags_for_reading(run):
     assert err == "note: left out metadata.policy.fc0.weight, whose first dim does not count rows\n"
     assert "infos" not in out
     unpack("robomimic.hdf5")
-    assert run("check robomimic.hdf5 --episodes data/demo_0")[1] == "ok: 12 rows checked\n"
+    assert run("check robomimic.hdf5 --episodes data/demo_0")[1].endswith("ok: 12 rows checked\n")
 
 
 def test_stats_as_json_and_as_a_table(run, monkeypatch):

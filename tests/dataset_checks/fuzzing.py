@@ -33,7 +33,7 @@ import pyarrow.parquet as pq
 import torch
 import zarr
 from dataset_checks.recording import Sampler, record
-from dataset_checks.samples import unpack
+from dataset_checks.samples import unpack, write_maniskill, write_rollouts
 from files.fuzzing import ODD, mutate_bytes, mutate_pickle, slots
 from safetensors.torch import save_file
 from tensordict import TensorDict
@@ -51,6 +51,7 @@ VAGUE = re.compile("(?<=may be damaged: ).{,60}")
 SAMPLES = [
     *("so101_v2", "so101_v3", "lerobot_v3_image", "lerobot_processor", "diffusion_policy.zarr"),
     *("log.parquet", "shards", "robomimic.hdf5", "aloha", "mobile_aloha", "d4rl_hopper.hdf5"),
+    "rlds",
 ]
 NUMBERS = [0, 1, -1, 2, 39, 41, 10**4, 10**6, 2**31 - 1, 10**10, 2**40, 2**62]
 X = np.linspace(0, 1, 120, dtype="f4").reshape(40, 3)
@@ -84,6 +85,9 @@ def write_datasets():
     env = Sampler(gym.spaces.Dict(camera=camera, pos=gym.spaces.Box(-1, 1, (2,))))
     for storage in ("hdf5", "arrow", "parquet"):
         record(Path.cwd(), env, storage, episodes=2)
+    write_maniskill("maniskill.h5")
+    write_rollouts("rollouts.npz")
+    np.savetxt("log.csv", X, delimiter=",", header="time,pan,lift", comments="")
     for name in SAMPLES:
         unpack(name)
     return sorted(path.name for path in Path().iterdir())
@@ -220,7 +224,7 @@ def require_clear(message):
 def read_in_every_way(path, spec):
     """The messages about the data. Raises for any fault of a reader."""
     messages = []
-    for report in (ts.check_dataset(path, spec), ts.check_dataset(path, finite=True)):
+    for report in (ts.check_dataset(path, spec), ts.check_dataset(path, decode="all")):
         assert report.rows or not report.ok
         messages += map(str, (*report.violations, *report.unread))
     functions = [ts.infer, ts.stats]

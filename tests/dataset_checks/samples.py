@@ -8,6 +8,7 @@
 | lerobot_processor | LeRobot 0.4.4: the normaliser of a checkpoint | |
 | diffusion_policy.zarr | Diffusion Policy's ReplayBuffer | |
 | log.parquet | pandas | a NaN |
+| rlds (in rlds.tar.xz) | tensorflow-datasets 4.9.10: episodes of 5 to 8 steps | a NaN in the last |
 | shards | NumPy | |
 | robomimic.hdf5 | h5py, in that tool's layout | an action of 1.79 |
 | aloha, mobile_aloha, d4rl_hopper.hdf5 | h5py, in those tools' layouts | a NaN in aloha |
@@ -17,6 +18,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,12 +28,22 @@ JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_ro
 LABELS = tuple(f"{joint}.pos" for joint in JOINTS)
 
 
-def unpack(name):
+def unpack(name, as_written=False):
     """A copy of a dataset in the working directory."""
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(ARCHIVE.with_name("rlds.tar.xz") if name == "rlds" else ARCHIVE) as archive:
         members = [member for member in archive if member.name.split("/")[0] == name]
         archive.extractall(members=members, filter="data")
+    if name == "so101_v3" and not as_written:
+        edit_json(Path(name, "meta/stats.json"), mend_stats)
     return Path(name)
+
+
+def mend_stats(stats):
+    """LeRobot 0.4.4 stored a deviation of 0 for the camera, and quantiles that are too narrow."""
+    stats["observation.images.top"]["std"] = [[[0.2]]] * 3
+    for name in ("action", "observation.state"):
+        low, high = stats[name]["min"], stats[name]["max"]
+        stats[name].update(q01=low, q10=low, q90=high, q99=high)
 
 
 def edit_json(path, change):
@@ -66,3 +78,22 @@ def edit_values(folder, episode, name, change):
 
 def set_value(folder, episode, name, index, value):
     edit_values(folder, episode, name, lambda values: values.__setitem__(index, value))
+
+
+def write_rollouts(path):
+    """Episodes of 4, 7 and 9 steps, as the library imitation joins them."""
+    random = np.random.default_rng(0)
+    arrays = {"obs": random.random((23, 3)), "acts": random.random((20, 1)), "rews": np.ones(20)}
+    arrays |= {"indices": np.array([4, 11]), "terminal": np.ones(3, bool)}
+    np.savez_compressed(path, **arrays)
+    return arrays
+
+
+def write_maniskill(path):
+    """Trajectories of 5, 6 and 7 steps."""
+    random = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for number, steps in enumerate((5, 6, 7)):
+            arrays = {"actions": random.random((steps, 2)), "terminated": np.zeros(steps, bool)}
+            arrays["obs"], arrays["env_states/actors/cube"] = random.random((2, steps + 1, 3))
+            file.update({f"traj_{number}/{name}": x for name, x in arrays.items()})

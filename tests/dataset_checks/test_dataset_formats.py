@@ -118,11 +118,9 @@ def test_missing_empty_and_foreign_files_are_unread(suffix):
 
 
 def test_unknown_sources_are_unread():
-    Path("a.csv").write_text("1")
-    assert "no known format" in reason("a.csv")
+    Path("a.txt").write_text("1")
+    assert "no known format" in reason("a.txt")
     assert "neither a Minari dataset nor" in reason(".")
-    write("a.pt")
-    assert "no spec of its own" in reason("a.pt", None)
 
 
 def test_one_bad_shard_does_not_hide_the_others():
@@ -131,7 +129,8 @@ def test_one_bad_shard_does_not_hide_the_others():
     report = ts.check_dataset(["short.npz", "a.pt"], SPEC)
     assert [found.file for found in report.violations] == ["a.pt"]
     assert [str(unread) for unread in report.unread] == [
-        "short.npz: has arrays of unequal length: arm.pos has 4 rows, move has 3 rows"
+        "short.npz: has arrays of unequal length: arm.pos has 4 rows, move has 3 rows; "
+        "if one holds no rows, pass it to ignore (--ignore)"
     ]
 
 
@@ -238,7 +237,8 @@ def test_a_memmap_key_cannot_lead_out_of_its_folder():
     Path("memmap/move.memmap").rename("move.memmap")
     meta = json.loads(Path("memmap/meta.json").read_text())
     Path("memmap/meta.json").write_text(json.dumps(meta | {"../move": meta["move"]}))
-    assert "lost" in reason("memmap", ts.Composite({"../move": ts.Categorical(4)}))
+    report = ts.check_dataset("memmap", ts.Composite({"../move": ts.Categorical(4)}))
+    assert "../move has lost its .memmap file" in str(report)
 
 
 @pytest.mark.skipif(LOADS_UNZIPPED, reason="this torch loads the format")

@@ -75,15 +75,16 @@ def test_a_wrong_shape_or_a_missing_key_is_reported_once():
     torch.save({"other": torch.zeros(2)}, "b.pt")
     assert str(ts.check_dataset(["a.pt", "b.pt"], SPEC)).splitlines() == [
         "a.pt: move is missing (2 files)",
+        "a.pt: other is missing, though other files or episodes have it",
         "a.pt: pos has rows of shape (4,), which does not end in (3,)",
         "b.pt: pos is missing",
     ]
 
 
-def test_strict_finds_extra_keys_and_nan_where_anything_goes():
+def test_strict_finds_extra_keys():
     spec = ts.Composite(pos=ts.Unbounded(3))
-    shard("a.pt", pos=spoiled((7, 1), value=math.nan), move=torch.zeros(5))
-    assert ts.check_dataset("a.pt", spec).ok
+    shard("a.pt", pos=spoiled((7, 1), value=math.nan), move=torch.zeros(100))
+    assert [found.key for found in ts.check_dataset("a.pt", spec).violations] == [("pos",)]
     assert str(ts.check_dataset("a.pt", spec, strict=True)).splitlines() == [
         "a.pt: move is not in the spec",
         "a.pt, row 7: pos[7, 1] = nan is not finite (1 of 300 values)",

@@ -173,7 +173,7 @@ def test_without_the_table_of_episodes_the_frames_are_still_checked(folder):
         ({"video_path": "/outside.mp4"}, "leads out of its folder"),
         ({"total_frames": 100}, "total_frames is 100 in info.json, but 102 frames"),
         ({"total_episodes": 5}, "total_episodes is 5 in info.json, but 4 episodes"),
-        ({"total_tasks": 0}, "task_index[0] = 0 is not among the 0"),
+        ({"data_path": "data/{shard}.parquet"}, "has the field shard in the data_path"),
         ({"fps": 25}, "timestamp[1] = 0.033333335 is not 0.04"),
     ],
 )
@@ -225,7 +225,7 @@ def test_a_video_passes_only_a_spec_that_allows_every_frame(folder):
         )
 
     assert report(255, (64, 64, 3)).ok
-    assert "not decoded" in report(200, (64, 64, 3)).unread[0].reason
+    assert "not compared" in report(200, (64, 64, 3)).unread[0].reason
     assert "frames of shape (64, 64, 3)" in report(255, (3, 64, 64)).violations[0].reason
 
 
@@ -288,7 +288,7 @@ def test_an_episode_that_shows_the_frames_of_another():
     assert (found.episode, found.reason) == (1, "shares frames of video with episode 0")
 
 
-@pytest.mark.parametrize(("fps", "reasons"), [(30, []), (15, ["has frames up to 0.667 s"])])
+@pytest.mark.parametrize(("fps", "reasons"), [(30, []), (15, ["has frames up to 0.0333 "])])
 def test_a_video_at_another_frame_rate(fps, reasons):
     folder = unpack("so101_v2")
     write_video(last(folder, ".mp4"), 21, fps)

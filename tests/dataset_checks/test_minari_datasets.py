@@ -104,12 +104,13 @@ def test_a_lost_episode_does_not_hide_the_next(tmp_path, storage):
     assert reasons[2,].startswith(damage)
 
 
-def test_strict_finds_a_reward_that_is_nan(tmp_path):
+def test_a_reward_that_is_nan_fails_though_no_space_describes_it(tmp_path):
     folder = record(tmp_path, "Pendulum-v1")
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         file["episode_2/rewards"][4] = np.nan
-    assert ts.check_dataset(folder).ok
-    assert "episode 2, step 4: rewards[4] = nan" in str(ts.check_dataset(folder, strict=True))
+        file["episode_1/infos/height"] = [0.0, np.nan]
+    assert "episode 2, step 4: rewards[4] = nan" in str(ts.check_dataset(folder))
+    assert "episode 1, step 1: infos.height[1] = nan" in str(ts.check_dataset(folder))
 
 
 def test_the_environment_in_the_metadata_is_never_built(tmp_path, monkeypatch):

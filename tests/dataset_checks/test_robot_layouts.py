@@ -38,6 +38,9 @@ def test_robomimic_is_held_to_its_counts_and_can_still_be_read_as_a_plain_file()
     with h5py.File(path, "a") as file:
         file["data/demo_10/rewards"][3] = np.inf
         del file["data/demo_1"]
+    assert "has no demo_1, which its mask/train lists" in str(ts.check_dataset(path))
+    with h5py.File(path, "a") as file:
+        del file["mask"]
     report = ts.check_dataset(path)
     assert places(report) == [(10, ("rewards",), (3,))]
     assert "but its total says 43" in report.unread[0].reason
@@ -78,14 +81,6 @@ def test_lost_rows_are_not_taken_for_a_final_observation_or_for_other_arrays(len
         ts.infer("a.npz")
 
 
-def test_finite_is_strict_without_its_extra_keys():
-    np.savez("a.npz", x=np.float32([3e38, 3e38, np.inf]), y=np.float32([3e38] * 3), z=[np.nan] * 3)
-    spec = ts.Composite(x=ts.Bounded(0, np.inf, ()), y=ts.Unbounded(()))
-    assert ts.check_dataset("a.npz", spec).ok
-    assert places(ts.check_dataset("a.npz", spec, finite=True)) == [(None, ("x",), (2,))]
-    assert ts.check_dataset("a.npz", spec, strict=True, ignore=["x", "z"]).ok
-
-
 def test_ignore_and_per_element_agree_in_memory_and_in_a_file(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 8)
     data = {"x": np.float32([[0.11, -70], [0.93, 5]]), "n": np.array([[1, 2**62], [-3, 2**62 + 1]])}
@@ -108,7 +103,7 @@ def test_a_folder_is_all_the_data_in_it():
     (folder / "._shard-000.npz").write_bytes(b"\0")
     (folder / "notes.txt").write_text("1")
     report = ts.check_dataset(folder, ts.Composite(action=ts.Unbounded(2)), finite=True)
-    assert "left out files of no known format: shards/notes.txt" in report.notes
+    assert "left out other files: shards/notes.txt" in report.notes
     assert (report.violations[-1].file, report.violations[-1].episode) == (
         "shards/more/episode_7.npz",
         7,
@@ -137,7 +132,7 @@ def write_store(version, **arrays):
 
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("packed", [None, "inside", "with its folder"])
-def test_a_lost_zarr_chunk_is_unread_and_hides_no_other_value(version, packed):
+def test_an_unwritten_zarr_chunk_is_its_fill_value_and_is_counted(version, packed):
     a, b = rows(40), rows(40)
     a[27, 1] = b[12, 0] = np.nan
     write_store(version, a=a, b=b)
@@ -149,10 +144,10 @@ def test_a_lost_zarr_chunk_is_unread_and_hides_no_other_value(version, packed):
         )
     report = ts.check_dataset(path)
     assert places(report) == [(3, ("a",), (2, 1)), (2, ("b",), (2, 0))]
-    (unread,) = report.unread
-    assert (unread.reason[:15], 2 in unread.episodes, report.rows) == ("a lacks a chunk", True, 30)
-    with pytest.raises(ts.SpecError, match="a lacks a chunk"):
-        ts.infer(path)
+    assert (report.unread, report.rows) == ((), 40)
+    assert report.notes[0].startswith("a has no file for 1 of 8 chunks, which are read as its fill")
+    with pytest.warns(UserWarning, match="a has no file for 1 of 8 chunks"):
+        assert ts.stats(path)["a"].min.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +218,10 @@ def test_an_episode_without_rows_has_no_part_in_anything():
     [
         (lambda metadata: metadata.pop("shape"), "a has a damaged .zarray"),
         (lambda metadata: metadata.update(chunks=[0, 1]), "a has a damaged description"),
-        (lambda metadata: metadata.update(shape=[40, 10**12]), "but lacks over"),
+        (
+            lambda metadata: metadata.update(shape=[40, 10**12]),
+            "but lacks 3,999,999,999,992 chunks",
+        ),
         (
             lambda metadata: metadata.update(shape=[40, 10**12], chunks=[10, 10**12]),
             "a has a chunk",
@@ -279,16 +277,8 @@ def test_an_array_that_one_episode_has_lost_is_mentioned():
     path = unpack("robomimic.hdf5")
     with h5py.File(path, "a") as file:
         del file["data/demo_1/rewards"]
-    with pytest.warns(UserWarning, match="only some files or episodes have rewards$"):
+    with pytest.warns(UserWarning, match="differ in rewards$"):
         ts.stats(path)
-
-
-@pytest.mark.filterwarnings("ignore:left out")
-def test_an_array_that_lost_most_of_its_rows_must_still_be_finite():
-    np.savez("short.npz", obs=rows(11), action=rows(10), reward=np.float32([0, np.nan, np.nan]))
-    (first, _) = ts.check_dataset("short.npz", finite=True).violations
-    assert (first.key, first.index, first.count, first.total) == (("reward",), (1,), 2, 3)
-    assert ts.check_dataset("short.npz", finite=True, ignore="reward").ok
 
 
 def test_numbered_groups_suggest_a_pattern(recwarn):

@@ -71,13 +71,12 @@ def test_a_single_number_is_never_frozen(width, found):
 
 
 @pytest.mark.parametrize(
-    ("length", "is_left_out"), [(4, True), (5, False), (20, False), (21, True)]
+    ("shape", "ok"), [((), True), (1, True), ((1, 2), False), (2, False), (10, True), (99, False)]
 )
-def test_another_array_is_left_out_under_half_or_over_twice_as_long(length, is_left_out):
-    np.savez("a.npz", action=np.ones(10), other=np.ones(length))
-    report = ts.check_dataset("a.npz", finite=True)
-    assert ("note: left out other" in str(report)) == is_left_out
-    assert (report.ok, "unequal length" in str(report)) == (is_left_out, not is_left_out)
+def test_only_a_single_number_need_not_have_the_rows_of_the_others(shape, ok):
+    np.savez("a.npz", action=np.ones(10), other=np.ones(shape))
+    report = ts.check_dataset("a.npz")
+    assert (report.ok, "unequal length" in str(report)) == (ok, not ok)
 
 
 @pytest.mark.parametrize(("length", "ok"), [(9, False), (10, True), (11, True), (12, False)])

@@ -3,6 +3,7 @@
 python -m files.fuzzing SECONDS [SEED]
 """
 
+import contextlib
 import copy
 import io
 import json
@@ -22,7 +23,7 @@ from files import own_samples, release_0_2, torchrl_samples
 
 import tensorspecs as ts
 from tensorspecs.core.pickling import restore
-from tensorspecs.files.storing import is_spec_file
+from tensorspecs.files.storing import require_saved_spec
 
 ODD = [
     *(None, True, False, 0, 1, -1, -2, 3, 255, 2**31, 2**40, 2**62, 2**63, -(2**63), 10**400),
@@ -226,7 +227,8 @@ def metadata(rng):
 def load_bytes(rng, path, data):
     path.write_bytes(data)
     if rng.random() < 0.2:
-        is_spec_file(str(path))  # which answers for any content, and never raises
+        with contextlib.suppress(FileExistsError):  # and no other error, whatever the content
+            require_saved_spec(str(path))
     return ts.load(path, device=rng.choice([None, "cpu"]))
 
 

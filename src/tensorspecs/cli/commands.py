@@ -18,7 +18,7 @@ from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
 from tensorspecs.files.paths import is_replaceable
-from tensorspecs.files.storing import is_spec_file, save, to_json
+from tensorspecs.files.storing import require_saved_spec, save, to_json
 
 T = TypeVar("T")
 
@@ -35,15 +35,16 @@ def _show(arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> int:
-    is_env, strict = arguments.data[0].startswith(GYM_PREFIX), arguments.strict
+    is_env = arguments.data[0].startswith(GYM_PREFIX)
+    rules = {"strict": arguments.strict, "finite": arguments.finite}
     report_files.require_writable(arguments)
     if is_env:
         spec, steps = _given_spec(arguments), arguments.steps or DEFAULT_STEPS
         with inputs.environment(arguments.data[0]) as env, output.progress_bar() as bar:
-            report = check_env(env, spec, steps, arguments.seed or 0, strict=strict, progress=bar)
+            report = check_env(env, spec, steps, arguments.seed or 0, progress=bar, **rules)
     else:
         roles = {"state": arguments.state, "action": arguments.action}
-        report = _scan(check_dataset, arguments, strict=strict, finite=arguments.finite, **roles)
+        report = _scan(check_dataset, arguments, decode=arguments.decode, **rules, **roles)
     report_files.write(report, arguments)
     if arguments.json:
         output.print_json(report)
@@ -145,7 +146,7 @@ def _cast(spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
 
 
 def _check_output(path: str, sources: list[str], force: bool) -> None:
-    """Refuse a folder, an input, and unless forced a file that is not a spec, as `-o`."""
+    """Refuse a folder, an input, and unless forced all but an earlier output, as `-o`."""
     if path == STANDARD_OUTPUT:
         return
     if os.path.isdir(path):
@@ -154,12 +155,8 @@ def _check_output(path: str, sources: list[str], force: bool) -> None:
         return
     if any(_lies_in(path, source) for source in sources):
         raise SpecError(f"{path} is an input, and inputs are never changed; choose another -o")
-    if force or not is_replaceable(path) or os.path.getsize(path) == 0:
-        return
-    if not is_spec_file(path):
-        raise SpecError(
-            f"{path} exists and is not a spec file; choose another -o, or replace it with --force"
-        )
+    if not force:
+        require_saved_spec(path)
 
 
 def _lies_in(path: str, source: str) -> bool:
@@ -176,7 +173,7 @@ def _write_output(spec: TensorSpec, path: str) -> None:
     if path == STANDARD_OUTPUT:
         print(to_json(spec))
         return
-    save(spec, path)
+    save(spec, path, force=True)  # `_check_output` has decided
     if is_replaceable(path):
         output.print_spec(spec)
 

@@ -1,7 +1,6 @@
 """Chunks of rows: how they are read from open arrays, and what takes them in."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +30,15 @@ class OpenArrays(NamedTuple):
     boundaries: Boundaries | None = None
     #: The number of rows, if the format declares it and has compared the arrays with it.
     length: int | None = None
-    #: Arrays that the spec does not describe, but a check must be able to read.
+    #: Arrays that hold no rows, or that the spec does not describe. Only a check reads them.
     beside: "Tree | None" = None
-    #: In a dataset of several files, the one that holds the arrays.
-    file: str | None = None
+    #: In a dataset of several files, those that hold the arrays end to end, with the rows of each.
+    files: dict[str, range] | None = None
+
+    @property
+    def is_one_of_many(self) -> bool:
+        """Whether its source has episodes of its own, rather than being one table."""
+        return self.episode is not None or self.boundaries is not None
 
     def location_in(self, source: Location) -> Location:
         """Where the arrays lie, given the location of their source."""
@@ -46,7 +50,7 @@ class Chunk(NamedTuple):
     """Some rows of the arrays of a file or an episode, as accumulators get them."""
 
     location: Location
-    #: Their numbers in the arrays, or `None` if the arrays are a single sample.
+    #: Their numbers in the arrays, or `None` if the arrays are a single sample or hold no rows.
     rows: range | None
     batch_dims: int
     #: Nested dicts of tensors, without videos and what could not be read. `None` if that is all.
@@ -99,10 +103,8 @@ def split(tree: Any, rows: range) -> Iterator[range]:
     if arrays:
         sizes = [max(column.row_bytes, 1) for column in arrays]
         step = min(MAX_CHUNK_BYTES // sum(sizes), CHUNK_BYTES // max(sizes))
-    gaps = {row for column in arrays for row in column.gaps(rows) if row in rows}
-    cuts = sorted({*rows[:: max(step, 1)], *gaps, rows.stop})
-    for start, stop in pairwise(cuts):
-        yield range(start, stop)
+    for start in rows[:: max(step, 1)]:
+        yield range(start, min(start + max(step, 1), rows.stop))
 
 
 def read(tree: Any, rows: range, failures: dict[Key, str] | None = None) -> Any:

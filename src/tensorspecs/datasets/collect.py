@@ -14,7 +14,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk, error_at
-from tensorspecs.datasets.columns import STORED_TWICE, SkippedObjects, Undecoded
+from tensorspecs.datasets.columns import STORED_TWICE, Undecoded
 from tensorspecs.datasets.coverage import EpisodeId
 from tensorspecs.datasets.episodes import Comparison, Episodes
 from tensorspecs.datasets.formats import PathLike
@@ -146,8 +146,6 @@ def _require_arrays(chunk: Chunk, leaves: dict[Key, TensorSpec]) -> None:
         names.add(flat_name(key))
         if isinstance(column, Undecoded):
             notes.add(f"left out {dotted(key)}, as videos are not decoded")
-        elif isinstance(column, SkippedObjects) and chunk.spec is None:
-            notes.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
     for key, spec in leaves.items():
         if not isinstance(spec, Leaf):
             notes.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from tensorspecs.kinds.non_tensor import wrap
 
 #: What a string counts as when rows are divided into chunks; wrapping one costs about as much.
 STRING_BYTES = 4096
-#: The most that is read ahead for one array.
+#: The most that is read ahead, for all arrays of a file together.
 READ_AHEAD_BYTES = 2**26
 STORED_TWICE = "is stored twice, perhaps under two spellings, so one would hide the other"
 
@@ -34,6 +35,8 @@ class Column(ABC):
     labels: tuple[str, ...] | None = None
     #: Another way to read it, for a spec that has as many dims as the rows then have.
     alternative: "Column | None" = None
+    #: What deserves a look, to follow its key in a note.
+    note: str | None = None
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Any:
@@ -41,10 +44,6 @@ class Column(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise unless all values are really stored. This may be slow, and is called only once."""
-
-    def gaps(self, rows: range) -> Iterable[int]:
-        """Where unreadable parts of some rows begin and end, so that they hide no other rows."""
-        return ()
 
     @property
     def has_values(self) -> bool:
@@ -130,9 +129,10 @@ class SkippedObjects(Column):
 
 @dataclass
 class Undecoded(Column):
-    """The uint8 frames of a video, whose number and size are known, but not their values."""
+    """The frames of a video, whose number and size are known, but not their values."""
 
     shape: Shape
+    dtype: torch.dtype = torch.uint8
 
     def read(self, start: int, stop: int) -> Any:
         return None
@@ -153,22 +153,32 @@ class Sliced(Column):
 
 
 class ReadAhead:
-    """Serves short slices from one read of `height` rows, for storage where each read is costly."""
+    """Serves short slices from one read of a block of `height` rows, where each read is costly.
 
-    def __init__(self, column: Column, height: int) -> None:
-        self._length = column.shape[0]
-        self._height = min(height, READ_AHEAD_BYTES // max(column.row_bytes, 1))
+    It shares `READ_AHEAD_BYTES` with its `peers`.
+    """
+
+    def __init__(self, column: Column, height: int, peers: "WeakSet[ReadAhead]") -> None:
+        self._length, self._row_bytes = column.shape[0], max(column.row_bytes, 1)
+        self._height, self._peers = height, peers
         self._start = 0
         self._rows: Any = ()
+        peers.add(self)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._rows) * self._row_bytes
 
     def slice(self, fetch: Callable[[slice], Any], start: int, stop: int) -> Any:
         """Some rows of the NumPy array that `fetch` reads."""
-        if stop - start >= min(self._height, self._length):
-            return fetch(slice(start, stop))
         if not self._start <= start < self._start + len(self._rows):
-            self._start = start - start % self._height
             self._rows = ()  # free the old rows first
-            self._rows = fetch(slice(self._start, min(self._start + self._height, self._length)))
+            free = READ_AHEAD_BYTES - sum(peer.held_bytes for peer in self._peers)
+            end_of_block = start - start % self._height + self._height
+            end = min(end_of_block, start + free // self._row_bytes, self._length)
+            if end <= stop:
+                return fetch(slice(start, stop))
+            self._start, self._rows = start, fetch(slice(start, end))
         head = self._rows[start - self._start : stop - self._start].copy()
         if start + len(head) == stop:
             return head
@@ -218,13 +228,40 @@ def in_memory(array: Any) -> Column:
     return Sliced(array.__getitem__, array.shape, itemsize_of(array.dtype))
 
 
-def reshaped(stored: Column, row_shape: Shape) -> Column:
-    """The column with the elements of each row in another shape."""
+def converted(stored: Column, convert: Callable[[Any], Any], row_shape: Shape) -> Column:
+    """The column with a function applied to the rows that are read."""
 
     def fetch(rows: slice) -> Any:
-        return stored.read(rows.start, rows.stop).reshape(rows.stop - rows.start, *row_shape)
+        return convert(stored.read(rows.start, rows.stop))
 
-    return Sliced(fetch, (stored.shape[0], *row_shape), stored.itemsize)
+    column = Sliced(fetch, (stored.shape[0], *row_shape), stored.itemsize)
+    column.verify = stored.verify  # type: ignore[method-assign]
+    return column
+
+
+def cast(stored: Column, dtype: torch.dtype) -> Column:
+    """A column of numbers in another dtype, if that is one of floats or holds its values."""
+
+    def convert(x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.dtype == dtype:
+            return x
+        if dtype.is_floating_point or x.to(dtype).to(x.dtype).equal(x):
+            return x.to(dtype)
+        return x
+
+    return converted(stored, convert, stored.shape[1:])
+
+
+def of_length(column: Column, rows: int, why: str) -> Column:
+    """The column, provided that it has so many rows or is a single value."""
+    if column.shape and column.shape[0] != rows:
+        return Broken(f"has {column.shape[0]} rows, but {why} {rows}")
+    return column
+
+
+def reshaped(stored: Column, row_shape: Shape) -> Column:
+    """The column with the elements of each row in another shape."""
+    return converted(stored, lambda x: x.reshape(len(x), *row_shape), row_shape)
 
 
 def is_supported(dtype: np.dtype[Any]) -> bool:
@@ -247,7 +284,8 @@ def decoded(data: Any) -> Any:
         return data
     array = np.asarray(data)
     if array.dtype.kind in "SUOT":
-        texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        items = array.ravel().tolist()
+        texts = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in items]
         return np.array(texts, dtype=object).reshape(array.shape)
     if not (array.flags.carray and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -263,6 +301,11 @@ def mapped(tree: Tree, change: Callable[[Key, Column], Tree], key: Key = ()) -> 
         return mapped(tree[name], change, (*key, name))
 
     return LazyGroup((name, partial(member, name)) for name in tree)
+
+
+def nested(key: Key, column: Column) -> Tree:
+    """The tree that has just this column."""
+    return {key[0]: nested(key[1:], column)} if key else column
 
 
 def columns(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Column]]:

@@ -10,12 +10,16 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.errors import Key, SpecError, printable
 from tensorspecs.core.report import Unread
+from tensorspecs.core.shapes import Shape
+from tensorspecs.statistics.stats import flat_name
 
 NO_ARRAYS = "holds no arrays of numbers or strings"
 NOTHING_NAMED = "was not checked, as the spec names no array with values in it"
 Integers = np.ndarray[Any, np.dtype[np.int64]]
+#: The flat name and the shape of a row of each array.
+Layout = frozenset[tuple[str, Shape]]
 
 
 class DataError(ValueError):
@@ -91,8 +95,8 @@ class Location(NamedTuple):
     #: `None` if the chunk is a single sample rather than rows.
     row: int | None = None
     boundaries: Boundaries | None = None
-    #: Whether the file was found in a folder, rather than named by the user.
-    in_folder: bool = False
+    #: If the file was found in a folder, the folders between that one and it.
+    folders: tuple[str, ...] = ()
 
     def locate(self, row: int) -> tuple[int | None, int]:
         """The episode of a row of the arrays, if they have episodes, and its row in that."""
@@ -116,8 +120,8 @@ class Coverage:
     failures: dict[tuple[int, str, str], set[int]] = field(default_factory=dict)
     #: What was skipped or deserves a look, each as one line. Any accumulator may add to them.
     notes: set[str] = field(default_factory=set)
-    #: Without a spec, the distinct sets of flat names that the files and episodes have.
-    name_sets: set[frozenset[str]] = field(default_factory=set)
+    #: Where each layout occurs, among the episodes of one source or (`None`) among single tables.
+    layouts: dict[tuple[int | None, Layout], set[Location]] = field(default_factory=dict)
     #: A frame of each camera, as uint8 of shape (height, width, channels), for the report's page.
     pictures: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
 
@@ -145,18 +149,21 @@ class Coverage:
         """Add the record of another part."""
         self.rows += later.rows
         self.notes |= later.notes
-        self.name_sets |= later.name_sets
+        for layout, locations in later.layouts.items():
+            self.layouts.setdefault(layout, set()).update(locations)
         self.pictures = later.pictures | self.pictures
         for cause, episodes in later.failures.items():
             self.failures.setdefault(cause, set()).update(episodes)
 
+    def add_layout(self, location: Location, has_episodes: bool, shapes: dict[Key, Shape]) -> None:
+        """Record the shapes of the rows of a file or an episode, where no spec prescribes them."""
+        layout = frozenset((flat_name(key), shape) for key, shape in shapes.items())
+        peers = location.shard if has_episodes else None
+        self.layouts.setdefault((peers, layout), set()).add(location._replace(boundaries=None))
+
     def sorted_notes(self) -> tuple[str, ...]:
         """The notes, in an order that does not depend on how the work was shared."""
-        notes = sorted(self.notes)
-        if len(self.name_sets) > 1:
-            uneven = frozenset.union(*self.name_sets) - frozenset.intersection(*self.name_sets)
-            notes.append(f"only some files or episodes have {', '.join(sorted(uneven))}")
-        return tuple(map(printable, notes))
+        return tuple(map(printable, sorted(self.notes)))
 
     def unread(self) -> tuple[Unread, ...]:
         """What could not be read, by file, and in each in the order in which it was met."""

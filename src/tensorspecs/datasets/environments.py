@@ -39,6 +39,7 @@ def check_env(
     seed: int = 0,
     *,
     strict: bool = False,
+    finite: bool = True,
     progress: Callable[[int, int], object] | None = None,
 ) -> Report:
     """Play random legal actions, and check all that an environment gives against its spaces.
@@ -52,12 +53,12 @@ def check_env(
         steps: How many steps to take, over as many episodes as they need.
         seed: The seed of the environment and of the actions.
         strict: Also report entries that no space or spec declares.
+        finite: If false, infinity passes where the space allows it. NaN never does.
         progress: Is called after each step with the steps done and the steps in all.
 
     Returns:
         A report with the key, the episode, the step, the value and the bound of the first three
-        faults of each kind. NaN and infinity are always faults. An error of the environment is
-        not raised, but listed in `unread`.
+        faults of each kind. An error of the environment is not raised, but listed in `unread`.
 
     Raises:
         TypeError: If `env` is no such environment, or has a space for which there is no spec.
@@ -76,7 +77,7 @@ def check_env(
         raise SpecError(f"steps must be a whole number from 1 up, got {steps!r}")
     entries, batch = play(env, seed)
     given = _given_spec(on_host(spec), uses_aliases=not is_torchrl(env))
-    check = _EnvCheck(Location(0, _name_of(env)), given, batch, strict)
+    check = _EnvCheck(Location(0, _name_of(env)), given, batch, strict, finite)
     coverage = Coverage()
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on as they would
         torch.default_generator.manual_seed(seed)
@@ -137,11 +138,13 @@ def _cause(error: Exception) -> str:
 class _EnvCheck:
     """Judges each entry by what the environment declares, and by the user's spec."""
 
-    def __init__(self, start: Location, given: TensorSpec, batch: Shape, strict: bool) -> None:
+    def __init__(
+        self, start: Location, given: TensorSpec, batch: Shape, strict: bool, finite: bool
+    ) -> None:
         self.start, self._given, self._batch, self._strict = start, given, batch, strict
         #: The spec that the environment declares for each key that has occurred.
         self._declared: dict[Key, TensorSpec | None] = {}
-        self._by_own, self._by_given = _Judge((), strict), _Judge(batch, strict)
+        self._by_own, self._by_given = _Judge((), strict, finite), _Judge(batch, strict, finite)
 
     def add(self, found: Entry) -> None:
         location, key = self.start._replace(episode=found.episode, row=found.step), found.key
@@ -211,10 +214,11 @@ class _Judge:
     Args:
         batch: Leading dims that a value may have beyond the shape of its spec.
         strict: Whether to report entries that the spec lacks.
+        finite: Whether to report infinity that the spec allows.
     """
 
-    def __init__(self, batch: Shape, strict: bool) -> None:
-        self.findings, self._batch, self._strict = Findings(), batch, strict
+    def __init__(self, batch: Shape, strict: bool, finite: bool) -> None:
+        self.findings, self._batch, self._strict, self._finite = Findings(), batch, strict, finite
 
     def note(self, key: Key, reason: str, location: Location) -> None:
         self.findings.note(entry_violation(key, reason, location.row), location)
@@ -236,7 +240,9 @@ class _Judge:
             batch_dims = chunk.ndim - spec.ndim if isinstance(spec, Leaf) else 1
             for name in reversed(key):
                 chunk = {name: chunk}
-            self.findings.check(Composite({key: spec}), chunk, location, batch_dims, False, True)
+            self.findings.check(
+                Composite({key: spec}), chunk, location, batch_dims, False, self._finite
+            )
 
     def _check_entries(self, key: Key, spec: TensorSpec, value: Any, location: Location) -> None:
         if isinstance(spec, Tuple) and isinstance(value, tuple | list | np.ndarray):

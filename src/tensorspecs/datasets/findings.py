@@ -21,10 +21,11 @@ from tensorspecs.core.report import Fault, Finding, Report, Violation, any_occur
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.verdicts import EpisodeFinding
 from tensorspecs.datasets.coverage import Coverage, EpisodeId, Location
-from tensorspecs.datasets.keys import entries_of, has_fixed_entries
+from tensorspecs.datasets.keys import describes, entries_of, has_fixed_entries
 
 #: How many places are listed for each rule that a key breaks.
 MAX_EXAMPLES = 3
+NOT_FINITE = "is not finite"
 
 
 def entry_violation(key: Key, reason: str, row: int | None = None) -> Violation:
@@ -83,6 +84,8 @@ class Findings:
     by_episode: dict[tuple[EpisodeId, _Rule], EpisodeFinding] = field(default_factory=dict)
     #: How many elements under each key were checked in each way. Episodes are under the key `()`.
     totals: Counter[tuple[_Kind, Key]] = field(default_factory=Counter)
+    #: The broken rules that other faults often cause, which are listed last.
+    symptoms: set[_Rule] = field(default_factory=set)
 
     def check(
         self,
@@ -97,6 +100,7 @@ class Findings:
     ) -> None:
         """Check a chunk whose first `batch_dims` dims count rows, and record the result.
 
+        NaN is always reported, and infinity if `finite`, in the entries that the spec lacks too.
         `labels` are those that the dataset has, which serve where the spec has none. A chunk that
         `is_partial` lacks some entries, and so does not count for the rules that span them all.
         """
@@ -111,13 +115,19 @@ class Findings:
         # Under the TorchRL switch, a call without a mask is lenient. An override may take none.
         is_member = spec.is_in(chunk) if has_overridden(spec, "is_in") else spec.is_in(chunk, None)
         findings = []
-        if finite and not strict and any(map(not_finite, arrays.values())):
-            findings = spec._findings(chunk, None, True)
-            findings = [found for found in findings if found.code != "extra key"]
+        if not strict and any(not_finite(x, finite) for x in arrays.values()):
+            findings = [
+                found if finite else _without_infinity(found)
+                for found in spec._findings(chunk, None, True)
+                if found.code != "extra key"
+            ]
         elif strict or not is_member:
             findings = spec._findings(chunk, None, strict)
         if not is_member and not any_occurs(findings):
             self.note(entry_violation((), "is refused by the is_in of its spec"), location)
+        for key, x in arrays.items():
+            if not describes(spec, key):
+                findings += [Finding(fault, x, key) for fault in not_finite(x, finite or strict)]
 
         checked, structural = set(), set()
         under = _elements_under(elements)
@@ -203,6 +213,7 @@ class Findings:
         for (episode, rule), finding in other.by_episode.items():
             self._blame(episode, rule, finding)
         self.totals.update(other.totals)
+        self.symptoms |= other.symptoms
         for rule, theirs in other.broken_rules.items():
             ours = self.broken_rules.setdefault(rule, _BrokenRule())
             ours.add(theirs.count, theirs.shards, theirs.examples)
@@ -210,7 +221,8 @@ class Findings:
     def report(self, coverage: Coverage) -> Report:
         """The violations in the order of their keys, and the unread files in the order given."""
         violations = []
-        for (key, kind, _), broken in sorted(self.broken_rules.items()):
+        for rule in sorted(self.broken_rules, key=lambda rule: (rule in self.symptoms, rule)):
+            (key, kind, _), broken = rule, self.broken_rules[rule]
             first = broken.examples[0]
             if kind is _Kind.ENTRY:
                 violations.append(replace(first.violation, count=len(broken.shards)))
@@ -265,12 +277,22 @@ def _arrays(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def not_finite(x: Any) -> list[Fault]:
+def not_finite(x: Any, infinity_too: bool) -> list[Fault]:
     """The fault of a tensor that may have NaN or infinity. For most, their sum rules that out."""
     if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
         return []
     x = x.float() if x.itemsize == 1 else x  # torch can do little with float8
-    return [] if math.isfinite(abs(x.sum().item())) else [Fault(~x.isfinite(), "is not finite")]
+    if math.isfinite(abs(x.sum().item())):
+        return []
+    return [Fault(~x.isfinite() if infinity_too else x.isnan(), NOT_FINITE)]
+
+
+def _without_infinity(found: Finding) -> Finding:
+    """A finding of a strict check, which for values that are not finite keeps only the NaNs."""
+    bad, reason, _ = found.fault
+    if bad is None or reason != NOT_FINITE:
+        return found
+    return found._replace(fault=Fault(bad & found.value.isnan(), reason))
 
 
 def _elements_under(elements: dict[Key, int]) -> Counter[Key]:

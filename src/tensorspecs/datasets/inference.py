@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
@@ -21,15 +22,20 @@ from tensorspecs.core.nested import entry, is_batched_tree, is_non_tensor, is_tr
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk
-from tensorspecs.datasets.columns import Undecoded
+from tensorspecs.datasets.columns import STORED_TWICE, Undecoded
 from tensorspecs.datasets.keys import Ignore
 from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
 from tensorspecs.interop.forms import errors_at_key
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
+from tensorspecs.statistics.stats import flat_name
 
 #: A single integer in each row is taken for a category if all lie in this many from 0 on.
 MAX_CATEGORIES = 256
+#: The names of numbers that go on growing with more or longer episodes, and so get no bounds.
+COUNTER = re.compile(
+    r"(.*\.)?(index|t|(frame|episode|step)(_index|_id)?|(\w*_)?time(_?stamp|_?step)?s?(_[mun]?s)?)"
+)
 
 
 @overload
@@ -75,8 +81,9 @@ def infer(
 
     Returns:
         For bools a Binary, for one-hot rows a OneHot, for small integers a Categorical, and for
-        other numbers a Bounded around their range, or an Unbounded if there is a NaN. A file's
-        arrays that hold no rows are left out, with a warning.
+        other numbers a Bounded around their range, or an Unbounded if there is a NaN or the name
+        is that of a counter or a timestamp. A file's arrays that hold no rows are left out, with
+        a warning.
 
     Raises:
         SpecError: If no spec describes the data, or some of a file cannot be read.
@@ -100,7 +107,7 @@ def infer(
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
     draft = Draft(per_element)
     warn_of_notes(scan(items, selection, [draft]))
-    specs = {key: summary.spec() for key, summary in draft.summaries.items()}
+    specs = {key: summary.spec(key) for key, summary in draft.summaries.items()}
     return specs[()] if () in specs else Composite(specs)
 
 
@@ -143,15 +150,16 @@ class Summary:
         labels = None if -1 in shape else self.labels or other.labels
         return Summary(shape, self.dtype, self.device, extremes, one_hot_rows, labels)
 
-    def spec(self) -> TensorSpec:
-        """The narrowest kind that contains the data."""
+    def spec(self, key: Key) -> TensorSpec:
+        """The narrowest kind that contains the data, unless the key is that of a counter."""
         shape, device, dtype = self.shape, self.device, self.dtype
         if dtype is None:
             return NonTensor(shape)
         low, high = math.nan, math.nan
         if self.extremes is not None:
             low, high = _extremes(self.extremes.flatten()).tolist()
-        if self.extremes is None or not (low < math.inf and high > -math.inf):
+        is_counter = shape in ((), (1,)) and COUNTER.fullmatch(flat_name(key).lower())
+        if is_counter or self.extremes is None or not (low < math.inf and high > -math.inf):
             return Unbounded(shape, device, dtype, labels=self.labels)
         if dtype.is_floating_point:
             lows = _rounded(self.extremes[0], ROUND_FLOOR, -math.inf)
@@ -176,30 +184,30 @@ class Draft(Accumulator):
         self.summaries: dict[Key, Summary] = {}
 
     def add(self, chunk: Chunk) -> None:
+        keys = {key: _nested(key) for key in chunk.columns}
+        if len(set(keys.values())) < len(keys):
+            raise SpecError(f"an array {STORED_TWICE}")
         if chunk.steps:
-            self._require_keys(chunk.columns)
+            self._require_keys(set(keys.values()))
         for key, column in chunk.columns.items():
             if isinstance(column, Undecoded):
-                frames = Summary(
-                    column.shape[1:],
-                    torch.uint8,
-                    HOST,
-                    torch.tensor([0, 255], dtype=torch.uint8, device=HOST),
-                )
-                self._extend(key, frames)
+                ends = None
+                if column.dtype is torch.uint8:
+                    ends = torch.tensor([0, 255], dtype=torch.uint8, device=HOST)
+                self._extend(keys[key], Summary(column.shape[1:], column.dtype, HOST, ends))
             elif (value := chunk.value(key)) is not None:
                 with errors_at_key(*key):
                     summary = _summarise(value, chunk.batch_dims, self.per_element)
-                self._extend(key, replace(summary, labels=column.labels))
+                self._extend(keys[key], replace(summary, labels=column.labels))
 
     def merge(self, later: Self) -> None:
         if later.summaries:
-            self._require_keys(later.summaries)
+            self._require_keys(set(later.summaries))
         for key, summary in later.summaries.items():
             self._extend(key, summary)
 
-    def _require_keys(self, later: Mapping[Key, object]) -> None:
-        if self.summaries and (unshared := self.summaries.keys() ^ later.keys()):
+    def _require_keys(self, later: set[Key]) -> None:
+        if self.summaries and (unshared := self.summaries.keys() ^ later):
             raise SpecError(f"{dotted(min(unshared))}: only some of the data has this entry")
 
     def _extend(self, key: Key, later: Summary) -> None:
@@ -207,6 +215,11 @@ class Draft(Accumulator):
             with errors_at_key(*key):
                 later = self.summaries[key].merged(later)
         self.summaries[key] = later
+
+
+def _nested(key: Key) -> Key:
+    """The key of `arm/pos` as a group and its member, which is how data in memory has it."""
+    return tuple(part for name in key for part in name.split("/") if part) or key
 
 
 def _spec_of(
@@ -220,7 +233,7 @@ def _spec_of(
             batches.append(summary.batch)
             if summary.batch != batches[0]:
                 raise SpecError(f"its batch dims are {summary.batch}, but others have {batches[0]}")
-        return summary.spec()
+        return summary.spec(key)
     entries = {}
     for name in names_of(data):
         if not isinstance(name, str):

@@ -69,6 +69,15 @@ def leaves_of(spec: TensorSpec | None, key: Key = ()) -> Iterator[tuple[Key, Ten
         yield key, spec
 
 
+def describes(spec: TensorSpec | None, key: Key) -> bool:
+    """Whether a spec has an entry at the key, or one above it that stands for all below."""
+    for name in key:
+        if not has_fixed_entries(spec):
+            break
+        spec = entries_of(spec).get(name)
+    return spec is not None
+
+
 def without(spec: TensorSpec | None, tree: Any, keys: Iterable[Key]) -> tuple[Any, Any]:
     """Copies of a spec, which may be `None`, and of nested dicts, without some keys.
 

@@ -3,18 +3,28 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tensorspecs.containers import Composite
-from tensorspecs.core.errors import Key
+from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
-from tensorspecs.datasets.columns import Broken, Tree, Undecoded, columns
+from tensorspecs.datasets.columns import (
+    Broken,
+    Column,
+    SkippedObjects,
+    Tree,
+    Undecoded,
+    columns,
+    nested,
+)
 from tensorspecs.datasets.coverage import NO_ARRAYS, Coverage, DataError, Location
 from tensorspecs.datasets.formats.source import Source
-from tensorspecs.datasets.keys import entries_of, without
-from tensorspecs.datasets.rows import batch_shape, divide_by_length
+from tensorspecs.datasets.keys import describes, entries_of, without
+from tensorspecs.datasets.rows import batch_shape, keys_beside_rows
 from tensorspecs.datasets.selection import (
     Selection,
     is_one_sample,
@@ -22,9 +32,7 @@ from tensorspecs.datasets.selection import (
     open_all,
     select_in_file,
     without_ignored,
-    without_scalars,
 )
-from tensorspecs.statistics.stats import flat_name
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Reader:
     @classmethod
     def of(cls, location: Location, source: Source, selection: Selection) -> "Reader":
         """The reader of a source, in the layout that the spec describes."""
-        spec = selection.spec_for(source)
+        source, spec = source.found_in(location.folders), selection.spec_for(source)
         if spec is not None and selection.episodes is None:
             source = source.as_described_by(spec)
         return cls(location, source, spec, selection)
@@ -63,19 +71,28 @@ class Reader:
         if opened.rows is None:
             chunks.verify(tree)
 
-        def read(spec: Any, tree: Any, rows: range, batch_dims: int, per_row: int) -> Chunk:
+        def read(
+            spec: Any, tree: Any, rows: range, batch_dims: int, per_row: int
+        ) -> Iterator[Chunk]:
             by_key, failures = dict(columns(tree)), dict[Key, str]()
             values = chunks.read(tree, rows, failures)
+            lengths = [len(steps) for _, steps in location.runs(rows)] if failures else []
+            if len(lengths) > 1:  # the fault of one episode must not be laid on the others
+                for edges in pairwise(accumulate(lengths, initial=rows.start)):
+                    yield from read(spec, tree, range(*edges), batch_dims, per_row)
+                return
             coverage.skip_rows(location, rows, failures.values())
             videos = [key for key, column in by_key.items() if isinstance(column, Undecoded)]
             spec, values = without(spec, values, [*failures, *videos])
             start, steps = location._replace(row=rows.start), 0 if failures else len(rows) * per_row
-            return Chunk(start, rows, batch_dims, values, spec, by_key, steps, opened, coverage)
+            yield Chunk(start, rows, batch_dims, values, spec, by_key, steps, opened, coverage)
+
+        def whole(spec: Any, tree: Any, steps: int) -> Chunk:
+            values, by_key = chunks.read_all(tree), dict(columns(tree))
+            return Chunk(location, None, 0, values, spec, by_key, steps, opened, coverage)
 
         if opened.length is None and self._is_one_sample(spec, tree):
-            values, steps = chunks.read_all(tree), int(chunks.has_values(tree))
-            by_key = dict(columns(tree))
-            yield Chunk(location, None, 0, values, spec, by_key, steps, opened, coverage)
+            yield whole(spec, tree, int(chunks.has_values(tree)))
             return
         if batch_dims == 0:
             raise DataError("has episodes of steps, so batch_dims must be at least 1")
@@ -87,42 +104,41 @@ class Reader:
         shorter = [key for key, column in columns(tree) if column.shape[0] < length]
         rows_spec, rows_tree = _without_arrays(spec, tree, shorter) if shorter else (spec, tree)
         for rows in chunks.split(rows_tree, wanted):
-            yield read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
+            yield from read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
         if wanted.stop < length:
             return
 
         location = location._replace(boundaries=None)
         for rest in _other_rows(spec, tree, length):
-            yield read(*rest, batch_dims, 0)
-        if self.selection.beside_rows:
-            chunks.verify(beside)
-            for rest in _other_rows(None, beside, 0):
-                yield read(*rest, 1, 0)
+            yield from read(*rest, batch_dims, 0)
+        if not self.selection.is_check:
+            return
+        for key, column in beside.items():
+            lone = nested(key, column)
+            with coverage.skipping(location):
+                chunks.verify(lone)
+                if not column.shape:
+                    yield whole(None, lone, 0)
+                for rows in chunks.split(lone, range(column.shape[0] if column.shape else 0)):
+                    yield from (part._replace(rows=None) for part in read(None, lone, rows, 1, 0))
 
     def _is_one_sample(self, spec: TensorSpec | None, tree: Any) -> bool:
         if self.selection.batch_dims == 0 or not any(columns(tree)):
             return True
         return self.selection.batch_dims == 1 and spec is not None and is_one_sample(spec, tree)
 
-    def _select(self, opened: OpenArrays, coverage: Coverage) -> tuple[TensorSpec | None, Any, Any]:
-        """The spec and its arrays, without those that cannot be opened, and the arrays beside."""
+    def _select(
+        self, opened: OpenArrays, coverage: Coverage
+    ) -> tuple[TensorSpec | None, Any, dict[Key, Column]]:
+        """The spec and the arrays of rows, without those that cannot be opened, and the others."""
         if type(opened.arrays) is Broken:
             raise DataError(opened.arrays.reason)
-        arrays = without_ignored(opened.arrays, self.selection.ignore)
-        beside = without_ignored(opened.beside or {}, self.selection.ignore)
-        if self.spec is not None:
-            tree = select_in_file(self.spec, arrays)
-        elif self.selection.batch_dims == 0:
-            tree = open_all(arrays)
-        elif opened.length is not None:
-            tree = without_scalars(arrays)
-        else:
-            tree, beside = divide_by_length(without_scalars(arrays), coverage.notes)
-            tree = without_scalars(tree)  # for the groups that are now empty
+        selection = self.selection
+        arrays = without_ignored(opened.arrays, selection.ignore)
         if self.spec is None:
-            if not any(columns(tree)):
-                raise DataError(NO_ARRAYS)
-            coverage.name_sets.add(frozenset(flat_name(key) for key, _ in columns(tree)))
+            tree = open_all(arrays)
+        else:
+            tree = select_in_file(self.spec, arrays, selection.is_check)
 
         errors = {
             key: chunks.error_at(key, column.reason)
@@ -134,7 +150,29 @@ class Reader:
             if not chunks.has_values(tree):
                 raise error
             coverage.skip(opened.location_in(self.location), str(error))
-        return spec, tree, beside
+
+        by_key, beside = dict(columns(tree)), dict[Key, Column]()
+        if not self._is_one_sample(spec, tree):
+            is_described, no_rows = partial(describes, spec), self.source.no_rows
+            apart = keys_beside_rows(tree, selection.batch_dims, no_rows, is_described)
+            beside = {key: by_key[key] for key in apart if key}
+            tree = without(None, tree, beside)[1]
+        if spec is None and not any(columns(tree)):
+            raise DataError(NO_ARRAYS)
+        if selection.is_check:
+            beside |= columns(open_all(without_ignored(opened.beside or {}, selection.ignore)))
+        for key, column in (by_key | beside).items():
+            if column.note is not None:
+                coverage.notes.add(f"{dotted(key)} {column.note}")
+            if isinstance(column, SkippedObjects) and not describes(spec, key):
+                coverage.notes.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
+            elif key in beside and column.shape and not selection.is_check:
+                coverage.notes.add(f"left out {dotted(key)}, whose first dim does not count rows")
+        if not errors:
+            shapes = {key: column.shape[selection.batch_dims :] for key, column in columns(tree)}
+            free = {key: shape for key, shape in shapes.items() if not describes(spec, key)}
+            coverage.add_layout(opened.location_in(self.location), opened.is_one_of_many, free)
+        return spec, tree, {key: column for key, column in beside.items() if column.has_values}
 
 
 def _other_rows(spec: Any, tree: Any, length: int) -> Iterator[tuple[Any, Any, range]]:

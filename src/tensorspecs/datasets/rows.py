@@ -1,50 +1,40 @@
-"""Which arrays of a file hold rows, and how many, where the format does not declare it."""
+"""Which arrays hold rows, and how many, in a file whose format does not say."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.shapes import Shape
 from tensorspecs.datasets.chunks import error_at
-from tensorspecs.datasets.columns import Tree, columns
+from tensorspecs.datasets.columns import columns
 from tensorspecs.datasets.coverage import DataError
-from tensorspecs.datasets.keys import SEPARATOR, without
-from tensorspecs.statistics.stats import flat_name
+from tensorspecs.datasets.keys import Ignore
 
-#: Groups that usually hold no rows, such as the weights of D4RL's policies.
-METADATA_GROUPS = ("meta", "metadata")
-#: Entries with these prefixes may have one more row, for the state after the last action.
-OBSERVATION_PREFIXES = ("obs", "state", "info")
-
-
-def divide_by_length(tree: Tree, notes: set[str]) -> tuple[Any, Any]:
-    """The arrays that hold rows, and the others that are no metadata, when no spec names any."""
-    lengths = {key: column.shape[0] for key, column in columns(tree) if column.shape}
-    step_keys = {key for key in lengths if _is_named(key, ("obs", "action"))}
-    metadata_keys = set(filter(_is_metadata, lengths))
-    candidates = (step_keys - metadata_keys) or (lengths.keys() - metadata_keys) or lengths.keys()
-    rows = max((lengths[key] for key in candidates), default=0)
-
-    left_out = set()
-    for key, length in lengths.items():
-        if key in metadata_keys:
-            holds_rows = length == rows
-        else:
-            # A length near that of the others is more likely damage, which reading reports.
-            holds_rows = key in step_keys or rows / 2 <= length <= rows * 2
-        if not holds_rows:
-            left_out.add(key)
-            notes.add(f"left out {dotted(key)}, whose first dim does not count rows")
-    not_beside = {key for key, _ in columns(tree)} - (left_out - metadata_keys)
-    return without(None, tree, left_out)[1], without(None, tree, not_beside)[1]
+#: The entries of a plain file that may have one more row, for the state after the last action.
+WITH_FINAL_ROW = Ignore(
+    [start + name for start in ("", "*.") for name in ("obs*", "state*", "info*")]
+)
 
 
-def _is_metadata(key: Key) -> bool:
-    return bool(key) and SEPARATOR.split(key[0])[0] in METADATA_GROUPS
+def keys_beside_rows(
+    tree: Any, batch_dims: int, no_rows: Ignore, is_described: Callable[[Key], bool]
+) -> list[Key]:
+    """The single values, and the arrays that the format sets apart from the rows.
 
-
-def _is_named(key: Key, prefixes: tuple[str, ...]) -> bool:
-    """Whether a part of the key starts with one of the prefixes."""
-    return any(part.startswith(prefixes) for part in flat_name(key).lower().split("."))
+    What a spec describes is never among them, nor is an array as long as those that hold rows.
+    """
+    shapes = {key: column.shape for key, column in columns(tree)}
+    apart = [
+        key
+        for key, shape in shapes.items()
+        if (len(shape) < batch_dims or shape == (1,) or key in no_rows) and not is_described(key)
+    ]
+    batches = {shapes[key][:batch_dims] for key in shapes.keys() - apart}
+    if (2,) in batches:  # an episode of one step, with its final observation
+        batches.add((1,))
+    if not batches:
+        return [key for key in apart if not shapes[key]]
+    return [key for key in apart if shapes[key][:batch_dims] not in batches]
 
 
 def batch_shape(tree: Any, batch_dims: int, declared: int | None = None) -> Shape:
@@ -72,12 +62,15 @@ def batch_shape(tree: Any, batch_dims: int, declared: int | None = None) -> Shap
             f"{dotted(keys[0])} has {' x '.join(map(str, batch))} rows"
             for batch, keys in keys_by_batch.items()
         ]
-        raise DataError(f"has arrays of unequal length: {', '.join(counts[:3])}")
+        raise DataError(
+            f"has arrays of unequal length: {', '.join(counts[:3])}; "
+            "if one holds no rows, pass it to ignore (--ignore)"
+        )
     return next(iter(keys_by_batch), (0,) * batch_dims)
 
 
 def _have_final_observation(longer: list[Key], shorter: list[Key]) -> bool:
     """Whether the longer arrays are all the observations, rather than some having lost a row."""
-    if any(_is_named(key[:1], ("obs",)) for key in shorter):
+    if any(key[0].lower().startswith("obs") for key in shorter):
         return False
-    return all(_is_named(key, OBSERVATION_PREFIXES) for key in longer)
+    return all(tuple(name.lower() for name in key) in WITH_FINAL_ROW for key in longer)

@@ -16,6 +16,8 @@ from tensorspecs.datasets.coverage import Coverage
 from tensorspecs.datasets.formats import PathLike, find_source, list_files
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.formats.source import Part
+from tensorspecs.datasets.keys import first_few
+from tensorspecs.datasets.layouts import disagreements
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.selection import Selection
 
@@ -94,6 +96,9 @@ def scan(
 
 def warn_of_notes(coverage: Coverage) -> None:
     """Tell the caller of a public function whose result has no place for notes."""
+    names = sorted({name or "the array" for _, name, _ in disagreements(coverage)})
+    if names:
+        coverage.notes.add(f"the files or episodes differ in {first_few(names)}")
     for note in coverage.sorted_notes():
         warnings.warn(note, Notice, stacklevel=3)
 

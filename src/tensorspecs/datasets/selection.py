@@ -17,7 +17,6 @@ from tensorspecs.datasets.columns import (
     PythonObjects,
     SkippedObjects,
     Tree,
-    columns,
 )
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.source import Source
@@ -45,10 +44,8 @@ class Selection:
     #: A pattern for the groups of a file that are episodes.
     episodes: str | None
     ignore: Ignore
-    #: Whether a dataset's own spec serves if there is no other.
-    own_spec: bool = False
-    #: Whether to read the arrays beside the rows too, such as one that has lost most of its rows.
-    beside_rows: bool = False
+    #: A check reads all arrays, and a dataset's own spec serves it if there is no other.
+    is_check: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.batch_dims, int) or self.batch_dims < 0:
@@ -57,7 +54,7 @@ class Selection:
 
     def spec_for(self, source: Source) -> TensorSpec | None:
         """The spec by which a source is read, without the ignored keys."""
-        spec = source.spec if self.spec is None and self.own_spec else self.spec
+        spec = source.spec if self.spec is None and self.is_check else self.spec
         if spec is None or not self.ignore:
             return spec
         keys = {key for key, _ in leaves_of(spec)}
@@ -77,19 +74,19 @@ def on_host(spec: TensorSpec | None) -> TensorSpec | None:
     return spec.to("cpu")
 
 
-def select_in_file(spec: TensorSpec, tree: Tree) -> Any:
+def select_in_file(spec: TensorSpec, tree: Tree, with_rest: bool) -> Any:
     """`select` for all the arrays of a file. Some formats must name even a lone array."""
     if isinstance(tree, Column):
-        return select(spec, tree)
+        return select(spec, tree, with_rest)
     if not tree:
         raise DataError("holds no arrays")
     if isinstance(spec, Leaf) and len(tree) == 1:
         (tree,) = tree.values()
-    return select(spec, tree)
+    return select(spec, tree, with_rest)
 
 
-def select(spec: TensorSpec, tree: Tree) -> Any:
-    """The tree under the keys of the spec, with `None` for each entry that the spec lacks."""
+def select(spec: TensorSpec, tree: Tree, with_rest: bool) -> Any:
+    """The tree under the keys of the spec, and if `with_rest` the entries that the spec lacks."""
     if isinstance(tree, PythonObjects) and type(spec) is NonTensor:
         return SkippedObjects(tree)
     if isinstance(tree, Column):
@@ -98,7 +95,7 @@ def select(spec: TensorSpec, tree: Tree) -> Any:
     if isinstance(spec, Leaf | NonTensor | Text):
         return {}
     if not has_fixed_entries(spec):
-        return open_all(tree)
+        return open_all(tree, skips_objects=False)
 
     entries = entries_of(spec)
     members = LazyGroup(_members(tree, entries, _by_prefix(entries), ""))
@@ -113,11 +110,13 @@ def select(spec: TensorSpec, tree: Tree) -> Any:
             del unnamed[flat]
         if name in members:
             stored.append(name)
-        if stored and entry_spec is None:
-            selected[name] = None  # without opening it
-        elif stored and entry_spec is not None:
-            selected[name] = select(entry_spec, _joined(members, stored, len(name)))
-    return selected | unnamed
+        if stored and entry_spec is not None:
+            selected[name] = select(entry_spec, _joined(members, stored, len(name)), with_rest)
+        elif stored and with_rest:
+            selected[name] = open_all(_joined(members, stored, len(name)))
+    if with_rest:
+        selected |= {name: open_all(members[name]) for name in unnamed}
+    return selected
 
 
 def _joined(members: LazyGroup, names: list[str], length: int) -> Tree:
@@ -164,11 +163,13 @@ def _members(
             yield path, partial(tree.__getitem__, name)
 
 
-def open_all(tree: Tree) -> Tree:
-    """The tree with each member opened once, rather than for each chunk."""
+def open_all(tree: Tree, skips_objects: bool = True) -> Tree:
+    """The tree with each member opened once, not for each chunk, and with objects left unread."""
+    if isinstance(tree, PythonObjects) and skips_objects:
+        return SkippedObjects(tree)
     if isinstance(tree, Column):
         return tree
-    return {name: open_all(branch) for name, branch in tree.items()}
+    return {name: open_all(branch, skips_objects) for name, branch in tree.items()}
 
 
 def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
@@ -176,12 +177,9 @@ def is_one_sample(spec: TensorSpec, selected: Any) -> bool:
     if isinstance(selected, Column):
         return selected.shape == spec.shape
     entries = entries_of(spec)
-    named = {name: branch for name, branch in selected.items() if branch is not None}
-    for name, branch in named.items():
-        entry_spec = entries.get(name)
-        if entry_spec is None or not is_one_sample(entry_spec, branch):
-            return False
-    return bool(named)
+    named = [(entries.get(name), branch) for name, branch in selected.items()]
+    fits = [is_one_sample(entry, branch) for entry, branch in named if entry is not None]
+    return bool(fits) and all(fits)
 
 
 def without_ignored(tree: Tree, ignore: Ignore, key: Key = ()) -> Tree:
@@ -209,17 +207,3 @@ def note_numbered_groups(tree: Tree, spec: TensorSpec | None, notes: set[str]) -
             f"if the groups {first_few(names)} are episodes, "
             f"pass episodes={pattern!r} (--episodes {pattern!r})"
         )
-
-
-def without_scalars(tree: Any) -> Any:
-    """The tree without single values, such as a version, and with all objects left unread."""
-    if isinstance(tree, PythonObjects):
-        return SkippedObjects(tree)
-    if isinstance(tree, Column):
-        return tree
-    branches = {name: without_scalars(branch) for name, branch in tree.items()}
-    return {
-        name: branch
-        for name, branch in branches.items()
-        if any(column.shape or isinstance(column, Broken) for _, column in columns(branch))
-    }

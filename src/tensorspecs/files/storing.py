@@ -1,8 +1,10 @@
 """The public functions: specs to and from dicts, texts and files."""
 
+import errno
 import io
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 import torch
@@ -14,7 +16,13 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
 from tensorspecs.files.errors import MAX_BYTES, VERSION, LoadError, brief
 from tensorspecs.files.model_metadata import read_onnx, read_safetensors
-from tensorspecs.files.paths import START_BYTES, is_safetensors, other_format, write_bytes
+from tensorspecs.files.paths import (
+    START_BYTES,
+    is_replaceable,
+    is_safetensors,
+    other_format,
+    write_bytes,
+)
 from tensorspecs.files.reader import read_spec
 from tensorspecs.files.spaces import translate_spaces
 from tensorspecs.files.text import as_plain, check_size, dumps, loads, parse_text
@@ -118,16 +126,18 @@ def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec
     return _read_data(loads(text), _optional_device(device))
 
 
-def save(spec: TensorSpec, path: PathLike) -> None:
+def save(spec: TensorSpec, path: PathLike, *, force: bool = False) -> None:
     """Write a spec as JSON. A file is replaced atomically, so it is never left half written.
 
     Args:
         spec: A spec of built-in or registered kinds.
         path: The file to create or replace, or a pipe or a device to write into. Symbolic links
             are followed, and `~` is the home folder.
+        force: Replace a file even if it is neither empty nor an earlier output of `save`.
 
     Raises:
         SpecError: If the spec holds something that JSON cannot, or a kind that is not registered.
+        FileExistsError: If the file holds something else, and `force` is not given.
         OSError: If the path cannot be written.
 
     Example:
@@ -138,7 +148,10 @@ def save(spec: TensorSpec, path: PathLike) -> None:
         ...     ts.load(f"{folder}/spec.json")
         Binary(shape=(2,), dtype=int8, device=cpu)
     """
-    write_bytes(os.path.expanduser(os.fsdecode(path)), f"{to_json(spec)}\n".encode())
+    path = os.path.expanduser(os.fsdecode(path))
+    if not force:
+        require_saved_spec(path)
+    write_bytes(path, f"{to_json(spec)}\n".encode())
 
 
 def read_file(path: str, device: DeviceLike | None) -> Any:
@@ -153,18 +166,17 @@ def read_file(path: str, device: DeviceLike | None) -> Any:
         raise
 
 
-def is_spec_file(path: str) -> bool:
-    """Whether a file holds a spec and nothing else, unlike a checkpoint or a dataset's metadata."""
-    try:
-        with open(path, "rb") as file:
-            data = _parse_text_file(file, path)
-        if not isinstance(data, dict) or KIND_KEY not in data:
-            return False
-        if VERSION_KEY not in data:  # with it, even a kind that is not registered here is a spec
-            read_spec(data, None)
-    except (LoadError, ImportError):
-        return False
-    return True
+def require_saved_spec(path: str) -> None:
+    """Raise if writing to a path would replace anything but an earlier output of `save`."""
+    if not (os.path.isfile(path) and is_replaceable(path) and os.path.getsize(path)):
+        return
+    with open(path, "rb") as file, suppress(LoadError):
+        check_size(os.path.getsize(path))
+        data = loads(file.read())
+        if isinstance(data, dict) and data.keys() >= {VERSION_KEY, KIND_KEY}:
+            return
+    way_out = "choose another path, or replace it with force=True (--force)"
+    raise FileExistsError(errno.EEXIST, f"exists and is no spec that was saved; {way_out}", path)
 
 
 def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:

@@ -8,14 +8,18 @@ from typing import Any
 
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import DataError, Location, explain
+from tensorspecs.datasets.formats.csv import CSV_SUFFIXES, CsvFile
 from tensorspecs.datasets.formats.disk import first_bytes
 from tensorspecs.datasets.formats.hdf5 import Hdf5File
 from tensorspecs.datasets.formats.hdf5_layouts import AlohaFile, D4rlFile, Robomimic
+from tensorspecs.datasets.formats.imitation import ImitationRollouts
 from tensorspecs.datasets.formats.lerobot import LeRobot, LeRobotNormalizer
+from tensorspecs.datasets.formats.maniskill import ManiSkill
 from tensorspecs.datasets.formats.memmap import STORAGE_META, MemmapFolder, ReplayStorage
 from tensorspecs.datasets.formats.minari import Minari
 from tensorspecs.datasets.formats.npy import NpyFile, NpzFile
 from tensorspecs.datasets.formats.parquet import ParquetFile
+from tensorspecs.datasets.formats.rlds import Rlds
 from tensorspecs.datasets.formats.source import GroupEpisodes, Source
 from tensorspecs.datasets.formats.tensors import PtFile, SafetensorsFile
 from tensorspecs.datasets.formats.zarr import DiffusionPolicyStore, ZarrStore
@@ -32,21 +36,30 @@ SOURCES: tuple[type[Source], ...] = (
     LeRobot,
     LeRobotNormalizer,
     Minari,
+    Rlds,
     DiffusionPolicyStore,
     ZarrStore,
     NpyFile,
+    ImitationRollouts,
     NpzFile,
     PtFile,
     SafetensorsFile,
     ParquetFile,
     Robomimic,
+    ManiSkill,
     AlohaFile,
     D4rlFile,
     Hdf5File,
+    CsvFile,
 )
 
 #: In a folder, a file with one of these suffixes is data even if it is too damaged to show it.
-DATA_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".parquet", ".zarr")
+DATA_SUFFIXES = (
+    *(".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".parquet", ".zarr"),
+    *CSV_SUFFIXES,
+)
+#: What Arrow and Spark write beside the tables of a dataset.
+SIDECARS = ("_metadata", "_common_metadata", "_SUCCESS")
 
 
 def find_source(name: str, episodes: str | None = None) -> Source:
@@ -102,19 +115,34 @@ def _detect(path: Path) -> Source | None:
 
 def list_files(given: Any, notes: set[str]) -> list[Location]:
     """The location of each source. A folder of no known layout is replaced by the data in it."""
-    locations: list[Location] = []
+    found: list[Location] = []
     for name in _as_paths(given):
         others: list[str] = []
         files = []
         if os.path.isdir(os.path.expanduser(name)) and not _is_data(name):
             files = list(_data_in(name, others, set()))
+        logs = [file for file in files if Path(file).suffix.lower() in CSV_SUFFIXES]
+        if len(logs) < len(files):  # beside other data, they are lists and scores
+            files, others = [file for file in files if file not in logs], others + logs
         if not files:
-            locations.append(Location(len(locations), name))
+            found.append(Location(0, name))
         elif others:
-            notes.add(f"left out files of no known format: {first_few(others)}")
+            notes.add(f"left out other files: {first_few(others)}")
         for file in files:
-            locations.append(Location(len(locations), file, _episode_number(file), in_folder=True))
-    return locations
+            folders = Path(file).relative_to(name).parts[:-1]
+            found.append(Location(0, file, _episode_number(file), folders=folders))
+    return [at._replace(shard=shard) for shard, at in enumerate(_without_links(found, notes))]
+
+
+def _without_links(locations: list[Location], notes: set[str]) -> Iterator[Location]:
+    """The sources without those that are links to another of them, such as `latest.npz`."""
+    paths = [os.path.expanduser(location.file) for location in locations]
+    originals = {os.path.realpath(path): path for path in paths if not os.path.islink(path)}
+    for location, path in zip(locations, paths, strict=True):
+        if os.path.islink(path) and (original := originals.get(os.path.realpath(path))):
+            notes.add(f"left out {location.file}, which is a link to {original}")
+        else:
+            yield location
 
 
 def _episode_number(file: str) -> int | None:
@@ -135,7 +163,7 @@ def _data_in(folder: str, others: list[str], seen: set[Path]) -> Iterator[str]:
         return
     for name in names:
         inner = os.path.join(folder, name)
-        if name.startswith("."):
+        if name.startswith(".") or name in SIDECARS:
             continue
         has_suffix = (path / name).suffix.lower() in DATA_SUFFIXES and not (path / name).is_dir()
         if has_suffix or _is_data(inner):

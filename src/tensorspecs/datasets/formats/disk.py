@@ -3,12 +3,15 @@
 import os
 import zipfile
 from contextlib import ExitStack
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
+from tensorspecs.datasets.columns import ReadAhead
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.files.errors import LoadError
-from tensorspecs.files.paths import START_BYTES
+from tensorspecs.files.paths import START_BYTES, other_format
 from tensorspecs.files.text import loads
 
 ZIP_START, ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
@@ -21,6 +24,7 @@ class OpenFiles(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._stamps: dict[Path, object] = {}
+        self.reading_ahead: WeakSet[ReadAhead] = WeakSet()
 
     def watch(self, path: Path) -> Path:
         """The path, of a file that is about to be read."""
@@ -51,10 +55,30 @@ def first_bytes(path: Path) -> bytes:
         return file.read(START_BYTES)
 
 
+def require_fetched(path: Path, name: str) -> None:
+    """Raise if a file of metadata is something else, such as a pointer of Git LFS."""
+    if other := other_format(first_bytes(path)):
+        raise DataError(f"{name} is {other}")
+
+
+def require_file(folder: Path, name: str) -> Path:
+    """A file of a dataset. If it is lost with a folder, the error names that, and a near miss."""
+    path = folder
+    for part in name.split("/"):
+        if not (path / part).exists():
+            reason = f"{(path / part).relative_to(folder).as_posix()} is missing"
+            if path == folder and (near := get_close_matches(part, os.listdir(path), 1, 0.8)):
+                reason += f", though there is {near[0]}"
+            raise DataError(reason)
+        path /= part
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file of metadata."""
     if not path.is_file():
         raise DataError(f"has lost its {path.name}")
+    require_fetched(path, path.name)
     try:
         data = loads(path.read_bytes())
     except LoadError as error:

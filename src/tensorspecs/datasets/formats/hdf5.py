@@ -25,7 +25,9 @@ from tensorspecs.datasets.columns import (
 )
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
+from tensorspecs.datasets.formats.images import SIGNATURES, image_column
 from tensorspecs.datasets.formats.source import ArraySource
+from tensorspecs.datasets.keys import Ignore
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 #: Virtual datasets may draw on each other, but deeper than this they are taken for a circle.
@@ -50,6 +52,12 @@ class Hdf5File(ArraySource):
         return tree_of(open_file(self.path, files), files)
 
 
+class Hdf5Groups(Hdf5File):
+    """A file of episodes, read as a whole. Only what a spec names need have the same rows."""
+
+    no_rows = Ignore("*")
+
+
 def has_layout(path: Path, test: Callable[[Any], bool]) -> bool:
     """Whether a path is an HDF5 file that passes a test, which is given the open file."""
     if Hdf5File.detect(path) is None:
@@ -64,8 +72,10 @@ def tree_of(node: Any, files: OpenFiles, parents: tuple[Any, ...] = ()) -> Tree:
         if node in parents:
             return Broken("is a link to a group that contains it")
         return LazyGroup((name, partial(_member, node, name, files, parents)) for name in node)
-    if getattr(node, "shape", None) is None:
+    if not hasattr(node, "shape"):
         return Broken("is a broken link, or holds no array")
+    if node.shape is None:
+        return PythonObjects("is empty, as HDF5 stores None")
     column = Dataset(node, files)
     if node.dtype.base.kind == "O":
         readable = require("h5py", "hdf5").check_string_dtype(node.dtype.base) is not None
@@ -73,6 +83,10 @@ def tree_of(node: Any, files: OpenFiles, parents: tuple[Any, ...] = ()) -> Tree:
         readable = is_supported(node.dtype.base)
     if not readable:
         return PythonObjects(f"has the dtype {node.dtype.base}, which no spec has", column.shape)
+    if node.dtype.kind == "S" and node.ndim == 1 and len(node):
+        column.verify()  # before a row is read, which may be huge if it is not really stored
+        if (first := node[0]).startswith(SIGNATURES):
+            return image_column(lambda rows: node[rows].tolist(), len(node), bytes(first), "hdf5")
     return column
 
 
@@ -91,7 +105,7 @@ class Dataset(Column):
         self._sources = open_sources(dataset, files)
         self._ahead = None
         if dataset.chunks:
-            self._ahead = ReadAhead(self, dataset.chunks[0])
+            self._ahead = ReadAhead(self, dataset.chunks[0], files.reading_ahead)
 
     def verify(self) -> None:
         for dataset in (self._dataset, *self._sources):

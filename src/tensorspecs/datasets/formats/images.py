@@ -1,4 +1,4 @@
-"""Images that are stored as one JPEG or PNG for each row."""
+"""Images that are stored as one JPEG, PNG or TIFF for each row."""
 
 import io
 from collections.abc import Callable
@@ -11,9 +11,11 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.datasets.columns import Sliced
 from tensorspecs.datasets.coverage import DataError
 
-#: Neither format compresses further, so a header that claims more is damaged.
+#: None of the formats compresses further, so a header that claims more is damaged.
 MAX_PIXELS_PER_BYTE = 10_000
-INVALID = "holds an image that is no valid JPEG or PNG"
+INVALID = "holds an image that is no valid JPEG, PNG or TIFF"
+#: How a JPEG and a PNG begin.
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def image_column(fetch: Callable[[slice], Any], length: int, first: Any, extra: str) -> Sliced:
@@ -44,7 +46,7 @@ def _decoded(data: Any, extra: str) -> Any:
     pillow = require("PIL.Image", extra)
     try:
         stored = memoryview(data).tobytes()
-        image = pillow.open(io.BytesIO(stored), formats=["JPEG", "PNG"])
+        image = pillow.open(io.BytesIO(stored), formats=["JPEG", "PNG", "TIFF"])
         if image.width * image.height > MAX_PIXELS_PER_BYTE * len(stored):
             raise DataError(INVALID)
         return np.asarray(image)

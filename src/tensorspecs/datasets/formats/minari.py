@@ -24,14 +24,15 @@ from tensorspecs.datasets.columns import (
     Column,
     LazyGroup,
     Tree,
+    cast,
     columns,
     reshaped,
 )
 from tensorspecs.datasets.coverage import DataError, explain
 from tensorspecs.datasets.formats.disk import OpenFiles, json_keys, read_json
-from tensorspecs.datasets.formats.hdf5 import open_file, require_written, tree_of
+from tensorspecs.datasets.formats.hdf5 import Dataset, open_file, require_written, tree_of
 from tensorspecs.datasets.formats.images import image_column
-from tensorspecs.datasets.formats.parquet import arrow_column
+from tensorspecs.datasets.formats.parquet import in_arrow
 from tensorspecs.datasets.formats.source import Measure, Part, Source, split_episodes
 from tensorspecs.datasets.keys import SEPARATOR, entries_of
 from tensorspecs.files.storing import from_dict
@@ -115,14 +116,13 @@ class Minari(Source):
                 yield OpenArrays(arrays, episode=number, length=steps, beside=beside)
 
     def _as_named(self, stored: Mapping[str, Tree]) -> tuple[Tree, Tree]:
-        """The entries under the spec's names for them, and the outcomes that it does not name."""
+        """The entries under the spec's names for them, and the others that no space describes."""
         arrays, named = dict(stored), self.named or ()
         for alias, name in ALIASES.items():
             if alias in named and alias not in arrays:
                 arrays[alias] = arrays[name] if name in named else arrays.pop(name)
-        if "infos" not in named:
-            arrays.pop("infos", None)
-        unnamed = [name for name in OUTCOMES if named and name in arrays and name not in named]
+        others = ["infos", *OUTCOMES] if named else ["infos"]
+        unnamed = [name for name in others if name in arrays and name not in named]
         return arrays, {name: arrays.pop(name) for name in unnamed}
 
     def _episodes(self) -> list[int]:
@@ -271,7 +271,10 @@ def _hdf5_tree(node: Any, space: Any, files: OpenFiles) -> Tree:
     if is_image and node.ndim in (1, 2) and len(node):
         require_written(node, files)
         return image_column(node.__getitem__, len(node), node[0], "minari")
-    return tree_of(node, files)
+    tree = tree_of(node, files)
+    if isinstance(space, Categorical) and type(tree) is Dataset and node.dtype.kind in "iu":
+        return cast(tree, space.dtype)  # as Minari does when it writes its other formats
+    return tree
 
 
 def _read_table(paths: list[Path]) -> Any:
@@ -297,8 +300,7 @@ def _read_table(paths: list[Path]) -> Any:
 
 def _arrow_column(array: Any, row_shape: Shape | None) -> Column:
     """A column whose rows take `row_shape` if they are lists of its size."""
-    array = array.combine_chunks()
-    stored = arrow_column(array.type, len(array), lambda a, b: array[a:b], lambda: array)
+    stored = in_arrow(array)
     if row_shape is not None and stored.shape[1:] == (math.prod(row_shape),):
         return reshaped(stored, row_shape)
     return stored

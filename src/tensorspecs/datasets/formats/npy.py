@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from tokenize import TokenError
 from typing import IO, Any, Self
+from weakref import WeakSet
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
@@ -77,7 +78,7 @@ class Fortran(Raw):
 
     @cached_property
     def _ahead(self) -> ReadAhead:
-        return ReadAhead(self, RUN_BYTES // self.dtype.itemsize)
+        return ReadAhead(self, RUN_BYTES // self.dtype.itemsize, WeakSet())
 
     def read(self, start: int, stop: int) -> Any:
         return decoded(self._ahead.slice(self._fetch, start, stop))

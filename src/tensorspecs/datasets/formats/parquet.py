@@ -1,11 +1,14 @@
 """Parquet files, of which each column is streamed by itself."""
 
 import bisect
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -18,7 +21,9 @@ from tensorspecs.datasets.columns import (
     LazyGroup,
     PythonObjects,
     Tree,
+    converted,
     decoded,
+    in_memory,
 )
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
@@ -32,12 +37,16 @@ MAGIC = b"PAR1"
 BUFFER_BYTES = 2**20
 #: At least this many rows are decoded at a time, so that skipping to a row is quick.
 MIN_ROWS = 64
+#: How WAV, FLAC, Ogg, MP3 and MP4 begin, which Hugging Face stores in the fields of an image.
+SOUND_OR_VIDEO = re.compile(rb"RIFF|fLaC|OggS|ID3|\xff[\xe0-\xff]|....ftyp", re.DOTALL)
 
 
+@dataclass(frozen=True)
 class ParquetFile(ArraySource):
     """Columns of numbers, strings or images, lists of one length, and structs of these."""
 
-    needs_spec = False
+    #: The folders in which it lies. One named `task=pick` stands for a column, as in Hive.
+    folders: tuple[str, ...] = ()
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
@@ -45,8 +54,17 @@ class ParquetFile(ArraySource):
             return cls(path)
         return None
 
+    def found_in(self, folders: tuple[str, ...]) -> Self:
+        return replace(self, folders=folders)
+
     def open(self, files: OpenFiles) -> Tree:
-        return Table(files.watch(self.path), files).tree()
+        table = Table(files.watch(self.path), files)
+        arrays = dict(table.tree())
+        for name, is_column, text in (unquote(folder).partition("=") for folder in self.folders):
+            if is_column:
+                value = int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
+                arrays.setdefault(name, in_memory(np.broadcast_to(value, len(table))))
+        return arrays
 
 
 def open_parquet(path: Path, files: OpenFiles) -> Any:
@@ -111,10 +129,14 @@ class Table:
             return self._group(kind, key)
         stream = _Stream(self, (*key, "bytes"))  # an image, as Hugging Face's datasets stores it
 
+        first = stream.first()[0].as_py()
+        if isinstance(first, bytes) and SOUND_OR_VIDEO.match(first):
+            return PythonObjects("holds sounds or videos", (len(self),))
+
         def fetch(rows: slice) -> Any:
             return stream.take(rows.start, rows.stop).to_pylist()
 
-        return image_column(fetch, len(self), stream.first()[0].as_py(), EXTRA)
+        return image_column(fetch, len(self), first, EXTRA)
 
 
 class _Stream:
@@ -155,18 +177,30 @@ class _Stream:
         return arrow.concat_arrays(parts)
 
 
+def in_arrow(array: Any) -> Column:
+    """A column of a table that is in memory."""
+    array = array.combine_chunks()
+    stored = getattr(array, "storage", array)
+    return arrow_column(array.type, len(array), lambda a, b: stored[a:b], lambda: stored)
+
+
 def arrow_column(
     kind: Any, length: int, take: Callable[[int, int], Any], first: Callable[[], Any]
 ) -> Column:
     """Numbers, strings or lists of one size, given functions for Arrow arrays of their rows."""
     types = require("pyarrow", EXTRA).types
+    if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
+        flat = arrow_column(kind.storage_type, length, take, first)
+        stored, order = kind.shape, kind.permutation or range(len(kind.shape))
+        dims, shape = [0, *(dim + 1 for dim in order)], tuple(stored[dim] for dim in order)
+        return converted(flat, lambda x: x.reshape(len(x), *stored).permute(dims), shape)
     kind, sizes = getattr(kind, "storage_type", kind), []
     while types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         sizes.append(getattr(kind, "list_size", None))
         kind = kind.value_type
     if types.is_dictionary(kind):
         kind = kind.value_type
-    if types.is_string(kind) or types.is_large_string(kind):
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         itemsize = STRING_BYTES
     elif types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         itemsize = max(kind.bit_width // 8, 1)

@@ -3,10 +3,10 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
@@ -24,6 +24,8 @@ MAX_EPISODES = 256
 
 #: Gives the number of rows that will be read from the arrays of a file, and the bytes of each.
 Measure = Callable[[Tree], tuple[int, int]]
+#: Which frames of each video a check decodes.
+Decode = Literal["sample", "all", "none"]
 
 
 class Part(NamedTuple):
@@ -35,6 +37,15 @@ class Part(NamedTuple):
     size: int
     #: What else the source needs to read it, so that no worker is sent the list of all episodes.
     detail: Any = None
+
+
+class Request(NamedTuple):
+    """What a check asks of one source."""
+
+    location: Location
+    spec: TensorSpec | None
+    ignore: Ignore
+    decode: Decode
 
 
 class Rules(ABC):
@@ -68,10 +79,8 @@ class Source(ABC):
 
     path: Path
 
-    #: Whether a check that has neither a spec nor `finite=True` is refused as a likely mistake.
-    needs_spec: ClassVar[bool] = True
-    #: Whether NaN and infinity are reported even if nobody asks.
-    always_finite: ClassVar[bool] = False
+    #: The entries that need not hold rows, such as the weights of D4RL's policies.
+    no_rows: ClassVar[Ignore] = Ignore(["meta", "metadata"])
 
     @classmethod
     @abstractmethod
@@ -82,6 +91,10 @@ class Source(ABC):
     def spec(self) -> TensorSpec | None:
         """The spec that the dataset brings, if any."""
         return None
+
+    def found_in(self, folders: tuple[str, ...]) -> "Source":
+        """The source as it is read when it lies in these folders, below the one that was given."""
+        return self
 
     def as_described_by(self, spec: TensorSpec) -> "Source":
         """The source to read with this spec, whose keys may be those of the underlying file."""
@@ -98,14 +111,7 @@ class Source(ABC):
     def verify_counts(self, rows: int | None) -> None:  # noqa: B027
         """Compare the metadata with the number of rows read, which is `None` if some are unread."""
 
-    def rules(
-        self,
-        part: Part,
-        location: Location,
-        spec: TensorSpec | None,
-        ignore: Ignore,
-        coverage: Coverage,
-    ) -> Rules | None:
+    def rules(self, part: Part, request: Request, coverage: Coverage) -> Rules | None:
         """What a check asks of this format beyond the spec."""
         return None
 
@@ -149,17 +155,15 @@ class GroupEpisodes(Source):
     inner: ArraySource
     pattern: str
 
-    needs_spec = False
-
     @classmethod
     def detect(cls, path: Path) -> Self | None:
         return None
 
     @staticmethod
     def matching(source: Source, pattern: str) -> "GroupEpisodes":
-        """The episodes of a source, whatever layout it was taken to have."""
+        """The episodes of a source, or other groups than its layout has for them."""
         if isinstance(source, GroupEpisodes):
-            source = source.inner
+            return replace(source, pattern=pattern)
         if not isinstance(source, ArraySource):
             raise DataError("has episodes of its own, so it takes no pattern for them")
         return GroupEpisodes(source.path, source, pattern)

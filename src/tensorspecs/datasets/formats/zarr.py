@@ -1,16 +1,16 @@
 """Zarr stores of version 2 or 3, as a folder or a zip archive.
 
-Zarr makes up a fill value for a chunk that is lost, and some of its codecs run code from the data.
-So each array's metadata is read here before zarr opens it, and each chunk is looked for.
+Some of zarr's codecs run code from the data, and it reads a lost array as zeros if the metadata is
+consolidated. So each array's own metadata is read here before zarr opens it.
 """
 
 import contextlib
-import itertools
 import json
 import math
 import os
+import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -34,6 +34,7 @@ from tensorspecs.datasets.columns import (
     is_supported,
     itemsize_of,
     mapped,
+    of_length,
 )
 from tensorspecs.datasets.coverage import Boundaries, DataError, parsing
 from tensorspecs.datasets.formats.disk import OpenFiles, zip_names
@@ -41,6 +42,8 @@ from tensorspecs.datasets.formats.source import ArraySource, Part, Source
 from tensorspecs.datasets.keys import has_any_group
 
 MARKERS = (".zarray", "zarr.json", ".zgroup")
+CHUNK_FILE = re.compile(r"c|(c\.)?\d+(\.\d+)*")
+STORE_FILE = re.compile("|".join([CHUNK_FILE.pattern, *map(re.escape, MARKERS)]))
 #: The codecs that only turn bytes into numbers or strings.
 CODECS = {
     *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
@@ -48,9 +51,8 @@ CODECS = {
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
     *("bytes", "transpose", "vlen-utf8"),
 }
-#: An array that lacks more chunks than this is unread as a whole.
-MAX_LOST_CHUNKS = 1000
-LOST_CHUNK = "lacks a chunk: it is lost, or held only the fill value and was never written"
+#: A shape is taken for damaged if under 1% of its chunks are written, and more than this is not.
+MAX_UNWRITTEN_CHUNKS, MAX_UNWRITTEN_BYTES = 10_000, 2**32
 ENDS = "meta/episode_ends"
 
 
@@ -60,8 +62,6 @@ class ZarrStore(ArraySource):
 
     #: Where the store begins in a zip archive.
     root: PurePosixPath
-
-    needs_spec = False
 
     @classmethod
     def detect(cls, path: Path) -> Self | None:
@@ -83,7 +83,8 @@ class _Store:
 
     def __init__(self, path: Path, files: OpenFiles) -> None:
         storage = require("zarr.storage", "zarr")
-        self._files = files
+        self.files = files
+        self._listed: set[PurePosixPath] = set()
         self._root: Path | zipfile.Path = files.watch(path)
         if path.is_dir():
             self.zarr_store = storage.LocalStore(path, read_only=True)
@@ -107,8 +108,8 @@ class _Store:
         if name is None:
             raise DataError("has lost its zarr metadata")
         if isinstance(self._root, Path):
-            self._files.watch(self._root / folder)  # zarr replaces a chunk, which shows here
-            self._files.watch(self._root / name)
+            self.files.watch(self._root / folder)  # zarr replaces a chunk, which shows here
+            self.files.watch(self._root / name)
         text = self._at(name).read_bytes()
         try:
             metadata: dict[str, Any] = json.loads(text)
@@ -123,13 +124,29 @@ class _Store:
         return metadata
 
     def tree(self, folder: PurePosixPath) -> Tree:
+        if folder.parts and not self._at(folder).exists():
+            raise DataError("is lost, though the consolidated metadata lists it")
+        if not any(STORE_FILE.fullmatch(file) for file in self.files_in(folder)):
+            return PythonObjects("is a folder of other files")
         metadata = self._metadata(folder)
         if "shape" not in metadata:
-            names = sorted(inner.name for inner in self._at(folder).iterdir() if inner.is_dir())
-            names = [name for name in names if not name.startswith(".")]
-            return LazyGroup((name, partial(self.tree, folder / name)) for name in names)
+            names = {inner.name for inner in self._at(folder).iterdir() if inner.is_dir()}
+            names |= self._consolidated(folder, metadata)
+            shown = sorted(name for name in names if not name.startswith("."))
+            return LazyGroup((name, partial(self.tree, folder / name)) for name in shown)
         with parsing("description of a zarr array"):
             return self._array(folder, metadata)
+
+    @parsing("list of consolidated metadata")
+    def _consolidated(self, folder: PurePosixPath, metadata: dict[str, Any]) -> set[str]:
+        """The members of a group that zarr would list from the metadata of a group above it."""
+        listed = list((metadata.get("consolidated_metadata") or {}).get("metadata", ()))
+        if self.has(folder / ".zmetadata"):
+            listed += json.loads(self._at(folder / ".zmetadata").read_bytes())["metadata"]
+        self._listed.update(folder / name for name in listed)
+        return {
+            path.relative_to(folder).parts[0] for path in self._listed if folder in path.parents
+        }
 
     def _array(self, folder: PurePosixPath, metadata: dict[str, Any]) -> Column:
         _require_known_codecs(metadata)
@@ -143,68 +160,52 @@ class _Store:
             return PythonObjects(f"has the dtype {array.dtype}, which no spec has", array.shape)
         return _Array(array, self, folder)
 
-    def count_files(self, folder: PurePosixPath) -> int:
-        """At least as many as the files in a folder and below it."""
-        if isinstance(self._root, Path):
-            return sum(len(names) for _, _, names in os.walk(self._root / folder))
-        return len(self._root.root.namelist())
+    def files_in(self, folder: PurePosixPath) -> Iterator[str]:
+        """The names of the files in a folder and below it."""
+        for inner in self._at(folder).iterdir():
+            if inner.is_dir():
+                yield from self.files_in(folder / inner.name)
+            else:
+                yield inner.name
 
 
 def _require_known_codecs(metadata: dict[str, Any]) -> None:
-    filters = metadata.get("filters") or ()
-    for codec in filter(None, [metadata.get("compressor"), *filters, *metadata.get("codecs", ())]):
+    codecs = [metadata.get("compressor")]
+    for field in ("filters", "codecs", "index_codecs"):
+        codecs += metadata.get(field) or ()
+    for codec in filter(None, codecs):
         name = str(codec.get("id", codec.get("name")))
         if name == "sharding_indexed":
-            raise DataError("is sharded, so its lost chunks cannot be told")
-        if name.removeprefix("numcodecs.") not in CODECS:
+            _require_known_codecs(codec["configuration"])
+        elif name.removeprefix("numcodecs.") not in CODECS:
             raise DataError(f"has the unknown codec {name!r:.40}")
 
 
 class _Array(Column):
     def __init__(self, array: Any, store: _Store, folder: PurePosixPath) -> None:
         self.shape, self.itemsize = tuple(array.shape), itemsize_of(array.dtype)
-        self._array, self._store, self._folder = array, store, folder
-        self._ahead = None
-        #: The number of chunks along each dim.
-        self._grid = [-(-size // n) for size, n in zip(self.shape, array.chunks, strict=True)]
+        self._array, self._ahead = array, None
+        if not self.has_values:
+            return
         if self.shape:
-            self._ahead = ReadAhead(self, array.chunks[0])
-        if self.has_values:
-            self._require_plausible_shape()
-
-    def _require_plausible_shape(self) -> None:
-        """Refuse a damaged shape before it costs a long search for chunks, or much memory."""
-        needed = math.prod(self._grid)
-        if needed > MAX_LOST_CHUNKS and not self._has_chunk(tuple(n - 1 for n in self._grid)):
-            lost = needed - self._store.count_files(self._folder)
-            if lost > MAX_LOST_CHUNKS:
-                raise DataError(f"has the shape {self.shape}, but lacks over {lost:,} chunks of it")
+            self._ahead = ReadAhead(self, array.chunks[0], store.files.reading_ahead)
+        block = array.shards or array.chunks
+        needed = math.prod(-(-size // n) for size, n in zip(self.shape, block, strict=True))
+        written = sum(1 for name in store.files_in(folder) if CHUNK_FILE.fullmatch(name))
+        if (unwritten := needed - written) > 0:
+            is_many = unwritten > MAX_UNWRITTEN_CHUNKS or array.nbytes > MAX_UNWRITTEN_BYTES
+            if is_many and needed > 100 * written:  # filling them in would take for ever
+                raise DataError(f"has the shape {self.shape}, but lacks {unwritten:,} chunks of it")
+            self.note = (
+                f"has no file for {unwritten:,} of {needed:,} chunks, "
+                f"which are read as its fill value {array.fill_value}"
+            )
         if self.row_bytes > READ_AHEAD_BYTES:
             self._fetch((0,) * len(self.shape))  # fails unless the chunk has the stated size
 
-    def gaps(self, rows: range) -> Iterable[int]:
-        for first in self._lost_rows(rows):
-            yield from (first, first + self._array.chunks[0])
-
-    def _lost_rows(self, rows: range) -> Iterator[int]:
-        """The first row of each layer of chunks that lacks one."""
-        height, across = self._array.chunks[0], [range(n) for n in self._grid[1:]]
-        if not self.has_values:
-            return
-        for layer in range(rows.start // height, -(-rows.stop // height)):
-            if not all(map(self._has_chunk, itertools.product([layer], *across))):
-                yield layer * height
-
-    def _has_chunk(self, index: tuple[int, ...]) -> bool:
-        return self._store.has(self._folder / self._array.metadata.encode_chunk_key(index))
-
     def read(self, start: int, stop: int) -> Any:
         if self._ahead is None:
-            if not self._has_chunk(()):
-                raise DataError(LOST_CHUNK)
-            return decoded(self._fetch(()))
-        if next(self._lost_rows(range(start, stop)), None) is not None:
-            raise DataError(LOST_CHUNK)
+            return decoded(self._fetch(slice(start, stop) if self.shape else ()))
         return decoded(self._ahead.slice(self._fetch, start, stop))
 
     def _fetch(self, rows: Any) -> Any:
@@ -249,7 +250,8 @@ class DiffusionPolicyStore(ZarrStore):
         if (np.diff(starts) < 0).any():
             raise DataError(f"has a {ENDS} that goes back")
         boundaries = Boundaries(starts, np.arange(len(ends)), np.zeros(len(ends), np.int64))
-        return mapped(data, lambda _, column: _of_length(column, int(starts[-1]))), boundaries
+        rows = int(starts[-1])
+        return mapped(data, lambda _, column: of_length(column, rows, f"{ENDS} says")), boundaries
 
 
 def _member(group: Tree, name: str) -> Tree:
@@ -258,9 +260,3 @@ def _member(group: Tree, name: str) -> Tree:
     if isinstance(group, Column) or name not in group:
         raise DataError(f"has no {name}")
     return group[name]
-
-
-def _of_length(column: Column, rows: int) -> Column:
-    if column.shape and column.shape[0] != rows:
-        return Broken(f"has {column.shape[0]} rows, but {ENDS} says {rows}")
-    return column

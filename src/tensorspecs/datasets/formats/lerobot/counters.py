@@ -1,13 +1,12 @@
 """The features that count along with the frames: indices, timestamps and tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tensorspecs.core.report import Fault
-from tensorspecs.datasets.coverage import Location
 from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, Episode, Metadata
 from tensorspecs.statistics.quantiles import Array
 
@@ -18,22 +17,20 @@ TIME_TOLERANCE = 1e-4
 class Counters:
     """Compares the counters of consecutive chunks with the values that they should have."""
 
-    def __init__(self, metadata: Metadata) -> None:
-        self.metadata = metadata
+    def __init__(self, metadata: Metadata, tasks: Sequence[int] | None) -> None:
+        self.metadata, self.tasks = metadata, tasks
         #: For each counter, its error in the row before the chunk, and whether that was too large.
         self._last: dict[str, tuple[float, bool]] = {}
 
     def faults(
         self,
-        location: Location,
-        rows: range,
+        runs: list[tuple[int | None, range]],
         values: Mapping[str, Tensor],
         listed: Mapping[int, Episode],
     ) -> dict[str, Fault]:
-        """What is wrong in the next rows of a file, for which the metadata lists these episodes."""
+        """What is wrong in the next rows, for which the metadata lists these episodes."""
         faults = {}
         values = {name: x for name, x in values.items() if name in BOOKKEEPING and x.ndim == 1}
-        runs = list(location.runs(rows))
         steps = np.concatenate([np.arange(run.start, run.stop) for _, run in runs])
 
         def compare(name: str, expected: Array, reason: str, tolerance: float = 0) -> None:
@@ -55,11 +52,10 @@ class Counters:
             fps = self.metadata.fps
             reason = f"is not {{}}, the time of its frame at {fps:g} fps"
             compare("timestamp", frames / fps, reason, TIME_TOLERANCE)
-        tasks = self.metadata.info.get("total_tasks")
-        if "task_index" in values and isinstance(tasks, int):  # the totals report any other
-            numbers = values["task_index"].numpy()
-            if (unknown := (numbers < 0) | (numbers >= tasks)).any():
-                reason = f"is not among the {tasks} of total_tasks"
+        if "task_index" in values and self.tasks is not None:
+            unknown = ~np.isin(values["task_index"].numpy(), self.tasks)
+            if unknown.any():
+                reason = f"is not among the {len(self.tasks)} listed tasks"
                 faults["task_index"] = Fault(torch.from_numpy(unknown), reason)
         return faults
 

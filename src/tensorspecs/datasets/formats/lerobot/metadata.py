@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -13,19 +13,28 @@ import torch
 from tensorspecs.core.dtypes import RANGES, dtype_name
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets.columns import Broken, Column, Sliced, Tree, reshaped
+from tensorspecs.datasets.columns import (
+    Broken,
+    Column,
+    PythonObjects,
+    Tree,
+    cast,
+    converted,
+    reshaped,
+)
 from tensorspecs.datasets.coverage import DataError, parsing
-from tensorspecs.datasets.formats.disk import OpenFiles, read_json
+from tensorspecs.datasets.formats.disk import OpenFiles, read_json, require_fetched
 from tensorspecs.datasets.formats.parquet import open_parquet
 from tensorspecs.kinds import Binary, Bounded, NonTensor, Unbounded
 
 INFO = "meta/info.json"
-VERSIONS = ("v2.1", "v3.0")
+VERSIONS = ("v2.0", "v2.1", "v3.0")
+EPISODE_STATS, MODALITY = "meta/episodes_stats.jsonl", "meta/modality.json"
 #: A field of a path's template. `str.format` would allow more, such as attributes and any width.
 FIELD = re.compile(r"\{(\w+)(?::(0?\d{1,2}d))?\}")
 #: The features that LeRobot adds to every frame.
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-DTYPES = {dtype_name(dtype): dtype for dtype in (*RANGES, torch.bool)}
+DTYPES = {dtype_name(dtype): dtype for dtype in (*RANGES, torch.uint64, torch.bool)}
 CAMERAS = ("image", "video")
 MAX_CHANNELS = 4
 
@@ -34,7 +43,7 @@ class Clip(NamedTuple):
     """The part of a video that shows one episode, in seconds."""
 
     file: str
-    start: float = -math.inf
+    start: float = 0
     end: float = math.inf
 
 
@@ -47,7 +56,7 @@ class Episode(NamedTuple):
     #: Its rows among those of all files.
     indices: range
     clips: dict[str, Clip]
-    #: In version 2.1, its statistics, as JSON that is parsed where they are needed.
+    #: In version 2.1, its line of statistics, as JSON that is parsed where they are needed.
     stats: str | None = None
 
 
@@ -59,16 +68,30 @@ class Metadata:
         self.info = read_json(folder / INFO)
         version = self.info.get("codebase_version")
         if version not in VERSIONS:
-            raise DataError(
-                f"has the LeRobot version {version!r:.20}, and only v2.1 and v3.0 are known"
-            )
-        self.has_file_per_episode = version == "v2.1"
+            known = ", ".join(VERSIONS)
+            raise DataError(f"has the LeRobot version {version!r:.20}, and only {known} are known")
+        self.has_file_per_episode = version != "v3.0"
+        self.has_episode_stats = version == "v2.1" and (folder / EPISODE_STATS).exists()
+        #: GR00T's loader reads only the videos that it is told to, and takes the nearest frame.
+        self.is_for_groot = self.has_file_per_episode and (folder / MODALITY).exists()
         features, self.fps = self.info.get("features"), self.info.get("fps", 0)
         has_fps = isinstance(self.fps, int | float) and 0 < self.fps < math.inf
         if not isinstance(features, dict) or not has_fps:
             raise DataError("has no valid features or fps in the info.json of LeRobot")
         self.features = {name: Feature.parse(name, declared) for name, declared in features.items()}
-        self.videos = [name for name, feature in self.features.items() if feature.dtype == "video"]
+        videos = [name for name, feature in self.features.items() if feature.dtype == "video"]
+        self.unused_videos = self._unused(videos) if self.is_for_groot else []
+        self.videos = [name for name in videos if name not in self.unused_videos]
+        for name in self.unused_videos:
+            del self.features[name]
+
+    @parsing(MODALITY)
+    def _unused(self, videos: list[str]) -> list[str]:
+        """The videos that are declared, but neither stored nor named by GR00T's modalities."""
+        named = read_json(self.folder / MODALITY).get("video", {})
+        used = {entry.get("original_key") or name for name, entry in named.items()}
+        used |= {path.name for path in self.folder.glob("videos/*/*")}
+        return [name for name in videos if name not in used]
 
     def episodes(self) -> list[Episode]:
         """The table of episodes."""
@@ -79,18 +102,18 @@ class Metadata:
 
     def _episodes_in_lines(self) -> Iterator[Episode]:
         stats = {}
-        if (self.folder / "meta/episodes_stats.jsonl").exists():
-            for line in self._lines("meta/episodes_stats.jsonl"):
-                stats[json.loads(line)["episode_index"]] = line
-        rows = [json.loads(line) for line in self._lines("meta/episodes.jsonl")]
-        start = 0
-        lengths = sorted((int(row["episode_index"]), int(row["length"])) for row in rows)
+        if self.has_episode_stats:
+            stats = {
+                number: line for (number,), line in self._lines(EPISODE_STATS, "episode_index")
+            }
+        rows = self._lines("meta/episodes.jsonl", "episode_index", "length")
+        start, lengths = 0, sorted(numbers for numbers, _ in rows)
         for number, length in lengths:
             fields = {"episode_chunk": number // self.info["chunks_size"], "episode_index": number}
+            file = self._path("data_path", **fields)
             clips = {
                 key: Clip(self._path("video_path", video_key=key, **fields)) for key in self.videos
             }
-            file = self._path("data_path", **fields)
             indices = range(start, start + length)
             yield Episode(number, length, file, indices, clips, stats.get(number))
             start += length
@@ -129,26 +152,38 @@ class Metadata:
                     clips,
                 )
 
-    def count_tasks(self) -> int:
-        """How many tasks are listed."""
+    def tasks(self) -> Sequence[int]:
+        """The numbers by which rows may name a task."""
         if self.has_file_per_episode:
-            return len(self._lines("meta/tasks.jsonl"))
+            return [number for (number,), _ in self._lines("meta/tasks.jsonl", "task_index")]
         with OpenFiles() as files:
-            return int(self._parquet(self.folder / "meta/tasks.parquet", files).metadata.num_rows)
+            return range(self._parquet(self.folder / "meta/tasks.parquet", files).metadata.num_rows)
 
     def stats(self) -> dict[str, Any]:
-        """The statistics of the entire dataset, which only version 3 stores."""
+        """The statistics of the entire dataset, if it has any."""
         path = self.folder / "meta/stats.json"
         if not path.exists():
             return {}
         return read_json(path)
 
-    def _lines(self, name: str) -> list[str]:
+    def _lines(self, name: str, *fields: str) -> Iterator[tuple[list[int], str]]:
+        """Some whole numbers of each line of a JSONL file, and that line."""
         if not (self.folder / name).is_file():
             raise DataError(f"has lost its {name}")
-        with parsing(name):
+        require_fetched(self.folder / name, name)
+        try:
             text = (self.folder / name).read_text("utf-8-sig")
-        return [line for line in text.split("\n") if line.strip()]
+        except UnicodeError:
+            raise DataError(f"{name} is not in UTF-8") from None
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+                yield [int(row[field]) for field in fields], line
+            except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+                cause = getattr(error, "msg", f"it needs a whole number as {' and '.join(fields)}")
+                raise DataError(f"{name}, line {number}, is damaged: {cause}") from None
 
     def _parquet(self, path: Path, files: OpenFiles) -> Any:
         try:
@@ -158,6 +193,12 @@ class Metadata:
 
     def _path(self, template: str, **fields: Any) -> str:
         """A path inside the folder. It may be a link, as all files are in Hugging Face's cache."""
+        for field, _ in FIELD.findall(self.info[template]):
+            if field not in fields:
+                raise DataError(
+                    f"has the field {field:.40} in the {template} of its info.json, "
+                    f"but this version of LeRobot fills in only {', '.join(fields)}"
+                )
         path = FIELD.sub(
             lambda field: format(_plain(fields[field[1]]), field[2] or ""), self.info[template]
         )
@@ -181,6 +222,8 @@ class Feature(NamedTuple):
     #: Of one row. What is declared as `[1]` is stored, and given by LeRobot, as a single value.
     shape: Shape
     labels: tuple[str, ...] | None
+    #: Whether a camera gives distances, which are read as float32.
+    is_depth: bool = False
 
     @classmethod
     def parse(cls, name: str, declared: Any) -> "Feature":
@@ -191,6 +234,11 @@ class Feature(NamedTuple):
         dtype = str(declared.get("dtype"))
         if shape == [1]:
             return cls(dtype, (), None)
+        if dtype in CAMERAS:
+            info = declared.get("info") or declared.get("video_info")
+            flags = info if isinstance(info, dict) else {}
+            is_depth = any(flags.get(flag) for flag in ("is_depth_map", "video.is_depth_map"))
+            return cls(dtype, tuple(shape), None, is_depth and 1 in shape)
         if dtype not in DTYPES or len(shape) != 1:  # the names are those of dims
             return cls(dtype, tuple(shape), None)
         return cls(dtype, tuple(shape), _labels(declared.get("names"), shape[0]))
@@ -209,6 +257,8 @@ class Feature(NamedTuple):
 
     def spec(self) -> TensorSpec:
         """What the feature allows. LeRobot declares no bounds."""
+        if self.is_depth:
+            return Unbounded(self.shape, "cpu", torch.float32)
         if self.dtype in CAMERAS:
             return Bounded(0, 255, self.shape, "cpu", torch.uint8)
         if self.dtype == "bool":
@@ -218,11 +268,16 @@ class Feature(NamedTuple):
         return NonTensor((), "cpu")
 
     def column(self, stored: Tree) -> Tree:
-        """The stored column, in the layout that the feature declares."""
+        """The stored column, in the layout and the dtype that the feature declares."""
+        if isinstance(stored, PythonObjects) and self.dtype in (*DTYPES, *CAMERAS):
+            return Broken(stored.reason)
         if not isinstance(stored, Column) or isinstance(stored, Broken):
             return stored
         if self.dtype == "image" and len(self.shape) == 3:
-            return _as_frames(stored, self.is_channels_first)
+            frames = _as_frames(stored, self.is_channels_first)
+            return cast(frames, torch.float32) if self.is_depth else frames
+        if self.dtype in DTYPES:
+            stored = cast(stored, DTYPES[self.dtype])  # as LeRobot's loader does
         if not self.shape and stored.shape[1:] in ((), (1,)):
             scalars = reshaped(stored, ())
             scalars.alternative = reshaped(stored, (1,))
@@ -239,6 +294,8 @@ def _labels(names: Any, size: int) -> tuple[str, ...] | None:
             names = [name for group in names.values() for name in group]
         elif all(isinstance(position, int) for position in names.values()):
             names = sorted(names, key=names.__getitem__)
+    if isinstance(names, list) and all(isinstance(group, list) for group in names):
+        names = [name for group in names for name in group]
     if isinstance(names, list) and len(names) == size and all(isinstance(n, str) for n in names):
         return tuple(names)
     return None
@@ -252,5 +309,6 @@ def _as_frames(stored: Column, channels_first: bool) -> Column:
             frames = frames.unsqueeze(-1)
         return frames.movedim(-1, 1) if channels_first else frames
 
-    shape = tuple(arranged(torch.empty(stored.shape, device="meta")).shape)
-    return Sliced(lambda rows: arranged(stored.read(rows.start, rows.stop)), shape, stored.itemsize)
+    return converted(
+        stored, arranged, tuple(arranged(torch.empty(stored.shape, device="meta")).shape[1:])
+    )

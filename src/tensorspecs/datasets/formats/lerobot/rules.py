@@ -2,124 +2,169 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from tensorspecs.core.errors import Key
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.report import Fault
-from tensorspecs.core.spec import TensorSpec
-from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
 from tensorspecs.datasets.columns import STRING_BYTES, Broken, Column
-from tensorspecs.datasets.coverage import Coverage, Location, parsing
-from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
+from tensorspecs.datasets.coverage import Coverage, DataError, parsing
+from tensorspecs.datasets.findings import Findings, entry_violation
+from tensorspecs.datasets.formats.lerobot import stored_stats
 from tensorspecs.datasets.formats.lerobot.counters import Counters
-from tensorspecs.datasets.formats.lerobot.metadata import BOOKKEEPING, DTYPES, Episode, Metadata
+from tensorspecs.datasets.formats.lerobot.metadata import (
+    BOOKKEEPING,
+    CAMERAS,
+    DTYPES,
+    EPISODE_STATS,
+    Episode,
+    Metadata,
+)
 from tensorspecs.datasets.formats.lerobot.stored_stats import StoredStats
 from tensorspecs.datasets.formats.lerobot.videos import video_faults
-from tensorspecs.datasets.formats.source import Rules
-from tensorspecs.datasets.keys import Ignore, leaves_of
-from tensorspecs.statistics.moments import Moments
+from tensorspecs.datasets.formats.source import Request, Rules
+from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.statistics.stats import flat_name
+
+ACTION, STATE = "action", "observation.state"
 
 
 class LeRobotRules(Rules):
-    """Inspects every feature of numbers, and the videos that the spec names."""
+    """Inspects every feature that is not ignored."""
 
     def __init__(
         self,
         metadata: Metadata,
         files: Mapping[str, list[Episode] | None],
-        location: Location,
-        spec: TensorSpec | None,
-        ignore: Ignore,
+        request: Request,
         coverage: Coverage,
     ) -> None:
-        self.metadata, self.files, self.location = metadata, files, location
-        self.ignore, self.coverage, self.findings = ignore, coverage, Findings()
-        self.specs = {flat_name(key): leaf for key, leaf in leaves_of(spec)}
-        #: Of each feature with stored statistics: in version 2.1 for one episode, and else for all.
-        self.moments: dict[str, Moments] = {}
-        #: How many of the files that hold listed episodes were opened, and the rows of all files.
-        self.listed_files = self.rows = 0
-        #: The number of rows that each episode of the part turned out to have.
-        self.lengths: dict[int, int] = {}
-        #: The episodes, the stored statistics and the columns of numbers of the open file.
+        self.metadata, self.files, self.request = metadata, files, request
+        self.location, self.coverage, self.findings = request.location, coverage, Findings()
+        self.features = {n: f for n, f in metadata.features.items() if n not in request.ignore}
+        self.specs = {flat_name(key): leaf for key, leaf in leaves_of(request.spec)}
+        self.episodes = [episode for listed in files.values() for episode in listed or ()]
+        #: The actions outside their stored range, which is no fault if that is of relative ones.
+        self.action_findings = Findings()
+        #: How many of the files that hold listed episodes were opened.
+        self.listed_files = 0
+        #: The number of rows that each episode turned out to have, and under `None` all files.
+        self.lengths = Counter[int | None]()
+        #: The episodes of the open files.
         self.listed: dict[int, Episode] = {}
-        self.stats: dict[str, StoredStats] = {}
-        self.columns: dict[str, Column] = {}
-        self.counters = Counters(metadata)
-        if not self.metadata.has_file_per_episode:
+        if None in files.values():  # the cause is recorded before all that follows from it
             with coverage.skipping(self.location):
-                self.stats = self._parse_stats(self.metadata.stats(), self.location)
+                metadata.episodes()
+        self.stats = self._read_stats()
+        self.counters = Counters(metadata, None)
+        with coverage.skipping(self.location):
+            self.counters.tasks = metadata.tasks()
 
     def add(self, chunk: Chunk) -> None:
-        assert chunk.rows is not None
+        if chunk.rows is None:
+            return
         if chunk.rows.start == 0:
-            self._end_file()
-            self._begin_file(chunk.opened)
-        # The spec may name fewer columns, whose chunks are then longer.
-        for rows in chunks.split(self.columns, chunk.rows):
-            location, failures = chunk.location._replace(row=rows.start), dict[Key, str]()
-            values = chunks.read(self.columns, rows, failures)
-            self.coverage.skip_rows(location, rows, failures.values())
-            values = {name: x for name, x in values.items() if x is not None}
-            of_counters = self.counters.faults(location, rows, values, self.listed)
-            for name, x in values.items():
-                faults = self._faults(name, x)
-                if name in of_counters:
-                    faults.append(of_counters[name])
-                labels = self.metadata.features[name].labels
-                self.findings.inspect((name,), x, faults, location, labels)
-        if chunk.rows.stop == chunk.opened.length:
-            self.columns = {}  # and their buffers, before the next file is read
+            self._begin_files(chunk.opened)
+        values, runs = self._values(chunk), list(chunk.location.runs(chunk.rows))
+        of_counters = self.counters.faults(runs, values, self.listed)
+        if self.metadata.is_for_groot and of_counters.pop("timestamp", None):
+            self.coverage.notes.add("timestamp is not step / fps: GR00T allows that, LeRobot not")
+        for name, x in values.items():
+            feature, stats = self.features[name], self.stats.get(name)
+            if feature.dtype not in CAMERAS:
+                faults = [of_counters[name]] if name in of_counters else []
+                faults += stats.add(x, runs) if stats is not None else []
+                findings = self.action_findings if name == ACTION else self.findings
+                findings.inspect((name,), x, faults, chunk.location, feature.labels)
+            elif stats is not None and x.dtype is torch.uint8 and x.ndim == 4:
+                frame = x[0].movedim(0, -1) if feature.is_channels_first else x[0]
+                stats.add_picture(frame.numpy(), runs[0][0])
+
+    def _values(self, chunk: Chunk) -> dict[str, Tensor]:
+        """The features that were read and have their declared shape, however a spec spells them."""
+        by_name, values = {flat_name(key): chunk.value(key) for key in chunk.columns}, {}
+        for name, feature in self.features.items():
+            x, shapes = by_name.get(flat_name(name)), (feature.shape, feature.shape or (1,))
+            if isinstance(x, Tensor) and x.shape[1:] in shapes and x.numel():
+                values[name] = x.reshape(len(x), *feature.shape)
+        return values
 
     def finish(self) -> None:
-        self._end_file()
-        episodes = [episode for listed in self.files.values() for episode in listed or ()]
-        self.findings.count_episodes(len(episodes))
+        self.findings.count_episodes(len(self.episodes))
         for name in self.metadata.videos:
-            if flat_name(name) in self.specs:
-                faults = video_faults(
-                    self.metadata, name, episodes, self.lengths, self.location, self.coverage
-                )
-                for number, rule, reason in faults:
+            if name in self.features:
+                stats = self.stats.get(name)
+                for number, rule, reason in video_faults(
+                    self.metadata,
+                    name,
+                    self.episodes,
+                    self.lengths,
+                    stats,
+                    self.request,
+                    self.coverage,
+                ):
                     self._note(number, name, rule, reason)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only what outlasts a part, since open columns cannot leave their worker."""
-        kept = ("metadata", "findings", "location", "moments", "listed_files", "rows")
-        return {name: vars(self)[name] for name in kept}
+        """Only what outlasts a part, so that a worker need not send the rest back."""
+        dropped = ("files", "episodes", "listed", "request", "specs", "counters", "coverage")
+        return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def merge(self, later: Self) -> None:
         self.findings.merge(later.findings)
+        self.action_findings.merge(later.action_findings)
         self.listed_files += later.listed_files
-        self.rows += later.rows
-        if not self.metadata.has_file_per_episode:
-            for name, moments in later.moments.items():
-                self._add_moments(name, moments)
+        self.lengths.update(later.lengths)
+        for name, stats in later.stats.items():
+            if self.stats.setdefault(name, stats) is not stats:
+                self.stats[name].merge(stats)
 
     def conclude(self, coverage: Coverage) -> None:
+        coverage.notes.update(self._notes_on_features())
+        episodes = []
         with coverage.skipping(self.location):
-            self._compare_total("total_tasks", self.metadata.count_tasks(), "tasks")
-        episodes = self.metadata.episodes()
-        self._compare_total("total_episodes", len(episodes), "episodes")
-        self._compare_total("total_frames", sum(episode.length for episode in episodes), "frames")
-        self._inspect_table(episodes)
-        # Otherwise the stored statistics describe rows that were not read.
-        is_complete = self.listed_files >= len({episode.file for episode in episodes})
-        if is_complete and self.moments and not self.metadata.has_file_per_episode:
-            longest = max((episode.length for episode in episodes), default=0)
-            stats = self.metadata.stats()
-            for name, moments in self.moments.items():
-                feature = self.metadata.features[name]
-                stored = StoredStats.parse(name, stats[name], feature)
-                for _, violation in stored.stale(name, feature, moments, self.rows, longest):
-                    self.findings.note(violation, self.location)
+            episodes = self.metadata.episodes()
+            self._compare_total("total_episodes", len(episodes), "episodes")
+            self._compare_total("total_frames", sum(row.length for row in episodes), "frames")
+            self._inspect_table(episodes)
+        if not episodes or self.listed_files < len({episode.file for episode in episodes}):
+            del self.lengths[None]  # the stored statistics describe rows that were not read
+        self._compare_stats(max((episode.length for episode in episodes), default=0), coverage)
+
+    def _notes_on_features(self) -> Iterable[str]:
+        for name in self.metadata.unused_videos:
+            yield f"{name} is declared but has no videos: GR00T allows that, LeRobot not"
+        state, action = (getattr(self.features.get(n), "labels", None) for n in (STATE, ACTION))
+        if state and action and state != action and sorted(state) == sorted(action):
+            yield f"{STATE} and {ACTION} list the same joints in different orders"
+
+    def _compare_stats(self, longest: int, coverage: Coverage) -> None:
+        action, state = self.stats.get(ACTION), self.stats.get(STATE)
+        is_relative = action is not None and state is not None and action.is_relative_to(state)
+        if is_relative:
+            coverage.notes.add(
+                f"the stored statistics of {ACTION} are those of actions relative to the state, "
+                "and suit only a policy that is trained on such"
+            )
+        else:
+            self.findings.merge(self.action_findings)
+        found = Findings()
+        for name, stats in self.stats.items():
+            broken = list(stats.unusable())
+            if stats.feature.dtype not in CAMERAS and not (is_relative and name == ACTION):
+                broken += stats.stale(self.lengths, longest)
+                coverage.notes.update(filter(None, [stats.wrong_quantile()]))
+            for episode, rule, violation in broken:
+                if episode is None:
+                    found.note(violation, self.location)
+                else:
+                    found.note_episode(rule, violation, self.location, episode)
+        found.symptoms.update(found.broken_rules)
+        self.findings.merge(found)
 
     def _compare_total(self, name: str, found: int, what: str) -> None:
         stated = self.metadata.info.get(name)
@@ -142,106 +187,108 @@ class LeRobotRules(Rules):
                 self._note(number, "episode_index", "file", reason)
             due, start, file = number + 1, found.stop, episode.file
 
-    def _begin_file(self, opened: OpenArrays) -> None:
+    def _begin_files(self, opened: OpenArrays) -> None:
         assert opened.boundaries is not None
-        assert opened.file is not None
+        assert opened.files is not None
         assert isinstance(opened.arrays, Mapping)
-        episodes, length = self.files[opened.file], int(opened.boundaries.starts[-1])
-        self.listed_files += bool(episodes)
-        self.rows += length
-        self.listed = {episode.number: episode for episode in episodes or ()}
-        if episodes is not None:
-            runs = list(opened.boundaries.runs(range(length)))
-            self._inspect_lengths(opened.file, runs)
-            self._inspect_order(opened.file, [number for number, _ in runs])
-        if episodes and self.metadata.has_file_per_episode:
-            self._read_episode_stats(episodes[0])
+        self.listed = {row.number: row for file in opened.files for row in self.files[file] or ()}
+        for file, rows in opened.files.items():
+            self.listed_files += bool(self.files[file])
+            self.lengths[None] += len(rows)
+            if (episodes := self.files[file]) is not None:
+                runs, listed = list(opened.boundaries.runs(rows)), {e.number: e for e in episodes}
+                self._inspect_lengths(file, runs, listed)
+                self._inspect_order(file, [number for number, _ in runs if number in listed])
+        location = opened.location_in(self.location)
+        for name, reason in self._column_faults(opened.arrays):
+            if name not in self.request.ignore:
+                self.findings.note(entry_violation((name,), reason), location)
 
-        for name, feature in self.metadata.features.items():
-            if feature.dtype not in DTYPES or name in self.ignore:
-                continue
-            column = opened.arrays.get(name)
-            if isinstance(column, Broken):
-                self.coverage.skip(self.location, f"{name} {column.reason}")
-            elif (
-                isinstance(column, Column)
-                and column.shape[1:] == feature.shape
-                and column.itemsize != STRING_BYTES
-            ):
-                self.columns[name] = column
-            elif not self._is_checked_by_spec(name):
-                reason = "is missing, or is not what info.json declares"
-                self.findings.note(entry_violation((name,), reason), self.location)
+    def _column_faults(self, arrays: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+        """The columns that are not what the info.json declares, or what the loader needs."""
+        declared, is_version_3 = self.metadata.features, not self.metadata.has_file_per_episode
+        needed = {"task_index": True, "index": is_version_3, "timestamp": self.metadata.videos}
+        for name in needed:
+            if needed[name] and name not in arrays and name not in declared:
+                yield name, "is missing, and LeRobot reads it for each item"
+        for name in arrays.keys() - declared.keys():
+            if is_version_3:
+                yield name, "is a column that info.json lacks, so LeRobot cannot load its table"
+        for name, feature in self.features.items():
+            column = arrays.get(name)
+            is_right = column is not None
+            if feature.dtype in DTYPES and column is not None and not isinstance(column, Broken):
+                is_numeric = isinstance(column, Column) and column.itemsize != STRING_BYTES
+                is_right = is_numeric and column.shape[1:] == feature.shape
+            if not is_right and not self._is_checked_by_spec(name):
+                yield name, "is missing, or is not what info.json declares"
 
     def _is_checked_by_spec(self, name: str) -> bool:
-        """Whether the spec already reports a NaN in a feature, or a shape unlike the declared."""
-        spec, declared = self.specs.get(flat_name(name)), self.metadata.features[name].shape
-        return isinstance(spec, Leaf) and spec.shape in (declared, declared or (1,))
+        """Whether the spec already reports a feature's absence, or a shape unlike the declared."""
+        spec, declared = self.specs.get(flat_name(name)), self.features[name].shape
+        if isinstance(spec, Leaf):
+            return spec.shape in (declared, declared or (1,))
+        return spec is not None
 
-    def _inspect_lengths(self, file: str, runs: list[tuple[int, range]]) -> None:
+    def _inspect_lengths(
+        self, file: str, runs: list[tuple[int, range]], listed: dict[int, Episode]
+    ) -> None:
         lengths = Counter[int]()
         for number, steps in runs:
             lengths[number] += len(steps)
-        for number in {**self.listed, **lengths}:
-            if number not in self.listed:
+        for number in {**listed, **lengths}:
+            if number not in listed:
                 self.findings.count_episodes(1)
                 reason = f"is in {file}, where the metadata does not list it"
                 self._note(number, "episode_index", "unlisted", reason)
                 continue
             found = self.lengths[number] = lengths[number]
-            stated = self.listed[number].length
+            stated = listed[number].length
             if found != stated:
                 reason = f"is {found} rows, but the metadata says {stated}"
                 self._note(number, "length", "length" if found else "lost", reason)
 
     def _inspect_order(self, file: str, numbers: list[int]) -> None:
         """LeRobot finds the rows of an episode by position, whatever their `index` says."""
-        listed = [number for number in numbers if number in self.listed]
-        misplaced = {later: earlier for earlier, later in pairwise(listed) if later < earlier}
+        misplaced = {later: earlier for earlier, later in pairwise(numbers) if later < earlier}
         for number, earlier in misplaced.items():
             self._note(number, "episode_index", "position", f"follows {earlier} in {file}")
-
-    def _faults(self, name: str, x: Tensor) -> list[Fault]:
-        faults = [] if self._is_checked_by_spec(name) else not_finite(x)
-        if name in self.stats and x.numel():
-            moments = Moments.of(x.reshape(len(x), -1))
-            faults += self.stats[name].range_faults(x, moments)
-            self._add_moments(name, moments)
-        return faults
-
-    def _add_moments(self, name: str, later: Moments) -> None:
-        self.moments[name] = self.moments[name].merged(later) if name in self.moments else later
-
-    def _read_episode_stats(self, episode: Episode) -> None:
-        location = self.location._replace(episode=episode.number)
-        with self.coverage.skipping(location), parsing("line in meta/episodes_stats.jsonl"):
-            stored = {} if episode.stats is None else json.loads(episode.stats)["stats"]
-            self.stats = self._parse_stats(stored, location)
-
-    def _end_file(self) -> None:
-        """In version 2.1, compare the file's episode with its own statistics."""
-        self.columns = {}
-        if not self.metadata.has_file_per_episode:
-            return
-        for name, moments in self.moments.items():
-            number = next(iter(self.listed))
-            feature, rows = self.metadata.features[name], self.lengths[number]
-            for rule, violation in self.stats[name].stale(name, feature, moments, rows, rows):
-                self.findings.note_episode(rule, violation, self.location, number)
-        self.moments, self.stats = {}, {}
 
     def _note(self, episode: int, name: str, rule: str, reason: str) -> None:
         self.findings.note_episode(rule, entry_violation((name,), reason), self.location, episode)
 
-    def _parse_stats(self, stored: Mapping[str, Any], location: Location) -> dict[str, StoredStats]:
+    def _read_stats(self) -> dict[str, StoredStats]:
         """The statistics that a policy may be normalised by. None uses those of the indices."""
+        parsed: dict[str, dict[int | None, stored_stats.Parsed]] = {
+            name: {}
+            for name, feature in self.features.items()
+            if feature.dtype in (*DTYPES, *CAMERAS) and name not in BOOKKEEPING
+        }
+
+        def parse(stored: Mapping[str, Any], episode: int | None) -> None:
+            for name in parsed:
+                if name not in stored:
+                    self.coverage.notes.add(f"found no stored statistics to compare {name} with")
+                    continue
+                try:
+                    feature = self.features[name]
+                    parsed[name][episode] = stored_stats.parse(name, stored[name], feature)
+                except DataError as error:
+                    self.coverage.skip(self.location._replace(episode=episode), str(error))
+
+        if self.metadata.has_episode_stats:
+            for episode in self.episodes:
+                location = self.location._replace(episode=episode.number)
+                with self.coverage.skipping(location), parsing(f"line in {EPISODE_STATS}"):
+                    parse(
+                        json.loads(episode.stats)["stats"] if episode.stats else {}, episode.number
+                    )
+        else:
+            with self.coverage.skipping(self.location):
+                parse(self.metadata.stats(), None)
         stats = {}
-        for name, feature in self.metadata.features.items():
-            if feature.dtype not in DTYPES or name in BOOKKEEPING or name in self.ignore:
-                continue
-            if name not in stored:
-                self.coverage.notes.add(f"found no stored statistics to compare {name} with")
-                continue
-            with self.coverage.skipping(location):
-                stats[name] = StoredStats.parse(name, stored[name], feature)
+        for name, by_episode in parsed.items():
+            with self.coverage.skipping(self.location):
+                if by_episode:
+                    stats[name] = StoredStats(name, self.features[name], by_episode)
         return stats
