@@ -298,3 +298,13 @@ def test_normalising_a_packed_value_takes_as_many_kernels_for_any_number_of_leav
     for small, large in zip(traffic(3), traffic(20), strict=True):
         assert small.kernels == large.kernels
         assert not large.waits
+
+
+@on_device
+def test_an_adapter_and_a_guard_do_not_wait():
+    arm = ts.Bounded([-90, 0], [90, 45], labels=["a", "b"], units="deg")
+    adapt = ts.nn.Adapter(ts.Unbounded(2, labels=["b", "a"], units="rad"), arm).to(DEVICE)
+    guard, x = ts.nn.Guard(arm, 30).to(DEVICE), torch.tensor([[1.0, -0.1]]).to(DEVICE)
+    assert not warm_traffic(lambda: guard(adapt(x), x), DEVICE).waits
+    assert guard(adapt(x), x)[0].tolist() == pytest.approx([-5.729578, 29.9])
+    assert guard.counts == {"nan": 0, "bounds": 3, "step": 3}

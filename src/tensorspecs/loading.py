@@ -14,7 +14,8 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
         path: A JSON file of `save`, Minari or Isaac Lab; a `.yaml`, `.yml` or `.toml` file; a
             safetensors or `.onnx` file with specs in its metadata; a safetensors file with the
             weights of `tensorspecs.nn` modules; a `torch.save` file with specs of this library or
-            of TorchRL; or the folder of a Minari or LeRobot dataset. `~` is the home folder.
+            of TorchRL; a robot's `.urdf`, or its MJCF in `.xml`; or the folder of a Minari or
+            LeRobot dataset. `~` is the home folder.
         device: Replaces the stored devices, as `.to(device)` would.
 
     Returns:

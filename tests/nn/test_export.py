@@ -129,3 +129,48 @@ def test_a_model_without_a_spec_or_cut_short_says_so(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ts.LoadError, match="damaged ONNX model"):
         ts.load(path)
+
+
+class Driver(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sim = ts.Unbounded(2, labels=["pan", "lift"], units="rad")
+        real = ts.Bounded([-90, -INF], [90.1, 45], labels=["lift", "pan"], units="deg")
+        self.adapt = ts.nn.Adapter(sim, real, sign={"pan": -1}, offset={"lift": 3})
+        self.guard = ts.nn.Guard(real, [10.1, INF])
+
+    def forward(self, action, state):
+        return self.guard(self.adapt(action), state), self.adapt.inverse(state)
+
+
+def in_onnx_runtime(model, inputs):
+    session = onnxruntime.InferenceSession(export(model, inputs).model_proto.SerializeToString())
+
+    def run(*tensors):
+        feeds = {
+            port.name: x.numpy() for port, x in zip(session.get_inputs(), tensors, strict=True)
+        }
+        return tuple(map(torch.from_numpy, session.run(None, feeds)))
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        in_onnx_runtime,
+        torch.jit.trace,
+        lambda model, _: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    ],
+    ids=["ONNX", "trace", "compile"],
+)
+def test_an_adapter_and_a_guard_keep_their_promises(convert):
+    model = Driver()
+    converted = convert(model, (torch.zeros(3, 2), torch.zeros(3, 2)))
+    action, state = 2 * torch.randn(200, 2), 60 * torch.randn(200, 2)
+    action[0, 0], action[1, 1] = math.nan, INF
+    assert_close(converted(action, state), model(action, state), rtol=0, atol=0)
+    state[5, 0] = math.nan
+    with pytest.raises(Exception, match="not finite|out of (data bounds|range)"):
+        converted(action, state)

@@ -13,6 +13,7 @@ from tensorspecs.core.devices import DeviceLike, as_device
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files import robots
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
 from tensorspecs.files.errors import MAX_BYTES, VERSION, LoadError, brief
 from tensorspecs.files.model_metadata import read_onnx, read_safetensors
@@ -189,6 +190,8 @@ def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
         return read_checkpoint(file, device)
     if name := other_format(start):
         raise LoadError(f"it is {name}")
+    if path.lower().endswith(robots.SUFFIXES):
+        return robots.read_description(path, device)
     if path.lower().endswith(".onnx"):  # the format has no signature
         file.seek(0)
         return read_onnx(file, device)

@@ -1,7 +1,9 @@
 """Torch modules that carry a spec, so that it travels with a model's weights."""
 
+from tensorspecs.nn.adapter import Adapter
+from tensorspecs.nn.guard import Guard
 from tensorspecs.nn.head import Head
 from tensorspecs.nn.normalize import Normalize
 from tensorspecs.nn.spec_module import SpecModule
 
-__all__ = ["Head", "Normalize", "SpecModule"]
+__all__ = ["Adapter", "Guard", "Head", "Normalize", "SpecModule"]

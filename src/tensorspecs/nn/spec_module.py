@@ -4,17 +4,20 @@ from collections.abc import Callable
 from textwrap import indent
 from typing import Any, Generic, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from typing_extensions import TypeVar
 
 from tensorspecs.compare import diff
 from tensorspecs.containers.container import descendants
-from tensorspecs.core.devices import HOST
+from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import SpecError, printable
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.registry import VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.tracing import remembered
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
 from tensorspecs.interop.torchrl.convert import from_torchrl
@@ -90,6 +93,18 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
 
     def _take_options(self, stored: dict[str, Any]) -> None:
         """Take over the `_options` of weights, which lack those that their release did not have."""
+
+    def _agreed(self, name: str, own: Any, stored: Any) -> Any:
+        """An option on which safety rests: that of the weights, unless the module has another."""
+        if own is not None and own != stored:
+            raise SpecError(
+                printable(
+                    f"the weights have {name}={stored!r:.200}, but this module {own!r:.200}; "
+                )
+                + f"build the {type(self).__name__} without {name} to take theirs, or remove its "
+                f"{STATE_KEY!r} from them and pass strict=False"
+            )
+        return stored
 
     def _dtype_after_cast(self, dtype: torch.dtype) -> torch.dtype | None:
         """The dtype of the spec's floats in a model of this dtype; `None` leaves them as given."""
@@ -191,6 +206,23 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
     def extra_repr(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self._settings().items()]
         return ", ".join([repr(self.spec), *settings])
+
+
+class Constant:
+    """Numbers that a module computes with, which unlike a buffer no cast of the model rounds."""
+
+    def __init__(self, numbers: Any) -> None:
+        self._numbers = torch.from_numpy(np.array(numbers))
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        """The numbers as integers, or as the device's widest floats. They are copied there once."""
+        copy = None if is_compiling() else self._copies.get(device)
+        return remembered(self._copies, device, self._copy, device) if copy is None else copy
+
+    def _copy(self, device: torch.device) -> Tensor:
+        is_float = self._numbers.is_floating_point()
+        return self._numbers.to(device, widest_float(device) if is_float else None, copy=True)
 
 
 def _cast(spec: T, dtype: torch.dtype | None) -> T:
