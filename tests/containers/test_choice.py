@@ -68,3 +68,9 @@ def test_data_is_converted_by_the_choice_that_it_fits():
     coded = ts.Composite(a=ts.OneHot(2), b=ts.Binary(1))
     spec = ts.Choice([coded, ts.Composite(a=ts.Bounded(0, 1, (2,)))])
     assert spec.to_numpy({"a": torch.tensor([0.25, 0.75])})["a"].tolist() == [0.25, 0.75]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: ts.Composite(a=ts.Sequence(x, 2))])
+def test_to_numpy_does_not_judge_one_choice_by_another(wrap):
+    spec = ts.Choice([wrap(ts.Categorical(2)), wrap(ts.Categorical(2, start=7))])
+    assert spec.is_in(spec.encode(spec.to_numpy(spec.rand((20,))), batch_dims=1))

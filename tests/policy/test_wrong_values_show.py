@@ -147,7 +147,7 @@ def test_an_impossible_number_does_not_reach_the_environment_but_the_fallback_do
     value = torch.tensor(value)
     with pytest.raises(ts.SpecError, match="move: element.* is none of the categories"):
         ts.Composite(move=spec).to_numpy({"move": value})
-    assert spec.to_numpy(value, safe=False).tolist() == value.tolist()
+    assert ts.Tuple([spec]).to_numpy({"0": value}, safe=False)[0].tolist() == value.tolist()
     assert (spec.to_numpy(torch.full_like(value, -1)) == -1).all()
 
 

@@ -237,8 +237,9 @@ class Choice(Container[Any]):
             self.assert_is_in(val)
         if rows := self._lazy_rows(val):
             return tuple(map(self.to_numpy, rows))
+        # One choice converts all rows, so it must not judge those that are of another.
         if not is_tree(val):
-            return container.child_to_numpy(self.choices[0], val)
+            return container.child_to_numpy(self.choices[0], val, safe=False)
         keys = set(names_of(val))
 
         def fit(choice: TensorSpec) -> tuple[int, bool]:
@@ -246,7 +247,7 @@ class Choice(Container[Any]):
             has_form = not any(map(fails_every_row, choice._findings(val, None, False)))
             return len(keys & set(choice._names())), has_form
 
-        return container.child_to_numpy(max(self.choices, key=fit), val)
+        return container.child_to_numpy(max(self.choices, key=fit), val, safe=False)
 
     def cardinality(self) -> int | float:
         return container.count_alternatives(self.choices)

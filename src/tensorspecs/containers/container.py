@@ -185,11 +185,16 @@ def encode_child(
     return spec.encode(data, ignore_device=ignore_device, **options)
 
 
-def child_to_numpy(spec: TensorSpec, value: Any, copy: bool = True) -> Any:
-    """A child's `to_numpy`. An override may not know `copy`, and to copy is never wrong."""
+def child_to_numpy(
+    spec: TensorSpec, value: Any, copy: bool = True, safe: bool | None = None
+) -> Any:
+    """A child's `to_numpy`. An override may not know `copy`, and to copy is never wrong.
+
+    `safe` is that of the container, which has made any check of the whole value by now.
+    """
     if "to_numpy" in spec._overrides:
         return spec.to_numpy(value)
-    return spec.to_numpy(value, copy=copy)
+    return spec.to_numpy(value, None if safe is None else False, copy=copy)
 
 
 def descendants(spec: Any) -> Iterator[TensorSpec]:

@@ -148,16 +148,17 @@ class Graph(PaddedTree):
             "num_edges": torch.tensor(num_edges, device=HOST),
         }
 
-    def _decode_one(self, val: Any) -> Any:
+    def _decode_one(self, val: Any, safe: bool | None) -> Any:
         try:
             from gymnasium.spaces import GraphInstance as Instance
         except ModuleNotFoundError:
             Instance = GraphInstance  # type: ignore[assignment, misc]
         num_nodes = read_count(val, "num_nodes", "nodes")
-        nodes = decode_items(self.node, entry(val, "nodes"), num_nodes)
+        nodes = decode_items(self.node, entry(val, "nodes"), num_nodes, safe)
         count = read_count(val, "num_edges", "links")
         if self.edge is None or not count:
             return Instance(nodes, None, None)
-        edges = decode_items(self.edge, entry(val, "edges"), read_count(val, "num_edges", "edges"))
+        num_edges = read_count(val, "num_edges", "edges")
+        edges = decode_items(self.edge, entry(val, "edges"), num_edges, safe)
         links = _GYMNASIUM_LINK.encode(entry(val, "links")[:count], batch_dims=1)
         return Instance(nodes, edges, links.numpy())

@@ -162,6 +162,7 @@ def read_count(val: Any, name: str, key: str) -> int:
     return count
 
 
-def decode_items(spec: TensorSpec, items: Any, count: int) -> Any:
+def decode_items(spec: TensorSpec, items: Any, count: int, safe: bool | None) -> Any:
     """The first `count` items of one row, as one batch of outside data."""
-    return child_to_numpy(spec, nested.take(items, slice(count)) if count else spec.zero((0,)))
+    batch = nested.take(items, slice(count)) if count else spec.zero((0,))
+    return child_to_numpy(spec, batch, safe=safe)

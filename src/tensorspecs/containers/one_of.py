@@ -116,9 +116,9 @@ class OneOf(PaddedTree):
             self, val: Any, safe: bool | None = None, *, copy: bool = True
         ) -> tuple[Any, ...]: ...
 
-    def _decode_one(self, val: Any) -> Any:
+    def _decode_one(self, val: Any, safe: bool | None) -> Any:
         name = self._branch_name(entry(val, "index"))
-        return np.int64(name), child_to_numpy(self.specs[int(name)], entry(val, name))
+        return np.int64(name), child_to_numpy(self.specs[int(name)], entry(val, name), safe=safe)
 
     def _branch_name(self, index: Tensor) -> str:
         """The name of the entry that a single index chooses."""

@@ -100,7 +100,7 @@ class PaddedTree(Tree):
         """The entries for one or more values as Gymnasium writes them, along a first dim."""
 
     @abstractmethod
-    def _decode_one(self, val: Any) -> Any:
+    def _decode_one(self, val: Any, safe: bool | None) -> Any:
         """One value as Gymnasium writes it."""
 
     # Structure
@@ -334,12 +334,12 @@ class PaddedTree(Tree):
         nested.require_tree(val)
         entries = {name: require_entry(val, name) for name in self._entries()}
         val = nested.plain(move(entries, HOST))  # one transfer, and dicts, which index quickly
-        return self._decode_rows(val, self._value_shape(val) or ())
+        return self._decode_rows(val, self._value_shape(val) or (), safe)
 
-    def _decode_rows(self, val: Any, batch: Shape) -> Any:
+    def _decode_rows(self, val: Any, batch: Shape, safe: bool | None) -> Any:
         if not batch:
-            return self._decode_one(val)
-        return tuple(self._decode_rows(take(val, i), batch[1:]) for i in range(batch[0]))
+            return self._decode_one(val, safe)
+        return tuple(self._decode_rows(take(val, i), batch[1:], safe) for i in range(batch[0]))
 
     def _repeat_over_shape(self, column: Tensor) -> Tensor:
         """A column of an enumeration, with the spec's dims inserted behind its first dim."""

@@ -92,11 +92,11 @@ class Sequence(PaddedTree):
         items, counts = encode_rows(self.item, rows, self.max_len, "items", self.stack)
         return {"items": items, "length": torch.tensor(counts, device=HOST)}
 
-    def _decode_one(self, val: Any) -> Any:
+    def _decode_one(self, val: Any, safe: bool | None) -> Any:
         items, count = entry(val, "items"), read_count(val, "length", "items")
         if self.stack:
-            return decode_items(self.item, items, count)
-        return tuple(child_to_numpy(self.item, take(items, i)) for i in range(count))
+            return decode_items(self.item, items, count, safe)
+        return tuple(child_to_numpy(self.item, take(items, i), safe=safe) for i in range(count))
 
     def cardinality(self) -> int | float:
         if self.max_len == 0:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -90,7 +91,7 @@ class Stacked(LazyStack):
         if safe:
             self.assert_is_in(val)
         parts = self._member_values(val)
-        arrays = self._map_members(child_to_numpy, parts)
+        arrays = self._map_members(partial(child_to_numpy, safe=safe), parts)
         is_numeric = all(isinstance(array, (np.ndarray, np.generic)) for array in arrays)
         if is_numeric and len({array.shape for array in arrays}) == 1:
             return np.stack(arrays, self._value_dim(parts[0]))
@@ -269,10 +270,10 @@ class StackedComposite(LazyStack, SpecMapping):
         """
         if safe:
             self.assert_is_in(val)
+        convert = partial(child_to_numpy, safe=safe)
         if isinstance(val, tuple):
-            parts = self._member_values(val)
-            return tuple(self._map_members(child_to_numpy, parts))
-        return map_values(self._entries(), val, lambda _, spec, value: child_to_numpy(spec, value))
+            return tuple(self._map_members(convert, self._member_values(val)))
+        return map_values(self._entries(), val, lambda _, spec, value: convert(spec, value))
 
 
 def _has_entry(spec: Any, key: NestedKey) -> bool:

@@ -561,7 +561,7 @@ class Tree(Container[S]):
             x = nested.entry(val, name) if given is None else given.get(name, MISSING)
             if spec is not None and x is not MISSING:
                 try:
-                    arrays[name] = child_to_numpy(spec, x, copy)
+                    arrays[name] = child_to_numpy(spec, x, copy, safe)
                 except SpecError as error:
                     raise at_key(name, error) from None
         return self._arrange(arrays)

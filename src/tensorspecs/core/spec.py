@@ -1050,8 +1050,8 @@ class TensorSpec(ABC):
 
         Raises:
             AssertionError: If `safe` is true and the value is not a member.
-            SpecError: If a number is none of the categories, nor the fallback -1. A leaf that is
-                given `safe=False` does not look.
+            SpecError: If a number is none of the categories, nor the fallback -1. `safe=False`
+                lets any number pass.
 
         Example:
             >>> import tensorspecs as ts

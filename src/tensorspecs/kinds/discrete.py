@@ -133,7 +133,7 @@ class Discrete(Leaf):
         for fault in categories.faults(widen(x)):
             refuse_any(
                 fault.bad & (widen(x) != -1),
-                "element{} is none of the categories; project the value, or use its .numpy()",
+                "element{} is none of the categories; project the value, or pass safe=False",
             )
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
