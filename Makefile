@@ -7,6 +7,7 @@ PEERS := .venv/old-peers
 OLDEST_PYTEST := CONDA_PREFIX=$(abspath $(OLDEST)) $(OLDEST)/bin/python -m pytest -q -rs -n 2 --dist worksteal
 # One checks only form, and the other builds with a cold compiler.
 DOCSTRINGS := tests/test_docstrings.py
+ROBOT := tests/test_robot_example.py
 INDUCTOR := tests/test_compile.py::test_inductor_compiles_a_masked_step
 
 .PHONY: demo test test-release test-oldest test-old-peers lint bench docs
@@ -15,10 +16,10 @@ demo: $(READY)
 	$(BIN)/python examples/connect_four.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal --durations=20 --ignore $(DOCSTRINGS) --deselect $(INDUCTOR)
+	$(BIN)/pytest -q -n 2 --dist worksteal --durations=20 --ignore $(DOCSTRINGS) --ignore $(ROBOT) --deselect $(INDUCTOR)
 
 test-release: test-old-peers test-oldest
-	SWITCH_PROGRAMS=all $(BIN)/pytest -q $(INDUCTOR) tests/interop/test_torchrl_switch.py
+	SWITCH_PROGRAMS=all $(BIN)/pytest -q $(INDUCTOR) $(ROBOT) tests/interop/test_torchrl_switch.py
 
 # TorchRL 0.11 refuses tensordict 0.10 and Gymnasium 1.0, so those two get a run of their own.
 test-oldest: $(OLDEST)/.ready $(PEERS)/.ready

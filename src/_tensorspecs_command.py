@@ -41,7 +41,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     def add_command(name: str, summary: str) -> ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    show = add_command("show", "print a spec as a tree")
+    show = add_command("show", "print a spec as a tree, or stored statistics")
     _add_spec(show, "spec", _SPEC_HELP)
 
     check = add_command(
@@ -49,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     )
     _add_check_arguments(check)
 
-    diff = add_command("diff", "list how two specs differ, and whether data stays valid")
+    diff = add_command("diff", "list how two specs, or two files of statistics, differ")
     _add_spec(diff, "a", f"the spec that data was made for: {_SPEC_HELP}")
     _add_spec(diff, "b", "the spec that the data should now suit")
     diff.add_argument(
@@ -69,7 +69,20 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     stats = add_command("stats", "print the statistics of a dataset, and its unusual episodes")
     _add_spec(stats, "--spec", f"chooses and labels the arrays: {_SPEC_HELP}")
     _add_reading_arguments(stats, 1)
+    stats.add_argument(
+        "--skip",
+        type=expanduser,
+        default=(),
+        metavar="FILE",
+        help='leave out the episodes under "drop" in the --drop-list of a check',
+    )
     stats.add_argument("--json", action="store_true", help="print the statistics as JSON")
+    stats.add_argument(
+        "--format",
+        choices=("tensorspecs", "lerobot", "openpi"),
+        help="whose file to write with -o (default tensorspecs)",
+    )
+    _add_output_arguments(stats, required=False)
     _add_executor_arguments(stats)
 
     convert = add_command(
@@ -95,6 +108,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     arguments = parser.parse_args(argv)
     if arguments.command == "check":
         _refuse_conflicting_options(check, arguments)
+    if arguments.command == "stats" and arguments.format and not arguments.output:
+        stats.error("--format needs -o FILE, or -o - for standard output")
     return arguments
 
 
@@ -141,12 +156,12 @@ def _add_executor_arguments(command: ArgumentParser) -> None:
     parallel.add_argument("--scheduler", metavar="ADDRESS", help="read on a Dask cluster")
 
 
-def _add_output_arguments(command: ArgumentParser) -> None:
+def _add_output_arguments(command: ArgumentParser, required: bool = True) -> None:
     command.add_argument(
         "-o",
         "--output",
         type=expanduser,
-        required=True,
+        required=required,
         metavar="FILE",
         help="the JSON file, or - for standard output",
     )

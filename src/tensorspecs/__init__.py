@@ -34,6 +34,7 @@ from tensorspecs.core.report import Unread as Unread
 from tensorspecs.core.report import Violation as Violation
 from tensorspecs.core.spec import TensorSpec as TensorSpec
 from tensorspecs.files.errors import LoadError as LoadError
+from tensorspecs.files.foreign_stats import load_stats as load_stats
 from tensorspecs.files.robots import from_mjcf as from_mjcf
 from tensorspecs.files.robots import from_urdf as from_urdf
 from tensorspecs.files.schema import json_schema as json_schema

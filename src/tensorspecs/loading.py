@@ -19,9 +19,9 @@ def load(path: PathLike, device: DeviceLike | None = None) -> Any:
         device: Replaces the stored devices, as `.to(device)` would.
 
     Returns:
-        The spec. A `torch.save` file gives all that it holds, with its specs converted, and a
-        model with several specs gives a dict of them. The result is therefore typed as `Any`;
-        write `spec: ts.Composite = ts.load(path)` to tell an editor what to expect.
+        The spec, or saved statistics. A `torch.save` file gives all that it holds, with its specs
+        converted, and a model with several specs a dict of them. The result is therefore typed as
+        `Any`; write `spec: ts.Composite = ts.load(path)` to tell an editor what to expect.
 
     Raises:
         LoadError: If the file cannot be read, or describes no spec.

@@ -23,7 +23,7 @@ from files import own_samples, release_0_2, torchrl_samples
 
 import tensorspecs as ts
 from tensorspecs.core.pickling import restore
-from tensorspecs.files.storing import require_saved_spec
+from tensorspecs.files.storing import require_saved
 
 ODD = [
     *(None, True, False, 0, 1, -1, -2, 3, 255, 2**31, 2**40, 2**62, 2**63, -(2**63), 10**400),
@@ -228,7 +228,7 @@ def load_bytes(rng, path, data):
     path.write_bytes(data)
     if rng.random() < 0.2:
         with contextlib.suppress(FileExistsError):  # and no other error, whatever the content
-            require_saved_spec(str(path))
+            require_saved(str(path))
     return ts.load(path, device=rng.choice([None, "cpu"]))
 
 

@@ -17,8 +17,12 @@ from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
-from tensorspecs.files.paths import is_replaceable
-from tensorspecs.files.storing import require_saved_spec, save, to_json
+from tensorspecs.files.foreign_stats import for_lerobot, for_openpi
+from tensorspecs.files.paths import is_replaceable, write_bytes
+from tensorspecs.files.stats_files import write_stats
+from tensorspecs.files.storing import require_saved, save, to_json
+from tensorspecs.statistics import Stats
+from tensorspecs.statistics.comparison import StatsDiff
 
 T = TypeVar("T")
 
@@ -27,10 +31,15 @@ CLEAN = 0
 FINDINGS = 1
 UNUSABLE = 2
 STANDARD_OUTPUT = "-"
+STATS_WRITERS = {"tensorspecs": write_stats, "lerobot": for_lerobot, "openpi": for_openpi}
 
 
 def _show(arguments: Namespace) -> int:
-    output.print_spec(inputs.read_spec(arguments.spec))
+    found = inputs.read_spec_or_stats(arguments.spec)
+    if isinstance(found, Stats):
+        output.print_stats(found)
+    else:
+        output.print_spec(found)
     return CLEAN
 
 
@@ -79,7 +88,13 @@ def _scan(function: Callable[..., T], arguments: Namespace, **options: Any) -> T
 
 
 def _diff(arguments: Namespace) -> int:
-    a, b = inputs.read_spec(arguments.a), inputs.read_spec(arguments.b)
+    a, b = inputs.read_spec_or_stats(arguments.a), inputs.read_spec_or_stats(arguments.b)
+    if isinstance(a, Stats) or isinstance(b, Stats):
+        if not (isinstance(a, Stats) and isinstance(b, Stats)) or arguments.for_policy:
+            raise SpecError("statistics are compared with statistics, and not --for-policy")
+        compared = StatsDiff(a, b)
+        (output.print_json if arguments.json else output.print_stats_diff)(compared)
+        return FINDINGS if compared.count else CLEAN
     differences = diff(a, b, arguments.for_policy)
     if arguments.json:
         output.print_json(differences)
@@ -106,12 +121,36 @@ def _infer(arguments: Namespace) -> int:
 
 
 def _stats(arguments: Namespace) -> int:
-    found = _scan(stats, arguments)
+    path = arguments.output
+    if path not in (None, STANDARD_OUTPUT):
+        _check_stats_output(path, arguments)
+    found = _scan(stats, arguments, skip=arguments.skip)
+    if path is not None:
+        text = STATS_WRITERS[arguments.format or "tensorspecs"](found)
+        if path == STANDARD_OUTPUT:
+            print(text)
+        else:
+            write_bytes(path, f"{text}\n".encode())
+        if path == STANDARD_OUTPUT or not is_replaceable(path):
+            return CLEAN
     if arguments.json:
         output.print_json(found)
     else:
         output.print_stats(found)
     return CLEAN
+
+
+def _check_stats_output(path: str, arguments: Namespace) -> None:
+    """Before a long scan, refuse a missing folder, and any file unless forced.
+
+    Of the inputs, only the statistics that a dataset stores may be replaced.
+    """
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    is_repair = arguments.format == "lerobot" and os.path.basename(path) == "stats.json"
+    _check_output(path, [] if is_repair else arguments.data, force=True)
+    if os.path.isfile(path) and is_replaceable(path) and not arguments.force:
+        raise SpecError(f"{path} exists; choose another -o, or replace it with --force")
 
 
 def _convert(arguments: Namespace) -> int:
@@ -156,7 +195,7 @@ def _check_output(path: str, sources: list[str], force: bool) -> None:
     if any(_lies_in(path, source) for source in sources):
         raise SpecError(f"{path} is an input, and inputs are never changed; choose another -o")
     if not force:
-        require_saved_spec(path)
+        require_saved(path)
 
 
 def _lies_in(path: str, source: str) -> bool:

@@ -17,9 +17,12 @@ from tensorspecs.containers import Composite
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.files.errors import LoadError
+from tensorspecs.files.foreign_stats import load_stats
 from tensorspecs.files.module_state import STATE_KEY, is_module_state, read_module_state
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.loading import load
+from tensorspecs.statistics import Stats
 
 CONNECT_SECONDS = 10
 
@@ -45,7 +48,25 @@ def read_spec(name: str, device: torch.device | None = None) -> TensorSpec:
             spaces = {"observations": env.observation_space, "actions": env.action_space}
         specs = {key: from_gymnasium(space, "cpu") for key, space in spaces.items()}
         return Composite(specs).to(device)
-    found = list(_find_specs(load(name, device), (), device))
+    return _spec_in(load(name, device), name, device)
+
+
+def read_spec_or_stats(name: str) -> TensorSpec | Stats:
+    """`read_spec`, or the statistics in a file of ours or of another tool."""
+    if not os.path.isfile(name):
+        return read_spec(name)
+    try:
+        loaded = load(name)
+    except LoadError as error:
+        try:
+            return load_stats(name)
+        except (LoadError, ImportError):
+            raise error from None
+    return loaded if isinstance(loaded, Stats) else _spec_in(loaded, name, None)
+
+
+def _spec_in(loaded: Any, name: str, device: torch.device | None) -> TensorSpec:
+    found = list(_find_specs(loaded, (), device))
     if not found:
         raise SpecError(f"{name}: it holds no spec")
     if len(dict(found)) < len(found):

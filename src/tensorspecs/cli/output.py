@@ -28,6 +28,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.scan import Notice
 from tensorspecs.files.defaults import named_children
 from tensorspecs.statistics import Stats
+from tensorspecs.statistics.comparison import StatsDiff
 
 
 def _console(stderr: bool = False) -> Console:
@@ -159,7 +160,15 @@ def print_diff(differences: Diff, for_policy: bool) -> None:
 def print_stats(stats: Stats) -> None:
     """A line for each element and for each unusual episode, and one that sums up."""
     _print_table(stats)
-    say(f"{_count(stats.rows, 'row')}, {len(stats.unusual) or 'nothing'} unusual")
+    if stats.rows:  # which not every tool states
+        say(f"{_count(stats.rows, 'row')}, {len(stats.unusual) or 'nothing'} unusual")
+
+
+def print_stats_diff(compared: StatsDiff) -> None:
+    """A line for each element, and how many differ."""
+    _print_table(compared)
+    summary = f"{compared.count or 'none'} of {_count(len(compared.rows), 'element')} differ"
+    say(summary, "bold red" if compared.count else "green")
 
 
 def _print_table(result: Result) -> None:

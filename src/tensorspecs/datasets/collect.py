@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,17 +14,21 @@ from tensorspecs.core.labels import Texts, texts_of
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.verdicts import Episode
 from tensorspecs.datasets.chunks import Chunk, error_at
 from tensorspecs.datasets.columns import STORED_TWICE, Undecoded
-from tensorspecs.datasets.coverage import EpisodeId
+from tensorspecs.datasets.coverage import Coverage, EpisodeId, explain
 from tensorspecs.datasets.episodes import Comparison, Episodes
 from tensorspecs.datasets.formats import PathLike
+from tensorspecs.datasets.formats.source import Part
 from tensorspecs.datasets.keys import Ignore, leaves_of
+from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
+from tensorspecs.datasets.skipping import Skip
 from tensorspecs.statistics.array_stats import ArrayStats
 from tensorspecs.statistics.quantiles import Array
-from tensorspecs.statistics.stats import Stats, Unusual, flat_name, make_stats
+from tensorspecs.statistics.stats import Known, Stats, Unusual, flat_name, make_stats
 
 
 def stats(
@@ -35,13 +40,14 @@ def stats(
     batch_dims: int = 1,
     episodes: str | None = None,
     ignore: str | Iterable[str | Key] = (),
+    skip: PathLike | Iterable[int | Episode] = (),
 ) -> Stats:
     """Compute the statistics of each element of a dataset, which is streamed.
 
     Args:
         source: A path or several, as for `check_dataset`.
         spec: Chooses the arrays, and gives their keys, labels and units. By default, all arrays of
-            numbers that hold rows are read. Videos are left out, with a warning.
+            numbers that hold rows are read. A video is described by a sample of its frames.
         executor: A process pool or any other executor that shares the work. The result is the same
             to the last digit.
         progress: Is called now and then with the bytes done and the bytes in all.
@@ -49,12 +55,15 @@ def stats(
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
         ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
             may have wildcards.
+        skip: Episodes to leave out: their numbers, items of `report.episodes`, or the path of a
+            drop list, of which those under `"drop"` count.
 
     Returns:
         The statistics by key, and the episodes that are unusual.
 
     Raises:
-        SpecError: If some of the data cannot be read, or its shapes or labels disagree.
+        SpecError: If some of the data cannot be read, its shapes or labels disagree, or an episode
+            to skip is not in it.
 
     Example:
         >>> import numpy as np, tempfile
@@ -66,15 +75,18 @@ def stats(
         >>> stats.rows, stats["action"].mean
         (3, tensor([ 2., 30.], dtype=torch.float64))
     """
-    selection = Selection(spec, batch_dims, episodes, Ignore(ignore))
+    selection = Selection(spec, batch_dims, episodes, Ignore(ignore), skip=Skip(skip))
     if batch_dims == 0:
         raise SpecError("the first dim of a file's arrays counts rows, so batch_dims is at least 1")
     statistics, by_episode = Statistics(), Episodes()
     coverage = scan(source, selection, [statistics, by_episode], executor, progress)
+    for name, reason in statistics.undecoded.items():
+        statistics.arrays.pop(name, None)  # as a part of a video would pass for all of it
+        coverage.notes.add(f"left out the video {name}: {reason}")
     warn_of_notes(coverage)
     if not statistics.arrays:
         raise SpecError("the data holds no rows of numbers")
-    arrays = {array.key: array for array in statistics.arrays.values()}
+    arrays: dict[Key, Known] = {array.key: array for array in statistics.arrays.values()}
     return make_stats(arrays, coverage.rows, _unusual(statistics, Comparison(by_episode)))
 
 
@@ -103,10 +115,21 @@ class Statistics(Accumulator):
         #: By flat name, since one file may have `arm/pos` where another has the group `arm`.
         self.arrays: dict[str, ArrayStats] = {}
         self.not_finite = Counter[tuple[EpisodeId, str]]()
+        #: Why a video could not be sampled, by its flat name.
+        self.undecoded: dict[str, str] = {}
+        self._frames: Any = None
+        self._videos: dict[Key, set[int | None]] = {}
+
+    def begin(self, reader: Reader, part: Part, coverage: Coverage) -> None:
+        self._frames = partial(reader.source.frames, part)
 
     def add(self, chunk: Chunk) -> None:
         leaves = dict(leaves_of(chunk.spec))
         _require_arrays(chunk, leaves)
+        for key, column in chunk.columns.items():
+            if isinstance(column, Undecoded) and chunk.rows:
+                episodes = self._videos.setdefault(key, set())
+                episodes.update(number for number, _ in chunk.location.runs(chunk.rows))
         for key, rows in chunk.numbers():
             spec, units = leaves.get(key), None
             labels: Texts | None = chunk.columns[key].labels
@@ -115,12 +138,24 @@ class Statistics(Accumulator):
                 labels, units = texts_of(spec, "labels") or labels, texts_of(spec, "units")
             elif chunk.spec is not None:
                 continue
-            if (name := flat_name(key)) in self.arrays:
-                self.arrays[name].add(rows, labels)
-            else:
-                self.arrays[name] = ArrayStats.of(key, rows, labels, units)
+            self._add(key, rows, labels, units)
             if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-                self._count_not_finite(chunk, name, ~np.isfinite(rows))
+                self._count_not_finite(chunk, flat_name(key), ~np.isfinite(rows))
+
+    def _add(self, key: Key, rows: Array, labels: Texts | None, units: Texts | None) -> None:
+        if (name := flat_name(key)) in self.arrays:
+            self.arrays[name].add(rows, labels)
+        else:
+            self.arrays[name] = ArrayStats.of(key, rows, labels, units)
+
+    def finish(self) -> None:
+        for key, episodes in self._videos.items():
+            try:
+                for frame in self._frames(key, episodes):  # each pixel counts as a row
+                    self._add(key, frame.reshape(-1, 1, 1, frame.shape[-1]), None, None)
+            except Exception as error:  # datasets are often downloaded without their videos
+                self.undecoded[flat_name(key)] = explain(error)
+        self._frames, self._videos = None, {}  # a worker need not send them back
 
     def _count_not_finite(self, chunk: Chunk, name: str, flags: Array) -> None:
         location, rows, start = chunk.location, chunk.rows or range(1), 0
@@ -132,6 +167,7 @@ class Statistics(Accumulator):
 
     def merge(self, later: Self) -> None:
         self.not_finite.update(later.not_finite)
+        self.undecoded = later.undecoded | self.undecoded
         for name, array in later.arrays.items():
             if self.arrays.setdefault(name, array) is not array:
                 self.arrays[name].merge(array)
@@ -140,12 +176,10 @@ class Statistics(Accumulator):
 def _require_arrays(chunk: Chunk, leaves: dict[Key, TensorSpec]) -> None:
     """Raise if an array is missing or has two names, and mention those that have no statistics."""
     notes, names = chunk.coverage.notes, set()
-    for key, column in chunk.columns.items():
+    for key in chunk.columns:
         if flat_name(key) in names:
             raise error_at(key, STORED_TWICE)
         names.add(flat_name(key))
-        if isinstance(column, Undecoded):
-            notes.add(f"left out {dotted(key)}, as videos are not decoded")
     for key, spec in leaves.items():
         if not isinstance(spec, Leaf):
             notes.add(f"left out {dotted(key)}, as a {type(spec).__name__} has no statistics")

@@ -124,6 +124,8 @@ class Coverage:
     layouts: dict[tuple[int | None, Layout], set[Location]] = field(default_factory=dict)
     #: A frame of each camera, as uint8 of shape (height, width, channels), for the report's page.
     pictures: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
+    #: What `Skip` has matched, and in which file.
+    skipped: set[tuple[Any, str]] = field(default_factory=set)
 
     @contextmanager
     def skipping(self, location: Location) -> Iterator[None]:
@@ -149,6 +151,7 @@ class Coverage:
         """Add the record of another part."""
         self.rows += later.rows
         self.notes |= later.notes
+        self.skipped |= later.skipped
         for layout, locations in later.layouts.items():
             self.layouts.setdefault(layout, set()).update(locations)
         self.pictures = later.pictures | self.pictures

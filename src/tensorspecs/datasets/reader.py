@@ -65,6 +65,8 @@ class Reader:
     def chunks(self, opened: OpenArrays, coverage: Coverage) -> Iterator[Chunk]:
         """The chunks of a file or an episode. An array that cannot be read hides no other."""
         location, batch_dims = opened.location_in(self.location), self.selection.batch_dims
+        if self.selection.skip.takes(location, location.episode, coverage.skipped):
+            return
         spec, tree, beside = self._select(opened, coverage)
         if opened.episode is None and opened.boundaries is None:
             note_numbered_groups(opened.arrays, self.spec, coverage.notes)
@@ -103,8 +105,9 @@ class Reader:
         wanted = opened.rows or range(length)
         shorter = [key for key, column in columns(tree) if column.shape[0] < length]
         rows_spec, rows_tree = _without_arrays(spec, tree, shorter) if shorter else (spec, tree)
-        for rows in chunks.split(rows_tree, wanted):
-            yield from read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
+        for kept in self._without_skipped(location, wanted, coverage):
+            for rows in chunks.split(rows_tree, kept):
+                yield from read(rows_spec, rows_tree, rows, batch_dims, math.prod(inner_dims))
         if wanted.stop < length:
             return
 
@@ -121,6 +124,15 @@ class Reader:
                     yield whole(None, lone, 0)
                 for rows in chunks.split(lone, range(column.shape[0] if column.shape else 0)):
                     yield from (part._replace(rows=None) for part in read(None, lone, rows, 1, 0))
+
+    def _without_skipped(self, location: Location, rows: range, coverage: Coverage) -> list[range]:
+        """The stretches of rows between the episodes that are skipped."""
+        skip, kept, start = self.selection.skip, [rows], rows.start
+        for number, steps in location.runs(rows) if skip else ():
+            if skip.takes(location, number, coverage.skipped):
+                kept[-1:] = range(kept[-1].start, start), range(start + len(steps), rows.stop)
+            start += len(steps)
+        return [stretch for stretch in kept if stretch]
 
     def _is_one_sample(self, spec: TensorSpec | None, tree: Any) -> bool:
         if self.selection.batch_dims == 0 or not any(columns(tree)):

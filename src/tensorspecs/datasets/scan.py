@@ -71,6 +71,8 @@ def scan(
     jobs: list[tuple[Reader, Part]] = []
     watched = {}
     for location in list_files(source, total.notes):
+        if selection.skip.takes(location, location.episode, total.skipped):
+            continue
         with total.skipping(location), OpenFiles() as files:
             reader = Reader.of(location, find_source(location.file, selection.episodes), selection)
             jobs += [(reader, part) for part in reader.source.parts(files, reader.measure)]
@@ -88,9 +90,10 @@ def scan(
     for location, (opened, files, coverage) in watched.items():
         with coverage.skipping(location):
             files.require_unchanged()
-            opened.verify_counts(None if coverage.failures else coverage.rows)
+            opened.verify_counts(None if coverage.failures or coverage.skipped else coverage.rows)
         stop_if_unread(coverage)
         total.merge(coverage)
+    selection.skip.require_met(total.skipped)
     return total
 
 

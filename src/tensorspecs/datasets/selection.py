@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from tensorspecs.datasets.keys import (
     natural_order,
     without,
 )
+from tensorspecs.datasets.skipping import Skip
 from tensorspecs.kinds import NonTensor, Text
 from tensorspecs.statistics.stats import flat_name
 
@@ -46,6 +47,7 @@ class Selection:
     ignore: Ignore
     #: A check reads all arrays, and a dataset's own spec serves it if there is no other.
     is_check: bool = False
+    skip: Skip = field(default_factory=Skip)
 
     def __post_init__(self) -> None:
         if not isinstance(self.batch_dims, int) or self.batch_dims < 0:

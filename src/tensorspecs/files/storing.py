@@ -26,8 +26,10 @@ from tensorspecs.files.paths import (
 )
 from tensorspecs.files.reader import read_spec
 from tensorspecs.files.spaces import translate_spaces
+from tensorspecs.files.stats_files import STATS_KEY, is_stats, read_stats, write_stats
 from tensorspecs.files.text import as_plain, check_size, dumps, loads, parse_text
 from tensorspecs.files.writer import write_spec
+from tensorspecs.statistics import Stats
 
 PathLike = str | os.PathLike[str]
 
@@ -127,11 +129,11 @@ def from_json(text: str | bytes, device: DeviceLike | None = None) -> TensorSpec
     return _read_data(loads(text), _optional_device(device))
 
 
-def save(spec: TensorSpec, path: PathLike, *, force: bool = False) -> None:
-    """Write a spec as JSON. A file is replaced atomically, so it is never left half written.
+def save(spec: TensorSpec | Stats, path: PathLike, *, force: bool = False) -> None:
+    """Write a spec or statistics as JSON. A file is replaced atomically, never left half written.
 
     Args:
-        spec: A spec of built-in or registered kinds.
+        spec: A spec of built-in or registered kinds, or what `stats` gives.
         path: The file to create or replace, or a pipe or a device to write into. Symbolic links
             are followed, and `~` is the home folder.
         force: Replace a file even if it is neither empty nor an earlier output of `save`.
@@ -150,9 +152,11 @@ def save(spec: TensorSpec, path: PathLike, *, force: bool = False) -> None:
         Binary(shape=(2,), dtype=int8, device=cpu)
     """
     path = os.path.expanduser(os.fsdecode(path))
+    is_spec = not isinstance(spec, Stats)
     if not force:
-        require_saved_spec(path)
-    write_bytes(path, f"{to_json(spec)}\n".encode())
+        require_saved(path, is_spec)
+    text = write_stats(spec) if isinstance(spec, Stats) else to_json(spec)
+    write_bytes(path, f"{text}\n".encode())
 
 
 def read_file(path: str, device: DeviceLike | None) -> Any:
@@ -167,17 +171,21 @@ def read_file(path: str, device: DeviceLike | None) -> Any:
         raise
 
 
-def require_saved_spec(path: str) -> None:
-    """Raise if writing to a path would replace anything but an earlier output of `save`."""
+def require_saved(path: str, is_spec: bool = True) -> None:
+    """Raise if writing to a path would replace anything but a spec, or statistics, from `save`."""
     if not (os.path.isfile(path) and is_replaceable(path) and os.path.getsize(path)):
         return
     with open(path, "rb") as file, suppress(LoadError):
         check_size(os.path.getsize(path))
         data = loads(file.read())
-        if isinstance(data, dict) and data.keys() >= {VERSION_KEY, KIND_KEY}:
+        if isinstance(data, dict) and data.keys() >= {
+            VERSION_KEY,
+            KIND_KEY if is_spec else STATS_KEY,
+        }:
             return
+    what = "spec that was" if is_spec else "statistics that were"
     way_out = "choose another path, or replace it with force=True (--force)"
-    raise FileExistsError(errno.EEXIST, f"exists and is no spec that was saved; {way_out}", path)
+    raise FileExistsError(errno.EEXIST, f"exists and is no {what} saved; {way_out}", path)
 
 
 def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
@@ -195,7 +203,8 @@ def _read_file(file: IO[bytes], path: str, device: torch.device | None) -> Any:
     if path.lower().endswith(".onnx"):  # the format has no signature
         file.seek(0)
         return read_onnx(file, device)
-    return _read_data(_parse_text_file(file, path), device)
+    data = _parse_text_file(file, path)
+    return read_stats(data) if is_stats(data) else _read_data(data, device)
 
 
 def _parse_text_file(file: IO[bytes], path: str) -> Any:

@@ -1,7 +1,8 @@
 """Normalising observations or actions by their statistics."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 import torch
@@ -28,6 +29,7 @@ from tensorspecs.nn.spec_module import Kind, SpecModule
 from tensorspecs.packing.walk import has_tables, map_tables, packed_like, repacked
 from tensorspecs.policy.exposed import is_in_process_group
 from tensorspecs.statistics.moments import pixel_dims
+from tensorspecs.statistics.stated import Stated
 from tensorspecs.statistics.stats import Stats, arrays_of
 
 Mode = Literal["mean_std", "min_max", "quantile"]
@@ -50,7 +52,8 @@ class Normalize(SpecModule[Kind]):
 
     Args:
         spec: The spec of the values, or its layout, with which all results are packed.
-        stats: The statistics to start from, as `tensorspecs.stats` gives them.
+        stats: The statistics to start from, as `stats` or `load_stats` gives them, or a mapping
+            with what the mode needs: `mean` and `std` or `var`; `min` and `max`; `q01` and `q99`.
         mode: `"mean_std"` gives `(x - mean) / (std + 1e-8)`. `"min_max"` maps the least and the
             greatest value to -1 and 1, and `"quantile"` the quantiles 0.01 and 0.99.
         clip: If given, normalised values are clamped to the range from `-clip` to `clip`.
@@ -68,6 +71,9 @@ class Normalize(SpecModule[Kind]):
         >>> norm(torch.tensor([1.0, 30.0]))
         tensor([-0.5000,  1.0000])
     """
+
+    #: Whether the statistics were stated without all that it takes to add data to them.
+    _is_fixed = False
 
     def __init__(
         self,
@@ -88,16 +94,35 @@ class Normalize(SpecModule[Kind]):
         self._layout = _LAYOUT
         self._make_leaves()
         if stats is not None:
-            for leaf in self._normalised_leaves():
-                try:
-                    given = _look_up(stats, leaf.key, leaf.key in self._optional)
-                    if given is None:
-                        continue
-                    batch_shape = leaf.spec.shape[: leaf.spec.ndim - len(leaf.row)]
-                    self.stats_of(leaf.key).add_dataset(given, batch_shape)
-                    _require_same_texts(given, leaf.spec)
-                except SpecError as error:
-                    raise SpecError(f"{dotted(leaf.key) or 'spec'}: {error}") from None
+            self.reset(stats)
+
+    def reset(self, stats: Any = None) -> None:
+        """Forget the statistics, or replace them, as for fine-tuning on another dataset.
+
+        Args:
+            stats: As for the constructor. If they are refused, the module keeps its own.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> norm = ts.nn.Normalize(ts.Unbounded(1), {"mean": [9.0], "std": [3.0]})
+            >>> norm.reset({"mean": [1.0], "std": [2.0]})
+            >>> norm(torch.tensor([5.0]))
+            tensor([2.])
+        """
+        fresh, is_fixed = copy.deepcopy(self._all_stats()), False
+        for running in fresh:
+            running.reset()
+        for leaf in self._normalised_leaves() if stats is not None else ():
+            running = fresh[self._places[leaf.key]]
+            try:
+                given = _look_up(stats, leaf.key, leaf.key in self._optional)
+                if given is not None:
+                    is_fixed |= not _start_from(given, running, leaf)
+            except SpecError as error:
+                raise SpecError(f"{dotted(leaf.key) or 'spec'}: {error}") from None
+        for running, new in zip(self._all_stats(), fresh, strict=True):
+            running.load_state_dict(new.state_dict())
+        self._is_fixed = is_fixed
 
     def _normalised_leaves(self) -> Iterator[KeyedLeaf]:
         spec = self._exact_spec()
@@ -195,6 +220,11 @@ class Normalize(SpecModule[Kind]):
             >>> norm.stats_of().count
             tensor([2., 1.], dtype=torch.float64)
         """
+        if self._is_fixed:
+            raise SpecError(
+                "these statistics were given without a count, the extremes or a sample of the "
+                "data, so no more can be added to them; keep them as they are, or call reset()"
+            )
         targets, summaries, tables = [], [], []
 
         def collect(key: Key, leaf: Leaf, value: Any, in_use: "Tensor | None") -> Any:
@@ -360,13 +390,14 @@ class Normalize(SpecModule[Kind]):
 
     def _options(self) -> dict[str, Any]:
         clip = None if self.clip in (None, math.inf) else float(self.clip)
-        return {"clip": clip, "channel_dim": self.channel_dim, "layout": self._layout}
+        options = {"clip": clip, "channel_dim": self.channel_dim, "layout": self._layout}
+        return options | {"fixed": True} if self._is_fixed else options
 
     def _take_options(self, stored: dict[str, Any]) -> None:
         layout, channel_dim = stored.get("layout", _FIRST_LAYOUT), stored.get("channel_dim")
         if layout not in (_FIRST_LAYOUT, _LAYOUT):
             raise SpecError("these weights of a Normalize are from a later release of tensorspecs")
-        self.clip = stored.get("clip", self.clip)
+        self.clip, self._is_fixed = stored.get("clip", self.clip), stored.get("fixed", False)
         if (layout, channel_dim) != (self._layout, self.channel_dim):
             device = next((buffer.device for buffer in self.buffers()), self._plain_spec.device)
             self._layout, self.channel_dim = layout, channel_dim
@@ -457,6 +488,23 @@ def _gather(summaries: list[Summary]) -> list[list[Summary]]:
         return tree_unflatten(pieces, structure)  # type: ignore[no-any-return]
 
     return [unpack(flat) for flat in gathered]
+
+
+def _start_from(given: Any, running: RunningStats, leaf: KeyedLeaf) -> bool:
+    """Add one leaf's statistics, and tell whether data can be added to them."""
+    batch_shape = leaf.spec.shape[: leaf.spec.ndim - len(leaf.row)]
+    stated: Any = given
+    if isinstance(given, Mapping):
+        stated = Stated.of(leaf.key, given)
+    elif isinstance(given, Stats):
+        stated = arrays_of(given).get(())
+    can_go_on = True
+    if isinstance(stated, Stated):
+        can_go_on = running.add_stated(stated, batch_shape)
+    else:
+        running.add_dataset(given, batch_shape)
+    _require_same_texts(given, leaf.spec)
+    return can_go_on
 
 
 def _require_same_texts(stats: Any, leaf: Leaf) -> None:

@@ -1,7 +1,7 @@
 """The statistics of one leaf, and the scaling that follows from them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,7 +13,8 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.core.versions import default_device
 from tensorspecs.nn.spec_module import target_device
 from tensorspecs.statistics.histogram import BINS, Histogram, even_levels
-from tensorspecs.statistics.moments import Moments
+from tensorspecs.statistics.moments import Moments, pixel_dims
+from tensorspecs.statistics.stated import Stated
 
 #: What is added to a standard deviation, as in LeRobot.
 EPSILON = 1e-8
@@ -27,6 +28,9 @@ _SEED_STEPS = 128
 _LEAST_GAP = 1e-3
 #: Rounding spreads the results of a constant over this many steps, most of them over one or two.
 _ROUNDING_STEPS = 16
+#: The statistics that each mode scales by, and those that it takes to go on with more data.
+_NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
+_STATED = ("count", "mean", "std", "min", "max")
 _BUFFERS = ("count", "mean", "std", "min", "max", "has_data", "has_varied", "offset", "scale")
 
 
@@ -198,22 +202,13 @@ class RunningStats(torch.nn.Module):
 
     def add_dataset(self, stats: Any, batch_shape: Shape) -> None:
         """Add a dataset's statistics, whose rows may start with the spec's batch dims."""
-        given = [self._read(x) for x in (stats.count, stats.mean, stats.std, stats.min, stats.max)]
-        count, *statistics = torch.broadcast_tensors(*given)
-        if not torch.stack(statistics).isfinite().all(0)[count > 0].all():
-            raise SpecError("the statistics hold NaN or infinity; compute them from finite values")
-        moments = _as_moments(count, *statistics).reshaped(self._as_rows(count.shape, batch_shape))
-        moments = moments.pooled((0, *[1 + dim for dim in self.shared_dims])).reshaped(self.shape)
+        fields = stats.count, stats.mean, stats.std, stats.min, stats.max
+        moments = self._pooled(fields, batch_shape)
         histogram = quantiles = None
 
         def read_quantiles(levels: list[float]) -> Tensor:
-            found = torch.stack([self._read(stats.quantile(level)) for level in levels])
-            if self._as_rows(found.shape[1:], batch_shape) != (1, *self.shape):
-                raise SpecError(
-                    f"quantiles of shape {tuple(found.shape[1:])} cannot be pooled to the shape "
-                    f"{self.shape}; give statistics of that shape, or use another mode"
-                )
-            return found.reshape(len(levels), *self.shape).where(moments.count > 0, 0)
+            found = [stats.quantile(level) for level in levels]
+            return self._quantiles(found, batch_shape).where(moments.count > 0, 0)
 
         if self.has_histogram:
             seeds = read_quantiles(even_levels(_SEED_STEPS))
@@ -221,6 +216,62 @@ class RunningStats(torch.nn.Module):
         if self.mode == "quantile" and not (self.has_histogram and self.count.any()):
             quantiles = read_quantiles(list(LEVELS))
         self.add(Summary(moments, histogram), self.dtype, quantiles)
+
+    def add_stated(self, stated: Stated, batch_shape: Shape) -> bool:
+        """Take the scaling from what another tool states, and tell whether data can be added."""
+        given = {name: self._of_row(stated, name) for name in stated.fields}
+        needed = _NEEDED[self.mode]
+        if not given.keys() >= set(needed):
+            raise SpecError(
+                f"the mode {self.mode!r} needs {' and '.join(needed)}, "
+                f"but the statistics have only {', '.join(given)}"
+            )
+        first, second = (given[name] for name in needed)
+        if not (first.isfinite() & second.isfinite()).all():
+            raise SpecError("the statistics hold NaN or infinity; compute them from finite values")
+        # What the mode does not need is only made to agree with the rest.
+        if self.mode == "mean_std":
+            fill = {"min": first - 2 * second, "max": first + 2 * second}
+        elif (first > second + 1e-6 * (1 + second.abs())).any():  # which is more than rounding
+            raise SpecError(f"the {needed[0]} lies above the {needed[1]}")
+        else:
+            fill = {"min": first, "max": second, "mean": (first + second) / 2}
+            fill["std"] = (second - first).abs() / 4
+        fields = fill | {"count": torch.ones_like(first)} | given
+        moments = self._pooled([fields[name] for name in _STATED], batch_shape)
+        quantiles = None
+        if self.mode == "quantile":
+            quantiles = self._quantiles([first, second], batch_shape)
+        self.add(Summary(moments, None), self.dtype, quantiles)
+        return quantiles is None and given.keys() >= set(_STATED)
+
+    def _of_row(self, stated: Stated, name: str) -> Tensor:
+        """A stated field. LeRobot's of a camera go to the channels, and to bytes if need be."""
+        x = self._read(stated.fields[name])
+        if not stated.is_camera or len(self.row) < 3:
+            return x
+        if self.dtype is torch.uint8 and name != "count":
+            x = 255 * x
+        pixels = self.shared_dims or pixel_dims(self.row)
+        channels = [1 if dim in pixels else size for dim, size in enumerate(self.row)]
+        return x.reshape(channels).expand(self.shape) if math.prod(channels) == len(x) else x
+
+    def _pooled(self, fields: Iterable[Any], batch_shape: Shape) -> Moments:
+        """The moments for a count, a mean, a standard deviation, a minimum and a maximum."""
+        count, *statistics = torch.broadcast_tensors(*map(self._read, fields))
+        if not torch.stack([count, *statistics]).isfinite().all(0)[count != 0].all():
+            raise SpecError("the statistics hold NaN or infinity; compute them from finite values")
+        moments = _as_moments(count, *statistics).reshaped(self._as_rows(count.shape, batch_shape))
+        return moments.pooled((0, *[1 + dim for dim in self.shared_dims])).reshaped(self.shape)
+
+    def _quantiles(self, given: list[Any], batch_shape: Shape) -> Tensor:
+        found = torch.stack(list(map(self._read, given)))
+        if self._as_rows(found.shape[1:], batch_shape) != (1, *self.shape):
+            raise SpecError(
+                f"quantiles of shape {tuple(found.shape[1:])} cannot be pooled to the shape "
+                f"{self.shape}; give statistics of that shape, or use another mode"
+            )
+        return found.reshape(len(given), *self.shape)
 
     def _read(self, statistic: Any) -> Tensor:
         return torch.as_tensor(statistic, dtype=self.mean.dtype, device=self.mean.device)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.errors import Key, SpecError, dotted
@@ -14,8 +15,10 @@ from tensorspecs.core.labels import Texts, text_at
 from tensorspecs.core.pickling import pack, unpack
 from tensorspecs.core.shapes import Shape
 from tensorspecs.statistics.moments import Moments, pixel_dims
-from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Array, Sketch
+from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Array, Sketch, quantile
 
+#: The quantiles that summaries give: those that LeRobot stores, under its names.
+LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 #: The columns of `ArrayStats.lines`.
 HEADER = ("key", "element", "mean", "std", "min", "max", "histogram")
 #: An array with more elements, none of them labelled, gets one line for them all.
@@ -55,6 +58,59 @@ class ArrayStats:
         """The shape of a quantile."""
         return tuple(1 if dim in self.pooled_dims else size for dim, size in enumerate(self.shape))
 
+    @property
+    def is_image(self) -> bool:
+        """Whether it is a uint8 image, or another array of three dims that is as large as one."""
+        return bool(self.pooled_dims) or (len(self.shape) == 3 and self.sketch is None)
+
+    def pooled(self) -> "ArrayStats":
+        """The moments of an image by channel, or of all elements of any other array together."""
+        dims = pixel_dims(self.shape) if self.is_image else tuple(range(len(self.shape)))
+        moments = self.moments.pooled(dims)
+        return replace(self, shape=tuple(moments.mean.shape), moments=moments, sketch=None)
+
+    def field(self, name: str) -> Tensor:
+        """The `count`, `mean`, `std`, `min` or `max` of each element, in a new tensor."""
+        moments = self.moments
+        if name == "count":
+            return moments.count.long()
+        values: Tensor = getattr(moments, {"min": "low", "max": "high"}.get(name, name))
+        return values.where(moments.count > 0, torch.nan)
+
+    def quantile(self, q: float) -> Tensor:
+        """A quantile of each element or channel."""
+        if self.sketch is None:
+            raise SpecError(f"rows of more than {MAX_ELEMENTS:,} elements have no quantiles")
+        if q in (0, 1):
+            moments = self.moments.pooled(self.pooled_dims)
+            return (moments.high if q else moments.low).where(moments.count > 0, torch.nan)
+        return torch.from_numpy(quantile(*self.sketch.sample(), q).reshape(self.sketch_shape))
+
+    @property
+    def quantile_error(self) -> float:
+        """The most by which the level of a quantile is off."""
+        if self.sketch is None:
+            return 1.0
+        counts = self.moments.pooled(self.pooled_dims).count
+        if not counts.any():
+            return 0.0
+        return min(self.sketch.error / int(counts[counts > 0].min()), 1.0)
+
+    def summary(self) -> dict[str, Any]:
+        """The statistics and some quantiles as lists."""
+        found = {name: self.field(name).tolist() for name in ("count", "mean", "std", "min", "max")}
+        if self.sketch is None:
+            return found
+        found |= {name: self.quantile(q).tolist() for name, q in LEVELS.items()}
+        return found | {"quantile_error": self.quantile_error}
+
+    def numbers(self) -> Iterator[Array]:
+        """All that two equal ones share."""
+        yield np.array(self.shape)
+        yield from (part.numpy() for part in self.moments)
+        if self.sketch is not None:
+            yield from self.sketch.sample()
+
     def add(self, rows: Array, labels: Texts | None) -> None:
         """Add later rows."""
         self._admit(rows.shape[1:], _pooled_dims(rows), labels)
@@ -64,6 +120,10 @@ class ArrayStats:
     def merge(self, later: "ArrayStats") -> None:
         """Add the statistics of later rows."""
         self._admit(later.shape, later.pooled_dims, later.labels)
+        if self.units and later.units and self.units != later.units:
+            name = dotted(self.key) or "value"
+            raise SpecError(f"{name} is in {later.units!r}, but earlier data in {self.units!r}")
+        self.units = self.units or later.units
         self.moments = self.moments.merged(later.moments)
         if self.sketch is not None and later.sketch is not None:
             self.sketch.merge(later.sketch)
@@ -118,16 +178,21 @@ class ArrayStats:
         moments = self.moments.pooled(self.pooled_dims).reshaped((-1,))
         for i, index in enumerate(np.ndindex(self.sketch_shape)):
             element_sample = None if sample is None else (sample[0][i], sample[1][i])
-            yield [key, self._element_name(index), *_cells(moments, i, element_sample)]
+            name = element_name(index, self.pooled_dims, self.labels, self.units)
+            yield [key, name, *_cells(moments, i, element_sample)]
 
-    def _element_name(self, index: Shape) -> str:
-        name = text_at(self.labels, index) or ""
-        if index and not name:
-            places = [":" if dim in self.pooled_dims else str(at) for dim, at in enumerate(index)]
-            name = f"[{', '.join(places)}]"
-        if unit := text_at(self.units, index):
-            return f"{name} ({unit})".lstrip()
-        return name
+
+def element_name(
+    index: Shape, pooled_dims: Shape, labels: Texts | None, units: Texts | None
+) -> str:
+    """An element's label or else its index, and its unit."""
+    name = text_at(labels, index) or ""
+    if index and not name:
+        places = [":" if dim in pooled_dims else str(at) for dim, at in enumerate(index)]
+        name = f"[{', '.join(places)}]"
+    if unit := text_at(units, index):
+        return f"{name} ({unit})".lstrip()
+    return name
 
 
 def _as_moments(flat_parts: Iterable[torch.Tensor], shape: Shape) -> Moments:

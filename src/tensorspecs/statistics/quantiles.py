@@ -5,7 +5,8 @@ second value moves to the next level, where it counts double. That shifts any ra
 weight of one value of the level, and these shifts are added up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,16 @@ class Sketch:
     def stored(self) -> dict[str, Any]:
         """All of it as plain data."""
         levels = [[pack(torch.from_numpy(part)) for part in parts] for parts in self.levels]
-        return vars(self) | {"levels": levels}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "levels": levels
+        }
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Sketch":
         """The inverse of `stored`."""
         levels = [[unpack(part).numpy() for part in parts] for parts in stored["levels"]]
+        if len(levels) != len(stored["halvings"]) or stored["capacity"] < 2 or stored["error"] < 0:
+            raise ValueError("the sample for the quantiles contradicts itself")
         return cls(stored["capacity"], levels, list(stored["halvings"]), stored["error"])
 
     def add(self, rows: Array) -> None:
@@ -64,6 +69,7 @@ class Sketch:
                 self._push(level, values)
 
     def _push(self, level: int, values: Array) -> None:
+        vars(self).pop("_sample", None)
         while len(self.levels) <= level:
             self.levels.append([])
             self.halvings.append(0)
@@ -84,6 +90,10 @@ class Sketch:
 
     def sample(self) -> tuple[Array, Array]:
         """The sorted values of each element, and their weights, which are 0 for a NaN."""
+        return self._sample
+
+    @cached_property
+    def _sample(self) -> tuple[Array, Array]:
         parts = [(part, 2.0**level) for level, parts in enumerate(self.levels) for part in parts]
         values = np.concatenate([part for part, _ in parts], 1)
         weights = np.concatenate([np.full(part.shape[1], weight) for part, weight in parts])

@@ -1,21 +1,23 @@
 """The statistics of a dataset, by element."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
 from tensorspecs.core.results import Result, Table
 from tensorspecs.statistics.array_stats import HEADER, ArrayStats
-from tensorspecs.statistics.quantiles import MAX_ELEMENTS, Array, quantile
+from tensorspecs.statistics.quantiles import Array
+from tensorspecs.statistics.stated import Stated
 
-#: The quantiles that `to_dict` gives: those that LeRobot stores, under its names.
-LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+#: What is known of one array.
+Known = ArrayStats | Stated
 
 
 def flat_name(key: str | Key) -> str:
@@ -49,7 +51,7 @@ class Unusual:
 
 
 class Stats(Result):
-    """The statistics of one array, or of several by key. Only `stats` makes them.
+    """The statistics of one array, or of several by key. `stats` and `load_stats` make them.
 
     `stats["arm", "pos"]`, `stats["arm"]["pos"]` and `stats["arm.pos"]` are the same. An array's
     statistics are float64 tensors with the shape of a row. They describe the finite values of each
@@ -80,7 +82,7 @@ class Stats(Result):
     rows: int
     unusual: tuple[Unusual, ...]
     #: By their keys below this level. The statistics of one array have it under `()`.
-    _arrays: dict[Key, ArrayStats]
+    _arrays: dict[Key, Known]
 
     def __getitem__(self, key: str | Key) -> "Stats":
         arrays = self._by_prefix.get(flat_name(key))
@@ -89,8 +91,8 @@ class Stats(Result):
         return make_stats(arrays, self.rows, self.unusual)
 
     @cached_property
-    def _by_prefix(self) -> dict[str, dict[Key, ArrayStats]]:
-        found: dict[str, dict[Key, ArrayStats]] = {}
+    def _by_prefix(self) -> dict[str, dict[Key, Known]]:
+        found: dict[str, dict[Key, Known]] = {}
         for key, array in self._arrays.items():
             parts = tuple(flat_name(key).split("."))
             for depth in range(1, len(parts) + 1):
@@ -108,7 +110,7 @@ class Stats(Result):
             return NotImplemented
         if (self.rows, self.unusual, list(self)) != (other.rows, other.unusual, list(other)):
             return False
-        pairs = zip(_numbers(self._arrays), _numbers(other._arrays), strict=False)
+        pairs = zip_longest(_numbers(self._arrays), _numbers(other._arrays), fillvalue=())
         return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
     def __repr__(self) -> str:
@@ -119,16 +121,10 @@ class Stats(Result):
         return self._table().without("histogram").text()
 
     def to_dict(self) -> dict[str, Any]:
-        entries = []
-        for key, array in self._arrays.items():
-            found = make_stats({(): array}, self.rows, ())
-            entry: dict[str, Any] = {"key": key, "labels": array.labels, "units": array.units}
-            for name in ("count", "mean", "std", "min", "max"):
-                entry[name] = getattr(found, name).tolist()
-            if array.sketch is not None:
-                entry |= {name: found.quantile(q).tolist() for name, q in LEVELS.items()}
-                entry["quantile_error"] = found.quantile_error
-            entries.append(entry)
+        entries = [
+            {"key": key, "labels": array.labels, "units": array.units, **array.summary()}
+            for key, array in self._arrays.items()
+        ]
         return {"rows": self.rows, "stats": entries, "unusual": list(map(asdict, self.unusual))}
 
     def _table(self) -> Table:
@@ -137,62 +133,94 @@ class Stats(Result):
         return Table(HEADER, lines, f"{self.rows:,} rows", notes)
 
     def _stored(self) -> dict[str, Any]:
-        arrays = [(key, array.stored()) for key, array in self._arrays.items()]
-        return {"rows": self.rows, "arrays": arrays, "unusual": list(map(asdict, self.unusual))}
+        return stats_to_plain(self)
 
     def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
-        arrays = {key: ArrayStats.restored(array) for key, array in stored["arrays"]}
-        unusual = [Unusual(**found) for found in stored["unusual"]]
-        return vars(make_stats(arrays, stored["rows"], unusual))
+        return vars(stats_from_plain(stored))
 
     def _migrated(self, attributes: dict[str, Any]) -> dict[str, Any]:
         arrays = {key: ArrayStats.migrated(old) for key, old in attributes["_arrays"].items()}
-        return vars(make_stats(arrays, attributes["rows"], attributes["unusual"]))
+        return vars(make_stats(dict(arrays), attributes["rows"], attributes["unusual"]))
 
     @property
-    def _array(self) -> ArrayStats:
+    def _array(self) -> Known:
         if () not in self._arrays:
             raise SpecError(f"these are statistics by key; choose one of {list(self)!r:.400}")
         return self._arrays[()]
 
-    def _as_tensor(self, values: Tensor) -> Tensor:
-        return values.where(self._array.moments.count > 0, torch.nan)
+    def merge(parts: Any) -> "Stats":  # not static, so that `a.merge([b])` cannot lose `a`
+        """Join statistics: `Stats.merge([a, b])` describes the data of both.
+
+        Args:
+            parts: Those that `stats` made, perhaps saved since. They are left as they are.
+
+        Returns:
+            What one pass over all the data gives, up to rounding and the `quantile_error`. The
+            unusual episodes are those of each part.
+
+        Raises:
+            SpecError: If their keys, shapes, labels or units differ, or another tool stated them.
+
+        Example:
+            >>> import numpy as np, tempfile
+            >>> import tensorspecs as ts
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     np.save(f"{folder}/a.npy", [0.0, 1.0])
+            ...     np.save(f"{folder}/b.npy", [8.0])
+            ...     days = [ts.stats(f"{folder}/{name}.npy") for name in "ab"]
+            >>> ts.Stats.merge(days).mean
+            tensor(3., dtype=torch.float64)
+        """
+        parts = list(parts)
+        if not parts or not all(isinstance(part, Stats) for part in parts):
+            raise TypeError("Stats.merge takes a list of statistics, as in Stats.merge([a, b])")
+        merged: dict[str, Any] = {}
+        for part in parts:
+            arrays = {flat_name(key): (key, array) for key, array in arrays_of(part).items()}
+            if any(isinstance(array, Stated) for _, array in arrays.values()):
+                raise SpecError("another tool's statistics cannot be merged; use stats on the data")
+            if not merged:
+                merged = copy.deepcopy(arrays)
+            elif only_some := merged.keys() ^ arrays.keys():
+                raise SpecError(f"only some of the statistics have {sorted(only_some)!r:.200}")
+            else:
+                for name, (_, array) in arrays.items():
+                    merged[name][1].merge(array)
+        unusual = [found for part in parts for found in part.unusual]
+        return make_stats(dict(merged.values()), sum(part.rows for part in parts), unusual)
+
+    if TYPE_CHECKING:
+        merge = staticmethod(merge)
 
     @property
     def count(self) -> Tensor:
         """The number of finite values of each element, as int64."""
-        return self._array.moments.count.long()
+        return self._array.field("count")
 
     @property
     def mean(self) -> Tensor:
         """The mean of each element."""
-        return self._as_tensor(self._array.moments.mean)
+        return self._array.field("mean")
 
     @property
     def std(self) -> Tensor:
         """The standard deviation of each element with `correction=0`, as in NumPy and LeRobot."""
-        return self._as_tensor(self._array.moments.std)
+        return self._array.field("std")
 
     @property
     def min(self) -> Tensor:
         """The minimum of each element."""
-        return self._as_tensor(self._array.moments.low)
+        return self._array.field("min")
 
     @property
     def max(self) -> Tensor:
         """The maximum of each element."""
-        return self._as_tensor(self._array.moments.high)
+        return self._array.field("max")
 
     @property
     def quantile_error(self) -> float:
-        """The largest possible error of `quantile`, measured in `q`. 0 means exact."""
-        array = self._array
-        if array.sketch is None:
-            return 1.0
-        counts = array.moments.pooled(array.pooled_dims).count
-        if not counts.any():
-            return 0.0
-        return min(array.sketch.error / int(counts[counts > 0].min()), 1.0)
+        """The largest possible error of `quantile`, measured in `q`. 0 means exact, 1 unknown."""
+        return self._array.quantile_error
 
     def quantile(self, q: float) -> Tensor:
         """The `q`-th quantile of each element, interpolated as by `torch.quantile`.
@@ -219,21 +247,10 @@ class Stats(Result):
         """
         if not 0 <= q <= 1:
             raise ValueError(f"q must lie between 0 and 1, got {q!r}")
-        array = self._array
-        values = quantile(*self._sample, q)
-        if q in (0, 1):
-            moments = array.moments.pooled(array.pooled_dims)
-            return (moments.high if q else moments.low).where(moments.count > 0, torch.nan)
-        return torch.from_numpy(values.reshape(array.sketch_shape))
-
-    @cached_property
-    def _sample(self) -> tuple[Array, Array]:
-        if self._array.sketch is None:
-            raise SpecError(f"rows of more than {MAX_ELEMENTS:,} elements have no quantiles")
-        return self._array.sketch.sample()
+        return self._array.quantile(q)
 
 
-def make_stats(arrays: dict[Key, ArrayStats], rows: int, unusual: Iterable[Unusual]) -> Stats:
+def make_stats(arrays: dict[Key, Known], rows: int, unusual: Iterable[Unusual]) -> Stats:
     """The statistics of some arrays, with the warnings that are about them."""
     made, keys = Stats(), {array.key for array in arrays.values()}
     made._arrays, made.rows = arrays, rows  # noqa: SLF001
@@ -241,14 +258,26 @@ def make_stats(arrays: dict[Key, ArrayStats], rows: int, unusual: Iterable[Unusu
     return made
 
 
-def arrays_of(found: Stats) -> dict[Key, ArrayStats]:
+def arrays_of(found: Stats) -> dict[Key, Known]:
     """All that is known of each array, for printing."""
     return found._arrays  # noqa: SLF001
 
 
-def _numbers(arrays: dict[Key, ArrayStats]) -> Iterator[Array]:
+def stats_to_plain(stats: Stats) -> dict[str, Any]:
+    """All of the statistics as plain data, which names no class."""
+    arrays = [(key, array.stored()) for key, array in arrays_of(stats).items()]
+    return {"rows": stats.rows, "arrays": arrays, "unusual": list(map(asdict, stats.unusual))}
+
+
+def stats_from_plain(stored: dict[str, Any]) -> Stats:
+    """The inverse of `stats_to_plain`."""
+    arrays: dict[Key, Known] = {
+        key: Stated.restored(array) if "fields" in array else ArrayStats.restored(array)
+        for key, array in stored["arrays"]
+    }
+    return make_stats(arrays, stored["rows"], [Unusual(**found) for found in stored["unusual"]])
+
+
+def _numbers(arrays: dict[Key, Known]) -> Iterator[Array]:
     for array in arrays.values():
-        yield np.array(array.shape)
-        yield from (part.numpy() for part in array.moments)
-        if array.sketch is not None:
-            yield from array.sketch.sample()
+        yield from array.numbers()

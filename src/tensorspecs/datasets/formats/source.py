@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -110,6 +110,10 @@ class Source(ABC):
 
     def verify_counts(self, rows: int | None) -> None:  # noqa: B027
         """Compare the metadata with the number of rows read, which is `None` if some are unread."""
+
+    def frames(self, part: Part, key: Key, episodes: Collection[int | None]) -> Iterator[Any]:
+        """Pixels of a sample of an `Undecoded` video in these episodes, with the channels last."""
+        raise DataError("is not decoded")
 
     def rules(self, part: Part, request: Request, coverage: Coverage) -> Rules | None:
         """What a check asks of this format beyond the spec."""

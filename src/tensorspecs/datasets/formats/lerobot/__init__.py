@@ -2,7 +2,7 @@
 
 import glob
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tensorspecs.containers import Composite
+from tensorspecs.core.errors import Key
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
@@ -36,12 +37,14 @@ from tensorspecs.datasets.coverage import (
 )
 from tensorspecs.datasets.formats import source
 from tensorspecs.datasets.formats.disk import OpenFiles, json_keys, read_json, require_file
+from tensorspecs.datasets.formats.lerobot.frames import sample_frames
 from tensorspecs.datasets.formats.lerobot.metadata import INFO, Episode, Metadata
 from tensorspecs.datasets.formats.lerobot.rules import LeRobotRules
 from tensorspecs.datasets.formats.parquet import Table, in_arrow, open_parquet
 from tensorspecs.datasets.formats.source import ArraySource, Measure, Part, Request, Rules, Source
 from tensorspecs.datasets.formats.tensors import SafetensorsFile
 from tensorspecs.datasets.keys import leaves_of
+from tensorspecs.statistics.stats import flat_name
 
 #: The processors of a checkpoint, and the prefix that the statistics of each get.
 PROCESSORS = {"policy_preprocessor.json": "", "policy_postprocessor.json": "postprocessor."}
@@ -216,6 +219,11 @@ class LeRobot(Source):
 
     def verify_counts(self, rows: int | None) -> None:
         self.metadata.episodes()
+
+    def frames(self, part: Part, key: Key, episodes: Collection[int | None]) -> Iterator[Any]:
+        listed = [episode for file in part.detail for episode in file.episodes or ()]
+        shown = [episode for episode in listed if episode.number in episodes]
+        return sample_frames(self.metadata, flat_name(key), shown)
 
     def rules(self, part: Part, request: Request, coverage: Coverage) -> Rules:
         return LeRobotRules(self.metadata, dict(part.detail), request, coverage)

@@ -157,7 +157,7 @@ class LeRobotRules(Rules):
             broken = list(stats.unusable())
             if stats.feature.dtype not in CAMERAS and not (is_relative and name == ACTION):
                 broken += stats.stale(self.lengths, longest)
-                coverage.notes.update(filter(None, [stats.wrong_quantile()]))
+                coverage.notes.update(filter(None, [stats.wrong_quantile(self.location.file)]))
             for episode, rule, violation in broken:
                 if episode is None:
                     found.note(violation, self.location)

@@ -3,6 +3,8 @@
 All is in NumPy and for many episodes at once, as version 2.1 has statistics for each of them.
 """
 
+import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -198,7 +200,7 @@ class StoredStats:
         return broken
 
     @np.errstate(all="ignore")
-    def wrong_quantile(self) -> str | None:
+    def wrong_quantile(self, folder: str) -> str | None:
         """A note on the quantile that leaves out most values, if that is twice its share."""
         count, worst = self.sums["count"], []
         for field in sorted(self.sums.keys() & QUANTILES):
@@ -208,9 +210,11 @@ class StoredStats:
         if not worst:
             return None
         factor, field = max(worst)
+        data, file = shlex.quote(folder), shlex.quote(os.path.join(folder, "meta/stats.json"))
         return (
             f"{factor * QUANTILES[field]:.0%} of an element of {self.name} lie beyond its stored "
-            f"{field}; to normalise by quantiles, replace them by those of `tensorspecs stats`"
+            f"{field}; to normalise by quantiles, first run: "
+            f"tensorspecs stats {data} --format lerobot -o {file} --force"
         )
 
     def is_relative_to(self, state: Self) -> bool:
