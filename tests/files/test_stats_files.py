@@ -193,6 +193,10 @@ def test_lerobots_camera_suits_bytes_and_floats(tmp_path, shape):
     ):
         pixel = ts.nn.Normalize(spec, stats)(x).movedim(shape.index(3), -1)[5, 5]
         assert pixel.tolist() == pytest.approx([1, 0, -1], abs=1e-5)
+        assert torch.equal(ts.nn.Normalize(spec, camera)(x), ts.nn.Normalize(spec, stats)(x))
+    flat = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    with pytest.raises(ts.SpecError, match="scale them by 255"):
+        ts.nn.Normalize(ts.Bounded(0, 255, shape, dtype=torch.uint8), flat)
 
 
 @pytest.mark.parametrize(

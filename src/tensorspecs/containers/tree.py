@@ -517,7 +517,7 @@ class Tree(Container[S]):
         if is_object_array(val) and (batch_dims or self.shape):
             return self._columns(present_rows(val))
         positions = self._positions()
-        if positions and not is_tree(val):
+        if (positions or not self._entries()) and not is_tree(val):
             if not nested.is_ordered(val) or len(val) != len(positions):
                 raise SpecError(f"expected a tuple of {len(positions)} items, got {val!r:.60}")
             return dict(zip(positions, val, strict=True))

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -134,7 +133,7 @@ def _arrays(data: Any, key: Key) -> Iterator[Stated]:
             stated = Stated.of(key, data)
         except SpecError as error:
             raise located(error, *key) from None
-        yield replace(stated, is_camera=stated.shape in ((3, 1, 1), (4, 1, 1)))
+        yield stated
         return
     for name, inner in data.items():
         yield from _arrays(inner, key if name in _WRAPPERS else (*key, name))
@@ -148,7 +147,9 @@ def _add_labels(arrays: dict[Key, Stated], info: Any) -> None:
         if isinstance(names, dict) and len(names) == 1:  # as in {"motors": [...]}
             (names,) = names.values()
         array = arrays.get((name,))
-        if array and isinstance(names, list) and array.shape == (len(names),):
+        if array is None or not isinstance(names, list) or array.shape != (len(names),):
+            continue
+        if feature.get("dtype") not in ("image", "video"):  # whose names are those of its dims
             array.labels = tuple(map(str, names))
 
 

@@ -500,6 +500,12 @@ def _start_from(given: Any, running: RunningStats, leaf: KeyedLeaf) -> bool:
         stated = arrays_of(given).get(())
     can_go_on = True
     if isinstance(stated, Stated):
+        sizes = [x for name, x in stated.fields.items() if name != "count"]
+        is_tiny = not stated.is_camera and all((x <= 1).all() for x in sizes)
+        if is_tiny and _is_byte_image(leaf) and _is_count(leaf.spec):
+            raise SpecError(
+                "the spec has bytes, but the statistics are at most 1; scale them by 255"
+            )
         can_go_on = running.add_stated(stated, batch_shape)
     else:
         running.add_dataset(given, batch_shape)

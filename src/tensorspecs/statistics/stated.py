@@ -53,7 +53,8 @@ class Stated:
         for name in fields.keys() & {"std", "count"}:
             if (fields[name] < 0).any():
                 raise SpecError(f"the {name} is negative")
-        return cls(key, fields)
+        is_unit = not any((x > 1.001).any() for name, x in fields.items() if name != "count")
+        return cls(key, fields, is_camera=is_unit and shape in ((3, 1, 1), (4, 1, 1)))
 
     @property
     def shape(self) -> Shape:
