@@ -97,4 +97,7 @@ def test_the_note_on_wrong_quantiles_gives_the_command_that_repairs_them():
         {name: {field: np.shape(x) for field, x in fields.items()} for name, fields in file.items()}
         for file in (stored, written)
     ]
+    for found in shapes:
+        del found["observation.tactile"]  # a matrix, which LeRobot pools over its rows
     assert shapes[0] == shapes[1]
+    ts.nn.Normalize(ts.load(folder)["observation.tactile"], stored["observation.tactile"])

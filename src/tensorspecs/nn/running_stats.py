@@ -248,6 +248,8 @@ class RunningStats(torch.nn.Module):
     def _of_row(self, stated: Stated, name: str) -> Tensor:
         """A stated field. LeRobot's of a camera go to the channels, and to bytes if need be."""
         x = self._read(stated.fields[name])
+        if not self.shared_dims and x.ndim and x.shape == self.row[-x.ndim :]:
+            return x.expand(self.row)  # LeRobot pools a matrix over its rows
         if not stated.is_camera or len(self.row) < 3:
             return x
         if self.dtype is torch.uint8 and name != "count":
