@@ -19,6 +19,7 @@ nav:
       - Compiling and exporting: compile.md
   - Check data:
       - Checking data: checking.md
+      - Which episodes to drop: episodes.md
       - Statistics and inferred specs: statistics.md
       - Comparing specs: diff.md
       - Robot data: robots.md

@@ -119,8 +119,8 @@ def detections(folder):
             np.savez(file, state=state, action=action)
             found = suspects(name)
             # Of two equal episodes, the later one is named.
-            reasons = [findings[0].reason for findings in found.values()]
-            if number not in found and f"repeats episode {number}" not in reasons:
+            is_repeated = any(found[n][0].reason.endswith(str(file)) for n in found)
+            if number not in found and not is_repeated:
                 missed.append(fault)
             file.write_bytes(before)
     total = len(FAULTS) * TRIALS

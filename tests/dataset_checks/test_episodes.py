@@ -9,6 +9,8 @@ from pathlib import Path
 import gymnasium
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from dataset_checks.samples import set_value, unpack
 from dataset_checks.teleop import FAULTS, JOINTS, planted, save, teleop
@@ -95,7 +97,7 @@ def test_every_episode_that_breaks_a_rule_is_dropped(episodes):
     for number in (0, 2, 3, 5, 6):
         episodes[number][0][10:20, 2] = np.nan
     save(Path("arm"), episodes).joinpath("episode_7.npz").write_bytes(b"PK\3\4")
-    report = ts.check_dataset("arm", ROBOT, finite=True)
+    report = ts.check_dataset("arm", ROBOT)
     assert [found.episode for found in report.episodes if found.verdict == "keep"] == [1, 4]
     (finding,) = report.episodes[6].findings
     assert (finding.rule, finding.label, finding.rows) == ("invalid", "elbow", range(10, 20))
@@ -118,6 +120,44 @@ def test_the_rows_of_a_table_are_counted_by_episode(name, monkeypatch):
 def test_a_table_of_the_wrong_shape_drops_all_its_episodes():
     report = ts.check_dataset(unpack("so101_v3"), ts.Composite(action=ts.Unbounded(7)))
     assert {found.verdict for found in report.episodes} == {"drop"}
+
+
+def write_table(name, columns):
+    lists = {key: pa.array(x.tolist()) for key, x in columns.items()}
+    pq.write_table(pa.table(lists), name)
+
+
+@pytest.mark.parametrize("name", ["d4rl.hdf5", "log.parquet"])
+def test_a_table_is_divided_into_the_episodes_that_it_marks(episodes, name, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**12)
+    monkeypatch.setattr(source, "PART_BYTES", 2**15)
+    episodes[5][0][200, 1] += 150
+    state, action = map(np.concatenate, zip(*episodes, strict=True))
+    numbers = np.repeat(range(8), [len(x) for x, _ in episodes])
+    is_last = np.diff(numbers, append=7) > 0
+    write_table("log.parquet", {"state": state, "action": action, "episode_index": numbers})
+    with h5py.File("d4rl.hdf5", "w") as file:
+        file["observations"], file["actions"], file["rewards"] = state, action, numbers * 0.0
+        file["terminals"], file["timeouts"] = is_last & (numbers < 3), is_last & (numbers >= 3)
+    report = ts.check_dataset(name)
+    assert [found.rows for found in report.episodes] == [len(x) for x, _ in episodes]
+    assert {n: found[0].rows for n, found in suspects(report).items()} == {5: range(200, 201)}
+
+
+@pytest.mark.parametrize(
+    ("numbers", "found"),
+    [("7 7 3 3", [3, 7]), ("7 3 7 3", [None]), ("1 1 1.5 2", [None]), ("a a b b", [None])],
+)
+def test_a_log_has_episodes_if_their_rows_lie_together(numbers, found):
+    Path("log.csv").write_text("episode,x\n" + "".join(f"{n},0.5\n" for n in numbers.split()))
+    assert [episode.episode for episode in ts.check_dataset("log.csv").episodes] == found
+
+
+def test_shards_with_episodes_must_still_agree():
+    for number, width in enumerate((2, 2, 3)):
+        write_table(f"{number}.parquet", {"episode": np.arange(2), "x": np.ones((2, width))})
+    report = ts.check_dataset(".")
+    assert [found.verdict for found in report.episodes] == ["keep"] * 4 + ["drop"] * 2
 
 
 def test_episodes_that_span_chunks_and_parts_are_judged_alike(episodes, monkeypatch):

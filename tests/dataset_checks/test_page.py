@@ -43,7 +43,7 @@ def report(tmp_path_factory):
         np.savez(folder / f"episode_{number}.npz", state=state, action=action, top=top)
     arm = ts.Unbounded(6, labels=LABELS)
     camera = ts.Bounded(0, 255, (3, 6, 8), dtype=torch.uint8)
-    return ts.check_dataset(folder, ts.Composite(state=arm, action=arm, top=camera), finite=True)
+    return ts.check_dataset(folder, ts.Composite(state=arm, action=arm, top=camera))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tensorspecs.core.page import page
 from tensorspecs.core.printing import show
 from tensorspecs.core.results import Result, Table
 from tensorspecs.core.shapes import Shape
-from tensorspecs.core.verdicts import Episode, summary
+from tensorspecs.core.verdicts import Episode, EpisodeFinding, summary
 
 
 class Fault(NamedTuple):
@@ -105,12 +105,16 @@ class Finding(NamedTuple):
         places = _first_places(bad, most)
         return [self._violation(tuple(place), count, bad.shape) for place in places]
 
-    def violation_in(self, row: int) -> "Violation":
-        """The first place in a row at which the rule is broken, which there must be."""
+    def in_episode(self, row: int, steps: range) -> EpisodeFinding:
+        """The first bad value of a row, as the finding about some steps of an episode."""
         bad = self.fault.bad
         assert bad is not None
         (place,) = _first_places(bad[row], 1)
-        return self._violation((row, *place), 1, bad.shape)
+        first, element = self._violation((row, *place), 1, bad.shape), None
+        if len(first.index) == bad.ndim == getattr(self.value, "ndim", 0) > 1:
+            element = int(np.ravel_multi_index(place, bad.shape[1:]))
+        reason = f"= {first._value_text()} {first.reason}"
+        return EpisodeFinding("invalid", self.key, reason, steps, element, first.label)
 
     def _violation(self, place: Shape, count: int, shape: torch.Size) -> "Violation":
         _, reason, limit = self.fault
@@ -252,11 +256,10 @@ class Violation:
         elif self.value is None and self.row is None and self.episode is not None:
             share = f"{self.count} of {self.total} episodes"
         else:
-            value, share = self.value_text(), f"{self.count} of {self.total} values"
+            value, share = self._value_text(), f"{self.count} of {self.total} values"
         return self._origin(), place, value, self.reason, share
 
-    def value_text(self) -> str:
-        """The value with its unit, cut short if it is long."""
+    def _value_text(self) -> str:
         text = show(self.value)
         if len(text) > 80:
             text = f"{text[:77]}..."
@@ -320,6 +323,7 @@ class Report(Result):
         notes: All that was skipped or deserves a look. They never change `ok`.
         episodes: For a dataset, the verdict on each episode. Each has its `file`, `episode`,
             `rows`, `verdict` and `findings`.
+        figures: What `to_html` draws, as plain data whose form may change.
 
     Example:
         >>> import tensorspecs as ts
@@ -336,8 +340,7 @@ class Report(Result):
     rows: int | None = None
     notes: tuple[str, ...] = ()
     episodes: tuple[Episode, ...] = field(default=(), repr=False)
-    #: What the page draws, as plain data.
-    _figures: dict[str, Any] | None = field(default=None, repr=False, hash=False)
+    figures: dict[str, Any] | None = field(default=None, repr=False, hash=False)
 
     @property
     def ok(self) -> bool:
@@ -371,7 +374,7 @@ class Report(Result):
             '<!doctype html>'
         """
         problems = [str(found) for found in (*self.unread, *self.violations)]
-        return page(self.to_dict(), problems, self._figures or {})
+        return page(self.to_dict(), problems, self.figures or {})
 
     def to_dict(self) -> dict[str, Any]:
         violations = [dict(vars(violation)) for violation in self.violations]
@@ -390,7 +393,7 @@ class Report(Result):
         }
 
     def _stored(self) -> dict[str, Any]:
-        return self.to_dict() | {"figures": self._figures}
+        return self.to_dict() | {"figures": self.figures}
 
     def _restored(self, stored: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -399,7 +402,7 @@ class Report(Result):
             "rows": stored["rows"],
             "notes": tuple(stored.get("notes", ())),
             "episodes": tuple(map(Episode.restored, stored.get("episodes", ()))),
-            "_figures": stored.get("figures"),
+            "figures": stored.get("figures"),
         }
 
     def _table(self) -> Table:

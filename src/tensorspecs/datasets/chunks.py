@@ -34,11 +34,13 @@ class OpenArrays(NamedTuple):
     beside: "Tree | None" = None
     #: In a dataset of several files, those that hold the arrays end to end, with the rows of each.
     files: dict[str, range] | None = None
+    #: Whether it is a plain table, which may be one shard of a dataset even if it has episodes.
+    is_table: bool = False
 
     @property
     def is_one_of_many(self) -> bool:
         """Whether its source has episodes of its own, rather than being one table."""
-        return self.episode is not None or self.boundaries is not None
+        return not self.is_table and (self.episode is not None or self.boundaries is not None)
 
     def location_in(self, source: Location) -> Location:
         """Where the arrays lie, given the location of their source."""

@@ -60,6 +60,12 @@ class Boundaries(NamedTuple):
     #: The step at which each run begins: 0, unless an episode is interrupted by another.
     first_steps: Integers
 
+    @classmethod
+    def of(cls, starts: Any, episodes: Any) -> "Boundaries":
+        """Those of episodes that no other interrupts."""
+        starts, episodes = np.asarray(starts, np.int64), np.asarray(episodes, np.int64)
+        return cls(starts, episodes, np.zeros_like(episodes))
+
     def runs(self, rows: range) -> Iterator[tuple[int, range]]:
         """Each episode among some rows, with the steps of it that they hold."""
         first = int(self.starts.searchsorted(rows.start, "right")) - 1

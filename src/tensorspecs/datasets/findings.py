@@ -251,12 +251,7 @@ def _in_each_episode(
     for number, steps in location.runs(range(location.row, location.row + len(bad))):
         rows = np.flatnonzero(is_bad[start : start + len(steps)])
         if len(rows):
-            first = found.violation_in(start + int(rows[0]))
-            element = None
-            if len(first.index) == bad.ndim == getattr(found.value, "ndim", 0) > 1:
-                element = int(np.ravel_multi_index(first.index[1:], bad.shape[1:]))
-            reason, where = f"= {first.value_text()} {first.reason}", steps[rows[0] : rows[-1] + 1]
-            yield number, EpisodeFinding("invalid", found.key, reason, where, element, first.label)
+            yield number, found.in_episode(start + int(rows[0]), steps[rows[0] : rows[-1] + 1])
         start += len(steps)
 
 

@@ -75,6 +75,8 @@ class Episodes(Accumulator):
         self.action_names = ACTION_NAMES if action is None else (flat_name(action),)
         self.given = {role: key for role, key in (("state", state), ("action", action)) if key}
         self.rows = Counter[EpisodeId]()
+        #: The files that are plain tables, whose episodes share what is wrong with the file.
+        self.tables: set[int] = set()
         self._records: dict[ArrayId, _Records] = {}
         #: The length and the rows so far of what goes on in a later chunk, or in a later part.
         self._unfinished: dict[tuple[ArrayId, EpisodeId], tuple[int, list[Array]]] = {}
@@ -83,6 +85,8 @@ class Episodes(Accumulator):
         location, rows = chunk.location, chunk.rows or range(1)
         if location.boundaries is not chunk.opened.boundaries:  # rows beyond the last episode
             return
+        if chunk.opened.is_table:
+            self.tables.add(location.shard)
         runs = [
             (EpisodeId(location.shard, location.file, number), len(steps))
             for number, steps in location.runs(rows)
@@ -108,6 +112,7 @@ class Episodes(Accumulator):
 
     def merge(self, later: Self) -> None:
         self.rows.update(later.rows)
+        self.tables |= later.tables
         for array, theirs in later._records.items():
             ours = self._records.setdefault(array, _Records(theirs.key, theirs.labels))
             ours.episodes += theirs.episodes

@@ -95,8 +95,9 @@ class Comparison:
     def _find_aborted(self) -> None:
         is_episode = [episode.number is not None for episode in self.episodes]
         rows = np.where(is_episode & (self._rows > 0), self._rows, np.nan)
-        usual = among_peers(rows, 0.5)
-        for at in np.flatnonzero(rows < among_peers(rows, 0.25) / 2).tolist():
+        low, usual, high = (among_peers(rows, q) for q in (0.25, 0.5, 0.75))
+        least = low / 2 * np.minimum(1, 1.5 * low / high)  # an agent's episodes may vary widely
+        for at in np.flatnonzero(rows < least).tolist():
             reason = f"ends after {rows[at]:.0f} of the usual {usual[at]:.0f} rows, as if aborted"
             self.findings.setdefault(at, []).append(EpisodeFinding("short", (), reason))
 

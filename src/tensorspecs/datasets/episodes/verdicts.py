@@ -22,14 +22,11 @@ def with_verdicts(scanned: Episodes, findings: Findings, coverage: Coverage) -> 
                 f"the {role} {scanned.given[role]!r} is no array of up to {MAX_JOINTS} numbers "
                 f"in each of up to {MAX_ROWS:,} rows of an episode"
             )
-    faults = _faults(findings, coverage)
+    faults = _faults(scanned, findings, coverage)
     suspects = {comparison.episodes[at]: found for at, found in comparison.findings.items()}
-    ids = {*comparison.episodes, *faults}
+    ids = {*scanned.rows, *faults}
     # What is wrong with a dataset as a whole, such as a total in its metadata, is no episode's.
-    datasets = {episode.shard for episode in ids if episode.number is not None}
-    ids = {
-        episode for episode in ids if episode.number is not None or episode.shard not in datasets
-    }
+    ids -= {episode._replace(number=None) for episode in ids if episode.number is not None}
 
     episodes = {}
     for episode in sorted(ids, key=lambda episode: episode.order):
@@ -46,11 +43,13 @@ def with_verdicts(scanned: Episodes, findings: Findings, coverage: Coverage) -> 
         report,
         notes=(*report.notes, *map(printable, comparison.notes)),
         episodes=tuple(episodes.values()),
-        _figures=figures(comparison, episodes, coverage.pictures),
+        figures=figures(comparison, episodes, coverage.pictures),
     )
 
 
-def _faults(findings: Findings, coverage: Coverage) -> dict[EpisodeId, list[EpisodeFinding]]:
+def _faults(
+    scanned: Episodes, findings: Findings, coverage: Coverage
+) -> dict[EpisodeId, list[EpisodeFinding]]:
     """Why each episode fails the check."""
     faults: dict[EpisodeId, list[EpisodeFinding]] = {}
     for (shard, file, reason), numbers in coverage.failures.items():
@@ -59,4 +58,9 @@ def _faults(findings: Findings, coverage: Coverage) -> dict[EpisodeId, list[Epis
             faults.setdefault(EpisodeId(shard, file, number), []).append(found)
     for (episode, _), found in sorted(findings.by_episode.items(), key=lambda item: item[0][1]):
         faults.setdefault(episode, []).append(found)
+    for episode in scanned.rows:
+        if episode.shard in scanned.tables and episode.number is not None:
+            for found in faults.get(episode._replace(number=None), ()):
+                if found.rows is None:
+                    faults.setdefault(episode, []).append(found)
     return faults

@@ -15,6 +15,7 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import OpenArrays
 from tensorspecs.datasets.columns import STRING_BYTES, Broken, Column, cast
 from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.formats.boundaries import by_numbers
 from tensorspecs.datasets.formats.disk import OpenFiles, require_fetched
 from tensorspecs.datasets.formats.parquet import Table
 from tensorspecs.datasets.formats.source import Measure, Part, Source
@@ -86,7 +87,7 @@ class CsvFile(Source):
         if skipped:
             first = next(iter(arrays.values()))
             first.note = f"and the other columns of {self.path.name} begin after line {skipped}"
-        yield OpenArrays(arrays)
+        yield OpenArrays(arrays, boundaries=by_numbers(arrays), is_table=True)
 
 
 def _misspelt_numbers(log: Any, name: str) -> Broken | None:

@@ -9,7 +9,8 @@ from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import OpenArrays
 from tensorspecs.datasets.columns import Broken, Column, Tree, converted, decoded, mapped, of_length
-from tensorspecs.datasets.coverage import DataError, parsing
+from tensorspecs.datasets.coverage import Boundaries, DataError, parsing
+from tensorspecs.datasets.formats.boundaries import by_flags
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.formats.hdf5 import Hdf5File, Hdf5Groups, has_layout, open_file, tree_of
 from tensorspecs.datasets.formats.images import image_column
@@ -154,3 +155,6 @@ class D4rlFile(Hdf5File):
         if not isinstance(actions, Column) or not actions.shape:
             return tree
         return with_rows(tree, actions.shape[0], self.no_rows)
+
+    def boundaries(self, arrays: Tree) -> Boundaries | None:
+        return by_flags(arrays, ("terminals", "timeouts"))

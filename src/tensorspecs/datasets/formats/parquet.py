@@ -25,7 +25,8 @@ from tensorspecs.datasets.columns import (
     decoded,
     in_memory,
 )
-from tensorspecs.datasets.coverage import DataError
+from tensorspecs.datasets.coverage import Boundaries, DataError
+from tensorspecs.datasets.formats.boundaries import by_numbers
 from tensorspecs.datasets.formats.disk import OpenFiles, first_bytes
 from tensorspecs.datasets.formats.images import image_column
 from tensorspecs.datasets.formats.source import ArraySource
@@ -65,6 +66,9 @@ class ParquetFile(ArraySource):
                 value = int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
                 arrays.setdefault(name, in_memory(np.broadcast_to(value, len(table))))
         return arrays
+
+    def boundaries(self, arrays: Tree) -> Boundaries | None:
+        return by_numbers(arrays)
 
 
 def open_parquet(path: Path, files: OpenFiles) -> Any:

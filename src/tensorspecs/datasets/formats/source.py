@@ -12,7 +12,7 @@ from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
 from tensorspecs.datasets.columns import Broken, PythonObjects, Tree
-from tensorspecs.datasets.coverage import Coverage, DataError, Location
+from tensorspecs.datasets.coverage import Boundaries, Coverage, DataError, Location
 from tensorspecs.datasets.findings import Findings
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.keys import Ignore, natural_order
@@ -130,15 +130,24 @@ class ArraySource(Source):
     def open(self, files: OpenFiles) -> Tree:
         """The arrays."""
 
+    def boundaries(self, arrays: Tree) -> Boundaries | None:
+        """The episodes among the rows, if the arrays mark any."""
+        return None
+
     def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:
-        rows, row_bytes = measure(self.open(files))
-        if row_bytes == 0 or not self.seekable:
-            return [Part(range(rows), max(rows * row_bytes, 1))]
-        return _split(range(rows), row_bytes, PART_BYTES // row_bytes)
+        arrays = self.open(files)
+        rows, row_bytes = measure(arrays)
+        parts = [Part(range(rows), max(rows * row_bytes, 1))]
+        if row_bytes and self.seekable:
+            parts = _split(range(rows), row_bytes, PART_BYTES // row_bytes)
+        boundaries = self.boundaries(arrays)
+        if boundaries is None or boundaries.starts[-1] != rows:
+            return parts
+        return [part._replace(detail=boundaries) for part in parts]
 
     def read(self, files: OpenFiles, part: Part) -> Iterator[OpenArrays]:
         assert isinstance(part.numbers, range)
-        yield OpenArrays(self.open(files), part.numbers)
+        yield OpenArrays(self.open(files), part.numbers, boundaries=part.detail, is_table=True)
 
 
 def split_episodes(numbers: Sequence[int], bytes_each: int) -> list[Part]:

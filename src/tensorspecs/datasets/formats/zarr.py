@@ -249,7 +249,7 @@ class DiffusionPolicyStore(ZarrStore):
         starts = np.concatenate([[0], ends.astype(np.int64)])
         if (np.diff(starts) < 0).any():
             raise DataError(f"has a {ENDS} that goes back")
-        boundaries = Boundaries(starts, np.arange(len(ends)), np.zeros(len(ends), np.int64))
+        boundaries = Boundaries.of(starts, range(len(ends)))
         rows = int(starts[-1])
         return mapped(data, lambda _, column: of_length(column, rows, f"{ENDS} says")), boundaries
 
