@@ -33,7 +33,7 @@ MAX_JOINTS = 256
 #: An episode is held until it is complete, so a longer one is not followed.
 MAX_ROWS = 100_000
 #: About how many values are summarised at once: few enough for the CPU's cache.
-BATCH_VALUES = 2**17
+BATCH_VALUES = 2**18
 
 
 class ArrayId(NamedTuple):
@@ -48,6 +48,7 @@ class ArrayId(NamedTuple):
 class _Records:
     key: Key
     labels: tuple[str, ...] | None
+    is_state: bool
     episodes: list[EpisodeId] = field(default_factory=list)
     data: bytearray = field(default_factory=bytearray)
     #: Entire episodes that are not yet summarised, and the number of their values.
@@ -63,7 +64,7 @@ class _Records:
     def flush(self) -> None:
         if self.waiting:
             self.episodes += self.waiting
-            self.data += summarise(list(self.waiting.values())).tobytes()
+            self.data += summarise(list(self.waiting.values()), self.is_state).tobytes()
             self.waiting, self.waiting_values = {}, 0
 
 
@@ -114,7 +115,9 @@ class Episodes(Accumulator):
         self.rows.update(later.rows)
         self.tables |= later.tables
         for array, theirs in later._records.items():
-            ours = self._records.setdefault(array, _Records(theirs.key, theirs.labels))
+            ours = self._records.setdefault(
+                array, _Records(theirs.key, theirs.labels, theirs.is_state)
+            )
             ours.episodes += theirs.episodes
             ours.data += theirs.data
         for (array, episode), (total, pieces) in later._unfinished.items():
@@ -147,7 +150,8 @@ class Episodes(Accumulator):
         if width == 1 and not by_joint:  # a reward or a flag is often constant, or zero
             return array, np.empty(0)
         if array not in self._records:
-            self._records[array] = _Records(key, _labels(chunk, key, width) if by_joint else None)
+            labels = _labels(chunk, key, width) if by_joint else None
+            self._records[array] = _Records(key, labels, is_named(name, self.state_names))
         if width > MAX_JOINTS:
             x = x[:, np.linspace(0, width - 1, MAX_JOINTS).astype(int)]
         values = x.to(torch.float64 if x.itemsize == 8 else torch.float32).numpy(force=True)

@@ -66,7 +66,7 @@ def _correlations(state: Summaries, action: Summaries, episodes: Array) -> Array
 
 def _standard(x: Array) -> Array:
     """With mean 0 and length 1 along the last dim, so that a dot product is a correlation."""
-    centred: Array = x - x.mean(-1, keepdims=True, dtype=np.float32)
+    centred: Array = x - np.einsum("...t->...", x, dtype=np.float32)[..., None] / x.shape[-1]
     centred /= np.maximum(np.sqrt(np.einsum("...t,...t->...", centred, centred))[..., None], 1e-9)
     return centred
 

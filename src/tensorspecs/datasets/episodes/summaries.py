@@ -44,51 +44,57 @@ def record_type(joints: int) -> np.dtype[Any]:
 
 
 @np.errstate(all="ignore")
-def summarise(episodes: list[Array]) -> Array:
-    """The records of arrays of floats, each with a line for each joint.
+def summarise(episodes: list[Array], is_state: bool = False) -> Array:
+    """The records of arrays of floats, each with a line for each joint. Only a state is hashed.
 
-    They are laid end to end, since one episode is too short to be worth a call of NumPy.
+    All lines are laid end to end, since one episode is too short to be worth a call of NumPy.
     """
-    x, records = np.concatenate(episodes, 1), np.zeros(len(episodes), record_type(len(episodes[0])))
-    records["rows"] = rows = np.array([episode.shape[1] for episode in episodes])
-    starts = rows.cumsum() - rows
-    low, high = np.minimum.reduceat(x, starts, 1), np.maximum.reduceat(x, starts, 1)
+    x, joints = np.concatenate([episode.ravel() for episode in episodes]), len(episodes[0])
+    rows = np.array([episode.shape[1] for episode in episodes])
+    lengths = rows.repeat(joints)
+    starts = lengths.cumsum() - lengths
+    low, high = np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
     if not -HUGE <= low.min() <= high.max() <= HUGE:
-        records = summarise([_mended(episode) for episode in episodes])
+        records = summarise([_mended(episode) for episode in episodes], is_state)
         records["is_finite"] = [np.isfinite(episode).all() for episode in episodes]
         return records
-    records["is_finite"], records["low"], records["high"] = True, low.T, high.T
-    records["levels"] = _levels(x, starts, rows, low[..., None], high[..., None]).swapaxes(0, 1)
 
-    steps = x[:, 1:] - x[:, :-1]
-    turns, hashes, is_zero = abs(steps[:, 1:] - steps[:, :-1]), _hashes(x), (x == 0).all(0)
-    turn_rows, smallest = records["turn_row"], records["hashes"]
-    smallest[:] = NO_HASH
-    for at, (start, length) in enumerate(zip(starts.tolist(), rows.tolist(), strict=True)):
-        if length > 2:
-            turn_rows[at] = turns[:, start : start + length - 2].argmax(1) + 1
-            own = hashes[start : start + length - 3]
-            own.sort()
-            smallest[at, : len(own)] = own[:HASHES]
-    around = starts[:, None, None] + (turn_rows[..., None] + WINDOW).clip(
-        0, rows[:, None, None] - 1
-    )
-    records["turn"] = x[np.arange(len(x))[:, None], around] - low.T[..., None]
-    for at in np.flatnonzero(np.logical_or.reduceat(is_zero, starts)).tolist():
-        zeros = np.flatnonzero(is_zero[starts[at] : starts[at] + rows[at]])
-        records["zero_rows"][at] = len(zeros), zeros[0], zeros[-1] + 1
+    turn_rows = _sharpest_turns(x, starts, lengths, joints)
+    around = starts[:, None] + (turn_rows[:, None] + WINDOW).clip(0, lengths[:, None] - 1)
+    levels = _levels(x, starts[:, None], lengths[:, None], low[:, None], high[:, None])
+    by_line = {"low": low, "high": high, "levels": levels, "turn_row": turn_rows}
+    records = np.zeros(len(episodes), record_type(joints))
+    for name, values in (by_line | {"turn": x[around] - low[:, None]}).items():
+        records[name] = values.reshape(records[name].shape)
+    records["rows"], records["is_finite"] = rows, True
+    for at in np.flatnonzero(((records["low"] <= 0) & (records["high"] >= 0)).all(1)).tolist():
+        if len(zeros := np.flatnonzero((episodes[at] == 0).all(0))):
+            records["zero_rows"][at] = len(zeros), zeros[0], zeros[-1] + 1
+    if is_state:
+        records["hashes"] = _smallest_hashes(episodes)
     return records
 
 
-def _levels(x: Array, starts: Array, rows: Array, low: Array, high: Array) -> Array:
-    """The trace and the samples, by joint and episode."""
-    edges = starts[:, None] + np.arange(POINTS + 1) * rows[:, None] // POINTS
-    sums = np.add.reduceat(x, edges[:, :-1].ravel(), 1).reshape(len(x), -1, POINTS)
-    means = sums / np.maximum(np.diff(edges), 1).astype(x.dtype)
-    samples = x.take(edges[:, 1 :: POINTS // SAMPLES], 1)
-    levels: Array = np.concatenate([means, samples], 2) - low
+def _sharpest_turns(x: Array, starts: Array, lengths: Array, joints: int) -> Array:
+    """The row of each line at which its speed changes most."""
+    steps, turns = np.diff(x), np.empty_like(x)
+    np.abs(np.subtract(steps[1:], steps[:-1], out=turns[1:-1]), out=turns[1:-1])
+    turns[starts] = turns[starts + lengths - 1] = -1  # these would span two lines
+    by_episode = np.split(turns, starts[joints::joints])
+    return np.concatenate([lines.reshape(joints, -1).argmax(1) for lines in by_episode])
+
+
+def _levels(x: Array, starts: Array, lengths: Array, low: Array, high: Array) -> Array:
+    """The trace and the samples of each line."""
+    distinct, which = np.unique(lengths[:, 0], return_inverse=True)
+    parts = np.arange(POINTS + 1) * distinct[:, None] // POINTS
+    edges = starts + parts[which, :-1]
+    means = np.add.reduceat(x, edges.ravel()).reshape(-1, POINTS)
+    means /= np.maximum(np.diff(parts), 1).astype(x.dtype)[which]
+    levels: Array = np.concatenate([means, x[edges[:, 1 :: POINTS // SAMPLES]]], 1)
+    levels -= low
     levels *= LEVELS / np.maximum(high - low, 1 / HUGE)
-    return levels.round().clip(0, LEVELS)
+    return levels.round().clip(0, LEVELS).astype(np.uint8)
 
 
 def _mended(x: Array) -> Array:
@@ -100,15 +106,22 @@ def _mended(x: Array) -> Array:
     return mended
 
 
-def _hashes(x: Array) -> Array:
+def _smallest_hashes(episodes: list[Array]) -> Array:
     """Of each four rows that begin with a move. A trimmed copy has none that its original lacks."""
-    poses = x.astype(np.float32, copy=False).view(np.uint32).sum(0, dtype=np.uint32)
+    bits = (x.astype(np.float32, copy=False).view(np.uint32) for x in episodes)
+    poses = np.concatenate([np.add.reduce(x, dtype=np.uint32) for x in bits])
     poses ^= poses >> 15
     poses *= np.uint32(0x9E3779B1)
     steps = poses[1:] ^ (poses[:-1] >> 7)
-    hashes: Array = steps[2:] + 3 * steps[:-2]
+    hashes = steps[2:] + 3 * steps[:-2]
     hashes[poses[1:-2] == poses[:-3]] = NO_HASH
-    return hashes
+    smallest, start = np.full((len(episodes), HASHES), NO_HASH, np.uint32), 0
+    for line, x in zip(smallest, episodes, strict=True):
+        own = hashes[start : start + max(x.shape[1] - 3, 0)]
+        own.sort()
+        line[: len(own)] = own[:HASHES]
+        start += x.shape[1]
+    return smallest
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,9 +24,11 @@ def with_verdicts(scanned: Episodes, findings: Findings, coverage: Coverage) -> 
             )
     faults = _faults(scanned, findings, coverage)
     suspects = {comparison.episodes[at]: found for at, found in comparison.findings.items()}
-    ids = {*scanned.rows, *faults}
     # What is wrong with a dataset as a whole, such as a total in its metadata, is no episode's.
-    ids -= {episode._replace(number=None) for episode in ids if episode.number is not None}
+    datasets = {shard for shard, _, number in (*scanned.rows, *faults) if number is not None}
+    ids = [
+        at for at in {**scanned.rows, **faults} if at.number is not None or at.shard not in datasets
+    ]
 
     episodes = {}
     for episode in sorted(ids, key=lambda episode: episode.order):
