@@ -76,7 +76,7 @@ def test_a_finding_has_its_joint_its_rows_and_its_size(episodes):
     assert (found[1].key, found[1].label, found[1].rows) == (("state",), "lift", range(100, 101))
     assert str(found[2]).startswith("state[3] (wrist) reads 15 lower")
     assert found[4].label == "elbow"
-    assert (found[4].rows.start, found[4].rows.stop) == pytest.approx((60, 130), abs=3)
+    assert (found[4].rows.start, found[4].rows.stop) == pytest.approx((60, 130), abs=5)
     assert str(found[5]).startswith("action comes 10 rows later")
     assert str(found[7]) == "state repeats a part of episode 3 of arm/episode_3.npz"
     assert len(found) == 5

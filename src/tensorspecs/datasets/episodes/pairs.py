@@ -9,7 +9,7 @@ from tensorspecs.datasets.episodes.summaries import LEVELS, POINTS, Summaries
 from tensorspecs.statistics.quantiles import Array
 
 #: The longest delay that is found, in points of a trace.
-MAX_DELAY = 20
+MAX_DELAY = 13
 #: The share of its span that an action must cover for its joint to count as commanded.
 COMMANDED = 0.3
 #: In shorter episodes, a delay looks like an offset or a fault.
@@ -58,7 +58,7 @@ def _correlations(state: Summaries, action: Summaries, episodes: Array) -> Array
     """By episode, column of the action and column of the state, at the best of some delays."""
     follower, leader = (array["levels"][episodes, :, :POINTS] for array in (state, action))
     best = np.full((len(episodes), leader.shape[1], follower.shape[1]), -1.0)
-    for delay in (0, 1, 2, 4, 6, 8, 10):
+    for delay in (0, 1, 2, 3, 4, 6):
         early, late = _standard(leader[..., : POINTS - delay]), _standard(follower[..., delay:])
         best = np.maximum(best, early @ late.swapaxes(1, 2))
     return best
@@ -119,7 +119,7 @@ def _shifts(traces: Array, padding: str) -> Array:
 
 def _delay(follower: Array, leader: Array) -> Array:
     """In points and fractions of them: where the speeds of the two agree best."""
-    late, early = (_standard(x[:, 3:] - x[:, :-3]) for x in (follower, leader))
+    late, early = (_standard(x[:, 2:] - x[:, :-2]) for x in (follower, leader))
     fits = np.einsum("edt,et->ed", _shifts(early, "constant"), late)
     best = fits[:, 1:-1].argmax(1) + 1
     before, peak, after = np.take_along_axis(fits, best[:, None] + [-1, 0, 1], 1).T

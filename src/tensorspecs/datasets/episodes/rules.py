@@ -213,7 +213,7 @@ def lags(action: Summaries, trackings: list[Tracking]) -> Suspects:
     extra = np.sort(delays - among_peers(delays, 0.5))  # NaN last
     votes = (~np.isnan(extra)).sum(1)
     lag = np.take_along_axis(extra, np.stack([(votes - 1) // 2, votes // 2], 1), 1).mean(1)
-    limits = np.maximum(np.maximum(3, 5 * _deviations(lag)[1]), 0.3 * action["rows"] / POINTS)
+    limits = np.maximum(np.maximum(3, 5 * _deviations(lag)[1]), 0.2 * action["rows"] / POINTS)
     for record in _where((abs(lag) > limits) & (votes >= min(2, len(trackings)))):
         when = "earlier" if lag[record] > 0 else "later"
         reason = f"comes {abs(lag[record]):.0f} rows {when} than usual, relative to the state"
@@ -274,7 +274,7 @@ def offsets(state: Summaries, tracking: Tracking) -> Suspects:
     shifts = tracking.gaps - usual
     is_shifted = np.maximum(shifts.min(1), -shifts.max(1)) > state.notable(0.08)[joint]
     for record in _where(is_shifted & (abs(shifts) > 6 * spread).any(1)):
-        offset = np.median(shifts[record])
+        offset = float(f"{np.median(shifts[record]):.2g}")  # it is known no better
         side = "higher" if offset > 0 else "lower"
-        reason = f"reads {abs(offset):.3g} {side} than usual, as if its calibration had changed"
+        reason = f"reads {abs(offset):g} {side} than usual, as if its calibration had changed"
         yield Suspect(state, record, "offset", reason, joint)

@@ -10,9 +10,9 @@ from tensorspecs.core.errors import Key
 from tensorspecs.statistics.quantiles import Array
 
 #: A *trace* is the mean of a joint in each of this many equal parts of an episode.
-POINTS = 100
+POINTS = 64
 #: How many evenly spaced rows are kept for histograms, which means would narrow.
-SAMPLES = 50
+SAMPLES = 32
 #: Both are stored as bytes, in this many steps from the episode's least value to its greatest.
 LEVELS = 255
 #: The rows that are kept around a joint's sharpest turn, where a spike or a jump would be.
@@ -118,10 +118,11 @@ def _smallest_hashes(episodes: list[Array]) -> Array:
     smallest, start = np.full((len(episodes), HASHES), NO_HASH, np.uint32), 0
     for line, x in zip(smallest, episodes, strict=True):
         own = hashes[start : start + max(x.shape[1] - 3, 0)]
-        own.sort()
+        if len(own) > HASHES:
+            own.partition(HASHES)
         line[: len(own)] = own[:HASHES]
         start += x.shape[1]
-    return smallest
+    return np.sort(smallest)
 
 
 @dataclass(frozen=True, eq=False)
