@@ -51,7 +51,7 @@ def test_the_statistics_that_lerobot_wrote_have_a_fault_and_a_flaw():
     report = ts.check_dataset(unpack("so101_v3", as_written=True))
     (found,) = report.violations
     assert (found.key, found.reason[:32]) == ((CAMERA,), "has the stored std 0, but varies")
-    assert any("of action lie beyond its stored q" in note for note in report.notes)
+    assert any(note.startswith("in an element of action") for note in report.notes)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,19 @@ def test_frames_that_cannot_be_decoded(fill, chosen, found_by):
         assert [part.episodes for part in unread] == [(3,)] * (decode in found_by)
     with pytest.raises(ts.SpecError, match="decode is"):
         ts.check_dataset(folder, decode=True)
+
+
+def test_a_fragmented_video_has_a_sample_too():
+    folder = unpack("so101_v2")
+    file = max(folder.glob("videos/*/*/*"))
+    with av.open(str(file), "w", options={"movflags": "frag_keyframe+empty_moov"}) as video:
+        stream = video.add_stream("mpeg4", 30, width=64, height=64)
+        for _ in range(21):
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((64, 64, 3), "u1"))))
+        video.mux(stream.encode())
+    assert ts.check_dataset(folder).ok
+    overwrite_packets(file, b"\xff", slice(None))
+    assert "cannot be decoded" in first_line(folder)
 
 
 @pytest.mark.parametrize(("late", "ok"), [(9e-5, True), (1.1e-4, False)])

@@ -120,11 +120,19 @@ LOG = "time,pan,mode,task\n0,1.5,1,pick\n0.1,nan,2,pick\n0.2,,7,place\n"
 
 @pytest.mark.parametrize(
     "text",
-    [LOG, LOG.replace(",", ";"), LOG.replace(",", "\t"), "\ufeff" + LOG.replace("\n", "\r\n")],
+    [
+        LOG.replace("\n", ",\n"),
+        LOG.replace("place", ""),
+        LOG.replace(",", ";"),
+        LOG.replace(",", "\t"),
+        "\ufeff" + LOG.replace("\n", "\r\n"),
+    ],
 )
 def test_a_log_in_any_dialect_gets_the_dtypes_of_its_spec(text):
     Path("it's [1].csv").write_bytes(text.encode())
-    spec = ts.Composite(time=ts.Bounded(0, 1, ()), mode=ts.Categorical(3), task=ts.Text(5))
+    spec = ts.Composite(
+        time=ts.Bounded(0, 1, ()), mode=ts.Categorical(3), task=ts.Text(5, min_length=0)
+    )
     report = ts.check_dataset("it's [1].csv", spec)
     assert ([(v.key, v.row) for v in report.violations], report.unread) == (
         [(("mode",), 2), (("pan",), 1), (("pan",), 2)],
@@ -136,9 +144,9 @@ def test_a_log_in_any_dialect_gets_the_dtypes_of_its_spec(text):
 @pytest.mark.parametrize(
     ("text", "line"),
     [
-        ("a;b\n1;1,5\n2;2,5\n", "b has '1,5' in row 0, which is no number"),
+        ("a;b\n1;1,5\n2;2,5\n", "b has '1,5' in row 0; write numbers as"),
         ("a,b\n1,1\n2,2\n3,oops\n", "b has 'oops' in row 2"),
-        ("a,b\n1,1\n2,2\n3\n", "has a damaged line 4"),
+        ("a,b\n1,1\n2,2\n3\n", "line 4 is no row"),
         ("a,b\n", "has no"),
     ],
 )

@@ -69,6 +69,8 @@ def test_what_holds_no_rows_is_read_too():
         ("metadata/weights",),
     }
     assert (report.unread, report.rows) == ((), 10)
+    strictly = ts.check_dataset("a.npz", ts.Composite(x=ts.Unbounded(2)), strict=True)
+    assert "score is not in the spec" in str(strictly)
 
 
 @pytest.mark.parametrize("spec", [None, ts.Composite(dones=ts.Unbounded((), dtype=torch.int64))])

@@ -13,12 +13,14 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
 from tensorspecs.datasets.columns import (
+    STRING_BYTES,
     Broken,
     Column,
     SkippedObjects,
     Tree,
     Undecoded,
     columns,
+    converted,
     nested,
 )
 from tensorspecs.datasets.coverage import NO_ARRAYS, Coverage, DataError, Location
@@ -168,23 +170,40 @@ class Reader:
             is_described, no_rows = partial(describes, spec), self.source.no_rows
             apart = keys_beside_rows(tree, selection.batch_dims, no_rows, is_described)
             beside = {key: by_key[key] for key in apart if key}
-            tree = without(None, tree, beside)[1]
+        tree = self._rows_only(spec, tree, beside)
         if spec is None and not any(columns(tree)):
             raise DataError(NO_ARRAYS)
         if selection.is_check:
             beside |= columns(open_all(without_ignored(opened.beside or {}, selection.ignore)))
-        for key, column in (by_key | beside).items():
-            if column.note is not None:
-                coverage.notes.add(f"{dotted(key)} {column.note}")
-            if isinstance(column, SkippedObjects) and not describes(spec, key):
-                coverage.notes.add(f"left out {dotted(key) or 'an array'}, which {column.reason}")
-            elif key in beside and column.shape and not selection.is_check:
-                coverage.notes.add(f"left out {dotted(key)}, whose first dim does not count rows")
+        self._take_notes(spec, by_key | beside, beside, coverage)
         if not errors:
             shapes = {key: column.shape[selection.batch_dims :] for key, column in columns(tree)}
             free = {key: shape for key, shape in shapes.items() if not describes(spec, key)}
             coverage.add_layout(opened.location_in(self.location), opened.is_one_of_many, free)
         return spec, tree, {key: column for key, column in beside.items() if column.has_values}
+
+    def _rows_only(self, spec: Any, tree: Any, beside: Collection[Key], key: Key = ()) -> Any:
+        """The tree with `None` for each array beside the rows, whose key `strict` must see."""
+        if isinstance(tree, dict):
+            return {name: self._rows_only(spec, tree[name], beside, (*key, name)) for name in tree}
+        if tree is None or key in beside:
+            return None
+        is_text = tree.itemsize == STRING_BYTES and tree.shape
+        if is_text and self.selection.is_check and not describes(spec, key):
+            return converted(tree, lambda _: None, tree.shape[1:])  # wrapping strings is slow
+        return tree
+
+    def _take_notes(
+        self, spec: Any, arrays: dict[Key, Column], beside: Collection[Key], coverage: Coverage
+    ) -> None:
+        for key, column in arrays.items():
+            name = dotted(key) or "the array"
+            if column.note is not None:
+                coverage.notes.add(f"{name} {column.note}")
+            if isinstance(column, SkippedObjects) and not describes(spec, key):
+                coverage.notes.add(f"left out {name}, which {column.reason}")
+            elif key in beside and column.shape and not self.selection.is_check:
+                coverage.notes.add(f"left out {name}, whose first dim does not count rows")
 
 
 def _other_rows(spec: Any, tree: Any, length: int) -> Iterator[tuple[Any, Any, range]]:

@@ -1,6 +1,7 @@
 """Logs in CSV, whose dialect and header DuckDB works out."""
 
 import glob
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,9 @@ CSV_SUFFIXES = (".csv", ".tsv")
 OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 #: All rows decide on the dialect and on the types.
 OPTIONS = "sample_size = -1, auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'VARCHAR']"
+EMPTY = "has only empty cells"
+#: What DuckDB calls a column that has no header.
+UNNAMED = re.compile(r"column\d+")
 #: A cell that is meant as a number, in whatever spelling.
 LIKE_A_NUMBER = r"[^\pL\d]*\d[\d.,'\pZ]*([eE][-+]?\d+)?[^\pL\d]*"
 
@@ -56,32 +60,30 @@ class CsvFile(Source):
         duckdb = require("duckdb", EXTRA)
         require("pyarrow", EXTRA)
         folder = files.enter_context(TemporaryDirectory())
-        limits = {"threads": 1, "memory_limit": "256MB", "temp_directory": folder}
+        limits = {"threads": 1, "memory_limit": "128MB", "temp_directory": folder}
         database = files.enter_context(duckdb.connect(config=limits | OFFLINE))
-        path, copy = glob.escape(str(self.path)), Path(folder, "log.parquet")
+        database.execute("SET enable_progress_bar = false").fetchall()  # it would go to stdout
+        copy = Path(folder, "log.parquet")
         try:
-            log = database.sql(f"FROM read_csv(?, {OPTIONS}, store_rejects = true)", params=[path])
-            log.write_parquet(str(copy))
-            rejects = database.sql("SELECT line, error_message FROM reject_errors ORDER BY line")
-            for line, cause in rejects.limit(1).fetchall():
-                raise DataError(f"has a damaged line {line}: {' '.join(cause.split()):.200}")
-            sniffing = f"SELECT SkipRows FROM sniff_csv(?, {OPTIONS}, ignore_errors = true)"
-            ((skipped,),) = database.sql(sniffing, params=[path]).fetchall()
+            skipped = _copy(database, self.path, copy)
         except duckdb.Error as error:
-            cause = " ".join(str(error).partition("Possible")[0].split())
-            raise DataError(f"is no CSV that can be read: {cause:.300}") from None
-
-        table, log = Table(copy, files), database.read_parquet(str(copy))
+            cause = str(error).partition("\n")[0]
+            raise DataError(f"is no UTF-8 whose lines end and are quoted alike: {cause}") from None
+        table = Table(copy, files)
         if not len(table):
             raise DataError("has no rows")
+
         arrays: dict[str, Column] = {}
         for name, column in table.tree().items():
             assert isinstance(column, Column)
-            if column.itemsize == STRING_BYTES:
-                arrays[name] = _misspelt_numbers(log, name) or column
-            else:
+            if column.itemsize != STRING_BYTES:
                 dtype = self.dtypes.get(flat_name(name), self.dtypes.get(""))
                 arrays[name] = column if dtype is None else cast(column, dtype)
+            elif reason := _why_text(database, copy, name):
+                if reason != EMPTY or not UNNAMED.fullmatch(name):  # a separator ends each line
+                    arrays[name] = Broken(reason)
+            else:
+                arrays[name] = column
         if all(column.itemsize == STRING_BYTES for column in arrays.values()):
             raise DataError("has no column of numbers")
         if skipped:
@@ -90,20 +92,35 @@ class CsvFile(Source):
         yield OpenArrays(arrays, boundaries=by_numbers(arrays), is_table=True)
 
 
-def _misspelt_numbers(log: Any, name: str) -> Broken | None:
-    """Why a column is read as text, if most of its cells are meant as numbers."""
+def _copy(database: Any, path: Path, copy: Path) -> int:
+    """Write a log as Parquet, from which it can be streamed. Gives the lines before its header."""
+    pattern = glob.escape(str(path))
+    sniffing = f"SELECT SkipRows, Columns FROM sniff_csv(?, {OPTIONS}, ignore_errors = true)"
+    ((skipped, columns),) = database.execute(sniffing, [pattern]).fetchall()
+    texts = [column["name"] for column in columns if column["type"] == "VARCHAR"]
+    reading = f"FROM read_csv($log, {OPTIONS}, store_rejects = true, force_not_null = $texts)"
+    names = {"log": pattern, "texts": texts, "copy": str(copy)}
+    database.execute(f"COPY ({reading}) TO $copy", names).fetchall()
+    rejects = "SELECT line, error_message FROM reject_errors ORDER BY line LIMIT 1"
+    for line, cause in database.execute(rejects).fetchall():
+        raise DataError(f"line {line} is no row in UTF-8: {' '.join(cause.split()):.200}")
+    return int(skipped)
+
+
+def _why_text(database: Any, copy: Path, name: str) -> str | None:
+    """Why a column is read as text, if it has no cells or most are meant as numbers."""
     quoted = name.replace('"', '""')
-    cells = log.query(
-        "log", f'SELECT "{quoted}" AS cell, row_number() OVER () - 1 AS at_row FROM log'
-    )
-    pattern = LIKE_A_NUMBER.replace("'", "''")
-    share, cell, row = cells.aggregate(
-        f"avg(regexp_full_match(cell, '{pattern}')::INT), "
-        "arg_min(cell, at_row) FILTER (TRY_CAST(cell AS DOUBLE) IS NULL), "
-        "min(at_row) FILTER (cell IS NOT NULL AND TRY_CAST(cell AS DOUBLE) IS NULL)"
-    ).fetchall()[0]
+    query = f"""
+        SELECT avg(regexp_full_match(cell, $pattern)::INT),
+            min((place, cell)) FILTER (TRY_CAST(cell AS DOUBLE) IS NULL)
+        FROM (SELECT "{quoted}" AS cell, row_number() OVER () - 1 AS place FROM read_parquet($copy))
+        WHERE cell <> ''
+    """
+    names = {"pattern": LIKE_A_NUMBER, "copy": str(copy)}
+    ((share, first),) = database.execute(query, names).fetchall()
     if share is None:
-        return Broken("has only empty cells")
-    if share < 0.5 or cell is None:
+        return EMPTY
+    if share < 0.5 or first is None:
         return None
-    return Broken(f"has {cell!r:.40} in row {row}, which is no number such as -1234.5")
+    row, cell = first
+    return f"has {cell!r:.40} in row {row}; write numbers as -1234.5, below a header of one line"

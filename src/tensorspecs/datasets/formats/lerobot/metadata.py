@@ -61,10 +61,11 @@ class Episode(NamedTuple):
 
 
 class Metadata:
-    """The info.json of a dataset. All else is read when it is asked for, and not cached."""
+    """The info.json of a dataset. All else is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._episodes: list[Episode] | None = None
         self.info = read_json(folder / INFO)
         version = self.info.get("codebase_version")
         if version not in VERSIONS:
@@ -95,10 +96,18 @@ class Metadata:
 
     def episodes(self) -> list[Episode]:
         """The table of episodes."""
-        with parsing("table of episodes, or paths in its info.json that do not suit it"):
-            if self.has_file_per_episode:
-                return list(self._episodes_in_lines())
-            return list(self._episodes_in_tables())
+        if self._episodes is None:
+            read = (
+                self._episodes_in_lines if self.has_file_per_episode else self._episodes_in_tables
+            )
+            with parsing("table of episodes, or paths in its info.json that do not suit it"):
+                self._episodes = list(read())
+        if not self._episodes:
+            raise DataError("has no episodes: its table of them in meta is empty")
+        return self._episodes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_episodes": None}  # no worker needs them all
 
     def _episodes_in_lines(self) -> Iterator[Episode]:
         stats = {}

@@ -138,6 +138,9 @@ class LeRobotRules(Rules):
     def _notes_on_features(self) -> Iterable[str]:
         for name in self.metadata.unused_videos:
             yield f"{name} is declared but has no videos: GR00T allows that, LeRobot not"
+        for name, feature in self.features.items():
+            if feature.dtype not in (*DTYPES, *CAMERAS, "string"):
+                yield f"{name} has the unknown dtype {feature.dtype!r:.40} in info.json"
         state, action = (getattr(self.features.get(n), "labels", None) for n in (STATE, ACTION))
         if state and action and state != action and sorted(state) == sorted(action):
             yield f"{STATE} and {ACTION} list the same joints in different orders"
@@ -154,7 +157,7 @@ class LeRobotRules(Rules):
             self.findings.merge(self.action_findings)
         found = Findings()
         for name, stats in self.stats.items():
-            broken = list(stats.unusable())
+            broken = stats.unusable()
             if stats.feature.dtype not in CAMERAS and not (is_relative and name == ACTION):
                 broken += stats.stale(self.lengths, longest)
                 coverage.notes.update(filter(None, [stats.wrong_quantile(self.location.file)]))
@@ -211,8 +214,8 @@ class LeRobotRules(Rules):
         for name in needed:
             if needed[name] and name not in arrays and name not in declared:
                 yield name, "is missing, and LeRobot reads it for each item"
-        for name in arrays.keys() - declared.keys():
-            if is_version_3:
+        if is_version_3:
+            for name in arrays.keys() - declared.keys():
                 yield name, "is a column that info.json lacks, so LeRobot cannot load its table"
         for name, feature in self.features.items():
             column = arrays.get(name)
@@ -280,9 +283,8 @@ class LeRobotRules(Rules):
             for episode in self.episodes:
                 location = self.location._replace(episode=episode.number)
                 with self.coverage.skipping(location), parsing(f"line in {EPISODE_STATS}"):
-                    parse(
-                        json.loads(episode.stats)["stats"] if episode.stats else {}, episode.number
-                    )
+                    line = json.loads(episode.stats) if episode.stats else {"stats": {}}
+                    parse(line["stats"], episode.number)
         else:
             with self.coverage.skipping(self.location):
                 parse(self.metadata.stats(), None)

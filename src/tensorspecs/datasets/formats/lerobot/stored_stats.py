@@ -212,8 +212,8 @@ class StoredStats:
         factor, field = max(worst)
         data, file = shlex.quote(folder), shlex.quote(os.path.join(folder, "meta/stats.json"))
         return (
-            f"{factor * QUANTILES[field]:.0%} of an element of {self.name} lie beyond its stored "
-            f"{field}; to normalise by quantiles, first run: "
+            f"in an element of {self.name}, {factor * QUANTILES[field]:.0%} of the values lie "
+            f"beyond the stored {field}; to normalise by quantiles, first run: "
             f"tensorspecs stats {data} --format lerobot -o {file} --force"
         )
 

@@ -18,7 +18,7 @@ from tensorspecs.statistics.quantiles import Array
 
 DAMAGED = "is truncated, damaged or no MP4 video"
 #: The sample has a key frame for about so many frames, and at least one of each video.
-FRAMES_PER_SAMPLE = 1000
+FRAMES_PER_SAMPLE = 400
 
 
 class Video(NamedTuple):
@@ -29,7 +29,7 @@ class Video(NamedTuple):
     times: Array
     #: The times of the frames that were to be decoded, and were not.
     undecodable: Array
-    #: The sample, as uint8 with the channels last, by time.
+    #: The sample, as uint8 with the channels last, by time. Only the first is large enough to show.
     pictures: dict[float, Array]
 
 
@@ -125,8 +125,10 @@ def _read_stream(container: Any, stream: Any, decode: Decode) -> Video:
     """Read all packets, since the count in the header survives a truncation."""
     codec, unit = stream.codec_context, float(stream.time_base)
     codec.thread_count = 1  # it is the executor that shares out work
-    size, ticks, pending, pictures = (codec.height, codec.width), list[int](), set[int](), {}
-    stride = max(stream.frames // (1 + stream.frames // FRAMES_PER_SAMPLE), 1)
+    size, ticks, pending = (codec.height, codec.width), list[int](), set[int]()
+    pictures: dict[float, Array] = {}
+    stated = stream.frames  # 0 in a fragmented file
+    stride = stated // (1 + stated // FRAMES_PER_SAMPLE) or FRAMES_PER_SAMPLE
     key_frame, sample = None, set[int]()
 
     def feed(packet: Any) -> None:
@@ -135,12 +137,12 @@ def _read_stream(container: Any, stream: Any, decode: Decode) -> Video:
                 if not frame.is_corrupt:
                     pending.discard(frame.pts)
                 if frame.pts in sample:
-                    pictures[frame.pts * unit] = _thumbnail(frame)
+                    pictures[frame.pts * unit] = _thumbnail(frame, 32 if pictures else 320)
 
     for packet in container.demux(stream):
         if packet.pts is None or packet.is_corrupt:
             continue
-        is_due = len(ticks) % stride == stride // 2
+        is_due = len(ticks) % stride == min(stride, stated) // 2
         if not packet.is_discard:
             ticks.append(packet.pts)
             key_frame = packet if packet.is_keyframe else key_frame
@@ -164,9 +166,9 @@ def _read_stream(container: Any, stream: Any, decode: Decode) -> Video:
     return Video(size, np.sort(ticks) * unit, np.sort(list(pending)) * unit, pictures)
 
 
-def _thumbnail(frame: Any) -> Array:
+def _thumbnail(frame: Any, min_width: int) -> Array:
     """Single pixels of a frame, as averaging them would lower their deviation."""
-    step = max(frame.width // 320, 1)
+    step = max(frame.width // min_width, 1)
     width, height = frame.width // step, max(frame.height // step, 1)
     pixels: Array = frame.to_ndarray(
         width=width, height=height, format="rgb24", interpolation="POINT"
