@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_trees import at, by_leaf, trees
 from scipy import stats
+from tensordict import TensorDict
 
 import tensorspecs as ts
 from tensorspecs.core.nested import is_tree, plain
@@ -386,3 +387,18 @@ def test_a_plan_follows_the_device_that_a_tree_forgets():
     assert spec.rand().device == torch.device("cpu")
     assert spec.clear_device_().rand().device is None
     assert copied.rand().device == torch.device("cpu")
+
+
+def test_an_empty_inner_tensordict_has_no_say_in_the_batch():
+    spec = ts.Composite(x=ts.Unbounded(2), e=ts.Composite())
+    value = TensorDict({"x": torch.zeros(5, 2), "e": {}})
+    assert spec.is_in(value)
+    assert spec.check(spec.project(value)).ok
+
+
+def test_a_part_of_a_distribution_does_not_drop_an_entry_that_the_spec_has_lost():
+    spec = ts.Composite({("n", "k"): ts.Categorical(2), ("n", "j"): ts.Categorical(3)})
+    policy = ts.distribution(spec, torch.zeros(5))
+    del spec["n", "k"]
+    with pytest.raises(ts.SpecError, match="lost an entry"):
+        policy["n"].sample()

@@ -371,7 +371,7 @@ class Tree(Container[S]):
                 return [Finding(Fault(None, "is missing"))] if is_needed else []
             found: list[Finding] = entry.spec._findings(value, call.mask, strict)
             batch = division.batch_of(entry, value)
-            if batch is None or any(map(fails_every_row, found)):
+            if batch is None or any(map(fails_every_row, found)) or entry.spec._describes_nothing():
                 return found
             batches.append(batch)
             if same_batch(batch, batches[0]):

@@ -65,6 +65,8 @@ class Product(TreeDistribution):
         super().__init__(kind_of(spec), params, row)
         if plan is None:
             plan = Plan(spec)
+            if not parts.keys() <= plan.nodes[0].places.keys():
+                raise SpecError("the spec has lost an entry since this distribution was made")
             parts = [Part(step, parts[step.name]) for step in plan.entries if step.name in parts]
         self._spec, self._params, self.plan = spec, params, plan
         self.step_parts: list[Part] = parts
