@@ -78,18 +78,14 @@ class Reader:
         def read(
             spec: Any, tree: Any, rows: range, batch_dims: int, per_row: int
         ) -> Iterator[Chunk]:
-            by_key, failures = dict(columns(tree)), dict[Key, str]()
-            values = chunks.read(tree, rows, failures)
-            lengths = [len(steps) for _, steps in location.runs(rows)] if failures else []
-            if len(lengths) > 1:  # the fault of one episode must not be laid on the others
-                for edges in pairwise(accumulate(lengths, initial=rows.start)):
-                    yield from read(spec, tree, range(*edges), batch_dims, per_row)
-                return
-            coverage.skip_rows(location, rows, failures.values())
+            by_key = dict(columns(tree))
             videos = [key for key, column in by_key.items() if isinstance(column, Undecoded)]
-            spec, values = without(spec, values, [*failures, *videos])
-            start, steps = location._replace(row=rows.start), 0 if failures else len(rows) * per_row
-            yield Chunk(start, rows, batch_dims, values, spec, by_key, steps, opened, coverage)
+            for piece, values, failures in _read_by_episode(tree, rows, location):
+                coverage.skip_rows(location, piece, failures.values())
+                rest, values = without(spec, values, [*failures, *videos])
+                start = location._replace(row=piece.start)
+                steps = 0 if failures else len(piece) * per_row
+                yield Chunk(start, piece, batch_dims, values, rest, by_key, steps, opened, coverage)
 
         def whole(spec: Any, tree: Any, steps: int) -> Chunk:
             values, by_key = chunks.read_all(tree), dict(columns(tree))
@@ -204,6 +200,20 @@ class Reader:
                 coverage.notes.add(f"left out {name}, which {column.reason}")
             elif key in beside and column.shape and not self.selection.is_check:
                 coverage.notes.add(f"left out {name}, whose first dim does not count rows")
+
+
+def _read_by_episode(
+    tree: Any, rows: range, location: Location
+) -> Iterator[tuple[range, Any, dict[Key, str]]]:
+    """Rows, their values and what failed: all at once, or by episode if that tells whose fault."""
+    failures: dict[Key, str] = {}
+    values = chunks.read(tree, rows, failures)
+    lengths = [len(steps) for _, steps in location.runs(rows)] if failures else []
+    if len(lengths) < 2:
+        yield rows, values, failures
+        return
+    for edges in pairwise(accumulate(lengths, initial=rows.start)):
+        yield from _read_by_episode(tree, range(*edges), location)
 
 
 def _other_rows(spec: Any, tree: Any, length: int) -> Iterator[tuple[Any, Any, range]]:
