@@ -1,6 +1,7 @@
 """The page of a report, in a real browser: Chromium, found on the PATH or named by CHROMIUM."""
 
 import os
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from dataset_checks.teleop import JOINTS, teleop
+from files.verdicts_0_3 import FILE
 from playwright.sync_api import expect, sync_playwright
 
 import tensorspecs as ts
@@ -127,6 +129,14 @@ def test_it_fits_a_phone_and_follows_the_theme(show, report):
         page.emulate_media(color_scheme=scheme)
         colors.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(colors) == 2
+
+
+def test_a_stored_report_keeps_its_verdicts_and_plots(show):
+    stored = pickle.loads(FILE.read_bytes())
+    assert stored.episodes[1].findings[0].rows == range(100, 101)
+    page = show(stored)
+    page.locator("summary.row").click()
+    expect(page.locator("polyline.own")).to_be_visible()
 
 
 def test_a_report_without_episodes_has_a_page(show):

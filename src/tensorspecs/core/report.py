@@ -323,7 +323,7 @@ class Report(Result):
         notes: All that was skipped or deserves a look. They never change `ok`.
         episodes: For a dataset, the verdict on each episode. Each has its `file`, `episode`,
             `rows`, `verdict` and `findings`.
-        figures: What `to_html` draws, as plain data whose form may change.
+        figures: What `to_html` draws, as plain data.
 
     Example:
         >>> import tensorspecs as ts
