@@ -1,7 +1,9 @@
 """Statistics without some episodes, of cameras, and written back for LeRobot."""
 
 import json
+import multiprocessing
 import shlex
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -87,7 +89,7 @@ def test_the_note_on_wrong_quantiles_gives_the_command_that_repairs_them():
     folder = folder.rename("my data")
     stored = json.loads((folder / "meta/stats.json").read_text())
     edit_json(folder / "meta/stats.json", lambda s: s["action"].update(q99=s["action"]["q10"]))
-    note = next(note for note in ts.check_dataset(folder).notes if "action lie beyond" in note)
+    note = next(note for note in ts.check_dataset(folder).notes if "element of action" in note)
     assert main(shlex.split(note.partition("run: tensorspecs")[2])) == 0
     report = ts.check_dataset(folder)
     assert report.ok
@@ -101,3 +103,22 @@ def test_the_note_on_wrong_quantiles_gives_the_command_that_repairs_them():
         del found["observation.tactile"]  # a matrix, which LeRobot pools over its rows
     assert shapes[0] == shapes[1]
     ts.nn.Normalize(ts.load(folder)["observation.tactile"], stored["observation.tactile"])
+
+
+def test_a_repair_keeps_what_it_could_not_compute_and_refuses_a_file_that_is_not_read():
+    folder = unpack("so101_v3")
+    stored = json.loads((folder / "meta/stats.json").read_text())
+    shutil.rmtree(folder / "videos")
+    for name, code in ((folder, 0), (unpack("so101_v2"), 2)):
+        options = ["--format", "lerobot", "-o", f"{name}/meta/stats.json", "--force"]
+        assert main(["stats", str(name), *options]) == code
+    assert json.loads((folder / "meta/stats.json").read_text())[CAMERA] == stored[CAMERA]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_decodes_after_its_parent_has():
+    folder = unpack("so101_v2")
+    expected = ts.stats(folder)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        found = pool.apply_async(ts.stats, (folder,)).get(60)
+    assert found == expected

@@ -288,3 +288,15 @@ def test_two_recordings_are_compared_joint_by_joint(tmp_path, capsys):
         ("lift", ""),
     ]
     assert main(["diff", a, "gym:CartPole-v1"]) == 2
+
+
+def test_a_stated_count_of_one_element_is_saved(tmp_path):
+    write(tmp_path, {"stats.json": {"time": {"mean": [1], "std": [2], "count": [10]}}})
+    assert pickle.loads(pickle.dumps(ts.load_stats(tmp_path)))["time"].count.tolist() == [10]
+
+
+@pytest.mark.parametrize(
+    "junk", [{"count": 0}, {"min": [0, 0], "max": [0, 0]}, {"max": [np.inf] * 2}]
+)
+def test_fields_that_the_mode_does_not_need_cannot_change_its_result(junk):
+    assert ts.nn.Normalize(ARM, SIX | junk)(X).tolist() == pytest.approx([1, -1])

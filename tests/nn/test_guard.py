@@ -107,3 +107,11 @@ def test_the_step_is_saved_and_another_is_refused():
         ts.nn.Guard(arm, 0.1).load_state_dict(saved.state_dict())
     with pytest.raises(ts.SpecError, match="another meaning"):
         ts.nn.Guard(ts.Bounded(-2, 2, (2,))).load_state_dict(saved.state_dict())
+
+
+def test_counts_start_at_zero_wherever_the_guard_was_built():
+    with torch.inference_mode():
+        built = ts.nn.Guard(ts.Composite({("r", "a"): ts.Unbounded(1)}), {("r", "a"): 1})
+    for guard in (pickle.loads(pickle.dumps(built)).to("meta").to_empty(device="cpu"), built):
+        guard({"r": {"a": torch.full((1,), 9.0)}}, {"r": {"a": torch.zeros(1)}})
+        assert guard.counts == {"nan": 0, "bounds": 0, "step": 1}

@@ -212,3 +212,34 @@ def test_vmap_sees_one_row():
     x = layout.rand((4,))
     assert identical(torch.vmap(layout.to_features)(x), layout.to_features(x))
     assert identical(torch.vmap(layout.project)(x), layout.project(x))
+
+
+def test_non_tensor_data_is_neither_lost_nor_shared():
+    layout = ts.Composite(a=ts.Unbounded(()), n=ts.NonTensor()).layout()
+    store, row = layout.zero((2,)), layout.encode({"a": 1, "n": "one"})
+    for write in (
+        lambda: store[1:].__setitem__(0, row),
+        lambda: store[1].__setitem__("n", row["n"]),
+    ):
+        with pytest.raises(ts.SpecError, match="write them in one step"):
+            write()
+    store[0] = row
+    history, drawn = torch.stack([row, row]), store[torch.tensor([0])]
+    row["n"] = layout.encode({"a": 1, "n": "two"})["n"]
+    assert (history.numpy()["n"], store.numpy()["n"]) == (("one", "one"), ("one", None))
+    store[0] = row
+    assert (drawn.numpy()["n"], store.numpy()["n"]) == (("one",), ("two", None))
+
+
+def test_a_data_loader_does_not_take_the_keys_for_rows():
+    with pytest.raises(TypeError, match="no dataset"):
+        next(iter(torch.utils.data.DataLoader(step().layout().rand((9,)), 4)))
+
+
+def test_a_model_of_packed_values_is_exported_and_cast():
+    layout = step().exclude(("obs", "near")).layout()
+    norm, x = ts.nn.Normalize(layout), layout.rand((4,))
+    norm.update(x)
+    assert identical(torch.export.export(norm, (x,)).module()(x), norm(x))
+    expected = norm(x)["reward"]
+    assert torch.equal(norm.double()(x)["reward"], expected)

@@ -1,9 +1,11 @@
 """The commands."""
 
 import errno
+import json
 import os
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
-from tensorspecs.files.foreign_stats import for_lerobot, for_openpi
+from tensorspecs.files.foreign_stats import for_lerobot, for_openpi, has_episode_stats
 from tensorspecs.files.paths import is_replaceable, write_bytes
 from tensorspecs.files.stats_files import write_stats
 from tensorspecs.files.storing import require_saved, save, to_json
@@ -127,6 +129,8 @@ def _stats(arguments: Namespace) -> int:
     found = _scan(stats, arguments, skip=arguments.skip)
     if path is not None:
         text = STATS_WRITERS[arguments.format or "tensorspecs"](found)
+        if _is_repair(arguments):
+            text = _with_stored_entries(text, Path(path))
         if path == STANDARD_OUTPUT:
             print(text)
         else:
@@ -140,6 +144,19 @@ def _stats(arguments: Namespace) -> int:
     return CLEAN
 
 
+def _is_repair(arguments: Namespace) -> bool:
+    """Whether the output is the file of statistics in a LeRobot dataset."""
+    is_stored = Path(arguments.output).absolute().parts[-2:] == ("meta", "stats.json")
+    return is_stored and arguments.format == "lerobot"
+
+
+def _with_stored_entries(text: str, file: Path) -> str:
+    """LeRobot's statistics, and the file's own for each feature that was ignored or left out."""
+    with suppress(OSError, ValueError, TypeError):  # a damaged file has nothing to keep
+        return json.dumps(json.loads(file.read_bytes()) | json.loads(text), indent=4)
+    return text
+
+
 def _check_stats_output(path: str, arguments: Namespace) -> None:
     """Before a long scan, refuse a missing folder, and any file unless forced.
 
@@ -147,8 +164,9 @@ def _check_stats_output(path: str, arguments: Namespace) -> None:
     """
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    is_repair = arguments.format == "lerobot" and os.path.basename(path) == "stats.json"
-    _check_output(path, [] if is_repair else arguments.data, force=True)
+    if _is_repair(arguments) and has_episode_stats(Path(path).parent):
+        raise SpecError(f"LeRobot would not read {path}, as version 2.1 has statistics by episode")
+    _check_output(path, [] if _is_repair(arguments) else arguments.data, force=True)
     if os.path.isfile(path) and is_replaceable(path) and not arguments.force:
         raise SpecError(f"{path} exists; choose another -o, or replace it with --force")
 

@@ -131,7 +131,12 @@ def pack(x: Tensor) -> tuple[str, tuple[int, ...], bytes | None]:
     """A tensor as plain data."""
     if x.is_meta:
         raise SpecError("a mask on the meta device has no values to save; remove or replace it")
-    data = _little_endian(x.to(HOST).reshape(-1).contiguous()).view(torch.uint8).numpy().tobytes()
+    data = (
+        _little_endian(x.to(HOST).reshape(-1).clone(memory_format=torch.contiguous_format))
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
     return dtype_name(x.dtype), tuple(x.shape), data or None  # torch.load refuses empty bytes
 
 

@@ -68,12 +68,15 @@ def _name(episode: Any) -> Named:
 def _read_drop_list(path: str) -> list[Any]:
     """Those to drop. The ones to review are kept, until a person moves them."""
     try:
-        with open(path, "rb") as file:
-            data = loads(file.read())
+        with open(path, "rb") as stream:
+            data = loads(stream.read())
         listed = data.get("drop") if isinstance(data, dict) else data
         if not isinstance(listed, list):
             raise LoadError('it is no drop list, which has its episodes under "drop"')
     except LoadError as error:
         error.source = path
         raise
+    for episode in listed:  # a check that ran in the list's folder named its files from there
+        if isinstance(episode, dict) and not os.path.exists(file := str(episode.get("file"))):
+            episode["file"] = os.path.join(os.path.dirname(path), file)
     return listed

@@ -21,10 +21,10 @@ from tensorspecs.statistics.stated import FIELD, Stated
 from tensorspecs.statistics.stats import Stats, arrays_of, flat_name, make_stats
 
 _PROCESSORS = ("policy_preprocessor.json", "policy_postprocessor.json")
-#: Where the statistics lie in a folder, by precedence.
+_EPISODES = "episodes_stats.jsonl"
+#: Where else the statistics lie in a folder, by precedence.
 _PLACES = (
     "meta/stats.json",
-    "meta/episodes_stats.jsonl",
     _PROCESSORS[0],
     f"pretrained_model/{_PROCESSORS[0]}",
     "norm_stats.json",
@@ -82,7 +82,15 @@ def load_stats(path: str | os.PathLike[str]) -> Stats:
         raise
 
 
+def has_episode_stats(meta: Path) -> bool:
+    """Whether a dataset is read by the statistics of its episodes, as GR00T's is not."""
+    is_groot = (meta / "modality.json").exists() and (meta / "stats.json").exists()
+    return (meta / _EPISODES).exists() and not is_groot
+
+
 def _find_in(folder: Path) -> Path:
+    if has_episode_stats(folder / "meta"):
+        return folder / "meta" / _EPISODES
     for place in _PLACES:
         found = sorted(folder.glob(place))
         if len(found) > 1:

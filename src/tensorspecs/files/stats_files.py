@@ -83,7 +83,7 @@ def read_stats(data: dict[str, Any]) -> Stats:
         raise
     except KeyError as error:
         raise LoadError(f"its statistics are damaged: they lack {error}") from None
-    except (ValueError, TypeError, IndexError, AttributeError, RuntimeError, zlib.error) as error:
+    except Exception as error:  # any part may have any wrong form
         raise LoadError(f"its statistics are damaged: {error}") from None
     return stats
 

@@ -269,7 +269,8 @@ def _maps_between(
     """The map from one leaf to another, and its inverse; `None` if the values are the same."""
     if not (_is_described(source) or _is_described(target)):
         shared = min(source.ndim, target.ndim)  # one spec may be that of a batch
-        if source.shape[source.ndim - shared :] != target.shape[target.ndim - shared :]:
+        is_lone = not shared and source.ndim != target.ndim and source.dtype.is_floating_point
+        if is_lone or source.shape[source.ndim - shared :] != target.shape[target.ndim - shared :]:
             raise SpecError(f"the shapes {tuple(source.shape)} and {tuple(target.shape)} differ")
         return None
     labels, given_units = _texts(source, "labels"), _texts(source, "units")

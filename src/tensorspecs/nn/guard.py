@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,12 +18,13 @@ from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import Key, SpecError, assert_none, at_key
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.nested import nest
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import drop_last, expands_to
 from tensorspecs.core.tracing import is_symbolic, is_tracing
 from tensorspecs.kinds.interval import Interval
-from tensorspecs.nn.spec_module import Constant, Kind, SpecModule
+from tensorspecs.nn.spec_module import Constant, Convert, Kind, SpecModule
 
 _COUNTED = ("nan", "bounds", "step")
 _BAD_STATE = "the state{} is not finite, so no command is safe"
@@ -38,7 +39,7 @@ class Guard(SpecModule[Kind]):
 
     Args:
         spec: A Bounded or an Unbounded of floats, or a Composite or a Tuple of such. Its elements
-            are positions, in the units of the state.
+            are positions, in the units of the state. Leading dims, and a container's own, are rows.
         max_step: How far a command may be from the state: a number, or one for each element. For
             a container, a number or a mapping by key. By default any distance.
 
@@ -65,9 +66,21 @@ class Guard(SpecModule[Kind]):
                 )
         self._max_step = _plain(max_step)
         device = next((leaf.spec.device for leaf in leaves(self._plain_spec, 0)), HOST)
-        counts = torch.zeros(len(_COUNTED), dtype=torch.int64, device=device)
-        self.register_buffer("_counts", counts, persistent=False)
+        self._start_counting(device)
         self._prepare()
+
+    def _start_counting(self, device: torch.device | None) -> None:
+        with torch.inference_mode(False):  # whose tensors nothing else may write to
+            counts = torch.zeros(len(_COUNTED), dtype=torch.int64, device=device or HOST)
+        self.register_buffer("_counts", counts, persistent=False)
+
+    def _apply(self, fn: Convert, recurse: bool = True) -> Self:
+        counts = self._counts
+        super()._apply(fn, recurse)
+        self._start_counting(self._counts.device)
+        if not counts.is_meta:  # `to_empty` would leave any numbers there
+            self._counts.copy_(counts)
+        return self
 
     def _prepare(self) -> None:
         self._steps: dict[Key, Constant] = {}
@@ -158,7 +171,7 @@ class Guard(SpecModule[Kind]):
     def _leave_meta(self, weights: list[Any]) -> None:
         super()._leave_meta(weights)
         if self._counts.is_meta:
-            self._counts = torch.zeros_like(self._counts, device=self._plain_spec.device or HOST)
+            self._start_counting(self._plain_spec.device)
 
     def _options(self) -> dict[str, Any]:
         return {"max_step": self._max_step}
@@ -179,7 +192,7 @@ class Guard(SpecModule[Kind]):
 def _plain(max_step: Any) -> Any:
     """`max_step` as nested dicts, lists and strings, since JSON has no infinity."""
     if isinstance(max_step, Mapping):
-        return {name: _plain(inner) for name, inner in max_step.items()}
+        return {name: _plain(inner) for name, inner in nest(dict(max_step)).items()}
     if isinstance(max_step, Tensor):
         max_step = max_step.detach().to(HOST, torch.float64)
     return None if max_step is None else np.asarray(max_step, np.float64).astype(str).tolist()

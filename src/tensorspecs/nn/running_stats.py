@@ -238,12 +238,15 @@ class RunningStats(torch.nn.Module):
             fill = {"min": first, "max": second, "mean": (first + second) / 2}
             fill["std"] = (second - first).abs() / 4
         fields = fill | {"count": torch.ones_like(first)} | given
+        is_whole = _agree(*[fields[name] for name in _STATED])
+        if not is_whole:  # as placeholders do not
+            fields |= fill | {"count": torch.ones_like(first)}
         moments = self._pooled([fields[name] for name in _STATED], batch_shape)
         quantiles = None
         if self.mode == "quantile":
             quantiles = self._quantiles([first, second], batch_shape)
         self.add(Summary(moments, None), self.dtype, quantiles)
-        return quantiles is None and given.keys() >= set(_STATED)
+        return is_whole and quantiles is None and given.keys() >= set(_STATED)
 
     def _of_row(self, stated: Stated, name: str) -> Tensor:
         """A stated field. LeRobot's of a camera go to the channels, and to bytes if need be."""
@@ -334,6 +337,13 @@ def buffer_of(stats: RunningStats | list[RunningStats], name: str) -> Tensor:
             x = x.reshape(*x.shape[: x.ndim - ndim], math.prod(member.shape))
         parts.append(x)
     return torch.cat(parts, -1)
+
+
+def _agree(count: Tensor, mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> bool:
+    """Whether data could have these statistics, were they summed in float32."""
+    slack = 1e-2 * mean.abs() + 1e-6
+    is_possible = (low - slack <= mean) & (mean <= high + slack) & (std <= high - low + slack)
+    return bool((is_possible & (count > 0) & (count + high - low).isfinite()).all())
 
 
 def _as_moments(count: Tensor, mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Moments:

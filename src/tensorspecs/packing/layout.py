@@ -1,6 +1,7 @@
 """A snapshot of a tree, whose calls take and give packed values."""
 
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ class Layout:
             return True
         # Compiled code cannot compare specs. It judges any value by this one, as it does a dict.
         if not (is_compiling() or other in self._equals):
-            if self._spec.to(HOST) != other._spec.to(HOST):
+            if not _is_cast_of(self._spec.to(HOST), other._spec.to(HOST)):
                 raise SpecError(
                     "the value is packed in the layout of another spec; "
                     "to read it by its keys, pass value.to_dict()"
@@ -444,6 +445,15 @@ class Layout:
             (array([0, 0]),)
         """
         return x.numpy() if self._has_parts_of(x) else self._spec.to_numpy(x)
+
+
+def _is_cast_of(spec: Tree, other: Tree) -> bool:
+    """Whether a spec equals another, or what the cast of a model makes of that."""
+    for cast in (other.clone, other.half, other.bfloat16, other.float, other.double):
+        with suppress(SpecError):
+            if spec == cast():
+                return True
+    return False
 
 
 def layout_for(spec: Tree) -> Layout:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
+from torch.utils._pytree import SequenceKey, register_pytree_node
 
 from tensorspecs.containers.bundles import Entry
 from tensorspecs.containers.container import as_key, child_to_numpy
@@ -50,6 +50,9 @@ class Packed(Mapping[str, Any]):
         tensor([1, 3])
     """
 
+    #: Whether it was indexed or reshaped out of another, whose non-tensor data it cannot reach.
+    _is_derived = False
+
     def __init__(self, layout: "Layout", parts: list[Any]) -> None:
         self.layout, self._parts = layout, parts
 
@@ -83,7 +86,7 @@ class Packed(Mapping[str, Any]):
     def __getitem__(self, index: Any) -> Any:
         key = as_key(index)
         if key is None:
-            return self._map(partial(_select, index))
+            return self._derive(partial(_select, index))
         found, rest = self._find(key)
         if isinstance(found, Packed):
             return found
@@ -110,7 +113,9 @@ class Packed(Mapping[str, Any]):
             self._parts[slot] if columns is None else self._parts[slot][..., columns]
             for slot, columns in sources
         ]
-        return Packed(layout, parts), ()
+        inner = Packed(layout, parts)
+        inner._is_derived = self._is_derived
+        return inner, ()
 
     def __setitem__(self, index: Any, value: Any) -> None:
         key = as_key(index)
@@ -125,6 +130,7 @@ class Packed(Mapping[str, Any]):
                 _write_leaf(self[key], value, len(self.shape))
             else:
                 arrangement = self.layout._arrangement
+                self._require_writable([found])
                 self.layout._require_form(found, value)
                 source = arrangement.own_part(found, value, self.shape)
                 self._parts[arrangement.places[found.index][0]].update_(source)
@@ -133,6 +139,7 @@ class Packed(Mapping[str, Any]):
 
     def _write_rows(self, index: Any, value: Any) -> None:
         layout = self.layout
+        self._require_writable(layout._arrangement.own)
         if not layout._has_parts_of(value):
             value = layout._packed(value, "error", checks_forms=True)
         _require_same_forms([self, value])
@@ -140,7 +147,20 @@ class Packed(Mapping[str, Any]):
         for part, source, row_ndim in pairs:
             if source.device != part.device:
                 source = source.to(part.device)
-            part[_of_batch(index, row_ndim)] = source
+            part[_of_batch(index, row_ndim)] = (
+                source if isinstance(part, Tensor) else copy_of(source)
+            )
+
+    def _require_writable(self, entries: list[Entry]) -> None:
+        if self._is_derived and not self.layout._arrangement.with_payloads.isdisjoint(entries):
+            raise SpecError(
+                "non-tensor data cannot be written through some rows of a packed value; "
+                "write them in one step, as in store[i, j] = rows, or clone() them first"
+            )
+
+    def __getitems__(self, indices: Any) -> Any:
+        """A DataLoader asks for this. It would take the number of keys for that of the rows."""
+        raise TypeError("a packed value is no dataset; draw batches as in store[indices]")
 
     # Copies
 
@@ -149,6 +169,15 @@ class Packed(Mapping[str, Any]):
         row_ndims = self.layout._arrangement.row_ndims
         pairs = zip(self._parts, row_ndims, strict=True)
         return Packed(self.layout, [change(part, row_ndim) for part, row_ndim in pairs])
+
+    def _derive(self, select: Callable[[Any, int], Any]) -> "Packed":
+        """`_map` for a selection of rows. Non-tensor data is copied, as writes go into it."""
+        rows, arrangement = self._map(select), self.layout._arrangement
+        rows._is_derived = True
+        for entry in arrangement.with_payloads:
+            slot = arrangement.places[entry.index][0]
+            rows._parts[slot] = copy_of(rows._parts[slot])
+        return rows
 
     def to(self, device: DeviceLike, *, non_blocking: bool = False) -> "Packed":
         """Move the value, with one copy for each table.
@@ -214,7 +243,7 @@ class Packed(Mapping[str, Any]):
         """
         sizes: Any = shape[0] if len(shape) == 1 else shape
         batch = torch.empty(self.shape, device="meta").reshape(sizes).shape
-        return self._map(lambda part, dims: part.reshape(batch + part.shape[part.ndim - dims :]))
+        return self._derive(lambda part, dims: part.reshape(batch + part.shape[part.ndim - dims :]))
 
     def _copies(self) -> list[Any]:
         """A copy of each entry's value."""
@@ -337,7 +366,8 @@ def _combine(join: Callable[..., Any], tensors: Sequence[Any], dim: int = 0) -> 
     if not -ndim <= dim < ndim:
         raise DimError(f"the result would have {ndim} batch dims, so there is no dim {dim}")
     by_slot = zip(*[x._parts for x in tensors], strict=True)
-    return Packed(first.layout, [join(list(parts), dim % ndim) for parts in by_slot])
+    joined = Packed(first.layout, [join(list(parts), dim % ndim) for parts in by_slot])
+    return joined.clone() if first.layout._arrangement.with_payloads else joined
 
 
 def _require_same_forms(values: Sequence[Packed]) -> None:
@@ -372,5 +402,11 @@ def _restore(version: object, layout: "Layout", entries: dict[str, Any]) -> Pack
 
 torch.serialization.add_safe_globals([_restore])
 register_pytree_node(
-    Packed, lambda x: (list(x._parts), x.layout), lambda parts, layout: Packed(layout, list(parts))
+    Packed,
+    lambda x: (list(x._parts), x.layout),
+    lambda parts, layout: Packed(layout, list(parts)),
+    flatten_with_keys_fn=lambda x: (
+        [(SequenceKey(i), part) for i, part in enumerate(x._parts)],
+        x.layout,
+    ),
 )

@@ -15,6 +15,7 @@ import torch
 from torch import Generator, Tensor
 
 from tensorspecs.containers.bundles import Bundle, Entry, Step, bundled
+from tensorspecs.containers.container import descendants
 from tensorspecs.containers.division import Division
 from tensorspecs.containers.plan import Plan
 from tensorspecs.core import nested
@@ -27,7 +28,7 @@ from tensorspecs.core.nested import MISSING
 from tensorspecs.core.shapes import Shape, drop_last, ends_with, same_batch
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, remembered
-from tensorspecs.kinds import Bounded
+from tensorspecs.kinds import Bounded, NonTensor, Text
 from tensorspecs.supports.one_hots import OneHots
 from tensorspecs.supports.range import FullRange, Range
 
@@ -192,6 +193,12 @@ class Parts:
         joined = {leaf.index for members in groups.values() for leaf in members}
         #: The entries that have a part of their own.
         self.own = [entry for entry in plan.entries if entry.index not in joined]
+        #: Those of them that hold non-tensor data.
+        self.with_payloads = {
+            entry
+            for entry in self.own
+            if any(isinstance(s, (NonTensor, Text)) for s in (entry.spec, *descendants(entry.spec)))
+        }
         count = len(groups) + len(self.own)
         self.tables = [Table(members, i - count) for i, members in enumerate(groups.values())]
         #: For each entry, the place of its part, and its columns if that is a table.
@@ -205,6 +212,7 @@ class Parts:
         #: Equal for two trees whose values lie alike.
         self.signature = repr(
             [(entry.key, self.row_of(entry), self.places[entry.index]) for entry in plan.entries]
+            + [table.dtype for table in self.tables]
         )
 
     def row_of(self, entry: Entry) -> Shape:
@@ -250,6 +258,8 @@ class Parts:
             return torch.from_numpy(value.copy())
         if _is_leaf(entry):
             return copy_of(value)
+        if isinstance(value, tuple):
+            raise SpecError(f"{dotted(entry.key)} has tensors of unlike shapes; stack Composites")
         from tensordict import TensorDict
 
         return copy_of(TensorDict({_VALUE: value}, batch))

@@ -79,7 +79,8 @@ def _elements(stats: Stats) -> dict[tuple[str, str], _Element]:
                 columns.append(pooled.field(name).squeeze().numpy())
             except SpecError:
                 columns.append(np.nan)
-        columns = list(np.broadcast_arrays(*columns))
+        scale = 255 if getattr(array, "is_camera", False) else 1
+        columns = [scale * column for column in np.broadcast_arrays(*columns)]
         has_texts = pooled.shape == array.shape and columns[0].shape == array.shape
         for index in np.ndindex(columns[0].shape):
             labels, unit = None, array.units if isinstance(array.units, str) else None

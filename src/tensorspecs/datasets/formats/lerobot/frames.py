@@ -9,6 +9,7 @@ from tensorspecs.core.optional import require
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.formats.disk import require_fetched, require_file
 from tensorspecs.datasets.formats.lerobot.metadata import Episode, Metadata
+from tensorspecs.datasets.formats.lerobot.videos import as_pixels
 from tensorspecs.statistics.quantiles import Array
 
 #: About how many frames of a dataset are decoded. Each episode gives at least one.
@@ -44,4 +45,4 @@ def sample_frames(metadata: Metadata, name: str, episodes: Iterable[Episode]) ->
                     if frame is None:
                         raise DataError(f"{file} has too few frames")
                     reached, step = frame.time, max(frame.width // PIXELS, 1)
-                    yield frame.to_ndarray(format="rgb24")[step // 2 :: step, step // 2 :: step]
+                    yield as_pixels(frame)[step // 2 :: step, step // 2 :: step]

@@ -170,7 +170,10 @@ def _thumbnail(frame: Any, min_width: int) -> Array:
     """Single pixels of a frame, as averaging them would lower their deviation."""
     step = max(frame.width // min_width, 1)
     width, height = frame.width // step, max(frame.height // step, 1)
-    pixels: Array = frame.to_ndarray(
-        width=width, height=height, format="rgb24", interpolation="POINT"
-    )
-    return pixels
+    return as_pixels(frame, width=width, height=height, interpolation="POINT")
+
+
+def as_pixels(frame: Any, **options: Any) -> Array:
+    """A frame as RGB. PyAV's own converter is shared, and its threads do not survive a fork."""
+    converter = require("av.video.reformatter", "lerobot").VideoReformatter()
+    return converter.reformat(frame, format="rgb24", **options).to_ndarray()  # type: ignore[no-any-return]
