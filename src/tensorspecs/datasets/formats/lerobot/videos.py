@@ -18,7 +18,7 @@ from tensorspecs.statistics.quantiles import Array
 
 DAMAGED = "is truncated, damaged or no MP4 video"
 #: The sample has a key frame for about so many frames, and at least one of each video.
-FRAMES_PER_SAMPLE = 400
+FRAMES_PER_SAMPLE = 600
 
 
 class Video(NamedTuple):
