@@ -35,6 +35,7 @@ from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.joining import distributions_of_steps
 from tensorspecs.policy.leaf_codecs import Child, Codec, LeafCodec, Sizes, TextCodec, refuse_nan
 from tensorspecs.policy.product import Product
+from tensorspecs.supports.numbers import MOST_LOOKED_UP, Numbers
 
 T = TypeVar("T")
 
@@ -178,28 +179,45 @@ class TreeCodec(_EntriesCodec):
 def _put_features(division: Division, dtype: torch.dtype) -> None:
     """Replace the values of the leaves that steps have taken by their features."""
     values, device = division.values, division.device
-    for step, widths in division.plan.derive(_feature_steps, tuple(division.steps), dtype):
+    tables, steps = division.plan.derive(_feature_recipe, tuple(division.steps), device, dtype)
+    for leaf, table in tables:
+        try:
+            values[leaf.index] = torch.embedding(table, values[leaf.index])
+        except IndexError:  # a number that is no category
+            values[leaf.index] = leaf.support(device).to_features(values[leaf.index], (), dtype)
+    for step, widths in steps:
         features = step.support(device).to_features(step.gather(values), step.row, dtype)
         parts = features.split_with_sizes(widths, -1) if len(widths) > 1 else [features]
         for leaf, part in zip(step.members, parts, strict=True):
             values[leaf.index] = part
 
 
-def _feature_steps(
-    _: Plan, steps: tuple[Step, ...], dtype: torch.dtype
-) -> list[tuple[Step, list[int]]]:
-    """The steps whose features are computed, each with the widths of its members.
+def _feature_recipe(
+    _: Plan, steps: tuple[Step, ...], device: torch.device, dtype: torch.dtype
+) -> tuple[list[tuple[Entry, Tensor]], list[tuple[Step, list[int]]]]:
+    """The leaves whose one-hots are looked up, and the steps whose features are computed.
 
-    A vector of floats is its own features, and needs no step.
+    On the host, a look-up for each leaf takes half the time of joining and cutting them.
+    Each of those steps comes with the widths of its members. A vector is its own features.
     """
+    tables: list[tuple[Entry, Tensor]] = []
     computed: list[tuple[Step, list[int]]] = []
     for step in steps:
         support = step.support(HOST)
         if support.dtype is dtype and type(support).to_features is Support.to_features:
-            computed += [(m, [math.prod(m.row)]) for m in step.members if len(m.row) != 1]
+            computed += [
+                (leaf, [math.prod(leaf.row)]) for leaf in step.members if len(leaf.row) != 1
+            ]
+            continue
+        widths = [leaf.support(HOST).feature_dim(leaf.row) for leaf in step.members]
+        # An accelerator would not report an index out of range, but abort.
+        holds_indices = device == HOST and type(support) is Numbers and support.holds_indices
+        if holds_indices and max(widths) <= MOST_LOOKED_UP and not any(m.row for m in step.members):
+            identities = [torch.eye(width, dtype=dtype, device=HOST) for width in widths]
+            tables += zip(step.members, identities, strict=True)
         else:
-            computed.append((step, [m.support(HOST).feature_dim(m.row) for m in step.members]))
-    return computed
+            computed.append((step, widths))
+    return tables, computed
 
 
 def _plain_param_dims(plan: Plan) -> list[int]:
