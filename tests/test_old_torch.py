@@ -8,7 +8,7 @@ import pytest
 import tensorspecs as ts
 
 SOURCE = Path(ts.__file__).parent
-TRACED = ("core", "distributions", "supports", "kinds", "containers", "policy", "nn")
+TRACED = ("core", "distributions", "supports", "kinds", "containers", "policy", "packing", "nn")
 
 
 def evaluated_types(function):

@@ -155,7 +155,7 @@ class Guard(SpecModule[Kind]):
     def _read(self, value: Any) -> dict[Key, tuple[Leaf, Tensor]]:
         found = {}
 
-        def collect(key: Key, leaf: Leaf, x: Any, _: Tensor | None) -> Any:
+        def collect(key: Key, leaf: Leaf, x: Any, _: "Tensor | None") -> Any:
             tensor = tensor_of(x, leaf.shape)
             if not tensor.is_floating_point():
                 raise SpecError(f"a Guard takes floats, got {tensor.dtype}")

@@ -71,10 +71,11 @@ def other_scale(array: Summaries) -> Suspects:
     sizes = np.maximum(abs(array["low"]), abs(array["high"]))
     if array.labels is None:  # one row must not decide, as a force has peaks
         sizes = array.values(0).mean(1, keepdims=True)
-    usual = among_peers(sizes, 0.5)
-    ratios = np.where((usual > 0) & (sizes > 0), sizes / usual, np.nan)
-    half = (usual > 0).sum(1) / 2
-    for word, factors in (("smaller", 1 / ratios), ("larger", ratios)):
+    # Of two middle peers the nearer counts, or one odd episode among three would taint the others.
+    for word, sign in (("smaller", 1), ("larger", -1)):
+        usual = sign * among_peers(sign * sizes, 0.5)
+        factors = np.where((usual > 0) & (sizes > 0), usual / sizes, np.nan) ** sign
+        half = (usual > 0).sum(1) / 2
         for record in _where((factors > SCALE_FACTOR).sum(1) > half):
             factor = np.nanmedian(factors[record])
             reason = (
