@@ -14,7 +14,7 @@ from tensorspecs.core import nested
 from tensorspecs.core.arrays import AS_NUMPY
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import SpecError, at_key, dotted
+from tensorspecs.core.errors import Key, SpecError, at_key, dotted
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.shapes import Shape, concrete, drop_last, ends_with, same_batch
 from tensorspecs.kinds import OneHot
@@ -220,11 +220,16 @@ class Division:
                 batch = self.batch_of(entry, value)
                 if batch is not None:
                     batches[entry.key] = batch
-        first = next(iter(batches.values()), concrete(self.plan.shape))
-        if not all(same_batch(batch, first) for batch in batches.values()):
-            shown = {dotted(key): batch for key, batch in batches.items()}
-            raise SpecError(f"the entries differ in their batch dims: {shown}")
-        return first
+        return batch_of_all(batches, concrete(self.plan.shape))
+
+
+def batch_of_all(batches: dict[Key, Shape], default: Shape) -> Shape:
+    """The batch shape that entries show, if any does, or an error if they differ in it."""
+    first = next(iter(batches.values()), default)
+    if not all(same_batch(batch, first) for batch in batches.values()):
+        shown = {dotted(key): batch for key, batch in batches.items()}
+        raise SpecError(f"the entries differ in their batch dims: {shown}")
+    return first
 
 
 def _expected_tensors(

@@ -25,7 +25,6 @@ class PackedCodec(TreeCodec):
 
     def __init__(self, layout: "Layout", batch_dims: int) -> None:
         super().__init__(layout._spec, batch_dims, codec_of)
-        self._joins = self._flat_plan is not None
         self._layout, self._arrangement = layout, layout._arrangement
         self._known_dims: list[int] | None = None
         #: The order of the features of the parts, by device.
@@ -40,7 +39,7 @@ class PackedCodec(TreeCodec):
         return value.device if type(value) is Packed else super().device_for(value)
 
     def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if not (self._layout._fits(value, None, True) and self._joins):
+        if not self._layout._fits(value, may_be_scaled=True) or self._flat_plan is None:
             return super().to_features(value, dtype, device)
         pieces = []
         for table, part in zip(self._arrangement.tables, value._parts, strict=False):
@@ -72,7 +71,7 @@ class PackedCodec(TreeCodec):
         return self._layout._packed(super().from_features(features))
 
     def to_unit(self, value: Any) -> Packed:
-        if not (self._layout._fits(value, None, True) and self._joins):
+        if not self._layout._fits(value, may_be_scaled=True) or self._flat_plan is None:
             return self._layout._packed(super().to_unit(value))
         arrangement, parts = self._arrangement, []
         for table, part in zip(arrangement.tables, value._parts, strict=False):

@@ -16,16 +16,16 @@ from torch import Generator, Tensor
 
 from tensorspecs.containers.bundles import Bundle, Entry, Step, bundled
 from tensorspecs.containers.container import descendants
-from tensorspecs.containers.division import Division
+from tensorspecs.containers.division import Division, batch_of_all
 from tensorspecs.containers.plan import Plan
 from tensorspecs.core import nested
-from tensorspecs.core.arrays import as_array
+from tensorspecs.core.arrays import as_array, has_nan
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING
-from tensorspecs.core.shapes import Shape, drop_last, ends_with, same_batch
+from tensorspecs.core.shapes import Shape, drop_last, ends_with
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, remembered
 from tensorspecs.kinds import Bounded, NonTensor, Text
@@ -168,7 +168,7 @@ class _PartlyBounded(Range):
         return super().contains(x) or bool(self.holds(x, 0))
 
     def nearest(self, x: Tensor, fallback: Any = None) -> Tensor:
-        if x.is_cpu and torch.equal(x, x):  # without a NaN, a free column is like any other
+        if x.is_cpu and not has_nan(x):  # without a NaN, a free column is like any other
             return x.clamp(*self.limits)
         return torch.where(self._free, x, super().nearest(x))
 
@@ -241,11 +241,8 @@ class Parts:
             if not ends_with(shape, row):
                 given = f"{dotted(entry.key)} has shape {tuple(shape)}"
                 raise SpecError(f"{given}, which does not end in {tuple(row)}")
-            batches[dotted(entry.key)] = tuple(drop_last(shape, len(row)))
-        first = next(iter(batches.values()), tuple(self.plan.shape))
-        if not all(same_batch(batch, first) for batch in batches.values()):
-            raise SpecError(f"the entries differ in their batch dims: {batches}")
-        return first
+            batches[entry.key] = tuple(drop_last(shape, len(row)))
+        return batch_of_all(batches, tuple(self.plan.shape))
 
     def join(self, values: Sequence[Any], batch: Shape) -> list[Any]:
         """New parts from the value of each entry."""

@@ -30,7 +30,7 @@ class StatsDiff(Result):
 
     def __init__(self, a: Stats, b: Stats) -> None:
         first, second = _elements(a), _elements(b)
-        places = [{name: at for at, name in enumerate(side)} for side in (first, second)]
+        places = _places(first), _places(second)
         #: The key and the element, its statistics on each side, and how they differ, if they do.
         self.rows = [
             {
@@ -39,7 +39,7 @@ class StatsDiff(Result):
                 "a": first[name]._asdict() if name in first else None,
                 "b": second[name]._asdict() if name in second else None,
                 "difference": _difference(first.get(name), second.get(name))
-                or _other_place(name, places),
+                or _other_place(places[0][name], places[1][name]),
             }
             for name in first | second
         ]
@@ -109,8 +109,11 @@ def _difference(a: _Element | None, b: _Element | None) -> str:
     return ""
 
 
-def _other_place(name: tuple[str, str], places: list[dict[tuple[str, str], int]]) -> str:
-    """Whether an element lies elsewhere in its array."""
-    starts = [min(at for other, at in side.items() if other[0] == name[0]) for side in places]
-    first, second = (side[name] - start for side, start in zip(places, starts, strict=True))
+def _places(elements: dict[tuple[str, str], _Element]) -> dict[tuple[str, str], int]:
+    """Where each element lies in its array."""
+    starts: dict[str, int] = {}
+    return {name: at - starts.setdefault(name[0], at) for at, name in enumerate(elements)}
+
+
+def _other_place(first: int, second: int) -> str:
     return "" if first == second else f"moved from place {first} to {second}"
