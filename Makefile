@@ -58,9 +58,11 @@ $(READY): pyproject.toml
 $(OLDEST)/bin/python:
 	micromamba create -q -y -p $(abspath $(OLDEST)) -c conda-forge python=3.11 pip "pytorch=2.7.0=cpu*" numpy=1.26
 
+# Every lower bound of pyproject.toml is installed exactly, but for the two that TorchRL refuses.
 $(OLDEST)/.ready: pyproject.toml | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python -m pip install -q -e ".[dev]" torch==2.7.0 "numpy==1.26.*" "pyarrow==21.*" \
-		torchrl==0.11.0 gymnasium==1.1.0
+	grep -oE '[a-z0-9-]+(\[[a-z0-9,]*\])?>=[0-9.]+' $< | sed -E 's/(\[.*\])?>=/==/' \
+		| grep -vE '^(gymnasium|tensordict)=' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/python -m pip install -q -c $(OLDEST)/bounds.txt -e ".[dev]" gymnasium==1.1.0
 	touch $@
 
 $(PEERS)/.ready:
