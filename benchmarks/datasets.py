@@ -21,14 +21,14 @@ import numpy as np
 import torch
 
 import tensorspecs as ts
-from benchmarks.timing import table
+from benchmarks.timing import DATA, Figure, table
 from tensorspecs import cli
 from tensorspecs.datasets.chunks import CHUNK_BYTES
 
 WIDTH = 17
 BLOCK = 2**20
 HIGH = 1 + torch.arange(WIDTH)
-SPECS = {"one bound": ts.Bounded(-1, 1, (WIDTH,)), "a bound per element": ts.Bounded(-HIGH, HIGH)}
+SPEC = ts.Bounded(-HIGH, HIGH)
 
 
 def write(path, rows):
@@ -103,28 +103,23 @@ def measure(path, spec, rows, cached):
 
 def results(folder, gigabytes):
     spawn, spec = multiprocessing.get_context("spawn"), folder / "spec.json"
-    cases = [*[(name, True) for name in SPECS], ("a bound per element", False)]
+    ts.save(SPEC, spec)
     for suffix in (".npy", ".hdf5"):
-        for size in (gigabytes / 10, gigabytes):
-            path, rows = folder / f"data{suffix}", int(size * 1e9) // (4 * WIDTH)
-            write(path, rows)
-            evict(path)  # or writing it back would run during the first measurement
-            for name, cached in cases:
-                ts.save(SPECS[name], spec)
-                with ProcessPoolExecutor(1, spawn) as fresh:
-                    reading, checking, memory = fresh.submit(
-                        measure, path, spec, rows, cached
-                    ).result()
-                case = f"{size:g} GB {suffix}, {name}, {'page cache' if cached else 'disk'}"
-                yield case, f"{reading:.3f}", f"{checking:.3f}", reading / checking, memory
-            path.unlink()
+        path, rows = folder / f"data{suffix}", int(gigabytes * 1e9) // (4 * WIDTH)
+        write(path, rows)
+        evict(path)  # or writing it back would run during the first measurement
+        for cached in (False, True):
+            with ProcessPoolExecutor(1, spawn) as fresh:
+                reading, checking, memory = fresh.submit(measure, path, spec, rows, cached).result()
+            case = f"{gigabytes:g} GB of `{suffix}`, from {'the page cache' if cached else 'disk'}"
+            yield case, checking, reading / checking, memory
+        path.unlink()
 
 
 def main(device="cpu", gigabytes=4.0):
     """Datasets are checked on the host, whatever the device."""
-    header = ["float32 rows of 17", "read, s", "check, s", "speed / reading", "MB above imports"]
     with tempfile.TemporaryDirectory() as folder:
-        table(header, results(Path(folder), gigabytes))
+        return [Figure(DATA, *row) for row in table(DATA.header, results(Path(folder), gigabytes))]
 
 
 if __name__ == "__main__":

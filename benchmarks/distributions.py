@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torchrl import modules as rl
 
 import tensorspecs as ts
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import BY_HAND, Figure, microseconds, ratio, span, table
 
 ROWS, MOVES, NVEC, JOINTS, LIMIT = (8, 512), 18, [6, 4, 4, 4, 4, 7, 49], 6, 2.0
 
@@ -186,7 +186,7 @@ def workloads(spec, by_hand, in_torchrl, rows, device):
 
 def main(device):
     td.Distribution.set_default_validate_args(False)
-    rows, costs = [], []
+    rows = []
     for count in ROWS:
         calls = {name: workloads(*case, count, device) for name, case in CASES.items()}
         for name in CASES:
@@ -194,16 +194,11 @@ def main(device):
                 ours, by_hand, *torchrl = microseconds(*contenders, device=device)
                 times = ours, by_hand, torchrl[0] if torchrl else None
                 rows.append((f"{name}, {task}", count, *times, f"{by_hand / ours:.2f}"))
-        learning = [calls[name]["learning"][0] for name in ("squashed Normal", "Normal")]
-        squashed, plain = microseconds(*learning, device=device)
-        costs.append(f"{squashed / plain:.1f} times with {count} rows")
     td.Distribution.set_default_validate_args(True)
     table(["µs", "rows", "tensorspecs", "by hand", "TorchRL", "times faster than by hand"], rows)
     ratios = [by_hand / ours for _, _, ours, by_hand, *_ in rows]
-    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
-    print(f"\nGeometric mean {mean:.2f}, median {median:.2f}, least {min(ratios):.2f}.")
-    print(f"Learning with a squashed Normal against a plain one: {', '.join(costs)}.")
-
-
-if __name__ == "__main__":
-    main("cpu")
+    mean = ratio(statistics.geometric_mean(ratios))
+    return [
+        Figure(BY_HAND, "distributions, acting and learning: mean", mean, headline=True),
+        Figure(BY_HAND, f"each of those {len(ratios)} workloads", span(ratios)),
+    ]

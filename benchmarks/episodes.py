@@ -1,94 +1,20 @@
-"""What the verdicts on episodes cost, and what they find.
+"""What the verdicts on episodes find: `python -m benchmarks.episodes FOLDER...`.
 
-`python -m benchmarks.episodes [EPISODES]` times a check of synthetic teleoperation in LeRobot's
-layout, with and without verdicts. `python -m benchmarks.episodes FOLDER...` instead plants faults,
-one at a time, in the frames of LeRobot datasets with absolute actions, and counts those found.
+It plants faults, one at a time, in the frames of LeRobot datasets with absolute actions.
 """
 
-import math
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
-import torch
 
 import tensorspecs as ts
-from benchmarks import lerobot
-from benchmarks.datasets import megabytes
 from benchmarks.timing import table
-from tensorspecs.datasets import check
-from tensorspecs.datasets.scan import Accumulator
-from tests.dataset_checks.teleop import FAULTS, planted, save, teleop
+from tests.dataset_checks.teleop import FAULTS, planted, save
 
-#: One episode in this many has a fault, of each kind in turn that leaves its length alone.
-SPOILT = 100
-SAME_LENGTH = [fault for fault in FAULTS if fault not in ("cut", "aborted", "trimmed copy")]
 TRIALS = 20
-
-
-def episode(number, total, counted=lerobot.episode):
-    state, action = teleop(number, lerobot.FRAMES)
-    if number % SPOILT == SPOILT - 1:
-        fault = SAME_LENGTH[number // SPOILT % len(SAME_LENGTH)]
-        peers = [teleop(number - 1, lerobot.FRAMES), (state, action)]
-        state, action = planted(fault, peers, 1, np.random.default_rng(number))
-    return counted(number, total) | {"observation.state": state, "action": action}
-
-
-class Idle(Accumulator):
-    def add(self, chunk):
-        pass
-
-    def merge(self, later):
-        pass
-
-
-def check_without_verdicts(folder):
-    with (
-        mock.patch.object(check, "Episodes", return_value=Idle()),
-        mock.patch.object(check, "with_verdicts", lambda _, found, read: found.report(read)),
-    ):
-        return ts.check_dataset(folder)
-
-
-def measure(folder):
-    """The best CPU seconds without and with verdicts, the peak memory, and the report."""
-    torch.set_num_threads(1)
-    calls, best = (check_without_verdicts, ts.check_dataset), [math.inf, math.inf]
-    imports = megabytes("VmRSS")
-    for _ in range(3):
-        for i, call in enumerate(calls):
-            start = time.process_time()
-            report = call(folder)
-            best[i] = min(best[i], time.process_time() - start)
-    return *best, megabytes("VmHWM") - imports, report
-
-
-def costs(episodes):
-    for total in (episodes // 10, episodes):
-        with tempfile.TemporaryDirectory() as name:
-            with mock.patch.object(lerobot, "episode", episode):
-                lerobot.write(Path(name), "v3.0", total)
-            with ProcessPoolExecutor(1, lerobot.SPAWN) as fresh:
-                without, checking, memory, report = fresh.submit(measure, Path(name)).result()
-            named = [found.episode for found in report.episodes if found.verdict != "keep"]
-            assert named == list(range(SPOILT - 1, total, SPOILT)), named
-            page = len(report.to_html().encode()) / 1e6
-            yield (
-                f"{total:,}",
-                f"{without:.2f}",
-                f"{checking:.2f}",
-                checking / without,
-                memory,
-                page,
-            )
-            if total == episodes:
-                lerobot.require_same_on_executors(Path(name), (report, ts.stats(name)))
 
 
 def recorded(folder):
@@ -129,16 +55,6 @@ def detections(folder):
     return folder.name, untouched, f"{total - len(missed)} of {total}", kinds
 
 
-def main(device="cpu", episodes=10_000):
-    """Datasets are checked on the host, whatever the device."""
-    header = ["episodes", "without, s", "with verdicts, s", "ratio", "MB above imports", "page, MB"]
-    table(header, costs(episodes))
-    print("\nOne process, a pool and Dask gave the same report and statistics.")
-
-
 if __name__ == "__main__":
-    if all(argument.isdecimal() for argument in sys.argv[1:]):
-        main("cpu", *map(int, sys.argv[1:]))
-    else:
-        header = ["dataset", "untouched, flagged", "planted, found", "missed"]
-        table(header, (detections(Path(folder)) for folder in sys.argv[1:]))
+    header = ["dataset", "untouched, flagged", "planted, found", "missed"]
+    table(header, (detections(Path(folder)) for folder in sys.argv[1:]))

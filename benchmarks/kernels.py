@@ -3,16 +3,17 @@
 With `--device cpu` they are counted on the simulated device of the tests, in a process of its own.
 """
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import tensorspecs as ts
-from benchmarks.timing import table
+from benchmarks.timing import KERNELS, Figure, table
 from tensorspecs.testing.device_checks import warm_traffic
+
+SHOWN = "`rand` of 16 leaves", "`is_in` of 16 leaves", "`rand` under a new mask"
 
 
 def rows(library, device):
@@ -22,26 +23,26 @@ def rows(library, device):
     x, value = box.rand((64,)), tree.rand((64,))
     legal, chosen = (torch.rand(64, 18) < 0.5).to(device), move.rand()
     calls = {
-        "Bounded rand": lambda: box.rand((64,)),
-        "... is_in": lambda: box.is_in(x),
-        "... project": lambda: box.project(x),
-        "16 leaves rand": lambda: tree.rand((64,)),
-        "... is_in ": lambda: tree.is_in(value),
-        "... project ": lambda: tree.project(value.copy()),
+        "`rand` of a Bounded": lambda: box.rand((64,)),
+        "`is_in` of a Bounded": lambda: box.is_in(x),
+        "`project` of a Bounded": lambda: box.project(x),
+        "`rand` of 16 leaves": lambda: tree.rand((64,)),
+        "`is_in` of 16 leaves": lambda: tree.is_in(value),
+        "`project` of 16 leaves": lambda: tree.project(value.copy()),
     }
     if library is not ts:
         return calls | {
-            "Categorical rand, new mask": lambda: (move.update_mask(legal), move.rand()),
-            "... project  ": lambda: (move.update_mask(legal), move.project(chosen)),
+            "`rand` under a new mask": lambda: (move.update_mask(legal), move.rand()),
+            "`project` under a new mask": lambda: (move.update_mask(legal), move.project(chosen)),
         }
     params = torch.zeros(64, ts.param_dim(tree), device=device)
     return calls | {
-        "... valid": lambda: tree.valid(value),
-        "... to_features": lambda: ts.to_features(tree, value),
-        "... distribution and sample": lambda: ts.distribution(tree, params).sample(),
-        "... distribution and log_prob": lambda: ts.distribution(tree, params).log_prob(value),
-        "Categorical rand, new mask": lambda: move.rand(mask=legal, fallback=0),
-        "... project  ": lambda: move.project(chosen, legal, fallback=0),
+        "`valid` of 16 leaves": lambda: tree.valid(value),
+        "`to_features` of 16 leaves": lambda: ts.to_features(tree, value),
+        "their distribution and `sample`": lambda: ts.distribution(tree, params).sample(),
+        "their distribution and `log_prob`": lambda: ts.distribution(tree, params).log_prob(value),
+        "`rand` under a new mask": lambda: move.rand(mask=legal, fallback=0),
+        "`project` under a new mask": lambda: move.project(chosen, legal, fallback=0),
     }
 
 
@@ -52,23 +53,25 @@ def count(call, device):
     return len(traffic.kernels), len(traffic.waits)
 
 
-def main(device):
-    if device == "cpu":
-        tests = str(Path(__file__).parents[1] / "tests")
-        path = os.pathsep.join([tests, os.environ.get("PYTHONPATH", ".")])
-        code = "import simdevice, benchmarks.kernels; benchmarks.kernels.main('sim:0')"
-        sys.stdout.flush()
-        subprocess.run(
-            [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, check=True
-        )
-        return
+def counts(device):
     import torchrl.data
 
     theirs = rows(torchrl.data, device)
-    table(
-        ["call on 64 rows", "kernels", "waits", "TorchRL's kernels", "TorchRL's waits"],
-        [
-            (name.strip(), *count(call, device), *count(theirs.get(name), device))
-            for name, call in rows(ts, device).items()
-        ],
-    )
+    return [
+        (name, *count(call, device), *count(theirs.get(name), device))
+        for name, call in rows(ts, device).items()
+    ]
+
+
+def simulated_counts():
+    importlib.import_module("tests.simdevice")
+    return counts("sim:0")
+
+
+def main(device):
+    if device == "cpu":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            found = fresh.submit(simulated_counts).result()
+    else:
+        found = counts(device)
+    return [Figure(KERNELS, *row) for row in table(KERNELS.header, found) if row[0] in SHOWN]

@@ -20,7 +20,7 @@ import torch
 
 import tensorspecs as ts
 from benchmarks.datasets import megabytes
-from benchmarks.timing import table
+from benchmarks.timing import DATA, Figure, table
 
 FRAMES, FPS = 1000, 30
 #: About LeRobot's 100 MB.
@@ -124,7 +124,7 @@ def cpu_seconds(call, folder):
 
 
 def measure(folder, total):
-    """The best seconds to read and to check, the check's peak memory, and the seconds of stats."""
+    """The best seconds to read and to check, and the check's peak memory."""
     torch.set_num_threads(1)
     check = ts.check_dataset  # which imports all that it needs
     imports, reading, checking = megabytes("VmRSS"), math.inf, math.inf
@@ -136,59 +136,21 @@ def measure(folder, total):
     for _ in range(2):
         reading = min(reading, cpu_seconds(read, folder)[0])
         checking = min(checking, cpu_seconds(check, folder)[0])
-    summarising, stats = cpu_seconds(ts.stats, folder)
-    assert [unusual.episode for unusual in stats.unusual] == [total - 2, total - 1]
-    return (reading, checking, memory, summarising), (report, stats)
-
-
-def require_same_on_executors(folder, expected):
-    from distributed import Client, LocalCluster
-
-    def results(executor):
-        return ts.check_dataset(folder, None, executor), ts.stats(folder, None, executor)
-
-    with ProcessPoolExecutor(2, SPAWN) as pool:
-        assert results(pool) == expected
-    local = {"host": "127.0.0.1", "dashboard_address": None}
-    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, scheduler_kwargs=scheduler, **local)
-    with cluster, Client(cluster) as client:
-        assert results(client.get_executor(pure=False)) == expected
+    return reading, checking, memory
 
 
 def results(episodes):
-    cases = [("v3.0", 10), ("v3.0", 1), ("v2.1", 100), ("v2.1", 10)]
-    for version, divisor in cases:
-        total = episodes // divisor
+    for version, total in (("v3.0", episodes // 10), ("v3.0", episodes), ("v2.1", episodes // 10)):
         with tempfile.TemporaryDirectory() as name:
             write(Path(name), version, total)
             with ProcessPoolExecutor(1, SPAWN) as fresh:
-                figures, expected = fresh.submit(measure, Path(name), total).result()
-            reading, checking, memory, summarising = figures
-            yield (
-                f"{version}, {total:,} episodes",
-                f"{reading:.2f}",
-                f"{checking:.2f}",
-                reading / checking,
-                memory,
-                f"{summarising:.2f}",
-            )
-            if (version, total) == ("v3.0", episodes):
-                require_same_on_executors(Path(name), expected)
+                reading, checking, memory = fresh.submit(measure, Path(name), total).result()
+        yield f"LeRobot {version}, {total:,} episodes", checking, reading / checking, memory
 
 
 def main(device="cpu", episodes=10_000):
     """Datasets are checked on the host, whatever the device."""
-    header = [
-        "1,000 frames each",
-        "read, s",
-        "check, s",
-        "speed / reading",
-        "MB above imports",
-        "stats, s",
-    ]
-    table(header, results(episodes))
-    print("\nOne process, a pool and Dask gave the same report and statistics.")
+    return [Figure(DATA, *row) for row in table(DATA.header, results(episodes))]
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torchrl.data as rl
 from gymnasium import spaces
 
 import tensorspecs as ts
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import GYMNASIUM, TORCHRL, Figure, microseconds, ratio, span, table
 
 NVEC = [3, 4, 5, 6, 7, 8, 9, 10]
 KEYS = [f"leaf{i}" for i in range(16)]
@@ -24,7 +24,6 @@ class Row(NamedTuple):
     bare: Callable
     gymnasium: Callable | None = None
     right: Callable | None = None  # judges a result; by default it must be a member
-    leaves: int = 1
 
 
 def rand(*shape):
@@ -238,22 +237,21 @@ def composites(device):
     build, space = composite(device), spaces.Dict({key: spaces.Box(-1, 1, (8,)) for key in KEYS})
     value, arrays = build(ts).rand(), space.sample()
     tensors = dict(value.items())
-    row = partial(Row, leaves=16)
     return [
-        row(
+        Row(
             "Composite rand",
             build,
             rand(),
             lambda: {k: torch.empty(8, device=device).uniform_(-1, 1) for k in KEYS},
             space.sample,
         ),
-        row(
+        Row(
             "... zero",
             build,
             method("zero"),
             lambda: {k: torch.zeros(8, device=device) for k in KEYS},
         ),
-        row(
+        Row(
             "... is_in",
             build,
             method("is_in", value),
@@ -261,7 +259,7 @@ def composites(device):
             partial(space.contains, arrays),
             bool,
         ),
-        row(
+        Row(
             "... encode",
             build,
             method("encode", arrays),
@@ -357,7 +355,7 @@ def structural(device):
 
     bound, nvec = torch.zeros(()), torch.tensor(NVEC)
     state = {key: {"low": bound, "high": bound, "shape": (8,)} for key in KEYS}
-    build, row = composite(device), partial(Row, leaves=16)
+    build = composite(device)
     return [
         Row(
             "image expand to 256",
@@ -375,7 +373,7 @@ def structural(device):
             None,
             has_shape(1024, 8),
         ),
-        row(
+        Row(
             "Composite clone",
             build,
             method("clone"),
@@ -383,7 +381,7 @@ def structural(device):
             None,
             lambda spec: list(spec.keys()) == KEYS,
         ),
-        row(
+        Row(
             "Composite to(float64)",
             build,
             method("to", torch.float64),
@@ -394,7 +392,7 @@ def structural(device):
             None,
             lambda spec: spec[KEYS[-1]].dtype is torch.float64,
         ),
-        row(
+        Row(
             "Composite expand to 64",
             build,
             method("expand", 64),
@@ -415,27 +413,37 @@ def measure(row, device):
 
 
 def report(title, rows, device):
-    gains, slow = [], []
-
-    def lines():
-        for row in rows:
-            ours, theirs, bare, gymnasium = measure(row, device)
-            gains.append(theirs / ours)
-            if ours > 1.5 * bare + 3 * row.leaves:
-                slow.append(row.name)
-            yield row.name, ours, theirs, gymnasium, bare, theirs / ours
-
-    table(
-        [f"{title} (µs)", "tensorspecs", "TorchRL", "Gymnasium", "bare torch", "TorchRL / ours"],
-        lines(),
-    )
-    mean, median = statistics.geometric_mean(gains), statistics.median(gains)
-    print(f"\nGeometric mean {mean:.1f}, median {median:.1f}, least {min(gains):.2f}.", end=" ")
-    print(f"Over 1.5 times bare torch plus 3 µs per leaf: {', '.join(slow) or 'none'}.")
+    """Print the times of the rows, and give how many times faster than TorchRL and Gymnasium."""
+    times = [(row.name, *measure(row, device)) for row in rows]
+    table([f"{title} (µs)", "tensorspecs", "TorchRL", "bare torch", "Gymnasium"], times)
+    torchrl = [theirs / ours for _, ours, theirs, _, _ in times]
+    return torchrl, [theirs / ours for _, ours, _, _, theirs in times if theirs]
 
 
 def main(device):
-    values = [row for part in (boxes, categoricals, groups, composites) for row in part(device)]
-    report("value operation", values, device)
-    report("further operation", further(device), device)
-    report("structural operation", structural(device), device)
+    rows = [row for part in (boxes, categoricals, groups, composites) for row in part(device)]
+    values, gymnasium = report("value operation", rows, device)
+    rows = further(device)
+    gains, _ = report("further operation", rows, device)
+    new_mask = gains[[row.name for row in rows].index("`update_mask` and rand 1024 x 362")]
+    shapes, _ = report("structural operation", structural(device), device)
+    headline = {
+        f"sampling, checking, projecting and encoding: mean of {len(values)} workloads": ratio(
+            statistics.geometric_mean(values)
+        ),
+        "the median of those, and the least": (
+            f"{ratio(statistics.median(values))}, {ratio(min(values))}"
+        ),
+    }
+    others = {
+        "sampling under a new mask of 1024 x 362": ratio(new_mask),
+        f"expanding, cloning and casting: mean of {len(shapes)} workloads": ratio(
+            statistics.geometric_mean(shapes)
+        ),
+    }
+    figures = [Figure(TORCHRL, *row, headline=True) for row in headline.items()]
+    figures += [Figure(TORCHRL, *row) for row in others.items()]
+    if gymnasium:
+        label = f"the {len(gymnasium)} workloads above that Gymnasium has too, most on one value"
+        figures.append(Figure(GYMNASIUM, label, span(gymnasium)))
+    return figures

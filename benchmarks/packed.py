@@ -17,7 +17,7 @@ from torch.nn.functional import softplus
 from torch.testing import assert_close
 
 import tensorspecs as ts
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import AGENTS, BY_HAND, Figure, microseconds, ratio, span, table
 from benchmarks.trees import ByHand, fresh, tree
 from tensorspecs.testing.values import identical, map_tensors
 
@@ -257,7 +257,6 @@ def main(device):
     header = ["times faster than by hand", *[f"{count} x {rows}" for count, rows in SIZES]]
     table(header, [(name, *[found[name] for found in ratios]) for name in sorted(ratios[0])])
     every = [ratio for found in ratios for ratio in found.values()]
-    print(f"\ngeometric mean {statistics.geometric_mean(every):.1f}")
     work = {
         "replay": replay(device),
         "acting, 8 rows": acting(8, device),
@@ -266,3 +265,14 @@ def main(device):
     }
     rows = [(name, ours, theirs, f"{theirs / ours:.2f}") for name, (ours, theirs) in work.items()]
     table(["µs", "packed", "by hand", "times faster"], rows)
+    gains = {name: ratio(theirs / ours) for name, (ours, theirs) in work.items()}
+    mean = ratio(statistics.geometric_mean(every))
+    return [
+        Figure(BY_HAND, "calls on packed values of 17 and 64 leaves: mean", mean, headline=True),
+        Figure(BY_HAND, f"each of those {len(every)} workloads", span(every)),
+        Figure(BY_HAND, "packed replay: store 16 steps, draw 256, make features", gains["replay"]),
+        Figure(BY_HAND, "acting with a packed action of 12 entries", gains["acting, 8 rows"]),
+        Figure(
+            AGENTS, "PPO on packed values of 17 leaves", gains["a PPO iteration"], headline=True
+        ),
+    ]

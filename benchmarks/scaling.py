@@ -1,13 +1,12 @@
-"""What ten times the batch, the leaves or the categories costs, and what the import costs."""
+"""What ten times the batch, the leaves or the categories costs."""
 
-import subprocess
-import sys
+import statistics
 import tracemalloc
 
 import torch
 
 import tensorspecs as ts
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import SCALING, Figure, microseconds, table
 
 
 def cases(device):
@@ -74,13 +73,6 @@ def allocated(call):
     return peak + sum(max(host, 0) + max(device, 0) for host, device in uses)
 
 
-def import_seconds(statement):
-    code = (
-        f"import torch, time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    )
-    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
-
-
 def main(device):
     def rows():
         for name, small, large in cases(device):
@@ -89,12 +81,9 @@ def main(device):
             before, after = microseconds(small, large, device=device)
             yield name, before, after, after / before, allocated(large) / allocated(small)
 
-    table(
-        ["ten times the size", "before (µs)", "after (µs)", "time ratio", "memory ratio"],
-        list(rows()),
-    )
-    statements = ["import tensorspecs; tensorspecs.Bounded", "import torchrl.data"]
-    table(
-        ["after `import torch`", "seconds"],
-        [(f"`{s}`", f"{import_seconds(s):.3f}") for s in statements],
-    )
+    header = ["ten times the size", "before (µs)", "after (µs)", "time ratio", "memory ratio"]
+    *_, times, memory = zip(*table(header, rows()), strict=True)
+    return [
+        Figure(SCALING, f"the {name} of {len(times)} cases", pick(times), pick(memory))
+        for name, pick in (("median", statistics.median), ("worst", max))
+    ]

@@ -5,7 +5,7 @@ import sys
 import time
 from statistics import median
 
-from benchmarks.timing import table
+from benchmarks.timing import TORCHRL, Figure, ratio, span, table
 
 ENVS, STEPS = 1024, 20
 GYMS, GYM_STEPS = ("CartPole-v1", "Pendulum-v1"), 100
@@ -101,8 +101,18 @@ def main(device):
         for row, (label, count) in enumerate(labels.items()):
             turns = [(seconds(plain, row), seconds(switched, row)) for _ in range(TURNS)]
             theirs, ours = (1e6 * median(times) / count for times in zip(*turns, strict=True))
-            rows.append((label, theirs, ours, f"{theirs / ours:.2f}"))
+            rows.append((label, theirs, ours, theirs / ours))
     table(["µs of CPU time", "TorchRL", "with the switch", "gain"], rows)
+    building, *steps = (gain for *_, gain in rows)
+    return [
+        Figure(
+            TORCHRL,
+            "a step of TorchRL's environments, run on these specs",
+            span(steps),
+            headline=True,
+        ),
+        Figure(TORCHRL, f"building {ENVS:,} of them with 5 transforms", ratio(building)),
+    ]
 
 
 if __name__ == "__main__":

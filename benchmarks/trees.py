@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import one_hot
 
 import tensorspecs as ts
-from benchmarks.timing import microseconds, table
+from benchmarks.timing import BY_HAND, Figure, microseconds, ratio, span, table
 from tensorspecs.testing.values import identical, map_tensors
 
 LEAVES, ROWS = (3, 16, 64), (1, 64, 4096)
@@ -175,8 +175,15 @@ def main(device):
     rows = [row for count in LEAVES for size in ROWS for row in measure(count, size, device)]
     header = ["operation (µs)", "leaves", "rows", "tensorspecs", "by hand", "by hand / ours"]
     table([*header, "on TensorDicts", "TorchRL"], sorted(rows, key=lambda row: row[0]))
-    usual = [row[5] for row in rows if row[1] >= 16 and row[2] <= 64]
-    print(
-        f"\n16 and 64 leaves, up to 64 rows: geometric mean {statistics.geometric_mean(usual):.2f}"
-    )
-    print(f"all rows: the least is {min(row[5] for row in rows):.2f}")
+    small = [row for row in rows if row[2] <= 64]
+    usual = [row[5] for row in small if row[1] >= 16]
+    slow = [row[5] for row in small if row[1] >= 16 and row[0] in ("project", "to_numpy")]
+    few = [row[5] for row in small if row[1] == 3]
+    large = [row[5] for row in rows if row[2] == 4096]
+    mean = ratio(statistics.geometric_mean(usual))
+    return [
+        Figure(BY_HAND, "calls on dicts of 16 and 64 leaves: mean", mean, headline=True),
+        Figure(BY_HAND, "`project` and `to_numpy` among those", span(slow), headline=True),
+        Figure(BY_HAND, "calls on dicts of 3 leaves", span(few), headline=True),
+        Figure(BY_HAND, "calls on dicts with 4,096 rows", span(large)),
+    ]
