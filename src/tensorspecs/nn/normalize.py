@@ -57,6 +57,9 @@ class Normalize(SpecModule[Kind]):
         mode: `"mean_std"` gives `(x - mean) / (std + 1e-8)`. `"min_max"` maps the least and the
             greatest value to -1 and 1, and `"quantile"` the quantiles 0.01 and 0.99.
         clip: If given, normalised values are clamped to the range from `-clip` to `clip`.
+        center: `False` divides by the same scale but shifts nothing, as for returns: by the
+            standard deviation, or by half the distance between the extremes or the quantiles.
+            Zero then stays zero, and an element that has never varied is not magnified.
         channel_dim: The dim of the channels in every leaf of three dims or more. By default only
             uint8 leaves are images, and their shape tells.
         sync: Whether `update` pools the values of all ranks, if a process group is initialised.
@@ -74,6 +77,7 @@ class Normalize(SpecModule[Kind]):
 
     #: Whether the statistics were stated without all that it takes to add data to them.
     _is_fixed = False
+    center = True  # for the pickles that do not say
 
     def __init__(
         self,
@@ -81,6 +85,7 @@ class Normalize(SpecModule[Kind]):
         stats: Any = None,
         mode: Mode = "mean_std",
         clip: float | None = None,
+        center: bool = True,
         *,
         channel_dim: int | None = None,
         sync: bool = True,
@@ -91,7 +96,7 @@ class Normalize(SpecModule[Kind]):
         if clip is not None and not clip > 0:
             raise ValueError(f"clip is a positive number or None, got {clip!r}")
         self.mode, self.clip, self.channel_dim, self.sync = mode, clip, channel_dim, sync
-        self._layout = _LAYOUT
+        self.center, self._layout = bool(center), _LAYOUT
         self._make_leaves()
         if stats is not None:
             self.reset(stats)
@@ -146,7 +151,7 @@ class Normalize(SpecModule[Kind]):
             if leaf.shared_key == leaf.key:
                 self._places[leaf.key] = len(made)
                 shared_dims, dtype = self._shared_dims(leaf), leaf.spec.dtype
-                made.append(RunningStats(leaf.row, shared_dims, dtype, self.mode))
+                made.append(RunningStats(leaf.row, shared_dims, dtype, self.mode, self.center))
             self._places[leaf.key] = self._places[leaf.shared_key]
         self._paths = paths_to(self._places)
         #: The keys that lead only to counts, which values and statistics may lack.
@@ -359,7 +364,7 @@ class Normalize(SpecModule[Kind]):
         else:  # a second tensor as large as a batch of frames would cost more than the arithmetic
             y = x.to(dtype=work).sub_(offset)
         y.div_(scale)
-        if self.mode != "mean_std":
+        if self.center and self.mode != "mean_std":
             y.sub_(has_data.sign().to(work))
         if self.clip is not None:
             y.clamp_(-self.clip, self.clip)
@@ -372,7 +377,7 @@ class Normalize(SpecModule[Kind]):
         if self._layout == _FIRST_LAYOUT:
             scale = scale.masked_fill((has_data > 0) & (buffer_of(stats, "has_varied") == 0), 0)
         x = y.to(work)
-        if self.mode != "mean_std":
+        if self.center and self.mode != "mean_std":
             x = x + has_data.sign().to(work)
         if not leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
             dtype = work  # 16 bits cannot hold such counts
@@ -391,6 +396,7 @@ class Normalize(SpecModule[Kind]):
     def _options(self) -> dict[str, Any]:
         clip = None if self.clip in (None, math.inf) else float(self.clip)
         options = {"clip": clip, "channel_dim": self.channel_dim, "layout": self._layout}
+        options["center"] = self.center
         return options | {"fixed": True} if self._is_fixed else options
 
     def _take_options(self, stored: dict[str, Any]) -> None:
@@ -398,9 +404,10 @@ class Normalize(SpecModule[Kind]):
         if layout not in (_FIRST_LAYOUT, _LAYOUT):
             raise SpecError("these weights of a Normalize are from a later release of tensorspecs")
         self.clip, self._is_fixed = stored.get("clip", self.clip), stored.get("fixed", False)
-        if (layout, channel_dim) != (self._layout, self.channel_dim):
+        center = stored.get("center", True)
+        if (layout, channel_dim, center) != (self._layout, self.channel_dim, self.center):
             device = next((buffer.device for buffer in self.buffers()), self._plain_spec.device)
-            self._layout, self.channel_dim = layout, channel_dim
+            self._layout, self.channel_dim, self.center = layout, channel_dim, center
             self._make_leaves()
             self.leaves.to(device)
 

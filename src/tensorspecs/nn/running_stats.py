@@ -51,6 +51,7 @@ class RunningStats(torch.nn.Module):
         shared_dims: Those of them along which all elements share their statistics.
         dtype: That of the values.
         mode: As for `Normalize`.
+        center: Likewise.
     """
 
     count: Tensor
@@ -70,10 +71,11 @@ class RunningStats(torch.nn.Module):
     bin_sums: Tensor
 
     def __init__(
-        self, row: Shape, shared_dims: tuple[int, ...], dtype: torch.dtype, mode: str
+        self, row: Shape, shared_dims: tuple[int, ...], dtype: torch.dtype, mode: str, center: bool
     ) -> None:
         super().__init__()
         self.row, self.shared_dims, self.dtype, self.mode = row, shared_dims, dtype, mode
+        self.center = center
         self.shape = tuple(1 if dim in shared_dims else size for dim, size in enumerate(row))
         self.has_histogram = mode == "quantile" and math.prod(self.shape) <= MAX_HISTOGRAMS
         device = default_device()
@@ -113,7 +115,7 @@ class RunningStats(torch.nn.Module):
     def joined(cls, members: list["RunningStats"]) -> "RunningStats":
         """A copy of the statistics of like leaves without shared dims, as those of one vector."""
         first = members[0]
-        joined = cls((0,), (), first.dtype, first.mode)
+        joined = cls((0,), (), first.dtype, first.mode, first.center)
         for name, _ in first.named_buffers():
             joined.register_buffer(name, buffer_of(members, name))
         joined.row = joined.shape = tuple(joined.count.shape)
@@ -149,7 +151,7 @@ class RunningStats(torch.nn.Module):
             offset, scale = self.mean, self.std + EPSILON
         else:
             offset, scale = low, (high - low) / 2
-        self.offset.copy_(offset)
+        self.offset.copy_(offset if self.center else torch.zeros_like(offset))
         self.scale.copy_(scale.where(has_varied, rounding.clamp(min=1)) * self.has_data)
 
     def summarise(self, x: Tensor, in_use: Tensor | None) -> Summary:
@@ -221,6 +223,8 @@ class RunningStats(torch.nn.Module):
         """Take the scaling from what another tool states, and tell whether data can be added."""
         given = {name: self._of_row(stated, name) for name in stated.fields}
         needed = _NEEDED[self.mode]
+        if not self.center and self.mode == "mean_std" and "std" in given:
+            given.setdefault("mean", torch.zeros_like(given["std"]))
         if not given.keys() >= set(needed):
             raise SpecError(
                 f"the mode {self.mode!r} needs {' and '.join(needed)}, "
@@ -246,7 +250,7 @@ class RunningStats(torch.nn.Module):
         if self.mode == "quantile":
             quantiles = self._quantiles([first, second], batch_shape)
         self.add(Summary(moments, None), self.dtype, quantiles)
-        return is_whole and quantiles is None and given.keys() >= set(_STATED)
+        return is_whole and quantiles is None and stated.fields.keys() >= set(_STATED)
 
     def _of_row(self, stated: Stated, name: str) -> Tensor:
         """A stated field. LeRobot's of a camera go to the channels, and to bytes if need be."""
