@@ -369,3 +369,35 @@ def test_the_rule_of_a_subclass_is_not_dropped(method):
     with pytest.raises(TypeError, match=f"a.0: Even overrides {method}.*register_gymnasium"):
         ts.from_gymnasium(spaces.Dict(a=spaces.Tuple([even(4)])))
     assert ts.from_gymnasium(type("Named", (spaces.Discrete,), {})(4)) == ts.Categorical(4)
+
+
+def test_max_len_reaches_every_sequence_and_graph():
+    item, box = spaces.Discrete(9), spaces.Box(0, 1, (2,))
+    lists = spaces.Sequence(spaces.Dict(inner=spaces.Sequence(item, stack=True)))
+    parts = [lists, spaces.OneOf([item, spaces.Graph(box, item)]), spaces.Graph(box, None)]
+    spec = ts.from_gymnasium(spaces.Tuple(parts), max_len=3)
+    item, box = ts.Categorical(9), ts.Bounded(0, 1, (2,))
+    lists = ts.Sequence(ts.Composite(inner=ts.Sequence(item, 3, stack=True)), 3)
+    graphs = ts.OneOf([item, ts.Graph(box, item, 3, 3)]), ts.Graph(box, max_nodes=3)
+    assert spec == ts.Tuple([lists, *graphs])
+    assert spec["0"].encode(({"inner": np.array([7])},))["items", "inner", "items"].shape == (3, 3)
+    with pytest.raises(ts.SpecError, match="4 items, but the spec has room for 3"):
+        spec["0"].encode(({"inner": np.arange(4)},))
+    with pytest.raises(ts.SpecError, match="4 links"):
+        spec["1"].encode((1, (np.zeros((2, 2)), np.arange(4), np.zeros((4, 2), int))))
+
+
+def test_max_len_leaves_the_limits_and_the_specs_of_a_conversion_alone():
+    class Units(spaces.Discrete):
+        pass
+
+    own = ts.Sequence(ts.Sequence(ts.Categorical(2)), max_len=5)
+    ts.register_gymnasium(Units)(lambda space: own)
+    spec = ts.from_gymnasium(Units(2), max_len=3)
+    assert (spec.max_len, spec.item.max_len, own.item.max_len) == (5, 3, None)
+
+
+@pytest.mark.parametrize("max_len", [-1, 2.5, True, "8"])
+def test_max_len_is_a_count(max_len):
+    with pytest.raises((TypeError, ts.SpecError), match="max_len"):
+        ts.from_gymnasium(spaces.Sequence(spaces.Discrete(2)), max_len=max_len)

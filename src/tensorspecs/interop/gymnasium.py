@@ -16,6 +16,8 @@ from tensorspecs.containers import (
     StackedComposite,
     Tuple,
 )
+from tensorspecs.containers.container import descendants
+from tensorspecs.containers.padded import check_limit
 from tensorspecs.core import versions
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.leaf import Leaf
@@ -63,36 +65,59 @@ _REGISTERED: dict[type, Callable[[Any], Any]] = {}
 
 @overload
 def from_gymnasium(
-    space: "gym.Box[Any]", device: DeviceLike | None = None
+    space: "gym.Box[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
 ) -> Bounded | Unbounded: ...
 @overload
-def from_gymnasium(space: "gym.Discrete[Any]", device: DeviceLike | None = None) -> Categorical: ...
+def from_gymnasium(
+    space: "gym.Discrete[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Categorical: ...
 @overload
 def from_gymnasium(
-    space: "gym.MultiDiscrete[Any]", device: DeviceLike | None = None
+    space: "gym.MultiDiscrete[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
 ) -> MultiCategorical: ...
 @overload
-def from_gymnasium(space: "gym.MultiBinary", device: DeviceLike | None = None) -> Binary: ...
+def from_gymnasium(
+    space: "gym.MultiBinary", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Binary: ...
 @overload
-def from_gymnasium(space: "gym.Text", device: DeviceLike | None = None) -> Text: ...
+def from_gymnasium(
+    space: "gym.Text", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Text: ...
 @overload
-def from_gymnasium(space: "gym.Dict", device: DeviceLike | None = None) -> Composite: ...
+def from_gymnasium(
+    space: "gym.Dict", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Composite: ...
 @overload
-def from_gymnasium(space: "gym.Tuple[Any]", device: DeviceLike | None = None) -> Tuple: ...
+def from_gymnasium(
+    space: "gym.Tuple[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Tuple: ...
 @overload
-def from_gymnasium(space: "gym.OneOf[Any]", device: DeviceLike | None = None) -> OneOf: ...
+def from_gymnasium(
+    space: "gym.OneOf[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> OneOf: ...
 @overload
-def from_gymnasium(space: "gym.Sequence", device: DeviceLike | None = None) -> Sequence: ...
+def from_gymnasium(
+    space: "gym.Sequence", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Sequence: ...
 @overload
-def from_gymnasium(space: "gym.Graph", device: DeviceLike | None = None) -> Graph: ...
+def from_gymnasium(
+    space: "gym.Graph", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> Graph: ...
 @overload
-def from_gymnasium(space: "gym.Space[Any]", device: DeviceLike | None = None) -> TensorSpec: ...
-def from_gymnasium(space: "gym.Space[Any]", device: DeviceLike | None = None) -> TensorSpec:
+def from_gymnasium(
+    space: "gym.Space[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> TensorSpec: ...
+def from_gymnasium(
+    space: "gym.Space[Any]", device: DeviceLike | None = None, *, max_len: int | None = None
+) -> TensorSpec:
     """Convert a Gymnasium space to a spec, whose `encode` and `to_numpy` translate its samples.
 
     Args:
         space: Any of Gymnasium's spaces, or one known through `register_gymnasium`.
         device: Where samples are made, by default torch's default device.
+        max_len: The most items of every Sequence, and the most nodes and the most edges of every
+            Graph, at any depth. All values then have one shape, and `encode` refuses a longer one.
+            Without it, a value is padded to the longest of its batch.
 
     Returns:
         For a `Box` a Bounded, or an Unbounded if no bound is finite. `Discrete` gives a
@@ -103,15 +128,32 @@ def from_gymnasium(space: "gym.Space[Any]", device: DeviceLike | None = None) ->
         TypeError: For an unknown space, or a key that is no string. It names the key.
 
     Example:
-        >>> from gymnasium.spaces import Discrete
-        >>> spec = from_gymnasium(Discrete(3, start=10))
-        >>> spec.enumerate()
+        >>> from gymnasium import spaces
+        >>> from_gymnasium(spaces.Discrete(3, start=10)).enumerate()
         tensor([10, 11, 12])
+        >>> from_gymnasium(spaces.Sequence(spaces.Discrete(9)), max_len=4).encode((7, 8))["items"]
+        tensor([7, 8, 0, 0])
     """
     spec = _spec_of(space)
+    if max_len is not None:
+        spec = _limited(spec, max_len)
     if device is None:
         return spec
     return spec.to(device)
+
+
+def _limited(spec: TensorSpec, max_len: int) -> TensorSpec:
+    """A copy with this limit wherever there is none, as a user's conversion may have set one."""
+    check_limit("max_len", Sequence.max_len.read(max_len))
+    spec = spec.clone()
+    for part in [spec, *descendants(spec)]:
+        if isinstance(part, Sequence) and part.max_len is None:
+            part.max_len = max_len
+        if isinstance(part, Graph) and part.max_nodes is None:
+            part.max_nodes = max_len
+        if isinstance(part, Graph) and part.edge is not None and part.max_edges is None:
+            part.max_edges = max_len
+    return spec.clone()  # a clone has the edits applied, so it is ready for compiled code
 
 
 def _spec_of(space: Any) -> TensorSpec:
