@@ -34,7 +34,7 @@ class Agent(nn.Module):
         self.log_volume = float(np.log(radii[np.isfinite(radii) & (radii > 0)]).sum())
 
     def observe(self, obs):
-        return features(self.obs_spec, self.obs_spec.encode(obs))
+        return ts.to_features(self.obs_spec, self.obs_spec.encode(obs), unit=True)
 
     def policy(self, x):
         return ts.distribution(self.action_spec, self.actor(x))
@@ -44,12 +44,8 @@ class Agent(nn.Module):
         policy = self.policy(x)
         action = policy.rsample()
         log_prob = policy.log_prob(action) + self.log_volume
-        q = q_values(critics, x, features(self.action_spec, action)).amin(0)
+        q = q_values(critics, x, ts.to_features(self.action_spec, action, unit=True)).amin(0)
         return q - self.log_temperature.detach().exp() * log_prob, log_prob
-
-
-def features(spec, value):
-    return ts.to_features(spec, ts.to_unit(spec, value))
 
 
 def mlp(inputs, outputs):
@@ -88,7 +84,7 @@ def train(name, steps, seed, mean):
     for step in range(steps):
         action = agent.policy(x).sample()
         obs, reward, ended, cut, _ = env.step(agent.action_spec.to_numpy(action))
-        action, next_x = features(agent.action_spec, action), agent.observe(obs)
+        action, next_x = ts.to_features(agent.action_spec, action, unit=True), agent.observe(obs)
         replay.append((x, action, torch.tensor(float(reward)), next_x, torch.tensor(bool(ended))))
         x = agent.observe(env.reset()[0]) if ended or cut else next_x
         if step >= WARM_UP:

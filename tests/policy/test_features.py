@@ -152,7 +152,7 @@ def test_scores_give_the_best_category_that_the_stored_mask_allows():
     spec = ts.MultiCategorical([2, 3], mask=[1, 1, 0, 1, 1])
     assert ts.from_features(spec, torch.tensor([0.0, 1, 9, 2, 3])).tolist() == [1, 2]
     spec.update_mask([1, 1, 0, 0, 0])
-    with pytest.raises(SpecError, match=r"allows nothing in row \[1\]"):
+    with pytest.raises(SpecError, match=r"row \[1\] allows nothing"):
         ts.from_features(spec, torch.zeros(5))
 
 

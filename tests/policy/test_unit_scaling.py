@@ -147,3 +147,88 @@ def test_narrow_integers_are_scaled_to_the_last_digit(dtype):
     low, high = torch.tensor([[info.min, 3, 7], [info.max, 100, 7]])
     exact = (2 * x - low - high).double() / (high - low).clamp(min=1)
     assert torch.equal(ts.to_unit(ts.Bounded(low, high, dtype=dtype), x.to(dtype)), exact.float())
+
+
+def test_unit_features_go_there_and_back_in_one_call():
+    spec = ts.Composite(
+        a=ts.Bounded(0, 100, (1,)),
+        b=ts.Bounded(10, 20, (1,)),
+        count=ts.Bounded(0, 8, (), dtype=torch.int32),
+        move=ts.Categorical(2),
+    )
+    value = spec.encode({"a": [25.0], "b": [12.5], "count": 6, "move": 1})
+    for described, x in [(spec, value), (spec.layout(), spec.layout().pack(value))]:
+        flat = ts.to_features(described, x, unit=True)
+        assert flat.tolist() == [-0.5, -0.5, 0.5, 0.0, 1.0]
+        back = ts.from_features(described, flat, unit=True)
+        assert [back[key].item() for key in spec] == [25.0, 12.5, 6, 1]
+
+
+def test_unit_features_of_many_leaves_are_those_of_the_scaled_value():
+    leaves = {f"x{i}": ts.Bounded(i, 2 * i + 3, (2,)) for i in range(9)}
+    leaves |= {f"n{i}": ts.Bounded(-i, 40, (), dtype=torch.int16) for i in range(9)}
+    spec = ts.Composite(**leaves, inner=ts.Composite(free=ts.Unbounded(2), bits=ts.Binary(3)))
+    value = spec.rand((5,))
+    before = value.clone()
+    expected = ts.to_features(spec, ts.to_unit(spec, value))
+    assert torch.equal(ts.to_features(spec, value, unit=True), expected)
+    assert torch.equal(spec.layout().to_features(spec.layout().pack(value), unit=True), expected)
+    assert (value == before).all()
+    assert spec.is_in(ts.from_features(spec, 9 * torch.randn_like(expected), unit=True))
+
+
+def test_unit_features_reach_every_branch_and_character():
+    branches = [ts.Bounded(0, 10, (1,)), ts.Categorical(2), ts.Bounded(5, 6, (1,)), ts.Binary(1)]
+    spec = ts.Composite(act=ts.OneOf(branches), word=ts.Text(2, min_length=0, charset="abc"))
+    value = spec.rand((200,))
+    flat = ts.to_features(spec, value, unit=True)
+    assert flat.abs().max() == 1
+    back = ts.from_features(spec, flat, unit=True)
+    torch.testing.assert_close(back["act"].to_dict(), value["act"].to_dict())
+    assert list(back["word"]) == list(value["word"])
+    drawn = ts.from_features(spec, 2 * torch.rand_like(flat) - 1, unit=True)
+    assert drawn["act", "index"].unique().tolist() == [0, 1, 2, 3]
+    assert set("".join(drawn["word"])) == set("abc")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_from_features_takes_the_best_that_the_mask_allows(packed):
+    spec = ts.Composite(move=ts.Categorical(4), hot=ts.OneHot(3), bid=ts.Bounded(0, 10, (1,)))
+    features = torch.tensor([5.0, 9.0, 1.0, 7.0, 3.0, 1.0, 2.0, 0.8])
+    mask = {"move": [1, 0, 1, 1], "hot": [0, 1, 1], "bid": ts.Within(high=torch.tensor([6.0]))}
+    value = ts.from_features(spec.layout() if packed else spec, features, unit=True, mask=mask)
+    assert [value[key].tolist() for key in spec] == [3, [False, False, True], [6.0]]
+
+
+def test_from_features_needs_a_fallback_for_a_row_that_allows_nothing():
+    spec, mask = ts.Categorical(3), torch.tensor([[True, False, True], [False, False, False]])
+    scores = torch.tensor([1.0, 3.0, 2.0])
+    assert ts.from_features(spec, scores, mask=mask, fallback=-1).tolist() == [2, -1]
+    with pytest.raises(ts.SpecError, match="allows nothing"):
+        ts.from_features(spec, scores, mask=mask)
+
+
+def test_from_features_obeys_masks_of_branches_and_of_earlier_entries():
+    spec = ts.OneOf([ts.Categorical(2), ts.Categorical(3)])
+    mask = {"index": [False, True], "0": [False, False], "1": [True, False, True]}
+    value = ts.from_features(spec, torch.tensor([0.0, 1.0, 9.0, 2.0]), mask=mask)
+    assert (value["index"], value["1"]) == (1, 2)
+    order = ts.Composite(unit=ts.Categorical(2), target=ts.Categorical(2))
+    reach = torch.tensor([[True, True], [True, False]])
+    scores = torch.tensor([[1.0, 0.0, 0.0, 1.0], [0.0, 1.0, 0.0, 1.0]])
+    value = ts.from_features(order, scores, mask={"target": lambda x: reach[x["unit"]]})
+    assert value["target"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_unit_entropy_and_its_gradient_do_not_depend_on_units(packed):
+    def entropy(metre, unit):
+        reach = ts.Bounded(0, 2 * metre, (2,))
+        spec = ts.Composite(act=ts.OneOf([ts.Categorical(2), reach]), bid=ts.Unbounded(1))
+        limits = {"bid": ts.Within(torch.tensor([0.0]), torch.tensor([2.0 * metre]))}
+        params = torch.linspace(-1, 1, ts.param_dim(spec)).requires_grad_()
+        result = ts.distribution(spec.layout() if packed else spec, params, limits).entropy(unit)
+        return result, *torch.autograd.grad(result, params)
+
+    torch.testing.assert_close(entropy(1000, unit=True), entropy(1, unit=False))
+    assert entropy(1000, unit=False)[0] > entropy(1, unit=False)[0] + 7

@@ -185,7 +185,7 @@ class PaddedTree(Tree):
         def draw(name: str, spec: TensorSpec) -> Any:
             if name in controls:
                 return controls[name]
-            item_call = _ignoring_padding(spec, calls[name], live[name])
+            item_call = ignoring_padding(spec, calls[name], live[name])
             return blend(live[name], draw_child(spec, live[name].shape, item_call))
 
         return self._assemble(map_entries(self._entries(), draw), batch)
@@ -244,7 +244,7 @@ class PaddedTree(Tree):
         controls = self._nearest_controls(controls, widths)
         live = self._live_from(controls, widths)
         for name, spec in self._item_specs().items():
-            calls[name] = _ignoring_padding(spec, calls[name], live[name])
+            calls[name] = ignoring_padding(spec, calls[name], live[name])
         entries = {**map_entries(self._item_specs(), project), **controls}
         for name in entries:
             if name in live:
@@ -348,7 +348,7 @@ class PaddedTree(Tree):
         return column.expand(*self._batch_shape(count), *rest).contiguous()
 
 
-def _ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
+def ignoring_padding(spec: TensorSpec, call: Call, live: Tensor) -> Call:
     """The call with a mask that allows everything in padding, so that no row there is empty."""
 
     def relax(spec: Any, mask: Any) -> Any:

@@ -133,8 +133,12 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
         return self.log_prob(value)
 
     @abstractmethod
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         """The entropy in nats.
+
+        Args:
+            unit: Measure each float that has two bounds or limits as if they were -1 and 1. As a
+                bonus, the result then favours no branch of a OneOf for the unit of its action.
 
         Returns:
             One number for each row of the batch.
@@ -146,6 +150,9 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
             >>> import tensorspecs as ts
             >>> ts.distribution(ts.Categorical(3), torch.zeros(3), [True, False, True]).entropy()
             tensor(0.6931)
+            >>> policy = ts.distribution(ts.Bounded(0, 1000, (1,)), torch.zeros(2))
+            >>> policy.entropy(), policy.entropy(unit=True)
+            (tensor(6.8844), tensor(0.6698))
         """
 
     def given(self, value: Any) -> "ActionDistribution[Action]":

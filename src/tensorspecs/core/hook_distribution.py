@@ -118,7 +118,7 @@ class HookDistribution(LeafDistribution):
         outside = ~is_member | _any(inexact(given, x), event_dims)
         return self._rule_out(self._sum(self._inner.log_prob(scored)), outside, self._value_dims)
 
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         return self._sum(self._inner.entropy())
 
     def _kl(self, other: Self) -> Tensor:

@@ -216,7 +216,7 @@ class MaskedCategorical(LeafDistribution):
             packed, places = packed.expand(*batch, -1), places.expand(*batch, -1)
         return packed.gather(-1, places)
 
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         masses = _exp_on_host(self._packed) if self._is_regular else self._packed.exp()
         # A floor, as zero times `-inf` is NaN. Of all clamps, this has the quickest gradient.
         return -(masses * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)

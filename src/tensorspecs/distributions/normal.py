@@ -274,10 +274,12 @@ class SquashedNormal(MappedNormal):
         tail_offset = torch.where(is_low, -scale, scale) * tail_mean
         return tail_offset.where(is_beyond, offset), tail_variance.where(is_beyond, variance)
 
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         terms = self._log_scale + self._box.standard_entropy
         if type(self._squash.only) is not Identity:
             terms = terms + self._squash.mean_log_slope(self._loc, self._scale)
+            if unit:
+                terms = terms - self._squash.log_radius()
         return self._sum(terms)
 
     def _kl(self, other: Self) -> Tensor:

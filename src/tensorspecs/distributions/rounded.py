@@ -77,7 +77,7 @@ class RoundedNormal(MappedNormal):
         masses = self._log_mass(runs, self._loc, self._scale)
         return self._rule_out(self._total(masses, len(self._row)), x != given, len(self._row))
 
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         return self._expectation(RoundedNormal._surprise, self._loc, self._scale)
 
     def _kl(self, other: Self) -> Tensor:

@@ -101,13 +101,13 @@ class Tanh:
         # Halving comes first, because the sum or the difference of the bounds may overflow.
         half_low, half_high = low / 2, high / 2
         self._radius = half_high - half_low
-        self._log_radius = self._radius.log()
+        self.log_radius = self._radius.log()
         self._centre = half_low + half_high
         # Exactly what rounding took from the centre (Knuth's two-sum). A narrow range needs it.
         added = self._centre - half_low
         self._centre_error = (half_low - (self._centre - added)) + (half_high - added)
         self._mean_softplus = MeanSoftplus(low, is_two_sided=True)
-        self._log_four_radii = self._log_radius + 2 * _LOG_2
+        self._log_four_radii = self.log_radius + 2 * _LOG_2
 
     def to_unit(self, x: Tensor) -> Tensor:
         """The linear map that takes the bounds to exactly -1 and 1."""
@@ -136,7 +136,7 @@ class Tanh:
         return self._value(z.tanh(), (self._radius * e) * (2 * e / (1 + e * e)))
 
     def log_slope(self, z: Tensor) -> Tensor:
-        return self._log_radius + 2 * (_LOG_2 + z - _softplus(2 * z))
+        return self.log_radius + 2 * (_LOG_2 + z - _softplus(2 * z))
 
     def inverse(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = x.clamp(self.low, self.high)
@@ -144,15 +144,15 @@ class Tanh:
         is_low = u < 0
         size = torch.where(is_low, -u, u)  # `abs` would have no gradient at the centre
         distance = torch.where(is_low, x - self.low, self.high - x)
-        log_distance = distance.masked_fill(distance == 0, 1).log() - self._log_radius
+        log_distance = distance.masked_fill(distance == 0, 1).log() - self.log_radius
         # log(1 - |u|) and log(1 + |u|)
         log_near = torch.where(size < 0.5, (-size.clamp(max=0.75)).log1p(), log_distance)
         log_far = size.log1p()
         z = (log_far - log_near) / 2
-        return torch.where(is_low, -z, z), self._log_radius + log_far + log_near
+        return torch.where(is_low, -z, z), self.log_radius + log_far + log_near
 
     def inverse_near_bound(self, log_distance: Tensor, side: int) -> Tensor:
-        log_near = log_distance - self._log_radius
+        log_near = log_distance - self.log_radius
         return side * ((2 - log_near.exp()).log() - log_near) / 2
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ class OrdinaryTanh(Tanh):
         self._doubles: tuple[Tensor, Tensor] | None = None
         if self.in_double:
             self._doubles = (high.double() + low.double()) / 2, (high.double() - low.double()) / 2
-        self._minus_log_radius = -self._log_radius
+        self._minus_log_radius = -self.log_radius
 
     def forward(self, z: Tensor) -> Tensor:
         if self._doubles is None:
@@ -308,6 +308,10 @@ class Squash:
 
     def mean_log_slope(self, loc: Tensor, scale: Tensor) -> Tensor:
         return self._each(lambda f: f.mean_log_slope(loc, scale))
+
+    def log_radius(self) -> Tensor | float:
+        """The logarithm of what `to_unit` divides each element by."""
+        return 0.0 if self._tanh is None else self._tanh.log_radius
 
     def to_unit(self, x: Tensor) -> Tensor:
         """Closed ranges scaled to -1 and 1, points as 0, and other elements as they are."""

@@ -394,12 +394,15 @@ class Layout:
             parts = arrangement.completed(parts, rest)
         return Packed(self, parts)
 
-    def to_features(self, x: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def to_features(
+        self, x: Any, dtype: torch.dtype | None = None, *, unit: bool = False
+    ) -> Tensor:
         """Make one float vector for each row.
 
         Args:
             x: The value, which may have been scaled or normalised.
             dtype: That of the features; by default torch's.
+            unit: Scale a value of the spec by its bounds, as `ts.to_features` does.
 
         Returns:
             What `ts.to_features` gives for the spec.
@@ -410,7 +413,7 @@ class Layout:
             >>> layout.to_features(layout.encode({"move": 1, "aim": [5.0]}))
             tensor([0., 1., 5.])
         """
-        return self._own_codec.features_of(x, dtype)
+        return self._own_codec.features_of(x, dtype, unit)
 
     def to_unit(self, x: Any) -> Packed:
         """Scale each element that has two finite bounds to -1 and 1.

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 from tensorspecs.containers.bundles import Step
 from tensorspecs.containers.division import Division
 from tensorspecs.containers.plan import Plan
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.shapes import Shape
@@ -38,17 +39,20 @@ class PackedCodec(TreeCodec):
     def device_for(self, value: Any) -> torch.device:
         return value.device if type(value) is Packed else super().device_for(value)
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         if not self._layout._fits(value, may_be_scaled=True) or self._flat_plan is None:
-            return super().to_features(value, dtype, device)
+            return super().to_features(value, dtype, device, unit)
         pieces = []
         for table, part in zip(self._arrangement.tables, value._parts, strict=False):
             support = table.support(device)
-            is_its_own = part.dtype is dtype and support.categories is None
-            pieces.append(part if is_its_own else support.to_features(part, table.row, dtype))
+            x = support.to_unit(part) if unit else part
+            is_its_own = x.dtype is dtype and support.categories is None
+            pieces.append(x if is_its_own else support.to_features(x, table.row, dtype))
         if self._arrangement.own:
             own = self._layout._divide(value).map_rest(
-                lambda entry, x, _: self.codec_for(entry).to_features(x, dtype, device)
+                lambda entry, x, _: self.codec_for(entry).to_features(x, dtype, device, unit)
             )
             pieces += [x for x in own if x.shape[-1]]  # an empty Composite shows no batch dims
         if device not in self._orders:
@@ -67,8 +71,8 @@ class PackedCodec(TreeCodec):
         order = torch.cat([columns[entry.index] for entry in entries]).argsort()
         return None if order.diff().eq(1).all() else order.to(device)
 
-    def from_features(self, features: Tensor) -> Packed:
-        return self._layout._packed(super().from_features(features))
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Packed:
+        return self._layout._packed(super().from_features(features, call, unit))
 
     def to_unit(self, value: Any) -> Packed:
         if not self._layout._fits(value, may_be_scaled=True) or self._flat_plan is None:
@@ -149,8 +153,8 @@ class _PackedDistribution(SpecDistribution):
         self._layout._has_parts_of(value)
         return self._inner.log_probs(value)
 
-    def entropy(self) -> Tensor:
-        return self._inner.entropy()
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self._inner.entropy(unit)
 
     def given(self, value: Any) -> SpecDistribution:
         self._layout._has_parts_of(value)

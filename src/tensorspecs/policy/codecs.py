@@ -10,9 +10,11 @@ from torch import Tensor
 
 from tensorspecs.containers import OneOf
 from tensorspecs.containers.bundles import Entry, Step
+from tensorspecs.containers.container import project_child
+from tensorspecs.containers.dependent import map_in_order
 from tensorspecs.containers.division import Division
 from tensorspecs.containers.lazy_stack import LazyStack
-from tensorspecs.containers.padded import PaddedTree
+from tensorspecs.containers.padded import PaddedTree, ignoring_padding
 from tensorspecs.containers.plan import Plan
 from tensorspecs.containers.slots import blend
 from tensorspecs.containers.tree import Tree
@@ -26,14 +28,23 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, join, replace, require_tree
 from tensorspecs.core.overrides import nearest_member
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import concrete
+from tensorspecs.core.shapes import concrete, drop_last
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Support
 from tensorspecs.kinds import Text
 from tensorspecs.policy.compound import Members, Tagged
 from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.joining import distributions_of_steps
-from tensorspecs.policy.leaf_codecs import Child, Codec, LeafCodec, Sizes, TextCodec, refuse_nan
+from tensorspecs.policy.leaf_codecs import (
+    Child,
+    Codec,
+    LeafCodec,
+    Sizes,
+    TextCodec,
+    index_from_unit,
+    index_to_unit,
+    refuse_nan,
+)
 from tensorspecs.policy.product import Product
 from tensorspecs.supports.numbers import MOST_LOOKED_UP, Numbers
 
@@ -111,14 +122,18 @@ class TreeCodec(_EntriesCodec):
     def feature_dim(self) -> int:
         return sum(self.feature_sizes().values())
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         def features(entry: Entry, x: Any, _: Call) -> Tensor:
             x = self._present(division, entry, x)
-            return self.codec_for(entry).to_features(x, dtype, device)
+            return self.codec_for(entry).to_features(x, dtype, device, unit)
 
         division = self._divide_value(value)
         division.update_rest(features)
         parts = division.values
+        if unit:
+            _scale_steps(division, lambda child, x: child.to_unit(x))
         if division.steps:
             _put_features(division, dtype)
         if division.rest or not parts:
@@ -131,11 +146,17 @@ class TreeCodec(_EntriesCodec):
         batch = shape[: len(shape) - self.spec.ndim + self.batch_dims]
         return torch.zeros((*batch, 0), dtype=dtype, device=device)
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
         parts = self._divide(features, lambda child: child.feature_dim())
-        entries = map_entries(self.children, lambda name, child: child.from_features(parts[name]))
+        specs = {name: child.spec for name, child in self.children.items()}
+        entries = map_in_order(
+            specs,
+            self.spec._split_call(call),
+            drop_last(features.shape[:-1], self.batch_dims),
+            lambda name, _, share: self.children[name].from_features(parts[name], share, unit),
+        )
         batch = (*features.shape[:-1], *self.row)
-        return self._through_override(self.spec._assemble(entries, batch, features.device))
+        return self._through_override(self.spec._assemble(entries, batch, features.device), call)
 
     def _rescale(self, value: Any, scale: Callable[[Child, Any], Any]) -> Any:
         def scaled(entry: Entry, x: Any, _: Call) -> Any:
@@ -144,9 +165,7 @@ class TreeCodec(_EntriesCodec):
 
         division = self._divide_value(value)
         division.update_rest(scaled)
-        for step in division.steps:
-            if step.support(division.device).is_scaled:
-                division.update_step(step, lambda s, x: scale(LeafCodec(s.spec, 0, codec_of), x))
+        _scale_steps(division, scale)
         return division.replaced()
 
     def param_sizes(self) -> Sizes:
@@ -174,6 +193,12 @@ class TreeCodec(_EntriesCodec):
             plan, self.spec, params, self._param_dims(plan), call, self.codec_for
         )
         return Product(self.spec, params, self.row, parts, plan)
+
+
+def _scale_steps(division: Division, scale: Callable[[Child, Any], Any]) -> None:
+    for step in division.steps:
+        if step.support(division.device).is_scaled:
+            division.update_step(step, lambda s, x: scale(LeafCodec(s.spec, 0, codec_of), x))
 
 
 def _put_features(division: Division, dtype: torch.dtype) -> None:
@@ -265,11 +290,13 @@ class OneOfCodec(PaddedCodec):
     def feature_dim(self) -> int:
         return math.prod(self.row) * (1 + self._branch_width())
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         def features(name: str, child: Child, x: Any) -> Tensor:
             if name == "index":
                 return tensor_of(x, self.spec.shape)[..., None]
-            return child.to_features(x, dtype, device)
+            return child.to_features(x, dtype, device, unit)
 
         width, parts = self._branch_width(), self._map(value, features)
         _require_same_batch(parts)
@@ -280,24 +307,31 @@ class OneOfCodec(PaddedCodec):
                 padding = part[..., :1].expand(*part.shape[:-1], width - part.shape[-1])
                 chosen = torch.where(index == int(name), torch.cat([part, padding], -1), chosen)
         batch = index.shape[: index.ndim - 1 - len(self.row)]
-        joined = torch.cat([index.to(dtype), chosen], -1)
+        tag = index_to_unit(index, len(parts) - 1) if unit else index
+        joined = torch.cat([tag.to(dtype), chosen], -1)
         is_branch = nearest_member(self.children["index"].spec, index) == index
         return torch.where(is_branch, joined, math.nan).reshape(*batch, self.feature_dim())
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
         slots = features.reshape(*features.shape[:-1], *self.row, 1 + self._branch_width())
         refuse_nan(slots[..., 0])
-        index = nearest_member(self.children["index"].spec, slots[..., 0])
+        tag, calls = slots[..., 0], self.spec._split_call(call)
+        if unit:
+            tag = index_from_unit(tag, len(self.spec.specs) - 1)
+        index = project_child(self.children["index"].spec, tag, calls["index"])
 
         def decode(name: str, child: Child) -> Any:
             if name == "index":
                 return index
             chosen = index == int(name)
             own = blend(chosen, slots[..., 1 : 1 + child.feature_dim()])  # no other branch's NaN
-            return blend(chosen, child.from_features(own))
+            share = ignoring_padding(child.spec, calls[name], chosen)
+            return blend(chosen, child.from_features(own, share, unit))
 
-        entries = map_entries(self.children, decode)
-        return self._through_override(self.spec._assemble(entries, index.shape, features.device))
+        value = self.spec._assemble(
+            map_entries(self.children, decode), index.shape, features.device
+        )
+        return self._through_override(value, call)
 
     def param_sizes(self) -> Sizes:
         sizes = self._by_key(lambda child: child.param_sizes())
@@ -380,17 +414,20 @@ class StackCodec(Codec[LazyStack]):
     def feature_dim(self) -> int:
         return self._width("features", lambda member: member.feature_dim())
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         self.feature_dim()  # which says why, if the members have no common layout
-        parts = self._map(value, lambda member, x: member.to_features(x, dtype, device))
+        parts = self._map(value, lambda member, x: member.to_features(x, dtype, device, unit))
         if self.members_are_rows:
             return torch.stack(parts, self.dim - 1)
         return torch.cat(parts, -1)
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
         shares = self._shares(features, lambda member: member.feature_dim())
-        parts = [m.from_features(share) for m, share in zip(self.members, shares, strict=True)]
-        return self._through_override(join(parts, features.ndim - 1 + self.dim))
+        calls = self.spec._split_call(call)
+        parts = [m.from_features(shares[i], calls[i], unit) for i, m in enumerate(self.members)]
+        return self._through_override(join(parts, features.ndim - 1 + self.dim), call)
 
     def to_unit(self, value: Any) -> Any:
         return self.spec._join(self._map(value, lambda member, x: member.to_unit(x)))

@@ -74,8 +74,8 @@ class Members(SpecDistribution):
             return self
         return Members(self._stack, self._params, self._row, parts)
 
-    def entropy(self) -> Tensor:
-        return self._combine([part.entropy() for part in self._parts])
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self._combine([part.entropy(unit) for part in self._parts])
 
     def _matches(self, other: Any) -> bool:
         return isinstance(other, Members) and self.arrangement == other.arrangement
@@ -145,8 +145,8 @@ class Tagged(Product):
         chosen = self.parts["index"].read(self._entry(value, "index")) == int(name)
         return torch.where(chosen, part.log_prob(blend(chosen, x)), 0)
 
-    def entropy(self) -> Tensor:
-        return self._sum(lambda name, part: self._weighted(name, part.entropy()))
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self._sum(lambda name, part: self._weighted(name, part.entropy(unit)))
 
     def _matches(self, other: Any) -> bool:
         return super()._matches(other) and self.event_shape == other.event_shape

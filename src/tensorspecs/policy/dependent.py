@@ -93,7 +93,7 @@ class Dependent(TreeDistribution):
     def log_probs(self, value: Any) -> Any:
         return self.given(value).log_probs(value)
 
-    def entropy(self) -> Tensor:
+    def entropy(self, unit: bool = False) -> Tensor:
         _refuse("the entropy")
 
     def _matches(self, other: Any) -> bool:
@@ -133,8 +133,8 @@ class Conditioned(Product):
     def given(self, value: Any) -> SpecDistribution:
         return self
 
-    def entropy(self) -> Tensor:
-        return self._estimate(lambda _, part: part.entropy(), self._dependent_names)
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self._estimate(lambda _, part: part.entropy(unit), self._dependent_names)
 
     def _kl(self, other: Self) -> Tensor:
         names = [*self._dependent_names, *getattr(other, "_dependent_names", [])]

@@ -66,8 +66,8 @@ class Exposed(ActionDistribution):
     def log_probs(self, value: Any) -> Any:
         return self.inner.log_probs(value)
 
-    def entropy(self) -> Tensor:
-        return self.inner.entropy()
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self.inner.entropy(unit)
 
     def given(self, value: Any) -> ActionDistribution:
         fixed = self.inner.given(value)

@@ -57,7 +57,12 @@ def feature_dim(spec: Described, batch_dims: int | None = None) -> int:
 
 
 def to_features(
-    spec: Described, x: Any, batch_dims: int | None = None, dtype: torch.dtype | None = None
+    spec: Described,
+    x: Any,
+    batch_dims: int | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    unit: bool = False,
 ) -> Tensor:
     """A value as one float vector for each row, laid out as by `gymnasium.spaces.flatten`.
 
@@ -66,10 +71,11 @@ def to_features(
         x: A value, behind any leading dims. The one-hot of a number that is no category is NaN.
         batch_dims: As for `feature_dim`.
         dtype: The dtype of the features, by default torch's default one.
+        unit: Scale the numbers as `to_unit` does. The index of a OneOf and the characters of a Text
+            then go from -1 to 1 too.
 
     Returns:
-        A new tensor of shape `(*batch, feature_dim(spec))`. Categories become one-hots, and other
-        numbers are not scaled; see `to_unit`.
+        A new tensor of shape `(*batch, feature_dim(spec))`, in which categories are one-hots.
 
     Raises:
         SpecError: If the value lacks an entry or has the wrong shape.
@@ -77,31 +83,75 @@ def to_features(
     Example:
         >>> import tensorspecs as ts
         >>> spec = ts.Composite(move=ts.Categorical(3), speed=ts.Bounded(0, 9, (1,)))
-        >>> ts.to_features(spec, {"move": torch.tensor(2), "speed": torch.tensor([7.0])})
-        tensor([0., 0., 1., 7.])
+        >>> value = {"move": torch.tensor(2), "speed": torch.tensor([9.0])}
+        >>> ts.to_features(spec, value), ts.to_features(spec, value, unit=True)
+        (tensor([0., 0., 1., 9.]), tensor([0., 0., 1., 1.]))
     """
-    return codec_of(spec, batch_dims).features_of(x, dtype)
+    return codec_of(spec, batch_dims).features_of(x, dtype, unit)
 
 
 @overload
-def from_features(spec: "Layout", v: Any, batch_dims: int | None = None) -> "Packed": ...
+def from_features(
+    spec: "Layout",
+    v: Any,
+    batch_dims: int | None = None,
+    *,
+    unit: bool = False,
+    mask: Any = None,
+    fallback: Any = None,
+) -> "Packed": ...
 @overload
-def from_features(spec: Leaf, v: Any, batch_dims: int | None = None) -> Tensor: ...
+def from_features(
+    spec: Leaf,
+    v: Any,
+    batch_dims: int | None = None,
+    *,
+    unit: bool = False,
+    mask: Any = None,
+    fallback: Any = None,
+) -> Tensor: ...
 @overload
-def from_features(spec: Container[S], v: Any, batch_dims: int | None = None) -> S: ...
+def from_features(
+    spec: Container[S],
+    v: Any,
+    batch_dims: int | None = None,
+    *,
+    unit: bool = False,
+    mask: Any = None,
+    fallback: Any = None,
+) -> S: ...
 @overload
-def from_features(spec: Described, v: Any, batch_dims: int | None = None) -> Any: ...
-def from_features(spec: Described, v: Any, batch_dims: int | None = None) -> Any:
+def from_features(
+    spec: Described,
+    v: Any,
+    batch_dims: int | None = None,
+    *,
+    unit: bool = False,
+    mask: Any = None,
+    fallback: Any = None,
+) -> Any: ...
+def from_features(
+    spec: Described,
+    v: Any,
+    batch_dims: int | None = None,
+    *,
+    unit: bool = False,
+    mask: Any = None,
+    fallback: Any = None,
+) -> Any:
     """The inverse of `to_features`.
 
     Args:
         spec: A spec of fixed size.
         v: Features of shape `(*batch, feature_dim(spec))`.
         batch_dims: As for `feature_dim`.
+        unit: Whether the features are scaled, as by `to_features(..., unit=True)`.
+        mask: What is allowed, as for `spec.project`.
+        fallback: The value where a mask row allows nothing. Without it such a row is an error.
 
     Returns:
         The member that `spec.project` would give, except that a NaN stays. Among categories, the
-        one with the largest feature wins.
+        allowed one with the largest feature wins.
 
     Raises:
         SpecError: If the features have the wrong shape, or those of a discrete value have a NaN.
@@ -116,7 +166,9 @@ def from_features(spec: Described, v: Any, batch_dims: int | None = None) -> Any
     codec = codec_of(spec, batch_dims)
     v = read_flat(v, "features", codec.feature_sizes())
     _require_batch(codec, v.shape[:-1], "features", v)
-    return codec.from_features(v)
+    if mask is not None:
+        v = _with_full_batch(v, codec, mask, "features")
+    return codec.from_features(v, Call(mask, fallback), unit)
 
 
 @overload
@@ -299,8 +351,8 @@ def _distribution(
     return codec.finished(codec.distribution(params, Call(mask, fallback)), params)
 
 
-def _with_full_batch(params: Tensor, codec: Codec[Any], mask: Any) -> Tensor:
-    """The params, expanded to the batch dims of the mask and of the spec."""
+def _with_full_batch(params: Tensor, codec: Codec[Any], mask: Any, what: str = "params") -> Tensor:
+    """The params or features, expanded to the batch dims of the mask and of the spec."""
     mask_batch: Shape = ()
     if mask is not None:
         mask_batch = codec.spec._mask_batch(mask)
@@ -312,9 +364,9 @@ def _with_full_batch(params: Tensor, codec: Codec[Any], mask: Any) -> Tensor:
     except SpecError:
         source = "the mask and the spec have" if mask_batch else "the spec has"
         raise SpecError(
-            f"the params have the batch dims {tuple(given)}, but {source} {wanted}"
+            f"the {what} have the batch dims {tuple(given)}, but {source} {wanted}"
         ) from None
-    _require_batch(codec, batch, "params", params)
+    _require_batch(codec, batch, what, params)
     return params.expand(*batch, params.shape[-1])
 
 

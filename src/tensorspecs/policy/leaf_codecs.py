@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Choice
+from tensorspecs.containers.container import project_child
 from tensorspecs.core.arrays import as_tensor, has_nan, tensor_of
-from tensorspecs.core.call import Call
+from tensorspecs.core.call import NO_OPTIONS, Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
-from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate
+from tensorspecs.core.dtypes import INTEGER_RANGES, at_least_single, dtype_name, saturate
 from tensorspecs.core.errors import Key, SpecError, assert_none, dotted, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import device_of, is_non_tensor, tensors_of
@@ -49,6 +50,23 @@ def read_flat(given: Any, what: str, sizes: Sizes) -> Tensor:
 def refuse_nan(x: Tensor) -> None:
     """Raise for a NaN that is about to become an ordinary value."""
     assert_none(x.isnan(), "the input{} is NaN, which gives no value; has the network diverged?")
+
+
+def nearest_allowed(spec: TensorSpec, x: Any, call: Call) -> Any:
+    """The nearest member under a call's mask, which also obeys the rules of a subclass."""
+    if call.fallback is not None:
+        return project_child(spec, x, call)
+    return nearest_member(spec, x) if call.mask is None else spec.project(x, mask=call.mask)
+
+
+def index_to_unit(index: Tensor, last: int) -> Tensor:
+    """A number from 0 to `last` as a feature from -1 to 1."""
+    return (2 * index.long() - last) / max(last, 1)
+
+
+def index_from_unit(feature: Tensor, last: int) -> Tensor:
+    """The inverse of `index_to_unit`, before rounding."""
+    return (feature.to(at_least_single(feature.dtype)) + 1) * (last / 2)
 
 
 def has_log_scales(spec: TensorSpec) -> bool:
@@ -107,31 +125,34 @@ class Codec(Generic[S]):
     def feature_sizes(self) -> Sizes:
         return {(): self.feature_dim()}
 
-    def features_of(self, value: Any, dtype: torch.dtype | None) -> Tensor:
+    def features_of(self, value: Any, dtype: torch.dtype | None, unit: bool) -> Tensor:
         """`to_features` with the arguments of the public function."""
         if dtype is None:
             dtype = torch.get_default_dtype()
         if not dtype.is_floating_point:
             raise TypeError(f"features are floats, so dtype cannot be {dtype}")
-        return self.to_features(value, dtype, self.device_for(value))
+        return self.to_features(value, dtype, self.device_for(value), unit)
 
     def device_for(self, value: Any) -> torch.device:
         """Where the features of a value belong."""
         return device_of(value) or self.spec.device or HOST
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         """The features of a value; on `device` if it holds no tensor."""
         width, x = self.feature_dim(), tensor_of(value, self.spec.shape)
         features = x.clone() if x.dtype is dtype else saturate(x, dtype)
         return features.reshape(*x.shape[: x.ndim - len(self.row)], width)
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
+        """The member that features describe, among those that the call's mask allows."""
         x = features.reshape((*features.shape[:-1], *self.row))
-        return self._showing_nan(self._new_member(x), x)
+        return self._showing_nan(self._new_member(x, call), x)
 
-    def _new_member(self, x: Tensor) -> Any:
+    def _new_member(self, x: Tensor, call: Call) -> Any:
         """The nearest member, in a tensor of its own."""
-        member = nearest_member(self.spec, x)
+        member = nearest_allowed(self.spec, x, call)
         return x.clone() if member is x else member
 
     def to_unit(self, value: Any) -> Any:
@@ -195,13 +216,13 @@ class Codec(Generic[S]):
         is_nan = source.isnan().reshape(*values, -1).any(-1)
         return member.masked_fill(is_nan.reshape((*values, *[1] * event_dims)), math.nan)
 
-    def _through_override(self, value: Any) -> Any:
+    def _through_override(self, value: Any, call: Call = NO_OPTIONS) -> Any:
         """A container's value, made of members, as its subclass would project it."""
         if not has_overridden(self.spec, "project"):
             return value
         for x in tensors_of(value):
             refuse_nan(x)
-        return nearest_member(self.spec, value)
+        return nearest_allowed(self.spec, value, call)
 
     def require_plain_rules(self) -> None:
         """Refuse to draw the parts of a container whose subclass has rules across them."""
@@ -222,14 +243,20 @@ class LeafCodec(Codec[Leaf]):
     def feature_dim(self) -> int:
         return self.spec._support_on(HOST).feature_dim(self.row)
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         x = tensor_of(value, self.spec.shape)
-        return self.spec._support_on(x.device).to_features(x, self.row, dtype)
+        support = self.spec._support_on(x.device)
+        return support.to_features(support.to_unit(x) if unit else x, self.row, dtype)
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
         support = self.spec._support_on(features.device)
-        x = self._new_member(support.from_features(features, self.row))
-        return self._showing_nan(x, features)
+        allowed = support if call.mask is None else support.restrict(call.mask)
+        x = allowed.from_features(features, self.row)
+        if unit:
+            x = support.from_unit(x)
+        return self._showing_nan(self._new_member(x, call), features)
 
     def to_unit(self, value: Any) -> Any:
         return self.spec._support_on(device_of(value) or HOST).to_unit(value)
@@ -256,7 +283,9 @@ class TextCodec(Codec[Text]):
     def feature_dim(self) -> int:
         return math.prod(self.row) * self.spec.max_length
 
-    def to_features(self, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def to_features(
+        self, value: Any, dtype: torch.dtype, device: torch.device, unit: bool
+    ) -> Tensor:
         spec, size = self.spec, self.spec._value_shape(value) or ()
         if not ends_with(size, spec.shape):
             raise SpecError(
@@ -268,7 +297,10 @@ class TextCodec(Codec[Text]):
             )
         codes = self._codes(list(payloads(value)) if is_non_tensor(value) else [value])
         batch = size[: len(size) - len(self.row)]
-        return torch.from_numpy(codes).to(device, dtype).reshape(*batch, self.feature_dim())
+        features = torch.from_numpy(codes)
+        if unit:
+            features = index_to_unit(features, len(spec.charset))
+        return features.to(device, dtype).reshape(*batch, self.feature_dim())
 
     def _codes(self, strings: list[Any]) -> np.ndarray[Any, Any]:
         charset, most = self.spec.charset, self.spec.max_length
@@ -292,11 +324,13 @@ class TextCodec(Codec[Text]):
             f"got {next(bad)!r:.60}; project() gives the nearest one"
         )
 
-    def from_features(self, features: Tensor) -> Any:
+    def from_features(self, features: Tensor, call: Call, unit: bool) -> Any:
         spec, shape = self.spec, (*features.shape[:-1], *self.row)
         refuse_nan(features)
         characters = [*spec.charset, ""]
+        if unit:
+            features = index_from_unit(features, len(spec.charset))
         codes = saturate(features, torch.int64).clamp(0, len(spec.charset))
         rows = codes.reshape(math.prod(shape), spec.max_length).tolist()
         strings = ("".join(characters[code] for code in row) for row in rows)
-        return nearest_member(spec, wrap_all(strings, shape, spec.device))
+        return nearest_allowed(spec, wrap_all(strings, shape, spec.device), call)

@@ -180,8 +180,8 @@ class Product(TreeDistribution):
     def _log_probs_of(self, name: str, part: SpecDistribution, value: Any) -> Any:
         return part.log_probs(self._entry(value, name))
 
-    def entropy(self) -> Tensor:
-        return self._add(self.map_parts(lambda _, part: part.entropy()))
+    def entropy(self, unit: bool = False) -> Tensor:
+        return self._add(self.map_parts(lambda _, part: part.entropy(unit)))
 
     def _has_same_steps(self, other: "Product") -> bool:
         pairs = zip(self.step_parts, other.step_parts, strict=False)

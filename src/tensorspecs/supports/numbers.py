@@ -13,7 +13,7 @@ from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.masks import pair_flags
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Fault
@@ -247,10 +247,7 @@ class Numbers(Categories):
         self.require_members()
         scores = features if features.is_floating_point() else features.float()
         picks = masking.best(grid.spread(scores, -math.inf), grid.allowed(mask, scores), None)
-        if picks.empty is not None:
-            message = "the stored mask allows nothing in row{}, so there is no member to give"
-            refuse_any(grid.unflatten(picks.empty), message)
-        return grid.values(picks.indices)
+        return grid.values(picks.indices)  # projection sees to the groups that allow nothing
 
 
 class _LookUp:
