@@ -151,28 +151,55 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, (Tensor, np.ndarray)) and x.ndim > 0
 
 
-def join_groups(mask: Any, sizes: list[int]) -> Any:
-    """Gymnasium's tuple with a mask for each group as one mask; any other mask as it is."""
+def join_groups(mask: Any, sizes: list[Any]) -> Any:
+    """Gymnasium's nested tuples with a mask for each group as one mask; any other mask as it is.
+
+    `sizes` are those of the groups in a row, or nested lists of them where the rows differ.
+    """
     mask = collate(mask)
     if not is_grouped(mask):
         return mask
-    if isinstance(mask[0], tuple) and is_grouped(mask[0]):  # the groups of each row
-        rows = [as_mask(join_groups(row, sizes)) for row in mask]
-        if isinstance(mask, tuple):
-            return torch.stack(rows, -2)
-        return torch.stack(rows)
+    depth, size_depth = _depth(mask), np.ndim(sizes)
+    if depth < size_depth:
+        return mask
+    if depth > 1:  # the groups of each row
+        each = sizes if depth == size_depth else [sizes] * len(mask)
+        if len(mask) != len(each):
+            raise SpecError(f"expected the masks of {len(each)} rows, got {len(mask)}")
+        rows = [as_mask(join_groups(*pair)) for pair in zip(mask, each, strict=True)]
+        if depth == size_depth:
+            rows = _padded(rows, [int(np.sum(part, -1).max()) for part in sizes])
+        if len({row.shape for row in rows}) > 1:
+            raise SpecError(f"the rows' masks differ: {[tuple(row.shape) for row in rows]}")
+        is_batch = isinstance(mask, list) and depth > size_depth
+        return torch.stack(rows, 0 if is_batch else -depth)
     if len(mask) != len(sizes) or (len(sizes) == 1 and isinstance(mask, list)):
         return mask
     parts = [as_mask(part) for part in mask]
     if [part.shape[-1] for part in parts] != sizes:
-        if all(part.shape[-1] == sum(sizes) for part in parts):  # a batch of joined masks
-            return mask
         widths = [part.shape[-1] for part in parts]
+        if len(set(widths)) == 1 and widths[0] % max(sum(sizes), 1) == 0:  # a batch of joined masks
+            return mask
         raise SpecError(f"the masks have {widths} flags, but the groups have {sizes} categories")
     batch: Shape = ()
     for part in parts:
         batch = broadcast(batch, part.shape[:-1])
     return torch.cat([part.expand(*batch, -1) for part in parts], -1)
+
+
+def _depth(mask: Any) -> int:
+    """How many levels of a grouped mask lie above its groups' own."""
+    if isinstance(mask[0], tuple) and is_grouped(mask[0]):
+        return 1 + _depth(mask[0])
+    return 1
+
+
+def _padded(rows: list[Tensor], widths: list[int]) -> list[Tensor]:
+    """Masks of these widths, with unused flags up to the widest."""
+    found = [row.shape[-1] for row in rows]
+    if found != widths:
+        raise SpecError(f"the masks have {found} flags, but the rows have {widths} categories")
+    return [torch.nn.functional.pad(row, (0, max(widths) - row.shape[-1])) for row in rows]
 
 
 def pair_flags(mask: Any, full: Shape) -> Tensor:
@@ -181,14 +208,14 @@ def pair_flags(mask: Any, full: Shape) -> Tensor:
     if is_int8 and len(full) > 1 and ends_with(mask.shape, full[:-1]):
         return _gymnasium_bits(mask, full)
     flags = as_mask(mask)
-    if len(full) > 1 and flags.shape[-1:] == (2 * full[-2],) and not _fits(flags.shape, full):
+    if len(full) > 1 and flags.shape[-1:] == (2 * full[-2],) and not mask_fits(flags.shape, full):
         return flags.reshape(*flags.shape[:-1], full[-2], 2)
     return flags
 
 
 def _gymnasium_bits(mask: np.ndarray[Any, Any], full: Shape) -> Tensor:
     """The flags for an array in which 0 and 1 fix a bit, and 2 leaves it free."""
-    if _fits(mask.shape, full):
+    if mask_fits(mask.shape, full):
         readings = "an int8 array fixes each bit, as in Gymnasium; for two flags a bit, pass bools"
         if mask.ndim >= len(full):
             raise SpecError(f"this mask could be a batch or pairs of flags: {readings}")
@@ -207,7 +234,7 @@ def refuse_size(mask: Any) -> None:
 def call_mask(mask: Any, full: Shape, kind: str, device: torch.device) -> Tensor:
     """The mask of one call on `device`. Behind any leading dims, it must broadcast to `full`."""
     flags = as_mask(mask)
-    if flags.shape[-len(full) :] != full and not _fits(flags.shape, full):
+    if flags.shape[-len(full) :] != full and not mask_fits(flags.shape, full):
         raise SpecError(
             f"the mask has shape {tuple(flags.shape)}, but this {kind} needs {tuple(full)} "
             "behind any leading dims, with one flag per category in the last dim"
@@ -217,7 +244,8 @@ def call_mask(mask: Any, full: Shape, kind: str, device: torch.device) -> Tensor
     return flags.to(device)
 
 
-def _fits(given: Shape, full: Shape) -> bool:
+def mask_fits(given: Shape, full: Shape) -> bool:
+    """Whether a mask of the shape `given` broadcasts to `full`, behind any leading dims."""
     if not given or full[-1] not in (-1, given[-1]):
         return False
     pairs = zip(given[-2::-1], full[-2::-1], strict=False)

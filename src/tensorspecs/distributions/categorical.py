@@ -116,11 +116,9 @@ class MaskedCategorical(LeafDistribution):
 
     def _as_mask(self, flat: Tensor) -> Tensor:
         """Something of every category, laid out as a mask is."""
-        categories = self._grid.categories
-        if not categories.has_common_groups:
+        if not self._grid.categories.has_common_groups:
             return flat
-        row = categories.mask_shape[len(categories.shape) - len(self._row) :]
-        return flat.reshape(*self._batch_shape, *row)
+        return self._grid.as_mask(flat)
 
     @property
     def logits(self) -> Tensor:

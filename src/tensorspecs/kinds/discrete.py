@@ -1,6 +1,5 @@
 """What the categorical and one-hot kinds share: a stored mask, and counting."""
 
-import math
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -197,14 +196,13 @@ class Discrete(Leaf):
 
 def _allowed_per_group(allowed: Tensor, sizes: Tensor) -> list[int]:
     """How many categories each group of a value allows, which must be the same in all rows."""
-    groups = sizes.numel()
-    if groups > 1:
-        allowed = allowed.expand(*allowed.shape[:-1], groups)
-    rows = allowed.reshape(math.prod(allowed.shape) // groups, groups).unique(dim=0)
-    if len(rows) > 1:
+    allowed = allowed.expand(broadcast(allowed.shape, sizes.shape))
+    if not allowed.numel():
+        return sizes.flatten().tolist()
+    first = allowed[(0,) * (allowed.ndim - sizes.ndim)][tuple(map(slice, sizes.shape))]
+    if (allowed != first).any():
         raise SpecError(
             "the rows of the mask allow different numbers of categories, so their values do "
             "not line up; enumerate one row at a time"
         )
-    counts: Tensor = rows[0] if len(rows) else sizes.flatten()
-    return counts.tolist()
+    return first.flatten().tolist()

@@ -34,7 +34,8 @@ class MultiCategorical(Discrete):
         device: Where samples are made.
         dtype: Any dtype that holds every category exactly.
         mask: The allowed categories of all groups in a row, broadcasting to
-            `(*shape[:-1], sum(nvec))`. It needs the same `nvec` in every row.
+            `(*shape[:-1], sum(nvec))`. Where `nvec` differs by row, that is the greatest sum.
+            A table of `nvec` also takes Gymnasium's nested tuples, or all flags in one flat row.
         remove_singleton: Kept for code written for TorchRL; samples always have the spec's shape.
         start: The first category of each element, broadcasting to the shape.
 
@@ -70,6 +71,8 @@ class MultiCategorical(Discrete):
             raise SpecError(
                 f"the shape {tuple(shape)} must end in the {nvec.shape[-1]} groups of nvec"
             )
+        if mask is not None and nvec.ndim > 1:
+            mask = MultiCategorical(nvec, shape, HOST)._read_mask(mask)
         options = {"remove_singleton": remove_singleton, "scalar": not shape}
         super().__init__(shape, device, dtype, nvec=nvec, mask=mask, start=start, **options)
 
@@ -89,6 +92,9 @@ class MultiCategorical(Discrete):
         result = super()._rebatch(op)
         if result._stored_nvec is not self._stored_nvec:
             result.__dict__["_nvec_summary"] = SizeSummary.of(result._stored_nvec)
+            if result._stored_mask is not None:  # the widest row may be gone
+                (width,) = result._mask_tail()
+                result.__dict__["_stored_mask"] = result._stored_mask[..., :width]
         return result
 
     def _validate(self) -> None:
@@ -109,6 +115,11 @@ class MultiCategorical(Discrete):
     def _make_support(self, device: torch.device) -> Numbers:
         nvec, start, has_groups = self._stored_nvec, self._stored_start, bool(self._event_dims)
         return Numbers(self, device, nvec, start, has_groups, self._nvec_summary)
+
+    def _read_mask(self, mask: Any) -> Any:
+        if len(self.shape) > 1:
+            return self._unmasked_support(self.device).read_mask(mask)
+        return super()._read_mask(mask)
 
     def _mask_tail(self) -> Shape:
         return self._make_support(HOST).mask_shape[-1:]

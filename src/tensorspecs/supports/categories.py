@@ -41,18 +41,22 @@ class SizeSummary(NamedTuple):
     total: int
     fewest: int
     most: int
+    #: How many sizes lie along the last dim, and their greatest sum.
+    columns: int
+    widest: int
 
     @classmethod
     def of(cls, sizes: PerGroup) -> "SizeSummary":
         """The summary of sizes that are as small as they broadcast."""
         if isinstance(sizes, int):
-            return SizeSummary(0, 1, sizes, sizes, sizes)
-        ndim = 1
+            return SizeSummary(0, 1, sizes, sizes, sizes, 1, sizes)
+        ndim, columns = 1, len(sizes)
         if isinstance(sizes, Tensor):
-            ndim, sizes = sizes.ndim, tuple(sizes.flatten().tolist())
+            ndim, columns, sizes = sizes.ndim, sizes.shape[-1], tuple(sizes.flatten().tolist())
         if not sizes:
-            return SizeSummary(ndim, 0, 0, 1, 1)
-        return SizeSummary(ndim, len(sizes), sum(sizes), min(sizes), max(sizes))
+            return SizeSummary(ndim, 0, 0, 1, 1, 1, 0)
+        widest = max([sum(sizes[i : i + columns]) for i in range(0, len(sizes), columns)])
+        return SizeSummary(ndim, len(sizes), sum(sizes), min(sizes), max(sizes), columns, widest)
 
 
 class Categories(Support, ABC):
@@ -148,8 +152,12 @@ class Categories(Support, ABC):
         """Where the groups lie in the last dim of a mask, or `None` if it has just one."""
         if not self.side_by_side:
             return None
-        self.require_common_groups()
-        return Groups.of(self.sizes_in(self.index_shape(self.shape)[-1:]))
+        return Groups.of(self.sizes_in(self._varying_shape))
+
+    @property
+    def _varying_shape(self) -> Shape:
+        """The last dim of the indices, and those before it along which the sizes may differ."""
+        return self.index_shape(self.shape)[-max(self.summary.ndim, 1) :]
 
     @derived
     def _sizes_tensor(self) -> Tensor:
@@ -166,13 +174,12 @@ class Categories(Support, ABC):
 
     @derived
     def mask_shape(self) -> Shape:
-        """The shape to which a mask broadcasts."""
-        self.require_common_groups()
-        shape = self.index_shape(self.shape)
+        """The shape to which a mask broadcasts. Rows with fewer categories end in unused flags."""
+        shape, summary = self.index_shape(self.shape), self.summary
         if not self.side_by_side:
-            return (*shape, self.summary.total)
-        repeats = 1 if self.summary.ndim else shape[-1]
-        return (*shape[:-1], self.summary.total * repeats)
+            self.require_common_groups()
+            return (*shape, summary.total)
+        return (*shape[:-1], summary.widest * (shape[-1] // summary.columns))
 
     @property
     def has_common_groups(self) -> bool:
@@ -180,7 +187,7 @@ class Categories(Support, ABC):
         return self.summary.ndim <= (1 if self.side_by_side else 0)
 
     def require_common_groups(self) -> None:
-        """Raise unless one mask can serve all rows."""
+        """Raise unless every row has groups of the same sizes."""
         if not self.has_common_groups:
             raise SpecError("nvec differs from row to row, so the rows have no common categories")
 
@@ -216,11 +223,9 @@ class Categories(Support, ABC):
 
     def read_mask(self, mask: Any) -> Any:
         """The mask in our layout, if it comes in that of another library."""
-        if not (self.side_by_side and is_grouped(mask)):
-            return mask
-        self.require_common_groups()
-        count = self.index_shape(self.shape)[-1]
-        return join_groups(mask, _tensor(self.sizes, HOST).expand(count).tolist())
+        if self.side_by_side and is_grouped(mask):
+            mask = join_groups(mask, _tensor(self.sizes, HOST).expand(self._varying_shape).tolist())
+        return mask
 
     def restrict(self, mask: Any) -> Masked:
         flags = call_mask(self.read_mask(mask), self.mask_shape, self.kind, self.device)

@@ -91,7 +91,28 @@ class Grid:
         full = (*batch, *categories.mask_shape[len(categories.shape) - len(self.row) :])
         if not expands_to(mask.shape, full):
             raise SpecError(f"the mask has shape {tuple(mask.shape)}, but this call needs {full}")
-        return mask.expand(full).reshape(*batch, self.width)
+        if categories.has_common_groups:
+            return mask.expand(full).reshape(*batch, self.width)
+        rows = self._rows(mask.device)
+        owners = rows.owners(self.width)
+        columns = torch.arange(self.width, device=mask.device) - rows.offsets[owners]
+        return mask.expand(full).flatten(len(batch))[..., owners * full[-1] + columns]
+
+    def as_mask(self, flags: Tensor) -> Tensor:
+        """The inverse of `flags`."""
+        categories = self.categories
+        row = categories.mask_shape[len(categories.shape) - len(self.row) :]
+        if not categories.has_common_groups:
+            sizes, offsets = self._rows(flags.device)
+            columns = torch.arange(row[-1], device=flags.device)
+            places = (offsets[:, None] + columns).clamp(max=self.width - 1)
+            flags = flags[..., places] & (columns < sizes[:, None])
+            flags = flags.flatten(-2)
+        return flags.reshape(*flags.shape[:-1], *row)
+
+    def _rows(self, device: torch.device) -> Groups:
+        """Where the groups of each row of a mask lie, taken together."""
+        return Groups.of(self.categories.sizes_in(self.shape).sum(-1).flatten().to(device))
 
     def unflatten(self, per_group: Tensor) -> Tensor:
         """Something of each group, arranged as the groups are in a row."""

@@ -20,7 +20,7 @@ from tensorspecs.supports.uniform import words
 
 
 class Groups(NamedTuple):
-    """Where several groups of categories lie along one dim."""
+    """Where several groups of categories lie along one dim, alike in all rows or not."""
 
     sizes: Tensor
     offsets: Tensor
@@ -28,7 +28,7 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, sizes: Tensor) -> "Groups":
         """The groups of these sizes, side by side."""
-        return cls(sizes, sizes.cumsum(0) - sizes)
+        return cls(sizes, sizes.cumsum(-1) - sizes)
 
     def owners(self, width: int) -> Tensor:
         """The group of each of the `width` columns."""
@@ -138,7 +138,7 @@ def _lookup(table: Tensor, index: Tensor) -> Tensor:
 
 def ranks(mask: Tensor, groups: Groups | None) -> Ranks:
     """The quickest `Ranks` that can serve the mask."""
-    if is_readable(mask) and mask.numel():
+    if is_readable(mask) and mask.numel() and (groups is None or groups.sizes.ndim == 1):
         return HostRanks(mask, groups)
     return Ranks(mask, groups)
 

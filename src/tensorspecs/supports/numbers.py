@@ -14,7 +14,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.masks import pair_flags
+from tensorspecs.core.masks import as_mask, mask_fits, pair_flags
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
@@ -79,6 +79,7 @@ class Numbers(Categories):
         return indices.reshape(shape), is_category.reshape(shape)
 
     def columns(self, x: Tensor) -> Tensor:
+        self.require_common_groups()
         columns, groups = x.long() - self.first, self.groups
         if groups is not None:
             return columns + groups.offsets
@@ -161,6 +162,26 @@ class Numbers(Categories):
 
     def envelope(self) -> Envelope:
         return Envelope(*self.ends, integers=True, exact=self.summary.fewest != 0)
+
+    def read_mask(self, mask: Any) -> Any:
+        mask = super().read_mask(mask)
+        if not self.side_by_side or len(self.shape) < 2 or mask is None:
+            return mask
+        flags, full = as_mask(mask), self.mask_shape
+        varying_dims = max(self.summary.ndim, 1)
+        if mask_fits(flags.shape, full):
+            rows = (*[1] * len(full), *flags.shape)[-varying_dims:-1]
+            if not expands_to(self._sizes_tensor.shape[-varying_dims:-1], rows):
+                raise SpecError("nvec differs from row to row, so each row needs its own flags")
+            return flags
+        # MaskablePPO's flags of all groups in one row, which may leave out the spec's first dims.
+        for dims in range(max(varying_dims, 2), len(full) + 1):
+            row = self.shape[-dims:]
+            if -1 in row or flags.shape[-1:] != (self.grid(row).width,):
+                continue
+            if mask_fits((*flags.shape[:-1], *full[-dims:]), full):
+                return self.grid(row).as_mask(flags)
+        return flags
 
     def forbidden(self, x: Tensor, mask: Tensor) -> Tensor:
         indices = self.nearest_indices(x).clamp(max=mask.shape[-1] - 1)

@@ -152,6 +152,9 @@ def _feature_that_torchrl_lacks(spec: TensorSpec) -> str | None:
         return "data_cls=dict"
     if isinstance(spec, MultiCategorical) and spec.scalar:
         return "a MultiCategorical without a dim of groups; use a Categorical"
+    is_masked = isinstance(spec, MultiCategorical) and state["mask"] is not None
+    if is_masked and getattr(state["nvec"], "ndim", 0) > 1:
+        return "a mask for an nvec that differs from row to row"
     if isinstance(spec, Constant):
         return "fixed data outside a Choice"
     return None

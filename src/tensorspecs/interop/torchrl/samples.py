@@ -81,8 +81,8 @@ def _discrete(spec: Any, shape: Any = None) -> Tensor:
     categories: Categories = support.categories
     if has_overridden(spec, "_rand") or categories.summary.fewest < 1 or 0 in spec.shape:
         return Leaf.rand(spec, shape)
-    if support.mask is not None and categories.side_by_side and is_tracing():
-        return Leaf.rand(spec, shape)  # the widths of the groups cannot be read
+    if support.mask is not None and categories.side_by_side and not can_split(categories):
+        return Leaf.rand(spec, shape)
     size = categories.index_shape(_size(spec, shape))
     if support.mask is None and isinstance(spec, MultiCategorical):
         nvec = spec._param("nvec", HOST).expand(concrete(spec.shape))
@@ -108,6 +108,11 @@ def _element_by_element(nvec: Tensor, sample_shape: Shape, device: torch.device)
     indices = torch.stack(columns, -1).reshape((*sample_shape, *counts.shape))
     leading = len(sample_shape)
     return indices.permute((*range(leading), *[leading + dim for dim in backwards])).contiguous()
+
+
+def can_split(categories: Categories) -> bool:
+    """Whether the widths of the groups can be read, and are the same in all rows of a mask."""
+    return categories.has_common_groups and not is_tracing()
 
 
 def group_sizes(categories: Categories) -> list[int]:

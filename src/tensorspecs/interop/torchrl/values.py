@@ -20,7 +20,7 @@ from tensorspecs.core.overrides import has_overridden
 from tensorspecs.core.shapes import ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.tracing import is_tracing
-from tensorspecs.interop.torchrl.samples import choose, group_sizes, join_groups
+from tensorspecs.interop.torchrl.samples import can_split, choose, group_sizes, join_groups
 from tensorspecs.interop.torchrl.sharing import bounds_of
 from tensorspecs.kinds import (
     Bounded,
@@ -137,7 +137,7 @@ def _nearest_category(spec: Any, x: Tensor) -> Any:
         whole = x.round() if x.is_floating_point() else x.long()
         return whole.clamp(*categories.ends).to(x.dtype)
     _refuse_nan(x, torch.int64)
-    if support.mask is None or is_tracing():
+    if support.mask is None or not can_split(categories):
         return support.nearest(x)
     indices = saturate(x, torch.int64) - categories.first
     groups = indices.unbind(-1) if categories.side_by_side else [indices]
