@@ -49,6 +49,7 @@ from tensorspecs.interop.gymnasium import from_gymnasium as from_gymnasium
 from tensorspecs.interop.gymnasium import register_gymnasium as register_gymnasium
 from tensorspecs.interop.gymnasium import to_gymnasium as to_gymnasium
 from tensorspecs.interop.pettingzoo import from_pettingzoo as from_pettingzoo
+from tensorspecs.interop.team import Team as Team
 from tensorspecs.interop.torchrl import from_torchrl as from_torchrl
 from tensorspecs.interop.torchrl import to_torchrl as to_torchrl
 from tensorspecs.kinds import Binary as Binary

@@ -103,3 +103,8 @@ def test_errors_say_what_to_do():
         ts.from_pettingzoo(pettingzoo.make("aec", "classic/tictactoe"), agents="player_1")
     with pytest.raises(ValueError, match="agents="):
         ts.from_pettingzoo(Unlike(()))
+
+
+def test_max_len_reaches_each_agents_sequences():
+    env = pettingzoo.make("aec", "butterfly/knights_archers_zombies", obs_method="vector-sequence")
+    assert ts.from_pettingzoo(env, max_len=30)["observation", "archer_0"].max_len == 30

@@ -20,6 +20,7 @@ def from_pettingzoo(
     *,
     agents: Iterable[Hashable] | None = None,
     stack: Literal[False] = False,
+    max_len: int | None = None,
 ) -> Composite: ...
 @overload
 def from_pettingzoo(
@@ -28,6 +29,7 @@ def from_pettingzoo(
     *,
     agents: Iterable[Hashable] | None = None,
     stack: Literal[True],
+    max_len: int | None = None,
 ) -> StackedComposite: ...
 @overload
 def from_pettingzoo(
@@ -36,6 +38,7 @@ def from_pettingzoo(
     *,
     agents: Iterable[Hashable] | None = None,
     stack: bool,
+    max_len: int | None = None,
 ) -> Composite | StackedComposite: ...
 def from_pettingzoo(
     env: Any,
@@ -43,6 +46,7 @@ def from_pettingzoo(
     *,
     agents: Iterable[Hashable] | None = None,
     stack: bool = False,
+    max_len: int | None = None,
 ) -> Composite | StackedComposite:
     """Describe the observations and actions of all agents of a PettingZoo environment.
 
@@ -54,6 +58,7 @@ def from_pettingzoo(
         agents: The agents to describe, by default `env.possible_agents`.
         stack: Put the agents along a first dim instead of under their names. They may then have
             ids of any type.
+        max_len: For Sequences and Graphs, as in `from_gymnasium`.
 
     Returns:
         A Composite with the entries `"observation"` and `"action"`, each a Composite by agent
@@ -71,6 +76,22 @@ def from_pettingzoo(
         >>> spec["action", "player_1"]
         Categorical(n=9, shape=(), dtype=int64, device=cpu)
     """
+    specs = specs_by_agent(env, agents, device, max_len)
+    if stack:
+        return StackedComposite(*(Composite(own, device=device) for own in specs.values()))
+    if not all(isinstance(agent, str) for agent in specs):
+        raise NoFormError(f"the agents {list(specs)!r:.60} are not all strings; pass stack=True")
+    by_role = {role: {agent: own[role] for agent, own in specs.items()} for role in _ROLES}
+    return Composite(by_role, device=device)
+
+
+def specs_by_agent(
+    env: Any,
+    agents: Iterable[Hashable] | None,
+    device: DeviceLike | None,
+    max_len: int | None,
+) -> dict[Hashable, dict[str, TensorSpec]]:
+    """The `"observation"` and the `"action"` of each agent, by default of all possible ones."""
     if not all(callable(getattr(env, f"{role}_space", None)) for role in _ROLES):
         raise NoFormError(
             f"expected a PettingZoo environment, whose spaces depend on the agent, got "
@@ -81,8 +102,8 @@ def from_pettingzoo(
     ids = list(agents)
     if not ids:
         raise SpecError("there are no agents to describe; name them with agents=")
-    if not stack and not all(isinstance(agent, str) for agent in ids):
-        raise NoFormError(f"the agents {ids!r:.60} are not all strings; pass stack=True")
+    if len(set(ids)) < len(ids):
+        raise SpecError(f"the agents {ids!r:.60} must all differ")
 
     def convert(role: str, agent: Hashable) -> TensorSpec:
         try:
@@ -92,15 +113,7 @@ def from_pettingzoo(
                 f"the environment has no agent {agent!r}; agents= takes a list of its ids"
             ) from error
         with errors_at_key(role, str(agent)):
-            spec: TensorSpec = from_gymnasium(space)
+            spec: TensorSpec = from_gymnasium(space, device, max_len=max_len)
         return spec
 
-    spec: Composite | StackedComposite
-    if stack:
-        members = [Composite({role: convert(role, agent) for role in _ROLES}) for agent in ids]
-        spec = StackedComposite(*members)
-    else:
-        spec = Composite({role: {agent: convert(role, agent) for agent in ids} for role in _ROLES})
-    if device is None:
-        return spec
-    return spec.to(device)
+    return {agent: {role: convert(role, agent) for role in _ROLES} for agent in ids}

@@ -1,0 +1,169 @@
+"""One spec that holds the values of unlike agents, and the way into it and out of it."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tensorspecs.containers import Composite, Tuple
+from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.nested import MISSING, entry, require_entry
+from tensorspecs.core.overrides import has_new_rules
+from tensorspecs.core.printing import kind_of
+from tensorspecs.core.shapes import Shape
+from tensorspecs.core.spec import TensorSpec
+from tensorspecs.interop.forms import Array, box_spec, form_of, torch_dtype
+from tensorspecs.kinds import Binary, Categorical, MultiCategorical, Unbounded
+from tensorspecs.kinds.interval import Interval
+
+#: The spec of each agent at one key, or `None` if the agent lacks that key.
+ByAgent = dict[Hashable, TensorSpec | None]
+_WAY_OUT = "make a Team for each sort of agent with agents=, or make their spaces alike"
+
+
+def widest(specs: ByAgent, is_action: bool) -> TensorSpec:
+    """The spec with every agent's keys, elements and values. A padded range includes 0."""
+    present = {agent: spec for agent, spec in specs.items() if spec is not None}
+    first = next(iter(present.values()))
+    are_equal = all(spec == first for spec in present.values())
+    if are_equal and len(present) == len(specs):
+        return first
+    _require_one_sort(present)
+    if isinstance(first, (Composite, Tuple)):
+        return _widest_tree(specs, isinstance(first, Tuple), is_action)
+    if _can_widen(first):
+        return _widest_leaf(list(present.values()), len(present) < len(specs))
+    if not are_equal:
+        a, b = _two_that_differ(present)
+        raise SpecError(
+            f"the agents {a!r} and {b!r} differ in their {kind_of(first)}, which cannot be padded; "
+            + _WAY_OUT
+        )
+    if is_action:  # no mask could make it certain for the others
+        a, b = _two_that_differ(specs)
+        raise SpecError(
+            f"only one of the agents {a!r} and {b!r} has this {kind_of(first)}; {_WAY_OUT}"
+        )
+    return first
+
+
+def _can_widen(spec: TensorSpec) -> bool:
+    return isinstance(spec, (Interval, Categorical, MultiCategorical)) and not has_new_rules(spec)
+
+
+def _require_one_sort(specs: dict[Hashable, TensorSpec]) -> None:
+    sorts = {agent: _sort_of(spec) for agent, spec in specs.items()}
+    if len(set(sorts.values())) > 1:
+        a, b = _two_that_differ(sorts)
+        raise SpecError(f"agent {a!r} has {sorts[a]}, but agent {b!r} has {sorts[b]}; {_WAY_OUT}")
+
+
+def _sort_of(spec: TensorSpec) -> str:
+    """What the specs of one key must share."""
+    if not _can_widen(spec):
+        return f"a {kind_of(spec)}"
+    if not isinstance(spec, Interval):
+        return f"a {spec.ndim}-d {kind_of(spec)}"
+    if spec.dtype.is_floating_point:
+        return f"a {spec.ndim}-d box of floats"
+    return f"a {spec.ndim}-d box of integers"
+
+
+def _two_that_differ(by_agent: dict[Hashable, Any]) -> tuple[Hashable, Hashable]:
+    first = next(iter(by_agent))
+    return first, next(agent for agent, x in by_agent.items() if x != by_agent[first])
+
+
+def _widest_tree(specs: ByAgent, is_tuple: bool, is_action: bool) -> TensorSpec:
+    columns: dict[str, ByAgent] = {}
+    for agent, spec in specs.items():
+        if spec is not None:
+            for name, child in spec._entries().items():
+                if child is not None:
+                    columns.setdefault(name, dict.fromkeys(specs))[agent] = child
+    entries = map_entries(columns, lambda _, column: widest(column, is_action))
+    if is_tuple:
+        return Tuple(entries.values())
+    return Composite(entries)
+
+
+def _widest_leaf(leaves: list[TensorSpec], some_lack_it: bool) -> TensorSpec:
+    shape = tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True)))
+    bounds = [bounds_of(leaf) for leaf in leaves]
+    dtype = np.result_type(*(low.dtype for low, _ in bounds))
+    first = leaves[0]
+    if isinstance(first, Binary):
+        return Binary(shape=shape, dtype=torch_dtype(dtype))
+    if all(isinstance(leaf, Unbounded) for leaf in leaves):
+        return Unbounded(shape, None, torch_dtype(dtype))
+    if isinstance(first, Interval):
+        if some_lack_it:
+            bounds.append((np.zeros(shape, dtype), np.zeros(shape, dtype)))
+        low = functools.reduce(np.minimum, (padded_array(low, shape, 0) for low, _ in bounds))
+        high = functools.reduce(np.maximum, (padded_array(high, shape, 0) for _, high in bounds))
+        return box_spec(np.asarray(low, dtype), np.asarray(high, dtype), shape, dtype)
+
+    # Categories keep their numbers, and padding adds none.
+    ends = np.iinfo(np.int64)
+    start = np.min([padded_array(low.astype(np.int64), shape, ends.max) for low, _ in bounds], 0)
+    last = np.max([padded_array(high.astype(np.int64), shape, ends.min) for _, high in bounds], 0)
+    is_unused = start > last  # such as the corner between a row and a column
+    start, counts = np.where(is_unused, 0, start), np.where(is_unused, 0, last)
+    counts = counts - start + 1
+    if isinstance(first, MultiCategorical):
+        return MultiCategorical(counts, shape, None, torch_dtype(dtype), start=start)
+    least, most = int(start.min()), int(last.max())
+    return Categorical(most - least + 1, shape, None, torch_dtype(dtype), start=least)
+
+
+def bounds_of(leaf: TensorSpec) -> tuple[Array, Array]:
+    """The least and the greatest value of each element."""
+    form = form_of(leaf, widen=True)
+    assert form is not None
+    return form.full_bounds()
+
+
+def corner(shape: Shape) -> tuple[Any, ...]:
+    """The index of an agent's own elements among padded ones."""
+    return (*map(slice, shape), ...)
+
+
+def padded_array(array: Array, shape: Shape, fill: Any) -> Array:
+    """A copy of a larger shape, with `fill` in the new elements."""
+    result = np.full(shape, fill, array.dtype)
+    result[corner(array.shape)] = array
+    return result
+
+
+def pad_value(spec: TensorSpec, value: Any, blank: Any) -> Any:
+    """An agent's own value as one of the widest `spec`, with the padding taken from `blank`."""
+    if value is MISSING:
+        return blank
+    if isinstance(spec, (Composite, Tuple)):
+        entries = map_entries(
+            spec._entries(),
+            lambda name, child: pad_value(child, entry(value, name), entry(blank, name)),
+        )
+        return spec._assemble(entries, ())
+    if not isinstance(value, Tensor):
+        return value
+    if value.shape == spec.shape:
+        return value.to(spec.dtype)
+    padded = blank.clone()
+    padded[corner(value.shape)] = value
+    return padded
+
+
+def cut_value(own: TensorSpec, value: Any) -> Any:
+    """The inverse of `pad_value`, for the agent whose spec is `own`."""
+    if isinstance(own, (Composite, Tuple)):
+        entries = map_entries(
+            own._entries(), lambda name, child: cut_value(child, require_entry(value, name))
+        )
+        return own._assemble(entries, ())
+    if isinstance(own, Leaf) and isinstance(value, Tensor):
+        return own.encode(value[corner(own.shape)])
+    return value
