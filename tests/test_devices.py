@@ -308,3 +308,24 @@ def test_an_adapter_and_a_guard_do_not_wait():
     assert not warm_traffic(lambda: guard(adapt(x), x), DEVICE).waits
     assert guard(adapt(x), x)[0].tolist() == pytest.approx([-5.729578, 29.9])
     assert guard.counts == {"nan": 0, "bounds": 3, "step": 3}
+
+
+@on_device
+def test_an_encoder_and_a_pointer_give_the_same_without_a_wait():
+    unit = ts.Composite(place=ts.Bounded(0, torch.tensor([5.0, 9.0])), kind=ts.Categorical(99))
+    spec = ts.Composite(
+        units=ts.Sequence(unit, 3),
+        roads=ts.Graph(ts.Categorical(3), ts.Unbounded(1), 3, 3),
+        held=ts.OneOf([ts.Binary(2), ts.Categorical(3, start=1)]),
+    )
+    encoder, obs = ts.nn.Encoder(spec, 4), spec.rand((3,))
+    expected, obs = encoder(obs), obs.to(DEVICE)
+    encoder.to(DEVICE)
+
+    def act():
+        hidden, items = encoder(obs, items=True)
+        live = encoder.spec["units"].live(obs["units"])
+        return ts.distribution(ts.Categorical(-1), items["units"].sum(-1), live, 0).sample(), hidden
+
+    assert not warm_traffic(act, DEVICE).waits
+    torch.testing.assert_close(act()[1].cpu(), expected)

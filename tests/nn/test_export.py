@@ -174,3 +174,46 @@ def test_an_adapter_and_a_guard_keep_their_promises(convert):
     state[5, 0] = math.nan
     with pytest.raises(Exception, match="not finite|out of (data bounds|range)"):
         converted(action, state)
+
+
+class Pointing(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.encoder = ts.nn.Encoder(spec, 8)
+        action = ts.Composite(target=ts.Categorical(-1), aim=ts.Bounded(0, 9, (1,)))
+        self.head = ts.nn.Head(action, 8, given=["target"])
+
+    def forward(self, obs):
+        hidden, items = self.encoder(obs, items=True)
+        scores = (items["units"] @ hidden[..., None])[..., 0]
+        mask = {"target": self.encoder.spec["units"].live(obs["units"])}
+        return hidden, as_dicts(self.head(hidden, mask, -1, {"target": scores}).mode)
+
+
+UNIT = ts.Composite(place=ts.Bounded(0, 9, (2,)), speed=ts.Unbounded(1), kind=ts.Categorical(99))
+WORLD = ts.Composite(
+    camera=ts.Bounded(0, 255, (3, 12, 40), dtype=torch.uint8),
+    codes=ts.Bounded(0, 255, (5, 5, 2), dtype=torch.uint8),
+    glyphs=ts.Categorical(300, (4, 6), dtype=torch.int16),
+    units=ts.Sequence(UNIT, 4),
+    roads=ts.Graph(ts.Categorical(3), ts.Unbounded(1), 4, 5),
+    held=ts.OneOf([ts.Binary(2), ts.Categorical(3, start=1)]),
+)
+
+
+def test_an_encoder_and_a_pointer():
+    model = Pointing(WORLD)
+    program = export(model, (as_dicts(WORLD.rand((3,))),))
+    assert_runs_alike(
+        program.model_proto.SerializeToString(), model, (as_dicts(WORLD.rand((33,))),)
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_encoder_and_a_pointer_compile_as_one_graph(packed):
+    spec = WORLD.layout() if packed else WORLD
+    model, obs = Pointing(spec), spec.rand((5,))
+    if packed:  # a layout has no entries to ask
+        model.forward = lambda obs: model.encoder(obs, items=True)
+    expected = model(obs)
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(obs), expected)

@@ -160,3 +160,19 @@ def test_weights_that_are_assigned_take_the_spec_off_meta():
     head.load_state_dict(make().state_dict(), assign=True)
     assert head.spec == make().spec.to("cpu")
     assert head.spec.is_in(head(torch.zeros(4)).sample())
+
+
+@pytest.mark.parametrize("std", ["state", "param"])
+def test_init_scale_sets_the_first_deviations_and_nothing_else(std):
+    spec = ts.Composite(aim=ts.Bounded(0, 9, (2,)), move=ts.Categorical(2), free=ts.Unbounded(1))
+    head = ts.nn.Head(spec, 4, std, init_scale=0.25)
+    for _ in range(2):
+        policy = head(torch.zeros(4))
+        assert policy["aim"].scale.tolist() == pytest.approx([0.25, 0.25])
+        assert policy["free"].scale.tolist() == pytest.approx([0.25])
+        assert policy["aim"].loc.tolist() == [0, 0]
+        assert policy["move"].probs.tolist() == [0.5, 0.5]
+        head.reset_parameters()
+    for wrong in (0, -1, 1e9, float("nan")):
+        with pytest.raises(ValueError, match="init_scale"):
+            ts.nn.Head(spec, 4, std, init_scale=wrong)

@@ -24,6 +24,8 @@ from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.non_tensor import NonTensor, PythonData
 from tensorspecs.supports.numbers import Bits, Numbers
 
+#: The fields that limit a number of items. What is learned about one item holds for any number.
+SLOT_LIMITS = ("max_len", "max_nodes", "max_edges")
 _TEXT_RULES: dict[str, Callable[[Any, Any], object]] = {
     "max_length": operator.le,
     "min_length": operator.ge,
@@ -159,7 +161,7 @@ def field_keeps_meaning(name: str, a: Any, b: Any) -> bool:
     """Whether a field that differs between two specs of a kind is harmless to trained weights."""
     field = a._fields[name]
     if not isinstance(field, Param):
-        return a.domain == "composite" and name in ("data_cls", "stack")
+        return a.domain == "composite" and name in ("data_cls", "stack", *SLOT_LIMITS)
     if field.role == "mask":  # it forbids some logits, and moves none
         return True
     old, new = a._state()[name], b._state()[name]

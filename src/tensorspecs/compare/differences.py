@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.compare.compatibility import (
+    SLOT_LIMITS,
     dtype_keeps_meaning,
     field_fits,
     field_keeps_meaning,
@@ -406,7 +407,7 @@ def _other_kind_fits(a: Any, b: Any) -> bool:
 
 def _option_fits(name: str, old: Any, new: Any) -> bool:
     """`field_fits` for the fields of containers."""
-    if name in ("max_len", "max_nodes", "max_edges"):
+    if name in SLOT_LIMITS:
         return new is None or (old is not None and old <= new)
     return name in ("data_cls", "stack")
 

@@ -79,6 +79,23 @@ class Graph(PaddedTree):
         check_limit("max_nodes", self.max_nodes)
         check_limit("max_edges", self.max_edges)
 
+    def live(self, value: Any) -> Tensor:
+        """Tell which slots of `"nodes"` are no padding, as the mask of a pointer at them.
+
+        Args:
+            value: A value, behind any leading dims.
+
+        Returns:
+            Bools with those dims, and one for the slots.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Graph(ts.Categorical(9), max_nodes=3)
+            >>> spec.live(spec.encode(([7, 8], None, None)))
+            tensor([ True,  True, False])
+        """
+        return self._live_slots(value)["nodes"]
+
     def _entries(self) -> dict[str, TensorSpec | None]:
         edges = {} if self.edge is None else {"edges": self.edge}
         return {"nodes": self.node, **edges, "links": _LINK, "num_nodes": COUNT, "num_edges": COUNT}

@@ -119,6 +119,10 @@ class PaddedTree(Tree):
             Bools for each entry that can hold padding, with the batch shape followed by the
             entry's dim of slots if it has one.
         """
+        nested.require_tree(value)
+        for name in self._control_names:
+            if not isinstance(entry(value, name), Tensor):
+                raise SpecError(f"the value has no tensor {name!r}; encode makes one")
         return self._live_from(value, self._value_widths(value))
 
     def _get(self, name: str) -> Any:

@@ -66,6 +66,23 @@ class Sequence(PaddedTree):
         super()._validate()
         padded.check_limit("max_len", self.max_len)
 
+    def live(self, value: Any) -> Tensor:
+        """Tell which slots of `"items"` are no padding, as the mask of a pointer at them.
+
+        Args:
+            value: A value, behind any leading dims.
+
+        Returns:
+            Bools with those dims, and one for the slots.
+
+        Example:
+            >>> import tensorspecs as ts
+            >>> spec = ts.Sequence(ts.Categorical(9), max_len=3)
+            >>> spec.live(spec.encode((7, 8)))
+            tensor([ True,  True, False])
+        """
+        return self._live_slots(value)["items"]
+
     def _entries(self) -> dict[str, TensorSpec | None]:
         return {"items": self.item, "length": COUNT}
 

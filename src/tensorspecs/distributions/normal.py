@@ -18,7 +18,7 @@ from tensorspecs.distributions.gaussian import log_cdf, log_mass, tail_moments
 from tensorspecs.distributions.squash import Identity, OrdinaryTanh
 
 #: Log-scales are clamped to this size, which keeps densities and their gradients finite.
-_LOG_SCALE_LIMIT = 10
+LOG_SCALE_LIMIT = 10
 
 
 def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,7 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         # The bounds may have batch dims, which the dim of the pair must not get between.
         pairs, dim = pairs.movedim(dim, 0).masked_fill(point, 0), 0
     loc, log_scale = spread_nan(pairs, dim).unbind(dim)
-    return loc, clamp_params(log_scale, -_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+    return loc, clamp_params(log_scale, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
 
 
 def _are_moderate(params: Tensor) -> bool:
@@ -51,7 +51,7 @@ def _are_moderate(params: Tensor) -> bool:
     if params.requires_grad:
         params = params.detach()
     least, most = params.aminmax()
-    return least.item() >= -_LOG_SCALE_LIMIT and most.item() <= _LOG_SCALE_LIMIT
+    return least.item() >= -LOG_SCALE_LIMIT and most.item() <= LOG_SCALE_LIMIT
 
 
 class MappedNormal(LeafDistribution):

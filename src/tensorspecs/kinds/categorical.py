@@ -40,7 +40,8 @@ class Categorical(Discrete):
     """Each element is one of the `n` integers from `start` on.
 
     Args:
-        n: The number of categories, or -1 if it changes; see `set_provisional_n`.
+        n: The number of categories, or -1 for a pointer, which takes it from the mask or the
+            params of each call, or from `set_provisional_n`.
         shape: By default `()`.
         device: Where samples are made.
         dtype: Any dtype that holds every category exactly.

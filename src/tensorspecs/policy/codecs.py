@@ -23,7 +23,7 @@ from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import NO_OPTIONS, Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
-from tensorspecs.core.errors import DimError, SpecError, at_key, dotted, map_entries
+from tensorspecs.core.errors import DimError, Key, SpecError, at_key, dotted, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, join, replace, require_tree
 from tensorspecs.core.overrides import nearest_member
@@ -64,7 +64,7 @@ class _EntriesCodec(Codec[Any]):
         if self._children is None:
             dims = self.batch_dims if self.entries_are_batched else 0
             entries = self.spec._entries()
-            self._children = map_entries(entries, lambda _, entry: self.codec_of(entry, dims))
+            self._children = map_entries(entries, lambda name, x: self._codec_at((name,), x, dims))
         return self._children
 
     def _map(self, value: Any, make: Callable[[str, Child, Any], T]) -> dict[str, T]:
@@ -105,7 +105,11 @@ class TreeCodec(_EntriesCodec):
 
     def codec_for(self, entry: Entry) -> Child:
         """The codec of an entry of the plan."""
-        return self.codec_of(entry.spec, self.batch_dims)
+        return self._codec_at(entry.key, entry.spec, self.batch_dims)
+
+    def unsized_pointers(self) -> list[Key]:
+        others = (self._flat_plan or Plan(self.spec)).others  # no pointer is plain
+        return [(*e.key, *key) for e in others for key in self.codec_for(e).unsized_pointers()]
 
     def _divide_value(self, value: Any) -> Division:
         require_tree(value)
@@ -138,7 +142,7 @@ class TreeCodec(_EntriesCodec):
             _put_features(division, dtype)
         if division.rest or not parts:
             filled = [entry for entry in division.plan.entries if parts[entry.index].shape[-1]]
-            _require_same_batch({dotted(entry.key): parts[entry.index] for entry in filled})
+            require_same_batch({dotted(entry.key): parts[entry.index] for entry in filled})
             parts = [parts[entry.index] for entry in filled]
         if parts:
             return torch.cat(parts, -1)
@@ -282,6 +286,10 @@ class OneOfCodec(PaddedCodec):
 
     takes_keys = True
 
+    def unsized_pointers(self) -> list[Key]:
+        branches = self.children.items()
+        return [(name, *key) for name, child in branches for key in child.unsized_pointers()]
+
     def _branch_width(self) -> int:
         """The most features that a branch has."""
         widths = map_entries(self.children, lambda _, child: child.feature_dim())
@@ -299,7 +307,7 @@ class OneOfCodec(PaddedCodec):
             return child.to_features(x, dtype, device, unit)
 
         width, parts = self._branch_width(), self._map(value, features)
-        _require_same_batch(parts)
+        require_same_batch(parts)
         index = parts.pop("index")
         chosen = torch.zeros((*index.shape[:-1], width), dtype=dtype, device=index.device)
         for name, part in parts.items():
@@ -369,7 +377,8 @@ class OneOfCodec(PaddedCodec):
         return Tagged(self.spec, params, self.row, parts)
 
 
-def _require_same_batch(features: dict[str, Tensor]) -> None:
+def require_same_batch(features: dict[str, Tensor]) -> None:
+    """Refuse the features of entries that differ in any dim but the last."""
     batches = {name: tuple(part.shape[:-1]) for name, part in features.items()}
     shapes = list(batches.values())
     if any(shape != shapes[0] for shape in shapes):

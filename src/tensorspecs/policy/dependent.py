@@ -22,6 +22,7 @@ from tensorspecs.core.shapes import Shape, broadcast, drop_last
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.policy.keyed_params import flat_params, params_by_name
 from tensorspecs.policy.leaf_codecs import Child, LeafCodec
+from tensorspecs.policy.pointers import with_sized_pointers
 from tensorspecs.policy.product import Product, TreeDistribution
 
 #: Draws from a part.
@@ -43,12 +44,15 @@ class Dependent(TreeDistribution):
         super().__init__(kind_of(codec.spec), template, row)
         # All of these are read again at each call, by when the caller may have changed them.
         self._codec: Child = codec.codec_of(codec.spec.clone(), codec.batch_dims)
+        self._codec.pointer_sizes = codec.pointer_sizes
         self._params, self._template = snapshot(params), template
         self._call = Call(snapshot(call.mask), snapshot(call.fallback), reachable=call.reachable)
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
         """This depends on the spec alone, so a distribution of any params tells."""
+        if self._codec.unsized_pointers():
+            return False
         zeros = self._template.new_zeros((*self.batch_shape, self._codec.param_dim()))
         call = Call(fallback=self._call.fallback, reachable=self._call.reachable)
         return self._codec.distribution(zeros, call).has_rsample
@@ -190,7 +194,7 @@ def _fix(
         draw: Makes the value part by part; `None` if it is given.
         value: The given value, as `_broadcast_value` leaves it; `None` if it is to be drawn.
     """
-    batch = template.shape[:-1]
+    batch, codec = template.shape[:-1], with_sized_pointers(codec, params, call.mask)
     is_dependent = has_functions(params) or has_functions(call.mask)
     if is_dependent and codec.is_product:
         return _fix_entries(codec, params, call, template, draw, value)

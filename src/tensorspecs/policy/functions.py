@@ -24,6 +24,7 @@ from tensorspecs.policy.dependent import Dependent
 from tensorspecs.policy.exposed import Exposed, is_in_process_group
 from tensorspecs.policy.keyed_params import flat_params, read_params, template_of
 from tensorspecs.policy.leaf_codecs import Codec, read_flat
+from tensorspecs.policy.pointers import with_sized_pointers
 
 if TYPE_CHECKING:
     from tensorspecs.packing import Layout, Packed
@@ -303,7 +304,8 @@ def distribution(
             takes a mapping with the params of each entry, in which those of a Bounded or an
             Unbounded may be a tuple `(loc, log_scale)`. A logit of `-inf` forbids its category.
             Any other param that is not finite makes a continuous action NaN. A discrete action
-            then raises, on an accelerator by an assertion.
+            then raises, on an accelerator by an assertion. A pointer, `Categorical(-1)`, has as
+            many categories as its mask or its params show.
         mask: What is allowed, as for `spec.rand`. An entry's mask or params may be a function of
             the entries before it. The entropy and KL are then those of `given(action)`.
         fallback: The value that is certain where a mask row allows nothing. Without it such a row
@@ -334,21 +336,22 @@ def _distribution(
     is_flat = isinstance(params, Tensor) and params.is_floating_point() and params.ndim > 0
     if is_flat and params.element_size() < 4:
         params = as_tensor(params).float()
-    codec = codec_of(spec, batch_dims)
+    whole = codec_of(spec, batch_dims)
     if isinstance(mask, np.ndarray) and mask.dtype != object:  # read once, for all that follows
-        mask = as_mask(codec.spec._read_mask(mask))
+        mask = as_mask(whole.spec._read_mask(mask))
+    codec = with_sized_pointers(whole, params, mask)
     are_tensors = is_flat and (mask is None or isinstance(mask, Tensor))
     if not are_tensors and (has_functions(mask) or has_functions(params)):
         device = device_of(params) or HOST
         params = read_params(codec, params, device)
         template = _with_full_batch(template_of(params, device), codec, mask)
-        return codec.finished(Dependent(codec, params, template, Call(mask, fallback)), template)
+        return whole.finished(Dependent(codec, params, template, Call(mask, fallback)), template)
     if not (is_flat and params.shape[-1] == codec.param_dim()):
         params = flat_params(codec, params, device_of(params) or HOST)
     has_same_rows = isinstance(mask, Tensor) and mask.shape == params.shape
     if codec.batch_shape or not (mask is None or has_same_rows):
         params = _with_full_batch(params, codec, mask)
-    return codec.finished(codec.distribution(params, Call(mask, fallback)), params)
+    return whole.finished(codec.distribution(params, Call(mask, fallback)), params)
 
 
 def _with_full_batch(params: Tensor, codec: Codec[Any], mask: Any, what: str = "params") -> Tensor:

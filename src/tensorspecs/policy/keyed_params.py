@@ -15,6 +15,7 @@ from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, broadcast, common_batch, ends_with
 from tensorspecs.policy.leaf_codecs import Child, Codec, has_log_scales, read_flat
+from tensorspecs.policy.pointers import with_sized_pointers
 
 
 def flat_params(codec: Codec[Any], params: Any, device: torch.device) -> Tensor:
@@ -49,7 +50,8 @@ def read_params(codec: Child, params: Any, device: torch.device, is_first: bool 
             return read_params(child, share, device, comes_first)
         if not comes_first:
             return share
-        return read_params(child, TreePass({}).evaluate(share), device, False)
+        share = TreePass({}).evaluate(share)
+        return read_params(with_sized_pointers(child, share, None), share, device, False)
 
     return map_entries(codec.children, read)
 
@@ -75,7 +77,7 @@ def params_by_name(codec: Child, params: Any, device: torch.device) -> dict[str,
     def look_up(name: str, child: Child) -> Any:
         if given.get(name) is not None:
             return given[name]
-        if child.param_dim():
+        if child.unsized_pointers() or child.param_dim():
             raise SpecError(f"the params lack this entry; they have {list(given)}")
         return torch.zeros(0, dtype=torch.float32, device=device)
 

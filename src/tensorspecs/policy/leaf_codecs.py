@@ -22,10 +22,13 @@ from tensorspecs.core.overrides import has_new_rules, has_overridden, nearest_me
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape, ends_with
 from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.kinds import Text
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.kinds.non_tensor import payloads, wrap_all
+from tensorspecs.supports.masked import Masked
+from tensorspecs.supports.numbers import Numbers
 
 S = TypeVar("S", bound=TensorSpec)
 
@@ -97,6 +100,26 @@ class Codec(Generic[S]):
         self.spec, self.batch_dims, self.codec_of = spec, batch_dims, codec_of
         #: The spec's batch dims.
         self.batch_shape = tuple(spec.shape[:batch_dims])
+        #: The number of categories that this call gives to pointers, by their keys.
+        self.pointer_sizes: Sizes = {}
+
+    def sized(self, pointer_sizes: Sizes) -> "Codec[Any]":
+        """A codec of the same spec, whose pointers have these sizes."""
+        codec = self.codec_of(self.spec, self.batch_dims)
+        codec.pointer_sizes = pointer_sizes
+        return codec
+
+    def unsized_pointers(self) -> list[Key]:
+        """The keys of the Categoricals with `n=-1` that have no size yet."""
+        return []
+
+    def _codec_at(self, key: Key, spec: TensorSpec, batch_dims: int) -> "Codec[Any]":
+        """The codec of a part of the spec."""
+        codec, depth = self.codec_of(spec, batch_dims), len(key)
+        for pointer, size in self.pointer_sizes.items():
+            if pointer[:depth] == key:
+                codec.pointer_sizes[pointer[depth:]] = size
+        return codec
 
     @property
     def children(self) -> "dict[str, Codec[Any]]":
@@ -267,11 +290,25 @@ class LeafCodec(Codec[Leaf]):
             return x
         return self._showing_nan(x, as_tensor(value))
 
+    def unsized_pointers(self) -> list[Key]:
+        support = self.spec._support_on(HOST)
+        is_pointer = type(support) in (Numbers, Masked) and support.categories.summary.fewest < 0
+        return [()] if is_pointer and not self.pointer_sizes else []
+
+    def _sized_support(self, device: torch.device) -> Support:
+        support = self.spec._support_on(device)
+        if not self.pointer_sizes:
+            return support
+        size = self.pointer_sizes[()]
+        support.categories.check_width(size)
+        sized = Numbers(self.spec, device, size, support.categories.starts)
+        return sized if support.mask is None else sized.restrict(support.mask)
+
     def param_dim(self) -> int:
-        return self.spec._support_on(HOST).param_dim(self.row)
+        return self._sized_support(HOST).param_dim(self.row)
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
-        support = self.spec._support_on(params.device)
+        support = self._sized_support(params.device)
         if call.mask is not None:
             support = support.restrict(call.mask)
         return support.distribution(params, self.row, call)

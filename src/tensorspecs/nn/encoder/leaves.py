@@ -1,0 +1,253 @@
+"""The networks for values of a fixed size: vectors, images, categories and strings."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.devices import HOST
+from tensorspecs.core.dtypes import at_least_single, saturate
+from tensorspecs.core.errors import SpecError
+from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import Shape, drop_last
+from tensorspecs.kinds import Binary
+from tensorspecs.kinds.interval import Interval
+from tensorspecs.nn.encoder.part import Context, Part, pooled
+from tensorspecs.policy.leaf_codecs import Child
+from tensorspecs.statistics.moments import pixel_dims
+from tensorspecs.supports.numbers import Numbers
+
+#: An array with a shorter side is no image.
+_LEAST_SIDE = 4
+#: Convolutions shrink an image until no side is longer.
+_MOST_SIDE = 10
+#: An image of integers with no longer side may be a map of small codes under loose bounds.
+_MOST_SIDE_OF_MAP = 32
+#: A group of more categories is embedded, which takes less than its one-hot.
+_MOST_ONE_HOT = 64
+_MOST_EMBEDDINGS = 2**24
+_EMBEDDING = 16
+_TEXT_CHANNELS = 32
+#: Above `asinh` of the largest float32, so it only keeps infinity from becoming NaN.
+_MOST_COMPRESSED = 90
+
+
+def part_for_leaf(codec: Child, width: int) -> Part | None:
+    """The network that suits a leaf; `None` if it has no elements."""
+    spec, row, features = codec.spec, codec.row, codec.feature_dim()
+    if not features:
+        return None
+    categories = spec._support_on(HOST).categories
+    if type(categories) is Numbers and features == categories.grid(row).width:
+        most, channel_dim = categories.summary.most, _channel_dim(row)
+        if _is_image(row, channel_dim):
+            return CategoryMap(most, row, channel_dim, width)
+        if most > _MOST_ONE_HOT:
+            return Embedded(most, math.prod(row))
+    elif features == math.prod(row):
+        # The last dim of a one-hot or a Simplex is no side of an image.
+        has_vectors = spec._event_dims and not isinstance(spec, Binary)
+        channel_dim = -1 if has_vectors else _channel_dim(row)
+        if _is_image(row, channel_dim):
+            return Image(spec, row, channel_dim, width)
+    return Vector(features, _has_open_end(spec))
+
+
+def _has_open_end(leaf: Leaf) -> bool:
+    """Whether some scaled feature of a leaf may lie outside the range from -1 to 1."""
+    support = leaf._support_on(HOST)
+    if support.categories is not None:
+        return False
+    box = support.envelope()
+    if box is None:
+        return True
+    for end in (box.low, box.high):
+        x = saturate(torch.as_tensor(end, dtype=torch.float64, device=HOST), leaf.dtype)
+        if not (support.to_unit(x.expand(support.sample_shape)).double().abs() <= 1).all():
+            return True
+    return False
+
+
+def _compressed(x: Tensor) -> Tensor:
+    """Numbers of any size within ±90: nearly as they are up to 1, and their logarithm beyond."""
+    return x.asinh().clamp(-_MOST_COMPRESSED, _MOST_COMPRESSED)
+
+
+class Vector(Part):
+    """The scaled features of a leaf, or of a whole tree, as they are."""
+
+    def __init__(self, width: int, is_open: bool) -> None:
+        super().__init__()
+        self.width, self.is_open = width, is_open
+
+    def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
+        work = at_least_single(context.dtype)
+        x = context.cleared(codec.to_features(value, work, context.device, True))
+        if self.is_open:
+            x = _compressed(x)
+        return x if work is context.dtype else x.to(context.dtype)
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}"
+
+
+def _channel_dim(row: Shape) -> int | None:
+    """Where among the last three dims of an image its channels lie, if it has any."""
+    others = [dim for dim in range(len(row)) if dim not in pixel_dims(row)]
+    return others[0] - len(row) if others else None
+
+
+def _sides(row: Shape, channel_dim: int | None) -> Shape:
+    return tuple(row[-3:-1] if channel_dim == -1 else row[-2:])
+
+
+def _is_image(row: Shape, channel_dim: int | None) -> bool:
+    sides = _sides(row, channel_dim)
+    return len(sides) == 2 and min(sides) >= _LEAST_SIDE
+
+
+class _Convolutions(nn.Module):
+    """Shrinks frames to a vector. Every pixel counts, whatever their size.
+
+    Args:
+        row: The shape of one value. All its dims but the height and the width are channels.
+        channel_dim: What `_channel_dim` gives.
+        depth: How many inputs each of its elements has.
+        out_features: The size of the vector.
+    """
+
+    def __init__(self, row: Shape, channel_dim: int | None, depth: int, out_features: int) -> None:
+        super().__init__()
+        self.ndim, self.sides = len(row), _sides(row, channel_dim)
+        self.dims = (-3, -2) if channel_dim == -1 else (-2, -1)
+        self.channels = math.prod(row) // math.prod(self.sides)
+        sides, inputs = self.sides, depth * self.channels
+        layers: list[nn.Module] = []
+        while not layers or max(sides) > _MOST_SIDE:
+            strides: Any = [_stride(side, is_first=not layers) for side in sides]
+            padding: Any = [max(stride - 1, 1) for stride in strides]
+            kernel: Any = [2 * size + 1 for size in padding]
+            outputs = min(2 * inputs, 64) if layers else 16
+            layers += [nn.Conv2d(inputs, outputs, kernel, strides, padding), nn.ReLU(inplace=True)]
+            sides = tuple(math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True))
+            inputs = outputs
+        self.layers = nn.Sequential(*layers)
+        self.linear = nn.Linear(math.prod(sides) * inputs, out_features)
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        """Values as `(*batch, height, width, channels)`."""
+        x = x.movedim(self.dims, (-self.ndim, 1 - self.ndim))
+        return x.reshape(*drop_last(x.shape, self.ndim), *self.sides, self.channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The vectors for inputs of shape `(*batch, height, width, depth * channels)`."""
+        # Convolutions are quickest with the channels last in memory.
+        frames = x.reshape(-1, *x.shape[-3:]).contiguous().permute(0, 3, 1, 2)
+        maps = self.layers(frames).permute(0, 2, 3, 1)
+        return self.linear(maps.reshape(*x.shape[:-3], self.linear.in_features)).relu()  # type: ignore[no-any-return]
+
+
+def _stride(side: int, is_first: bool) -> int:
+    if side <= _MOST_SIDE:
+        return 1
+    return 4 if is_first and side >= 64 else 2
+
+
+class Image(Part):
+    """Convolutions on scaled pixels, bits or one-hots."""
+
+    def __init__(self, spec: Leaf, row: Shape, channel_dim: int | None, width: int) -> None:
+        super().__init__()
+        self.width, self.is_open = width, _has_open_end(spec)
+        is_count = isinstance(spec, Interval) and spec.domain == "discrete"
+        #: Scaled from 0 and 255, MiniGrid's codes would all be near -1. So they go in twice.
+        self.is_map = (
+            is_count
+            and spec.dtype is not torch.bool
+            and not self.is_open
+            and max(_sides(row, channel_dim)) <= _MOST_SIDE_OF_MAP
+        )
+        self.network = _Convolutions(row, channel_dim, 1 + self.is_map, width)
+
+    def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
+        def pixels(unit: bool) -> Tensor:
+            x = codec.to_features(value, at_least_single(context.dtype), context.device, unit)
+            return self.network.channels_last(context.cleared(x).unflatten(-1, codec.row))
+
+        x = pixels(unit=True)
+        if self.is_open:
+            x = _compressed(x)
+        if self.is_map:
+            x = torch.cat([x, _compressed(pixels(unit=False))], -1)
+        return self.network(x.to(context.dtype))  # type: ignore[no-any-return]
+
+
+def _embedding(rows: int, size: int) -> nn.Embedding:
+    if rows > _MOST_EMBEDDINGS:
+        raise SpecError(
+            f"{rows} categories are too many to embed each; give this entry a module in overrides="
+        )
+    return nn.Embedding(rows, size)
+
+
+def _indices(codec: Child, value: Any, context: Context) -> tuple[Tensor, Tensor]:
+    """The index of each element's category, and the rows with a number that is no category."""
+    x = tensor_of(value, codec.spec.shape)
+    indices = context.cleared(
+        codec.spec._support_on(x.device).categories.grid(codec.row).indices(x)
+    )
+    return indices.clamp(min=0), (indices < 0).any(-1, keepdim=True)
+
+
+class Embedded(Part):
+    """An embedding of each element's category. As in features, what is none gives NaN."""
+
+    def __init__(self, categories: int, count: int) -> None:
+        super().__init__()
+        self.embedding, self.width = _embedding(categories, _EMBEDDING), count * _EMBEDDING
+
+    def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
+        indices, is_wrong = _indices(codec, value, context)
+        return torch.where(is_wrong, math.nan, self.embedding(indices).flatten(-2))
+
+
+class CategoryMap(Part):
+    """Convolutions on the embeddings of a grid of categories. Each channel has its own."""
+
+    def __init__(self, categories: int, row: Shape, channel_dim: int | None, width: int) -> None:
+        super().__init__()
+        self.categories, self.width, size = categories, width, min(categories, _EMBEDDING)
+        self.network = _Convolutions(row, channel_dim, size, width)
+        self.embedding = _embedding(categories * self.network.channels, size)
+
+    def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
+        indices, is_wrong = _indices(codec, value, context)
+        cells = self.network.channels_last(indices.unflatten(-1, codec.row))
+        cells = cells + self.categories * torch.arange(self.network.channels, device=cells.device)
+        return torch.where(is_wrong, math.nan, self.network(self.embedding(cells).flatten(-2)))
+
+
+class Characters(Part):
+    """Convolutions along each string, on the embeddings and the places of its characters."""
+
+    def __init__(self, charset: int, count: int) -> None:
+        super().__init__()
+        self.end, self.width = charset, count * (2 * _TEXT_CHANNELS + 1)
+        self.embedding = _embedding(charset + 1, _EMBEDDING)
+        self.layers = nn.Sequential(
+            nn.Conv1d(_EMBEDDING + 1, _TEXT_CHANNELS, 5, padding=2),
+            nn.ReLU(),
+            nn.Conv1d(_TEXT_CHANNELS, _TEXT_CHANNELS, 5, padding=2),
+            nn.ReLU(),
+        )
+
+    def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
+        flat = context.cleared(codec.to_features(value, torch.float32, context.device, False))
+        codes = flat.long().reshape(-1, codec.spec.max_length)
+        places = torch.arange(codes.shape[1], device=codes.device).log1p().to(context.dtype)
+        x = torch.cat([self.embedding(codes), places[:, None].expand(*codes.shape, 1)], -1)
+        is_character = codes != self.end
+        maps = self.layers(x.mT).mT * is_character[..., None]
+        return pooled(maps, is_character).reshape(*flat.shape[:-1], self.width)
