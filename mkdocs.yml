@@ -49,6 +49,7 @@ plugins:
           paths: [src]
           options:
             extensions: [docs/example_sections.py]
+            heading_level: 3
             show_source: false
             show_bases: false
             show_root_heading: true
