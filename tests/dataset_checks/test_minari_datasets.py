@@ -134,12 +134,32 @@ def test_the_int32_of_early_releases_is_no_fault(tmp_path, version, ok):
             "actions": pa.int32(),
             "observations": pa.struct(dict.fromkeys("012", pa.int32())),
         }
+        table = table.drop_columns("infos")
         table = table.cast(pa.schema({f.name: narrow.get(f.name, f.type) for f in table.schema}))
         with pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)
     file = folder / "data/metadata.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"minari_version": version}))
     assert ts.check_dataset(folder).ok == ok
+
+
+@pytest.mark.parametrize(
+    ("version", "note"), [("0.5.0", bytes([2, 49])), ("0.5.1", bytes([2, 49])), ("0.5.2", b"2,49")]
+)
+def test_the_shape_of_an_info_is_read_as_its_release_wrote_it(tmp_path, version, note):
+    folder = record(tmp_path, "Pendulum-v1", "arrow")
+    for file in folder.glob("data/*/*.arrow"):
+        table = pa.ipc.open_file(file.read_bytes()).read_all()
+        grids = pa.FixedSizeListArray.from_arrays(np.zeros(len(table) * 98), 98)
+        field = pa.field("grid", grids.type, metadata={"shape": note})
+        infos = pa.StructArray.from_arrays([grids], fields=[field])
+        table = table.drop_columns("infos").append_column("infos", infos)
+        with pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+    file = folder / "data/metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"minari_version": version}))
+    spec = ts.Composite(infos={"grid": ts.Unbounded((2, 49), dtype=torch.float64)})
+    assert ts.check_dataset(folder, spec).ok
 
 
 def test_minari_0_4_has_its_metadata_in_the_main_file(tmp_path):

@@ -78,7 +78,10 @@ def notices() -> Iterator[None]:
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Yield a function `update(done, total)`, which draws a bar if there is a terminal."""
     console = _console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    if not console.is_terminal:  # in older releases of Rich, a disabled bar prints an empty line
+        yield lambda done, total: None
+        return
+    with Progress(console=console, transient=True) as bar:
         task = bar.add_task("reading", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

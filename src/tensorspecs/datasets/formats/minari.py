@@ -44,8 +44,8 @@ SPACES = ("observation_space", "action_space")
 OUTCOMES = ("rewards", "terminations", "truncations")
 #: The entries of an episode, by the names that the spec of an environment has for them.
 ALIASES = {"observation": "observations", "action": "actions", "reward": "rewards"}
-#: These releases stored every Discrete as int32 in Arrow, whatever the dtype of the space.
-INT32_VERSIONS = ("0.5.0", "0.5.1")
+#: In Arrow, these releases stored every Discrete as int32, and each dim of an info as a byte.
+EARLY_ARROW_VERSIONS = ("0.5.0", "0.5.1")
 #: If more episodes than this are missing, only their count is reported.
 MAX_MISSING = 10_000
 
@@ -189,15 +189,17 @@ class Minari(Source):
                 field.name: self._arrow_tree(part, spaces.get(field.name), field.metadata or {})
                 for field, part in zip(array.type, array.flatten(), strict=True)
             }
+        is_early = self.metadata.get("minari_version") in EARLY_ARROW_VERSIONS
         if space is None:
             if b"shape" not in notes:
                 return _arrow_column(array, None)
+            if is_early:
+                return _arrow_column(array, tuple(notes[b"shape"]))
             return _arrow_column(array, tuple(int(n) for n in notes[b"shape"].split(b",") if n))
         if arrow.types.is_binary(array.type) and len(array):
             first = array[0].as_py()
             return image_column(lambda rows: array[rows].to_pylist(), len(array), first, "minari")
-        narrowed = self.metadata.get("minari_version") in INT32_VERSIONS
-        if narrowed and isinstance(space, Categorical) and arrow.types.is_int32(array.type):
+        if is_early and isinstance(space, Categorical) and arrow.types.is_int32(array.type):
             array = array.cast(str(space.dtype).removeprefix("torch."))
         return _arrow_column(array, tuple(space.shape))
 
