@@ -13,7 +13,13 @@ INDUCTOR := tests/test_compile.py::test_inductor_compiles_a_masked_step
 .PHONY: demo test test-release test-oldest test-old-peers lint bench docs
 
 demo: $(READY)
-	$(BIN)/python examples/connect_four.py
+	@echo "== Train an agent"
+	$(BIN)/python examples/ppo.py CartPole-v1 --steps 40000 --episodes 50
+	@echo "== Check a recording, which must fail for its planted faults; open demo/arm.html"
+	$(BIN)/python examples/recording.py demo/arm
+	$(BIN)/tensorspecs check demo/arm --spec demo/arm.json --html demo/arm.html; test $$? = 1
+	@echo "== Run TorchRL code"
+	$(BIN)/python -m tensorspecs.interop.torchrl examples/torchrl_rollout.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations=20 --ignore $(DOCSTRINGS) --ignore $(ROBOT) --deselect $(INDUCTOR)

@@ -1,4 +1,4 @@
-"""Every Python block of the README and the manual runs and prints what it shows. So does the demo.
+"""Every Python block of the README and the manual runs and prints what it shows.
 
 A block shows its output in a `text` block right after it, or else in the comments of its `print`s.
 """
@@ -59,15 +59,3 @@ def test_the_reference_has_every_public_name():
         r"^::: tensorspecs\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE
     )
     assert sorted(listed) == sorted(ts.__all__)
-
-
-def test_the_demo_plays_finds_the_fault_and_travels(tmp_path):
-    output = run(ROOT / "examples/connect_four.py", tmp_path)
-    for part in (
-        "256 games",
-        " 0 of them illegal",
-        "observation[17, 5, 3, 0] = 9",
-        "cuda:7",
-        "True",
-    ):
-        assert part in output

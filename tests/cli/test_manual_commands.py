@@ -1,11 +1,12 @@
 """Every command in a `console` block of the README and the manual prints what it shows."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
-from dataset_checks.recording import push_one_action, record
+from dataset_checks.recording import record
 from dataset_checks.samples import unpack
 
 from tensorspecs.cli import main
@@ -23,7 +24,8 @@ def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     for variable in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(variable, raising=False)
-    record(tmp_path, "Pendulum-v1", spoil=push_one_action).rename("pendulum-v0")
+    record(tmp_path, "Pendulum-v1").rename("pendulum-v0")
+    runpy.run_path(ROOT / "examples/recording.py")["record"](Path("demo/arm"))
     unpack("lerobot_v3_bad")
     namespace = {}
     text = page.read_text("utf-8")
