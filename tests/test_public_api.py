@@ -15,7 +15,7 @@ from types import FunctionType
 RECORD = Path(__file__).with_name("public_api.txt")
 PAGES = " ".join(page.read_text() for page in (RECORD.parents[1] / "docs").glob("*.md"))
 WORDS = set(re.findall(r"\w+", PAGES))
-MODULES = ["", ".legacy", ".nn", ".testing", ".interop.torchrl"]
+MODULES = ["", ".legacy", ".nn", ".testing", ".wrappers", ".interop.torchrl"]
 DECLARATIONS = ("Param", "Static")  # only building these is public
 HOOKS = (
     *("_rand", "_faults", "_project", "_validate", "_param", "_enclosing_box"),
@@ -81,8 +81,8 @@ def test_type_checkers_see_every_public_name():
     library = importlib.import_module("tensorspecs")
     nodes = ast.walk(ast.parse(inspect.getsource(library)))
     exported = [node.asname for node in nodes if isinstance(node, ast.alias) and node.asname]
-    # `nn` is not in `__all__`, since a star import would hide torch's.
-    assert sorted(exported) == sorted([*library.__all__, "nn"])
+    # A star import of `nn` would hide torch's, and one of `wrappers` would need Gymnasium.
+    assert sorted(exported) == sorted([*library.__all__, "nn", "wrappers"])
 
 
 def test_the_modules_load_no_reader_of_datasets():

@@ -88,12 +88,13 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from tensorspecs import nn as nn
+    from tensorspecs import wrappers as wrappers
     from tensorspecs.datasets import check_dataset as check_dataset
     from tensorspecs.datasets import check_env as check_env
     from tensorspecs.datasets import infer as infer
     from tensorspecs.datasets import stats as stats
 else:
-    # `nn` is not listed, since a star import would hide torch's.
+    # Not listed: `nn`, since a star import would hide torch's; `wrappers`, which needs Gymnasium.
     __all__ = ["check_dataset", "check_env", "infer", "stats"] + [
         name
         for name, value in globals().items()
@@ -102,8 +103,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """The modules and the readers of datasets are imported when they are first used."""
-        if name == "nn":
-            return import_module("tensorspecs.nn")
+        if name in ("nn", "wrappers"):
+            return import_module(f"tensorspecs.{name}")
         if name in __all__:
             return getattr(import_module("tensorspecs.datasets"), name)
         raise AttributeError(f"module 'tensorspecs' has no attribute {name!r}")

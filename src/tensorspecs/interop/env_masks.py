@@ -29,6 +29,15 @@ def mask_in(info: Any, observation: Any) -> Any:
     return None
 
 
+def asked_mask(env: Any) -> Any:
+    """The mask from the method that MaskablePPO calls, if there is one."""
+    try:
+        method = env.get_wrapper_attr("action_masks")
+    except AttributeError:
+        return None
+    return method() if callable(method) else None
+
+
 def action_leaves(spec: TensorSpec) -> dict[Key, Leaf]:
     """The leaves of an action that a mask can name, among which is the index of a OneOf."""
     if isinstance(spec, Leaf):
