@@ -46,7 +46,7 @@ def summary(a, b):
         ),
         (ts.Text(3), ts.Text(4), "max_length", T, F),
         (ts.Text(3, charset="ab"), ts.Text(3, charset="abc"), "charset", T, F),
-        (ts.Sequence(BOX, 3), ts.Sequence(BOX), "max_len", T, T),
+        (ts.Sequence(BOX, 3), ts.Sequence(BOX), "max_len", T, F),
         (ts.Choice([BOX]), ts.Choice([BOX, Bounded(4, 5, (3,))]), "choices", T, F),
         (Composite(a=BOX, b=BOX), Composite(b=BOX, a=BOX), "key order", T, T),
     ],

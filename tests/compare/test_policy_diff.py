@@ -27,6 +27,8 @@ TEAM = torch.stack([Composite(a=BOX), Composite(a=ARM)])
         (TREE, Composite(free=None, arm=ARM, move=Categorical(3), data_cls=dict)),
         (Categorical(3), Categorical(3, dtype=torch.int8, mask=[True, False, True])),
         (ts.Sequence(ARM, max_len=2), ts.Sequence(ARM, max_len=2).half()),
+        (ts.Sequence(ARM, max_len=2), ts.Sequence(ARM, max_len=9)),
+        (ts.Graph(ARM, ARM, 2, 3), ts.Graph(ARM, ARM)),
         (ts.Choice([ARM, BOX]), ts.Choice([ARM, BOX]).half().to("cuda:1")),
         (TEAM, TEAM.half()),
         (Unbounded(2), Unbounded(2).half()),
