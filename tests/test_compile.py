@@ -25,6 +25,7 @@ SPECS = {
     "Unbounded": lambda: ts.Unbounded((2,)),
     "Binary": lambda: ts.Binary(3),
     "Simplex": lambda: ts.Simplex(3),
+    "Permutation": lambda: ts.Permutation(4, 2),
     **MASKABLE,
     **{f"masked {name}": lambda build=build: build(mask=MASK) for name, build in MASKABLE.items()},
     "dict": lambda: ts.Composite(

@@ -66,6 +66,7 @@ from tensorspecs.kinds import MultiCategorical as MultiCategorical
 from tensorspecs.kinds import MultiOneHot as MultiOneHot
 from tensorspecs.kinds import NonTensor as NonTensor
 from tensorspecs.kinds import OneHot as OneHot
+from tensorspecs.kinds import Permutation as Permutation
 from tensorspecs.kinds import Simplex as Simplex
 from tensorspecs.kinds import Text as Text
 from tensorspecs.kinds import Unbounded as Unbounded

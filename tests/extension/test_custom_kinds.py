@@ -12,14 +12,17 @@ import torch
 from torch.distributions import Bernoulli, Beta, Categorical, Normal, kl_divergence
 
 import tensorspecs as ts
+from tensorspecs.core import registry
 from tensorspecs.testing import check_laws
 
 ROOT = Path(__file__).parents[2]
+OLD = Path(__file__).parent / "data/0.2.0"
 
 
 @pytest.fixture
 def Permutation(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    """The example of 0.2.0, whose name a built-in kind has too."""
+    monkeypatch.syspath_prepend(OLD)
     from permutation import Permutation
 
     ts.register_kind(Permutation)
@@ -27,8 +30,40 @@ def Permutation(monkeypatch):
 
 
 def test_the_manual_shows_the_example():
-    code = (ROOT / "examples/permutation.py").read_text().partition("\n\n")[2]
+    code = (ROOT / "examples/allocation.py").read_text().partition("\n\n")[2]
     assert code in (ROOT / "docs/custom_kinds.md").read_text()
+
+
+def test_the_example_obeys_the_laws_and_acts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from allocation import Allocation
+
+    spec = Allocation(3, 5)
+    check_laws(spec.expand(2, 3))
+    assert ts.from_json(ts.to_json(spec)) == spec
+    x = spec.rand((50,))
+    assert ts.from_features(spec, ts.to_features(spec, x)).equal(x)
+    policy = ts.distribution(spec, torch.zeros(3))
+    assert spec.is_in(policy.sample((50,)))
+    assert policy.log_prob(torch.tensor([4, 1, 0])).exp().item() == pytest.approx(5 / 3**5)
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt", "pkl"])
+def test_the_files_of_a_users_permutation_are_never_the_built_in_kind(
+    Permutation, suffix, monkeypatch
+):
+    def load():
+        file = OLD / f"routes.{suffix}"
+        return pickle.loads(file.read_bytes()) if suffix == "pkl" else ts.load(file)
+
+    assert load() == ts.Composite(route=Permutation(4), rank=Permutation(3, start=1))
+    both = ts.Tuple([Permutation(4), ts.Permutation(4)])
+    assert ts.from_json(ts.to_json(both)) == both
+    assert not ts.diff(*both.specs, for_policy=True).compatible
+    monkeypatch.delitem(registry.KINDS, "Permutation")
+    if suffix != "pkl":  # which imports the class
+        with pytest.raises(ValueError, match="register_kind"):
+            load()
 
 
 def test_a_permutation_obeys_the_laws_and_is_stored(Permutation):

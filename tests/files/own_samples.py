@@ -1,4 +1,4 @@
-"""The specs in the frozen files under data/v1, which every later release must read.
+"""The specs in the frozen files under data/v1 and data/0.3.0, which every later release must read.
 
 Those files are never written again: a new kind or format version gets new ones.
 """
@@ -52,6 +52,7 @@ def every_kind():
         "NonTensor": ts.NonTensor((2, 3), "cpu", torch.int8, {"task": ["lift", 2]}, feature_dims=1),
         "OneHot": registering,
         "OneOf": ts.OneOf([ts.Categorical(4), ts.Bounded(-1, 1, (2,))]).expand(3),
+        "Permutation": ts.Permutation(5, 2, (3, 2), dtype=torch.int16, mask=legal),
         "Sequence": ts.Sequence(bits, max_len=5, stack=True),
         "Simplex": ts.Simplex(3, dtype=torch.bfloat16),
         "Stacked": torch.stack([ts.Bounded(0, 1, (2,)), ts.Bounded(0, 2, (2,))], 1),

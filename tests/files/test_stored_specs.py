@@ -20,13 +20,17 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict, tensorclass
 
 import tensorspecs as ts
-from tensorspecs.core.registry import BUILT_IN
+from tensorspecs.core.registry import BUILT_IN, NAMES
 from tensorspecs.files.schema import schema_of
 from tensorspecs.testing import KINDS, specs
 
 SCHEMA = json.loads(files("tensorspecs.files").joinpath("schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 SAMPLES = every_kind()
+
+
+def folder_of(kind):
+    return FOLDER.with_name("0.3.0") if kind == "Permutation" else FOLDER
 
 
 def strict(text):
@@ -80,16 +84,17 @@ def test_options_and_edge_cases_round_trip(spec):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_frozen_files_of_version_1_still_open(kind):
-    assert_same(ts.load(FOLDER / f"{kind}.json"), SAMPLES[kind])
-    assert_same(pickle.loads((FOLDER / f"{kind}.pkl").read_bytes()), SAMPLES[kind])
-    assert_same(torch.load(FOLDER / f"{kind}.pt", weights_only=True), SAMPLES[kind])
-    assert_same(ts.load(FOLDER / f"{kind}.pt"), SAMPLES[kind])
-    VALIDATOR.validate(strict((FOLDER / f"{kind}.json").read_bytes()))
+    folder = folder_of(kind)
+    assert_same(ts.load(folder / f"{kind}.json"), SAMPLES[kind])
+    assert_same(pickle.loads((folder / f"{kind}.pkl").read_bytes()), SAMPLES[kind])
+    assert_same(torch.load(folder / f"{kind}.pt", weights_only=True), SAMPLES[kind])
+    assert_same(ts.load(folder / f"{kind}.pt"), SAMPLES[kind])
+    VALIDATOR.validate(strict((folder / f"{kind}.json").read_bytes()))
 
 
 def test_the_published_schema_is_the_one_that_the_declarations_give():
     jsonschema.Draft202012Validator.check_schema(SCHEMA)
-    assert schema_of({kind.__name__: kind for kind in BUILT_IN}) == SCHEMA
+    assert schema_of({NAMES[kind]: kind for kind in BUILT_IN}) == SCHEMA
     assert SCHEMA["$defs"]["kind.Bounded"] == ts.json_schema()["$defs"]["kind.Bounded"]
 
 
@@ -135,7 +140,8 @@ def test_edits_in_place_are_saved():
 @pytest.mark.parametrize("kind", KINDS)
 def test_device_acts_as_to(kind):
     for suffix in ("json", "pt"):
-        assert ts.load(FOLDER / f"{kind}.{suffix}", device="cuda:3") == SAMPLES[kind].to("cuda:3")
+        file = folder_of(kind) / f"{kind}.{suffix}"
+        assert ts.load(file, device="cuda:3") == SAMPLES[kind].to("cuda:3")
 
 
 def test_device_spares_even_the_name_of_the_stored_one():

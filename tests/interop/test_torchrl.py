@@ -64,7 +64,7 @@ def test_each_kind_converts_both_ways(build):
 
 
 @given(
-    specs([kind for kind in TENSOR_KINDS if kind != "Simplex"]).filter(
+    specs([kind for kind in TENSOR_KINDS if kind not in ("Simplex", "Permutation")]).filter(
         lambda s: "start" not in repr(s)
     )
 )

@@ -16,6 +16,7 @@ CASES = {
     "OneHot": (ts.OneHot(3), (3,)),
     "MultiOneHot": (ts.MultiOneHot([2, 1, 3]), (6,)),
     "Binary": (ts.Binary(2), (2, 2)),
+    "Permutation": (ts.Permutation(5, 3), (5,)),
     "floats": (ts.Bounded([0, 1, 2, -math.inf], [1, math.inf, 2, math.inf]), None),
     "integers": (ts.Bounded([0, -5], [3, 999], dtype=torch.int16), None),
 }

@@ -19,7 +19,7 @@ from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.distributions.boxes import open_ends
-from tensorspecs.kinds import Bounded, MultiOneHot, OneHot, Simplex, Text, Unbounded
+from tensorspecs.kinds import Bounded, MultiOneHot, OneHot, Permutation, Simplex, Text, Unbounded
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.non_tensor import NonTensor, PythonData
 from tensorspecs.supports.numbers import Bits, Numbers
@@ -69,6 +69,9 @@ def field_fits(name: str, a: Any, b: Any) -> bool:
     if _has_meta_mask(a) or _has_meta_mask(b):
         return False
     inner, outer = a._support_on(HOST), b._support_on(HOST)
+    if isinstance(a, Permutation) and name in ("n", "mask"):
+        allowed = True if inner.mask is None else inner.mask
+        return a.n <= b.n and (outer.mask is None or _at_most(allowed, outer.mask[..., : a.n]))
     if inner.categories is None:
         return False
     if name == "mask":
@@ -142,7 +145,7 @@ def _runs(support: Support) -> list[tuple[range, int]]:
 
 def dtype_keeps_meaning(a: Any, b: Any) -> bool:
     """Whether the specs' dtypes only store the same features and actions in another way."""
-    if isinstance(a, Discrete) and isinstance(b, Discrete):
+    if isinstance(a, Discrete | Permutation) and isinstance(b, Discrete | Permutation):
         return True
     if not _are_floating(a, b):
         return False

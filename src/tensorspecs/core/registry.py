@@ -20,9 +20,10 @@ _BASES: dict[type, type] = {}
 KIND_KEY, VERSION_KEY = "kind", "tensorspecs"
 
 
-def built_in(kind: K) -> K:
-    """Register one of the library's own kinds under its class name."""
-    KINDS[kind.__name__], NAMES[kind] = kind, kind.__name__
+def built_in(kind: K, name: str | None = None) -> K:
+    """Register one of the library's own kinds, by default under its class name."""
+    name = name or kind.__name__
+    KINDS[name], NAMES[kind] = kind, name
     BUILT_IN.add(kind)
     return kind
 

@@ -220,9 +220,7 @@ class MaskedCategorical(LeafDistribution):
         return -(masses * hardtanh(self._packed, _NO_MASS, 1.0)).sum(-1)
 
     def _kl(self, other: Self) -> Tensor:
-        p, q = self.log_masses, other.log_masses
-        terms = p.exp() * (_finite(p) - _finite(q))
-        return self._total(terms.masked_fill((q == -math.inf) & (p > -math.inf), math.inf), 1)
+        return self._total(kl_terms(self.log_masses, other.log_masses), 1)
 
 
 class MaskedBernoulli(MaskedCategorical):
@@ -247,6 +245,12 @@ def log_softmax(logits: Tensor) -> Tensor:
         # Torch's running sum drops tiny terms, where that of `logsumexp` adds them in pairs.
         log_masses = log_masses - log_masses.logsumexp(-1, keepdim=True)
     return log_masses
+
+
+def kl_terms(p: Tensor, q: Tensor) -> Tensor:
+    """What each category adds to a KL divergence, given its two log-probabilities."""
+    terms = p.exp() * (_finite(p) - _finite(q))
+    return terms.masked_fill((q == -math.inf) & (p > -math.inf), math.inf)
 
 
 def inverse_cdf(logits: Tensor, u: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def default_dtype(kind: Kind) -> torch.dtype:
         return torch.int8
     if issubclass(kind, kinds.OneHot):
         return torch.bool
-    if issubclass(kind, (kinds.Categorical, kinds.MultiCategorical)):
+    if issubclass(kind, (kinds.Categorical, kinds.MultiCategorical, kinds.Permutation)):
         return torch.int64
     return torch.float32
 
@@ -68,6 +68,8 @@ def default_shape(kind: Kind, values: Values, parent_shape: Shape) -> Shape:
         return _shape_of(values["nvec"])
     if issubclass(kind, kinds.MultiOneHot):
         return (sum(values["nvec"]),)
+    if issubclass(kind, kinds.Permutation):
+        return (values["n"],)
     if issubclass(kind, kinds.Bounded):
         shape = broadcast(_shape_of(values["low"]), _shape_of(values["high"]))
         if not shape and isinstance(kind._fields.get("labels"), ElementText):

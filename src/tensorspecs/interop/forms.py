@@ -19,7 +19,7 @@ from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.kinds import Bounded, OneHot, Unbounded
+from tensorspecs.kinds import Bounded, OneHot, Permutation, Unbounded
 
 Array = np.ndarray[Any, Any]
 T = TypeVar("T")
@@ -104,6 +104,8 @@ def _leaf_form(spec: Leaf, widen: bool) -> Form | None:
     low, high = _bound_array(envelope.low, spec.dtype), _bound_array(envelope.high, spec.dtype)
     if isinstance(spec, Unbounded) and not has_custom_box:
         return Form(shape, low, high, "unbounded")
+    if isinstance(spec, Permutation) and not spec.dtype.is_floating_point:
+        return Form(shape, low, high, "categories")
     return Form(shape, low, high, "bounded")
 
 

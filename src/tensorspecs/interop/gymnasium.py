@@ -46,6 +46,7 @@ from tensorspecs.kinds import (
     MultiOneHot,
     NonTensor,
     OneHot,
+    Permutation,
     Simplex,
     Text,
     Unbounded,
@@ -222,7 +223,7 @@ def to_gymnasium(
 ) -> "gym.Discrete[Any] | gym.MultiDiscrete[Any] | gym.MultiBinary | gym.Box[Any]": ...
 @overload
 def to_gymnasium(
-    spec: MultiCategorical, *, widen: bool = False
+    spec: MultiCategorical | Permutation, *, widen: bool = False
 ) -> "gym.MultiDiscrete[Any] | gym.Box[Any]": ...
 @overload
 def to_gymnasium(spec: MultiOneHot, *, widen: bool = False) -> "gym.MultiDiscrete[Any]": ...

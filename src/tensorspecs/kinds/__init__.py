@@ -7,6 +7,7 @@ from tensorspecs.kinds.multi_categorical import MultiCategorical
 from tensorspecs.kinds.multi_one_hot import MultiOneHot
 from tensorspecs.kinds.non_tensor import NonTensor
 from tensorspecs.kinds.one_hot import OneHot
+from tensorspecs.kinds.permutation import Permutation
 from tensorspecs.kinds.simplex import Simplex
 from tensorspecs.kinds.spaces import BinaryBox, Box, BoxList, CategoricalBox, ContinuousBox
 from tensorspecs.kinds.text import Text
@@ -27,6 +28,7 @@ __all__ = [
     "MultiOneHot",
     "NonTensor",
     "OneHot",
+    "Permutation",
     "Simplex",
     "Text",
     "Unbounded",

@@ -17,7 +17,7 @@ from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.params import Param
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, broadcast, ends_with
+from tensorspecs.core.shapes import Shape, broadcast
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.supports.categories import Categories
 from tensorspecs.supports.counting import combinations, power_product
@@ -121,19 +121,8 @@ class Discrete(Leaf):
             self.assert_is_in(val)
         x = exactly(on_host(val), self.dtype)  # a buffer may have held them in another dtype
         if safe is None:
-            self._require_categories(x)
+            self._unmasked_support(HOST).refuse_others(x)
         return as_array(x, copy)
-
-    def _require_categories(self, x: Tensor) -> None:
-        """Refuse numbers that are no category, masks aside, but for the usual fallback of -1."""
-        categories = self._unmasked_support(HOST)
-        if not ends_with(x.shape, self.shape) or categories.contains(x):
-            return
-        for fault in categories.faults(widen(x)):
-            refuse_any(
-                fault.bad & (widen(x) != -1),
-                "element{} is none of the categories; project the value, or pass safe=False",
-            )
 
     def to_categorical(self, val: Tensor, safe: bool | None = None) -> Tensor:
         """Convert a sample to the numbers of its categories.

@@ -21,7 +21,7 @@ from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
 from tensorspecs.core.labels import TEXT_FIELDS, as_text_array, texts_of
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.tracing import is_tracing
-from tensorspecs.kinds import Bounded
+from tensorspecs.kinds import Bounded, Permutation
 from tensorspecs.kinds.discrete import Discrete
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.running_stats import RunningStats, Summary, buffer_of
@@ -132,7 +132,8 @@ class Normalize(SpecModule[Kind]):
     def _normalised_leaves(self) -> Iterator[KeyedLeaf]:
         spec = self._exact_spec()
         for leaf in leaves(spec, spec.ndim if spec.domain == "composite" else 0):
-            is_float = leaf.spec.dtype.is_floating_point and not isinstance(leaf.spec, Discrete)
+            has_indices = isinstance(leaf.spec, (Discrete, Permutation))
+            is_float = leaf.spec.dtype.is_floating_point and not has_indices
             if self._layout == _FIRST_LAYOUT:
                 if is_float or _is_byte_image(leaf):
                     yield leaf._replace(shared_key=leaf.key)

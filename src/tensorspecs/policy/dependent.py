@@ -203,9 +203,7 @@ def _fix(
     part = codec.distribution(flat.expand(*batch, -1), call)
     if draw is not None:
         return part, draw(part)
-    if is_dependent:  # a tree in a stack or a OneOf
-        part = part.given(value)
-    return part, value
+    return part.given(value), value
 
 
 def _fix_entries(

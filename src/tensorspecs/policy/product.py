@@ -162,7 +162,7 @@ class Product(TreeDistribution):
 
     def given(self, value: Any) -> SpecDistribution:
         require_tree(value)
-        if self.plan.is_flat:  # which a tree with functions never is
+        if self.plan.is_flat and not self.plan.others:  # plain leaves depend on no value
             return self
         parts = map_entries(self.parts, lambda name, part: part.given(self._entry(value, name)))
         if all(parts[name] is part for name, part in self.parts.items()):

@@ -15,11 +15,11 @@ from torch.compiler import is_compiling
 from tensorspecs.core.arrays import flat
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, widen
+from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import call_mask, is_grouped, join_groups
-from tensorspecs.core.shapes import Shape, broadcast
+from tensorspecs.core.shapes import Shape, broadcast, ends_with
 from tensorspecs.core.support import Support
 from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
 from tensorspecs.distributions.categorical import MaskedCategorical
@@ -200,6 +200,17 @@ class Categories(Support, ABC):
         """Raise if only a mask could tell how many categories there are."""
         if self.summary.fewest < 0:
             raise SpecError("this Categorical has n=-1; call set_provisional_n(n) or pass a mask")
+
+    def refuse_others(self, x: Tensor) -> None:
+        """Refuse numbers that are no category, but for the usual fallback of -1."""
+        if not ends_with(x.shape, self.shape) or self.contains(x):
+            return
+        for fault in self.faults(widen(x)):
+            if fault.bad is not None:
+                refuse_any(
+                    fault.bad & (widen(x) != -1),
+                    "element{} is none of the categories; project the value, or pass safe=False",
+                )
 
     def independent_sizes(self) -> Tensor:
         """The sizes of the groups of one value, or of all rows if those differ in their groups."""

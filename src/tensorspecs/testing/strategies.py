@@ -154,6 +154,13 @@ def _simplex(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
     return ts.Simplex(n, (*batch, n), dtype=dtype if dtype.is_floating_point else torch.float32)
 
 
+def _permutation(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
+    n, _ = _categories(draw, dtype)
+    mask = _maybe_mask(draw, batch, [n])
+    k = draw(st.integers(1, n if mask is None else int(mask.sum(-1).min())))
+    return ts.Permutation(n, k, (*batch, k), dtype=dtype, mask=mask)
+
+
 def _non_tensor(draw: Draw, batch: Shape, dtype: torch.dtype) -> Any:
     return ts.NonTensor(batch, example_data=draw(st.none() | st.text("ab", max_size=2)))
 
@@ -172,6 +179,7 @@ _TENSORS = {
     "MultiOneHot": _multi_one_hot,
     "Binary": _binary,
     "Simplex": _simplex,
+    "Permutation": _permutation,
 }
 _LEAVES = _TENSORS | {"NonTensor": _non_tensor, "Text": _text}
 _CONTAINERS = ("Composite", "Tuple", "Choice", "Stacked", "StackedComposite")

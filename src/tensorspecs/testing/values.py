@@ -91,6 +91,7 @@ def tensor_examples() -> dict[str, ts.TensorSpec]:
         "MultiOneHot": ts.MultiOneHot([2, 3]),
         "Binary": ts.Binary(3),
         "Simplex": ts.Simplex(3),
+        "Permutation": ts.Permutation(5, 2, mask=mask),
     }
 
 
