@@ -12,7 +12,6 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import tensorspecs as ts
-from tensorspecs.distributions import plackett_luce
 from tensorspecs.testing import check_laws
 
 INF = math.inf
@@ -65,7 +64,7 @@ def test_the_distribution_is_plackett_luce(logits, dtype, k):
 
 
 @pytest.mark.parametrize("k", [1, 3, 4])
-def test_the_estimates_for_many_items_and_their_gradients_are_unbiased(k, monkeypatch):
+def test_the_estimates_and_their_gradients_are_unbiased(k):
     spec, mask = ts.Permutation(5, k), [1, 1, 0, 1, 1]
     params = torch.randn(2, 5, dtype=torch.float64, requires_grad=True)
     orders = ts.Permutation(5, k, mask=mask).enumerate(use_mask=True)
@@ -74,7 +73,6 @@ def test_the_estimates_for_many_items_and_their_gradients_are_unbiased(k, monkey
     weights = log_p.exp()
     expected = [-(weights * log_p).sum(), (weights * (log_p - log_q)).sum()]
     exact = [p.entropy(), kl_divergence(p, q)]
-    monkeypatch.setattr(plackett_luce, "MOST_SUMMED_ITEMS", 4)
     estimates = [p.given(orders).entropy(), kl_divergence(p.given(orders), q.given(orders))]
     for wanted, summed, estimate in zip(expected, exact, estimates, strict=True):
         for found in summed, (weights.detach() * estimate).sum():
@@ -150,7 +148,8 @@ def test_a_row_with_too_few_items_raises_or_falls_back():
         assert call(fallback=-1).tolist() == [[1, 0], [-1, -1]]
     policy = ts.distribution(spec, params, mask, -1)
     assert policy.log_prob(policy.mode)[1] == policy.entropy()[1] == 0
-    assert kl_divergence(policy, policy).tolist() == [0, 0]
+    for same in policy, policy.given(policy.mode):
+        assert kl_divergence(same, same).tolist() == [0, 0]
     assert policy.log_prob(x)[1] == -INF
     assert spec.valid(x, mask).tolist() == [True, False]
 
@@ -239,15 +238,14 @@ def test_an_impossible_spec_is_refused(arguments):
         ts.Permutation(*arguments)
 
 
-@pytest.mark.parametrize("n", [4, 9])
-def test_it_compiles_and_maps(n):
-    spec = ts.Permutation(n, 3)
+def test_it_compiles_and_maps():
+    spec = ts.Permutation(5, 3)
 
     def act(params, mask):
         policy = ts.distribution(spec, params, mask, fallback=0)
-        scores = policy.log_prob(policy.mode), policy.given(policy.mode).entropy()
+        scores = policy.log_prob(policy.mode), policy.entropy(), policy.given(policy.mode).entropy()
         return *scores, spec.project(params[..., :3], mask, 0), spec.valid(policy.mode, mask)
 
-    inputs = torch.randn(6, n), torch.rand(6, n) < 0.7
+    inputs = torch.randn(6, 5), torch.rand(6, 5) < 0.7
     for function in torch.compile(act, fullgraph=True, backend="eager"), torch.vmap(act):
         assert_close(function(*inputs), act(*inputs))

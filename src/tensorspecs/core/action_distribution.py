@@ -144,7 +144,8 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
             One number for each row of the batch.
 
         Raises:
-            SpecError: If a mask or params are functions of earlier entries. Use `given` then.
+            SpecError: If a mask or params are functions of earlier entries, or a Permutation has
+                more than 8 items. Use `given` then.
 
         Example:
             >>> import tensorspecs as ts
@@ -164,7 +165,8 @@ class ActionDistribution(Distribution, ABC, Generic[Action]):
         Returns:
             A distribution that has an entropy, KL divergences and all its parts. For sampled
             actions, the first two are unbiased estimates of the policy's, and so are their
-            gradients. Without functions, it is this distribution.
+            gradients. A Permutation likewise takes its earlier items from the action. Without
+            one, and without functions, it is this distribution.
 
         Example:
             >>> import tensorspecs as ts

@@ -21,7 +21,9 @@ class Within:
     """Limits on a Bounded or an Unbounded for one call, given wherever a category takes a mask.
 
     They are intersected with the spec's bounds. An element that they leave without a value, as a
-    limit of NaN does, is like a mask row that allows nothing.
+    limit of NaN does, is like a mask row that allows nothing. An array is rounded inward to the
+    spec's dtype, and a Python float to the nearest. Under limits, an Unbounded does not take NaN.
+    A TensorDict refuses a `Within` of arrays, which would not follow its rows: store the arrays.
 
     Args:
         low: The least allowed value, or `None` for no limit. A tensor, array or list broadcasts to

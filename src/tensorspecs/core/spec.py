@@ -1094,6 +1094,7 @@ class TensorSpec(ABC):
 
         Raises:
             NotImplementedError: If the kind cannot be counted, as a NonTensor cannot.
+            SpecError: If the count would have more than 2**24 bits.
 
         Example:
             >>> import tensorspecs as ts

@@ -114,8 +114,6 @@ class PlackettLuce(LeafDistribution):
         return self._rule_out(scores, x != expected, 1)
 
     def given(self, value: Any) -> Self:
-        if self._n <= MOST_SUMMED_ITEMS:
-            return self
         fixed = object.__new__(type(self))
         fixed.__dict__.update(self.__dict__, _order=self._items.nearest_indices(self.read(value)))
         return fixed
@@ -143,8 +141,8 @@ class PlackettLuce(LeafDistribution):
             return (of_step(taken) * chances).sum(-1).masked_fill(self._empty, 0)
         if self._n > MOST_SUMMED_ITEMS:
             raise SpecError(
-                f"{what} of a Permutation of more than {MOST_SUMMED_ITEMS} items has no exact "
-                "form; ask policy.given(action) for an unbiased estimate"
+                f"{what} of a Permutation of more than {MOST_SUMMED_ITEMS} items is too costly "
+                "to sum; ask policy.given(action) for an unbiased estimate"
             )
         # Each set of items is the bits of a number. Those of k items or more are never reached.
         sets = torch.arange(2**self._n, device=self._device)[:, None]

@@ -23,6 +23,8 @@ from tensorspecs.supports.range import Range
 class Bounded(Interval):
     """A tensor whose elements lie from `low` to `high`, both included.
 
+    Samples are uniform, but normal towards an infinite bound.
+
     Args:
         low: The lower bounds: a number, or an array that broadcasts to the shape. `-inf` will do.
         high: The upper bounds, in the same form. `inf` will do.

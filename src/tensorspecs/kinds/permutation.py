@@ -28,8 +28,10 @@ class Permutation(Leaf):
     """`k` different indices from 0 to `n - 1`, in order, such as a route or a ranking.
 
     Its features are the one-hots of the indices. Its distribution takes a logit for each item, and
-    draws one item after another by a softmax over those that are left. Features, `project` and
-    `log_prob` work on `k * n` numbers for each value.
+    draws one item after another by a softmax over those that are left. `log_prob` is exact.
+    So are the entropy and KL divergences up to `n=8`. For any `n`, `policy.given(action)` has
+    quick, unbiased estimates of those two. Features, `project` and the distribution's scores work
+    on `k * n` numbers for each value.
 
     Args:
         n: The number of items.
