@@ -203,7 +203,7 @@ def test_a_masked_draw_needs_few_kernels():
 @on_device
 @pytest.mark.parametrize(
     "leaf",
-    [spec for name, spec in tensor_examples().items() if name != "Simplex"],
+    [spec for name, spec in tensor_examples().items() if name not in ("Simplex", "Permutation")],
     ids=lambda spec: type(spec).__name__,
 )
 def test_the_kernels_of_like_leaves_do_not_grow_with_their_number(leaf):

@@ -250,8 +250,10 @@ def mask_fits(given: Shape, full: Shape) -> bool:
     """Whether a mask of the shape `given` broadcasts to `full`, behind any leading dims."""
     if not given or full[-1] not in (-1, given[-1]):
         return False
-    pairs = zip(given[-2::-1], full[-2::-1], strict=False)
-    return all(size in (1, wanted) or wanted == -1 for size, wanted in pairs)
+    for dim in range(-min(len(given), len(full)), -1):
+        if given[dim] not in (1, full[dim]) and full[dim] != -1:
+            return False
+    return True
 
 
 def unexpanded(mask: Tensor) -> Tensor:

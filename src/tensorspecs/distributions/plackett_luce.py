@@ -8,11 +8,10 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import pad
 
-from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution, draw_noise, refuse_nan
 from tensorspecs.core.dtypes import widen
-from tensorspecs.core.errors import SpecError, refuse_any
+from tensorspecs.core.errors import SpecError
 from tensorspecs.core.gradients import chance_factor
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.tracing import is_onnx_export
@@ -32,39 +31,27 @@ class PlackettLuce(LeafDistribution):
         orders: The support.
         params: The network's output.
         row: The dims of a sample behind the batch dims.
-        call: The fallback, which is certain where fewer than `k` items are allowed, and the rows in
-            which that is an error without one.
         logits: Those of each value along the last dim, with `-inf` for a forbidden item.
+        empty: The values for which too few items are allowed. Their logits are finite.
+        fallback: What is certain for those.
+        order: The indices of an action, at which the entropy and KL divergences are estimated.
     """
 
-    #: The indices of the action at which `given` has fixed the estimates.
-    _order: Tensor | None = None
-
     def __init__(
-        self, orders: "Orders", params: Tensor, row: Shape, call: Call, logits: Tensor
+        self,
+        orders: "Orders",
+        params: Tensor,
+        row: Shape,
+        logits: Tensor,
+        empty: Tensor,
+        fallback: Tensor,
+        order: Tensor | None = None,
     ) -> None:
         super().__init__(orders, params, row)
         self._items, self._n, self._k = orders.items, orders.n, orders.k
-        self._value_dims = len(row) - 1
-        self._empty = empty = (logits != -math.inf).sum(-1) < orders.k
-        self._fallback = self._items.values(logits.new_zeros(row, dtype=torch.int64))
-        if call.fallback is not None:
-            zeros = self._fallback.expand(*empty.shape, -1)
-            try:
-                self._fallback = self._items.with_fallback(zeros, empty[..., None], call.fallback)
-            except SpecError:
-                # One fallback may serve all entries of a tree, and need only suit the masked ones.
-                if orders.mask is not None:
-                    raise
-                call = call._replace(fallback=None)
-        if call.fallback is None and orders.mask is None:
-            self._empty = torch.zeros_like(empty)
-        elif call.fallback is None:
-            rows = (..., *[None] * self._value_dims)
-            refuse_any(empty if call.reachable is None else empty & call.reachable[rows], EMPTY_ROW)
-        # Too many logits of `-inf` are as bad as a NaN, unless the row counts as empty.
-        logits = logits.masked_fill(empty[..., None], math.nan)
-        self._logits = logits.masked_fill(self._empty[..., None], 0)
+        self._logits, self._empty, self._fallback = logits, empty, widen(fallback)
+        self._order, self._value_dims = order, len(row) - 1
+        self._arguments = orders, params, row, logits, empty, fallback
 
     # Actions
 
@@ -76,7 +63,7 @@ class PlackettLuce(LeafDistribution):
 
     def _values(self, order: Tensor) -> Tensor:
         x = widen(self._items.values(order[..., : self._k]))
-        return torch.where(self._empty[..., None], widen(self._fallback), x).to(self._items.dtype)
+        return torch.where(self._empty[..., None], self._fallback, x).to(self._items.dtype)
 
     def draw(self, sample_shape: Shape, generator: Generator | None) -> Tensor:
         logits, dtype = self._logits_to_act_on(), widest_float(self._device)
@@ -110,13 +97,11 @@ class PlackettLuce(LeafDistribution):
         """The log-probability of each value."""
         order = self._items.nearest_indices(x)
         scores = self._steps(order)[1].sum(-1).masked_fill(self._empty, 0)
-        expected = torch.where(self._empty[..., None], widen(self._fallback), order)
+        expected = torch.where(self._empty[..., None], self._fallback, order)
         return self._rule_out(scores, x != expected, 1)
 
-    def given(self, value: Any) -> Self:
-        fixed = object.__new__(type(self))
-        fixed.__dict__.update(self.__dict__, _order=self._items.nearest_indices(self.read(value)))
-        return fixed
+    def given(self, value: Any) -> "PlackettLuce":
+        return PlackettLuce(*self._arguments, self._items.nearest_indices(self.read(value)))
 
     def entropy(self, unit: bool = False) -> Tensor:
         def of_step(taken: Tensor) -> Tensor:
@@ -130,7 +115,7 @@ class PlackettLuce(LeafDistribution):
             return kl_terms(self._log_masses(taken), other._log_masses(taken)).sum(-1)
 
         divergence = self._expected_sum(of_step, "a KL divergence").where(~other._empty, math.inf)
-        divergence = divergence.where(~self._empty, -other._scores(widen(self._fallback)))
+        divergence = divergence.where(~self._empty, -other._scores(self._fallback))
         return self._total(divergence, self._value_dims)
 
     def _expected_sum(self, of_step: Callable[[Tensor], Tensor], what: str) -> Tensor:

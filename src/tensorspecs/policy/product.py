@@ -162,12 +162,25 @@ class Product(TreeDistribution):
 
     def given(self, value: Any) -> SpecDistribution:
         require_tree(value)
-        if self.plan.is_flat and not self.plan.others:  # plain leaves depend on no value
-            return self
+        if self.plan.is_flat:
+            return self._given_by_step(value) if self.plan.others else self
         parts = map_entries(self.parts, lambda name, part: part.given(self._entry(value, name)))
         if all(parts[name] is part for name, part in self.parts.items()):
             return self
         return type(self)(self._spec, self._params, self._row, parts)
+
+    def _given_by_step(self, value: Any) -> SpecDistribution:
+        """`given` that leaves the bundles joined, as their leaves depend on no value."""
+        values = self._entry_values(value)
+
+        def fix(step: Step, part: SpecDistribution) -> SpecDistribution:
+            return part.given(step.gather(values)) if isinstance(step, Entry) else part
+
+        pairs = list(zip(self.step_parts, self.map_parts(fix), strict=True))
+        if all(fixed is part.distribution for part, fixed in pairs):
+            return self
+        parts = [old if new is old.distribution else Part(old.step, new) for old, new in pairs]
+        return Product(self._spec, self._params, self._row, parts, self.plan)
 
     def log_probs(self, value: Any) -> Any:
         require_tree(value)

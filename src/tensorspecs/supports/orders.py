@@ -117,7 +117,27 @@ class Orders(Support):
     def distribution(self, params: Tensor, row: Shape, call: Call) -> PlackettLuce:
         logits = params.reshape(*params.shape[:-1], *row[:-1], self.n)
         logits = torch.where(self._allowed(logits.shape[:-1]), logits, -math.inf)
-        return PlackettLuce(self, params, row, call, logits)
+        short = (logits != -math.inf).sum(-1) < self.k
+        empty, fallback = self._empty_rows(short, len(row) - 1, call)
+        # Too many logits of `-inf` are as bad as a NaN, unless the row counts as empty.
+        logits = logits.masked_fill(short[..., None], math.nan).masked_fill(empty[..., None], 0)
+        return PlackettLuce(self, params, row, logits, empty, fallback)
+
+    def _empty_rows(self, short: Tensor, value_dims: int, call: Call) -> tuple[Tensor, Tensor]:
+        """Which of the rows that are short of items count as empty, and the value for those."""
+        zeros = torch.zeros((*short.shape, self.k), dtype=self.dtype, device=self.device)
+        if call.fallback is not None:
+            try:
+                return short, self.items.with_fallback(zeros, short[..., None], call.fallback)
+            except SpecError:
+                # One fallback may serve all entries of a tree, and need only suit the masked ones.
+                if self.mask is not None:
+                    raise
+        if self.mask is None:
+            return torch.zeros_like(short), zeros
+        rows = (..., *[None] * value_dims)
+        refuse_any(short if call.reachable is None else short & call.reachable[rows], EMPTY_ROW)
+        return short, zeros
 
 
 def _nearest_rising(ascending: Tensor, allowed: Tensor) -> Tensor:

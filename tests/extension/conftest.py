@@ -1,0 +1,1 @@
+collect_ignore = ["data"]  # importing an old program would register its kinds
