@@ -130,6 +130,10 @@ def test_a_mask_that_suits_no_layout_is_not_passed_over():
     assert unread.reason.startswith("has an action_mask that does not suit its action space")
 
 
+def test_the_flags_of_an_environment_inside_a_wrapper_do_not_concern_a_box():
+    assert ts.check_env(ts.wrappers.FlatAction(gym.make("Taxi")), steps=20).ok
+
+
 def test_a_reward_may_be_a_number_of_any_type():
     for reward in (1, np.float32(0.1), np.array(2), torch.tensor(0.1)):
         assert ts.check_env(Walk(reward=reward), steps=2).ok

@@ -23,11 +23,11 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.keys import entries_of, leaves_of
+from tensorspecs.interop.env_masks import MASK, asked_mask, mask_in
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.interop.torchrl import from_torchrl
 from tensorspecs.kinds.discrete import Discrete
 
-MASK = "action_mask"
 #: In the place of a space or a spec, for an entry that ought to have one.
 UNDECLARED: Any = object()
 
@@ -84,8 +84,8 @@ def _gymnasium(env: Any, seed: int) -> Play:
         observation, info = env.reset(seed=None if episode else seed)
         yield from _observed(episode, 0, (), observation, info, env.observation_space)
         for step in itertools.count():
-            mask = _mask_in(info, observation)
-            action = _legal_action(env.action_space, _asked_mask(env) if mask is None else mask)
+            mask = mask_in(info, observation)
+            action = _legal_action(env.action_space, asked_mask(env) if mask is None else mask)
             yield Entry(episode, step, ("actions",), action, env.action_space)
             observation, reward, terminated, truncated, info = env.step(action)
             yield from _observed(episode, step + 1, (), observation, info, env.observation_space)
@@ -134,7 +134,7 @@ def _vector(env: Any, seed: int) -> Play:
 
 def _member_masks(info: Any, observation: Any, members: int) -> dict[int, Any]:
     """The mask of each member of a vector environment that has given one."""
-    masks = _mask_in(info, observation)
+    masks = mask_in(info, observation)
     if masks is None:
         return {}
     given = info.get(f"_{MASK}", [True] * members)
@@ -161,27 +161,12 @@ def _outcomes(episode: int, step: int, agent: Key, *values: Any) -> Iterator[Ent
         yield Entry(episode, step, (name, *agent), value)
 
 
-def _mask_in(info: Any, observation: Any) -> Any:
-    """The mask from where Gymnasium and PettingZoo keep it, if there is one."""
-    for source in (info, observation):
-        if isinstance(source, Mapping) and MASK in source:
-            return source[MASK]
-    return None
-
-
-def _asked_mask(env: Any) -> Any:
-    """The mask from the method that MaskablePPO calls, if there is one."""
-    try:
-        method = env.get_wrapper_attr("action_masks")
-    except AttributeError:
-        return None
-    return method() if callable(method) else None
-
-
 def _legal_action(space: Any, mask: Any) -> Any:
     """An action under a mask in Gymnasium's layout or in ours. If none is legal, any will do."""
     if mask is None:
         return space.sample()
+    if is_instance(space, "gymnasium.spaces", "Box") and isinstance(mask, np.ndarray):
+        return space.sample()  # a Box takes no flags; these are of an environment inside a wrapper
     with contextlib.suppress(Exception):  # Gymnasium refuses a mask in many ways
         return space.sample(mask)
     if isinstance(mask, np.ndarray | list) and not np.any(mask):
@@ -214,7 +199,7 @@ def _parallel(env: Any, seed: int) -> Play:
                 break
             for agent in agents:
                 space = action_space(agent)
-                mask = _mask_in(infos.get(agent), observations.get(agent))
+                mask = mask_in(infos.get(agent), observations.get(agent))
                 actions[agent] = _legal_action(space, mask)
                 yield Entry(episode, step, ("actions", str(agent)), actions[agent], space)
             observations, *outcomes, infos = env.step(actions)
@@ -242,7 +227,7 @@ def _agent_by_agent(env: Any, seed: int) -> Play:
                 continue
             if episode or step:
                 yield None  # only now has all been seen that the last move gave
-            action = _legal_action(action_space(agent), _mask_in(info, observation))
+            action = _legal_action(action_space(agent), mask_in(info, observation))
             yield Entry(episode, step, ("actions", *name), action, action_space(agent))
             env.step(action)
             step += 1
