@@ -178,6 +178,7 @@ def test_a_sitecustomize_reaches_any_process(tmp_path):
 
 
 @pytest.mark.parametrize("file", stored_switch.FILES, ids=lambda file: file.name)
+@pytest.mark.needs("TensorDict in checkpoint")
 def test_load_opens_the_checkpoints_of_each_switch(file):
     stored_switch.assert_opens(file, ts.load)
 

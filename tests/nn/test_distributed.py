@@ -102,7 +102,13 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / rank) for rank in "01"]
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        pytest.param(name, marks=pytest.mark.needs("FSDP2 on Gloo")) if "FSDP2" in name else name
+        for name in WRAPPERS
+    ],
+)
 @pytest.mark.parametrize("kind", ["Policy", "KeyedPolicy"])
 def test_both_ranks_end_as_one_process_does_on_all_the_data(ranks, wrapper, kind):
     first, second = (found[wrapper, kind] for found in ranks)

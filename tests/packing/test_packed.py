@@ -132,7 +132,7 @@ def test_it_is_a_mapping():
         x["obs", "speed"] = 0
     assert step().is_in(x)
     assert identical(step().project(x), x)
-    assert identical(TensorDict(x["agents"], [4]), x["agents"])
+    assert identical(TensorDict(dict(x["agents"]), [4]), x["agents"])
     assert step().check(x).ok
 
 
@@ -164,6 +164,7 @@ def test_a_leaf_or_a_row_is_saved_without_its_table(dump):
     assert copy.deepcopy(leaf).add_(1).tolist() == [3] * 100
 
 
+@pytest.mark.needs("TensorDict in checkpoint")
 def test_a_file_holds_the_spec():
     x = step().layout().rand((4,))
     for loaded in (pickle.loads(pickle.dumps(x)), torch.load(io.BytesIO(saved(x)))):

@@ -134,11 +134,16 @@ class Container(TensorSpec, Generic[S]):
         return lists
 
 
+def is_same_for_all(call: Call) -> bool:
+    """Whether every entry of a tree gets the call as it is."""
+    return call.mask is None and (call.fallback is None or not is_tree(call.fallback))
+
+
 def common_share(call: Call) -> Call:
     """A tree's call for an entry that neither the mask nor a fallback by key names."""
-    is_by_key = call.fallback is not None and is_tree(call.fallback)
-    if call.mask is None and not is_by_key:
+    if is_same_for_all(call):
         return call
+    is_by_key = call.fallback is not None and is_tree(call.fallback)
     return Call(None, None if is_by_key else call.fallback, call.generator, call.reachable)
 
 

@@ -225,7 +225,7 @@ class Division:
 
 def batch_of_all(batches: dict[Key, Shape], default: Shape) -> Shape:
     """The batch shape that entries show, if any does, or an error if they differ in it."""
-    first = next(iter(batches.values()), default)
+    first = next(iter(batches.values())) if batches else default
     if not all(same_batch(batch, first) for batch in batches.values()):
         shown = {dotted(key): batch for key, batch in batches.items()}
         raise SpecError(f"the entries differ in their batch dims: {shown}")

@@ -7,7 +7,7 @@ from operator import is_, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from tensorspecs.containers.bundles import Bundle, Entry, Step, bundled, is_plain
-from tensorspecs.containers.container import common_share
+from tensorspecs.containers.container import common_share, is_same_for_all
 from tensorspecs.core import nested
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
@@ -127,9 +127,8 @@ class Plan:
 
     def split_call(self, tree: Any, call: Call) -> tuple[Call, dict[int, Call]]:
         """The share of a call that most entries get, and by their places those of the others."""
-        common = common_share(call)
         shares: dict[int, Call] = {}
-        if common is call:
+        if is_same_for_all(call):
             return call, shares
         pending = [(self.nodes[0], call)]
         for node, node_call in pending:  # which grows
@@ -143,7 +142,7 @@ class Plan:
                     pending.append((self.nodes[place], share))
                 else:
                     shares[place.index] = share
-        return common, shares
+        return common_share(call), shares
 
     # Nested values and lists of values
 
@@ -193,7 +192,7 @@ class Plan:
         return value
 
     def assemble(
-        self, tree: Any, values: list[Any], batch: Shape, device: Any = MISSING, like: Any = None
+        self, tree: Any, values: list[Any], batch: Shape, device: Any, like: Any = None
     ) -> Any:
         """The values of the entries in the classes that samples have.
 
@@ -201,7 +200,8 @@ class Plan:
             tree: The root.
             values: The value of each entry.
             batch: The leading dims, followed by those of the root.
-            device: What the trees that have a device are to name in its place, even `None`.
+            device: What the trees that have a device are to name in its place, even `None`, or
+                `MISSING` for their own.
             like: As for `nest`.
         """
 

@@ -251,7 +251,7 @@ class Tree(Container[S]):
             step.scatter(x, division.values)
         if call.mask is not None and -1 in self.shape:  # the mask gives a dynamic dim its length
             return self._assemble_found(division)
-        return division.plan.assemble(self, division.values, batch)  # type: ignore[no-any-return]
+        return division.plan.assemble(self, division.values, batch, MISSING)  # type: ignore[no-any-return]
 
     def _assemble_found(self, division: Division, device: Any = MISSING, like: Any = None) -> S:
         """A sample with the batch shape that its values show. Empty trees are remade with it."""

@@ -19,6 +19,7 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.core.tracing import derived, is_readable
+from tensorspecs.core.versions import DYNAMO_TRACES_OBJECTS
 
 if TYPE_CHECKING:
     from tensorspecs.core.leaf import Leaf
@@ -231,7 +232,9 @@ class Hooks(Support):
         self._refuse_limits("_distribution")
         shape = (*params.shape[:-1], *self._rows(row), self.leaf._param_dim())
         # The distribution keeps all three, which the caller may overwrite or edit.
-        params, leaf = params.clone(), self.leaf.clone()
+        params, leaf = params.clone(), self.leaf
+        if DYNAMO_TRACES_OBJECTS or not torch.compiler.is_dynamo_compiling():
+            leaf = leaf.clone()
         if self.mask is not None:
             leaf = leaf._with_mask(self.mask.clone())
         kept = Hooks(leaf, self.inherited)

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape
+from tensorspecs.core.versions import DYNAMO_TRACES_OBJECTS
 
 
 def _lacks_tensordict() -> bool:
@@ -218,16 +219,18 @@ def rebind(tree: Any, entries: Any, written: dict[int, Any] | None = None) -> An
             continue
         old = entry(tree, name) if holder is None else holder.get(name, MISSING)
         new = rebind(old, new, written)
-        if new is not old:
+        if is_dynamo_compiling() or new is not old:  # torch 2.7 traces no `is` of dicts
             write(name, new)
     return tree
 
 
 def _is_met_again(tree: Any, met: dict[int, Any]) -> bool:
-    if is_dynamo_compiling():  # which cannot take the `id` of every object
-        key, is_known = len(met), any(tree is other for other in met.values())
-    else:
+    if not is_dynamo_compiling():  # which cannot take the `id` of every object
         key, is_known = id(tree), id(tree) in met
+    elif DYNAMO_TRACES_OBJECTS:
+        key, is_known = len(met), any(tree is other for other in met.values())
+    else:  # any inner tree may be shared
+        key, is_known = len(met), len(met) > 0
     met[key] = tree
     return is_known
 

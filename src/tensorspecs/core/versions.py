@@ -28,6 +28,7 @@ FEATURES: dict[str, tuple[str, Release]] = {
     "reshaped strings": ("tensordict", (0, 15)),
     "indexed uint16": ("torch", (2, 13)),
     "simulated device": ("torch", (2, 13)),
+    "FSDP2 on Gloo": ("torch", (2, 13)),  # older torch sums the gradients of any model
     "full compile": ("torch", (2, 13)),
 }
 
@@ -73,6 +74,10 @@ vars(is_in_onnx_export)["_dynamo_marked_constant"] = True
 
 def _parse(version: str) -> Release:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+#: Whether Dynamo can tell two dicts apart and copy an object. Traced code cannot call `has`.
+DYNAMO_TRACES_OBJECTS = _parse(torch.__version__) >= FEATURES["full compile"][1]
 
 
 def _as_text(release: Release) -> str:

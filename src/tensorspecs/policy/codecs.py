@@ -90,7 +90,9 @@ class _EntriesCodec(Codec[Any]):
         return self._rescale(value, lambda child, x: child.to_unit(x))
 
     def from_unit(self, value: Any) -> Any:
-        return self._through_override(self._rescale(value, lambda child, x: child.from_unit(x)))
+        return self._through_override(
+            self._rescale(value, lambda child, x: child.from_unit(x)), NO_OPTIONS
+        )
 
 
 class TreeCodec(_EntriesCodec):
@@ -443,7 +445,7 @@ class StackCodec(Codec[LazyStack]):
 
     def from_unit(self, value: Any) -> Any:
         parts = self._map(value, lambda member, x: member.from_unit(x))
-        return self._through_override(self.spec._join(parts))
+        return self._through_override(self.spec._join(parts), NO_OPTIONS)
 
     def param_dim(self) -> int:
         return self._width("params", lambda member: member.param_dim())

@@ -11,7 +11,7 @@ from torch import Tensor
 from tensorspecs.containers import Choice
 from tensorspecs.containers.container import project_child
 from tensorspecs.core.arrays import as_tensor, has_nan, tensor_of
-from tensorspecs.core.call import NO_OPTIONS, Call
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.distribution import SpecDistribution
 from tensorspecs.core.dtypes import INTEGER_RANGES, at_least_single, dtype_name, saturate
@@ -239,7 +239,7 @@ class Codec(Generic[S]):
         is_nan = source.isnan().reshape(*values, -1).any(-1)
         return member.masked_fill(is_nan.reshape((*values, *[1] * event_dims)), math.nan)
 
-    def _through_override(self, value: Any, call: Call = NO_OPTIONS) -> Any:
+    def _through_override(self, value: Any, call: Call) -> Any:
         """A container's value, made of members, as its subclass would project it."""
         if not has_overridden(self.spec, "project"):
             return value
