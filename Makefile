@@ -25,7 +25,8 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations=20 --ignore $(DOCSTRINGS) --ignore $(ROBOT) --deselect $(INDUCTOR)
 
 test-release: test-old-peers test-oldest
-	SWITCH_PROGRAMS=all $(BIN)/pytest -q $(INDUCTOR) $(ROBOT) tests/interop/test_torchrl_switch.py
+	SWITCH_PROGRAMS=all SB3_RUNS=all $(BIN)/pytest -q $(INDUCTOR) $(ROBOT) \
+		tests/interop/test_torchrl_switch.py tests/interop/test_stable_baselines.py
 
 # TorchRL 0.11 refuses tensordict 0.10 and Gymnasium 1.0, so those two get a run of their own.
 test-oldest: $(OLDEST)/.ready $(PEERS)/.ready

@@ -12,6 +12,7 @@ nav:
       - Saving and loading: files.md
   - Train:
       - Training an agent: policies.md
+      - Teams: teams.md
       - Features: features.md
       - Distributions: distributions.md
       - Modules: modules.md
