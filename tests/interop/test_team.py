@@ -198,7 +198,7 @@ def test_agents_die_and_join():
     assert team.to_dict(torch.tensor([-1, 1, 2]), alive) == {"b": 1, "c": 2}
     env.agents = ["b", "d"]
     with pytest.raises(ts.SpecError, match="'d' is not among env.possible_agents"):
-        team.encode({"b": 5, "d": 0})
+        team.encode({"b": 5, "d": 0}, {})
     assert ts.Team(env, agents=["b"]).encode({"b": 5, "d": 0})[1].tolist() == [True]
 
 
@@ -210,7 +210,9 @@ def test_own_masks_land_on_the_agents_own_categories():
     masked = team.action_mask
     allowed = [(row.nonzero().flatten() - 1).tolist() for row in masked]
     assert allowed == [[0, 1], [4], [1]]
-    team.encode(env.observe())
+    with pytest.raises(ts.SpecError, match="gives masks in its infos"):
+        team.encode(env.observe())
+    team.encode(env.observe(), {})
     assert (team.action_mask.sum(1).tolist(), masked.sum(1).tolist()) == ([3, 2, 1], [2, 1, 1])
 
 
@@ -277,6 +279,14 @@ def test_a_continuous_action_outside_the_agents_space_is_refused(value):
     row = 0 if math.isnan(value) else 1
     with pytest.raises(ts.SpecError, match=f"action of agent {team.agents[row]!r}"):
         team.to_dict(torch.full((2, 3), value), [row == 0, row == 1])
+
+
+def test_an_agents_own_key_is_never_taken_for_padding():
+    team = ts.Team(Given(*UNLIKE["keys"]))
+    with pytest.raises(ts.SpecError, match="observation of agent 'a': aim: .*lacks"):
+        team.encode({"a": {"move": 0}})
+    with pytest.raises(ts.SpecError, match="action of agent 'a': aim: .*lacks"):
+        team.to_dict({"move": torch.zeros(3, dtype=int)}, [True, False, False])
 
 
 def test_a_leaf_that_is_too_wide_is_not_cut_in_silence():

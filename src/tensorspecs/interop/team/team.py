@@ -83,6 +83,7 @@ class Team:
         self._blank = self._observation.project(self._observation.zero())
         self._device = torch.get_default_device() if device is None else torch.device(device)
         self._masks = TeamMasks(self._action, self._own_actions, self._device)
+        self._needs_infos = False
         self.legal = torch.tensor(self._masks.unmasked, device=self._device)
 
     def encode(
@@ -111,9 +112,7 @@ class Team:
             (torch.Size([2, 11]), tensor([True, True]))
         """
         _require_by_agent(observations, "observations")
-        if infos is None:
-            infos = {}
-        _require_by_agent(infos, "infos")
+        infos = self._checked_infos(infos)
         acting = self._acting(observations)
         rows, legal = [], self._masks.unmasked.copy()
         for row, agent in enumerate(self.agents):
@@ -122,14 +121,24 @@ class Team:
                 rows.append(self._blank)
                 continue
             with _errors_of(agent, "observation"):
-                own = self._own_observations[row].encode(seen)
-                rows.append(pad_value(self._observation, own, self._blank))
+                own = self._own_observations[row]
+                rows.append(pad_value(self._observation, own, own.encode(seen), self._blank))
             mask = mask_in(infos.get(agent), seen)
             if acting[row] and mask is not None:
                 with _errors_of(agent, MASK):
                     legal[row] = self._masks.flags_under(row, mask)
         self.legal = torch.from_numpy(legal).to(self._device)
         return move(collate(rows), self._device), torch.tensor(acting, device=self._device)
+
+    def _checked_infos(self, infos: Mapping[Any, Any] | None) -> Mapping[Any, Any]:
+        """Once infos have held a mask, leaving them out would allow illegal actions."""
+        if infos is None:
+            if self._needs_infos:
+                raise SpecError("this environment gives masks in its infos; pass them to encode")
+            return {}
+        _require_by_agent(infos, "infos")
+        self._needs_infos |= any(mask_in(infos.get(a), None) is not None for a in self.agents)
+        return infos
 
     def _acting(self, observations: Mapping[Any, Any]) -> list[bool]:
         """An agent that has just ended is still among the observations, but not in `env.agents`."""
@@ -211,7 +220,7 @@ class Team:
         own = self._own_actions[row]
         try:
             value = cut_value(own, padded)
-            action = own.to_numpy(value)
+            action = own.to_numpy(value, safe=False)
             if not self._action_spaces[row].contains(action):
                 raise SpecError(str(own.check(value, strict=True)))
         except SpecError as error:

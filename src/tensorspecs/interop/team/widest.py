@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from tensorspecs.containers import Composite, Tuple
+from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import MISSING, entry, require_entry
+from tensorspecs.core.nested import entry
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.shapes import Shape
@@ -111,10 +112,9 @@ def _widest_leaf(leaves: list[TensorSpec], some_lack_it: bool) -> TensorSpec:
     start = np.min([padded_array(low.astype(np.int64), shape, ends.max) for low, _ in bounds], 0)
     last = np.max([padded_array(high.astype(np.int64), shape, ends.min) for _, high in bounds], 0)
     is_unused = start > last  # such as the corner between a row and a column
-    start, counts = np.where(is_unused, 0, start), np.where(is_unused, 0, last)
-    counts = counts - start + 1
+    start, last = np.where(is_unused, 0, start), np.where(is_unused, 0, last)
     if isinstance(first, MultiCategorical):
-        return MultiCategorical(counts, shape, None, torch_dtype(dtype), start=start)
+        return MultiCategorical(last - start + 1, shape, None, torch_dtype(dtype), start=start)
     least, most = int(start.min()), int(last.max())
     return Categorical(most - least + 1, shape, None, torch_dtype(dtype), start=least)
 
@@ -138,16 +138,18 @@ def padded_array(array: Array, shape: Shape, fill: Any) -> Array:
     return result
 
 
-def pad_value(spec: TensorSpec, value: Any, blank: Any) -> Any:
-    """An agent's own value as one of the widest `spec`, with the padding taken from `blank`."""
-    if value is MISSING:
-        return blank
+def pad_value(spec: TensorSpec, own: TensorSpec, value: Any, blank: Any) -> Any:
+    """A value of an agent's `own` spec as one of the widest, with padding from `blank`."""
     if isinstance(spec, (Composite, Tuple)):
-        entries = map_entries(
-            spec._entries(),
-            lambda name, child: pad_value(child, entry(value, name), entry(blank, name)),
-        )
-        return spec._assemble(entries, ())
+        own_entries = own._entries()
+
+        def pad_entry(name: str, child: TensorSpec) -> Any:
+            own_child = own_entries.get(name)
+            if own_child is None:
+                return entry(blank, name)
+            return pad_value(child, own_child, entry_of(value, name, own_child), entry(blank, name))
+
+        return spec._assemble(map_entries(spec._entries(), pad_entry), ())
     if not isinstance(value, Tensor):
         return value
     if value.shape == spec.shape:
@@ -161,7 +163,7 @@ def cut_value(own: TensorSpec, value: Any) -> Any:
     """The inverse of `pad_value`, for the agent whose spec is `own`."""
     if isinstance(own, (Composite, Tuple)):
         entries = map_entries(
-            own._entries(), lambda name, child: cut_value(child, require_entry(value, name))
+            own._entries(), lambda name, child: cut_value(child, entry_of(value, name, child))
         )
         return own._assemble(entries, ())
     if isinstance(own, Leaf) and isinstance(value, Tensor):
