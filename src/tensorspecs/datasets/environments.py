@@ -44,6 +44,13 @@ def check_env(
 ) -> Report:
     """Play random legal actions, and check all that an environment gives against its spaces.
 
+    Actions obey an `"action_mask"` in the info or the observation, or else the environment's
+    `action_masks()`. In TorchRL the mask lies beside the action, and one of another name counts
+    only if it reaches `env.rand_action`.
+
+    Step 0 is the observation from `reset`. A batch is one long episode, with the member after the
+    step in a violation's `index`.
+
     Args:
         env: An environment of Gymnasium, PettingZoo or TorchRL, or a batch of them. It is seeded
             and reset, and left open.

@@ -70,6 +70,24 @@ def infer(
 ) -> TensorSpec:
     """Make a spec that contains the data. It is a draft: data shows only some of what is allowed.
 
+    The first line of this table that fits decides.
+
+    | data | spec |
+    |---|---|
+    | no values, a NaN, or a counter or a time by name, such as `frame_index` | Unbounded |
+    | floats | Bounded by their range, rounded outward to one digit |
+    | one-hot rows, more of them than categories | OneHot |
+    | bools | Binary |
+    | uint8 of two or more dims | `Bounded(0, 255)` |
+    | one integer from 0 to 255 for each row | Categorical |
+    | other integers | Bounded by their range |
+    | strings and other objects | NonTensor |
+
+    A dim that varies among files, or within a nested tensor, becomes -1. A lazy stack whose members
+    differ in shape is refused. LeRobot's labels are kept, and Minari's `infos` are left out. A
+    file's `arm/pos` becomes the nested key `("arm", "pos")`, while `arm.pos` stays one key, as in
+    LeRobot's batches.
+
     Args:
         data: A tensor, an array, or a nested mapping or TensorDict of them. Or a path or a list of
             paths that `check_dataset` reads, whose data is streamed.
@@ -77,13 +95,10 @@ def infer(
         episodes: A pattern for the groups of a file that are episodes, such as `"data/demo_*"`.
         ignore: A name such as `"arm.pos"`, or a list of names or nested keys, to leave out. They
             may have wildcards.
-        per_element: Give each element of a Bounded its own bounds.
+        per_element: Give each element of a Bounded, other than an image, its own bounds.
 
     Returns:
-        For bools a Binary, for one-hot rows a OneHot, for small integers a Categorical, and for
-        other numbers a Bounded around their range, or an Unbounded if there is a NaN or the name
-        is that of a counter or a timestamp. A file's arrays that hold no rows are left out, with
-        a warning.
+        The spec. A file's arrays that hold no rows are left out, with a warning.
 
     Raises:
         SpecError: If no spec describes the data, or some of a file cannot be read.
