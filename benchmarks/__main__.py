@@ -28,7 +28,8 @@ def run(name, device):
 
 
 def tables_by_page(figures):
-    headline = [Figure(HEADLINE, f.label, f.topic.rival, *f.cells) for f in figures if f.headline]
+    chosen = sorted((f for f in figures if f.headline), key=lambda f: TOPICS.index(f.topic))
+    headline = [Figure(HEADLINE, f.label, f.topic.rival, *f.cells) for f in chosen]
     return {
         "docs/performance.md": tables(figures, TOPICS),
         "README.md": tables(headline, [HEADLINE]),
