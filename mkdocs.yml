@@ -13,6 +13,7 @@ nav:
   - Train:
       - Training an agent: policies.md
       - Teams: teams.md
+      - Encoding observations: encoder.md
       - Features: features.md
       - Distributions: distributions.md
       - Modules: modules.md

@@ -14,7 +14,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensorspecs as ts
-from benchmarks.ppo import RunningNorm
 from benchmarks.timing import table
 
 ENVS, HORIZON, EPOCHS, MINIBATCH, ROUNDS = 8, 32, 4, 64, 7
@@ -123,6 +122,27 @@ class Twin(Agent):
 
     def to_numpy(self, action):
         return action.numpy()
+
+
+class RunningNorm:
+    """The running mean and standard deviation in float64, by Chan's formula."""
+
+    def __init__(self):
+        self.count, self.mean, self.squares = 0, 0.0, 0.0
+        self.offset, self.scale = 0.0, 1.0
+
+    def update(self, obs):
+        rows = obs.flatten(0, -2).double()
+        variance, mean = torch.var_mean(rows, 0, correction=0)
+        share, change = len(rows) / (self.count + len(rows)), mean - self.mean
+        self.squares += len(rows) * variance + self.count * share * change.square()
+        self.count += len(rows)
+        self.mean += share * change
+        self.offset = self.mean.float()
+        self.scale = ((self.squares / self.count).sqrt() + 1e-8).float()
+
+    def __call__(self, obs):
+        return ((obs - self.offset) / self.scale).clamp(-10, 10)
 
 
 class FrameNorm:

@@ -1,166 +1,122 @@
-"""The PPO example against its twin: the same agent, written by hand for one environment.
+"""The PPO example against its twins, which have an encoder written by hand for one task.
 
-The twin swaps every call of tensorspecs for plain torch, and shares the training loop. Pendulum's
-twin estimates the entropy of its squashed Normal from one sample.
+All else is shared. `python -m benchmarks.ppo` trains both on three seeds and prints their scores,
+which takes about 15 minutes. `make bench` only times their updates.
 """
 
 import math
-import runpy
+import sys
 import time
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-from torch import distributions as td
 from torch import nn
-from torch.testing import assert_close
+from torch.nn.functional import one_hot
 
-from benchmarks.distributions import SquashedNormal
-from benchmarks.timing import table
+from benchmarks.timing import AGENTS, Figure, ratio, table
 
-PPO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py"))
-#: A whole run of the example. With fewer updates, noise hides a difference of a few percent.
-ROUNDS = 49
-
-
-class RunningNorm:
-    """The running mean and standard deviation in float64, by Chan's formula."""
-
-    def __init__(self):
-        self.count, self.mean, self.squares = 0, 0.0, 0.0
-        self.offset, self.scale = 0.0, 1.0
-
-    def update(self, obs):
-        rows = obs.flatten(0, -2).double()
-        variance, mean = torch.var_mean(rows, 0, correction=0)
-        share, change = len(rows) / (self.count + len(rows)), mean - self.mean
-        self.squares += len(rows) * variance + self.count * share * change.square()
-        self.count += len(rows)
-        self.mean += share * change
-        self.offset = self.mean.float()
-        self.scale = ((self.squares / self.count).sqrt() + 1e-8).float()
-
-    def __call__(self, obs):
-        return ((obs - self.offset) / self.scale).clamp(-10, 10)
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+ppo = import_module("ppo")
+WIDTH, ROUNDS, SEEDS = ppo.WIDTH, 9, (0, 1, 2)
 
 
-class Logits(td.Categorical):
-    def __init__(self, logits):
-        super().__init__(logits=logits, validate_args=False)
-
-    def given(self, action):
-        return self
-
-
-class Torque(SquashedNormal):
-    def __init__(self, loc, log_scale):
-        self.normal = td.Normal(loc, log_scale.clamp(-10, 10).exp(), validate_args=False)
-
-    def given(self, action):
-        return self
-
-
-class Twin(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.norm = RunningNorm()
-        self.actor, self.critic = PPO["mlp"](inputs), PPO["mlp"](inputs).append(nn.Linear(64, 1))
-        self.head = nn.ModuleDict({"linear": nn.Linear(64, outputs)})
-
-    def for_env(self, action):
-        return action.numpy()
-
-    def observe(self, obs):
-        obs = torch.from_numpy(obs)
-        return obs, self.norm(obs)
-
-
-class CartPole(Twin):
-    def __init__(self, envs):
-        super().__init__(4, 2)
-
-    def policy(self, x, mask):
-        return Logits(self.head.linear(self.actor(x)))
-
-
-class Pendulum(Twin):
-    def __init__(self, envs):
-        super().__init__(3, 1)
-        self.head.log_scale = nn.Parameter(torch.zeros(1))
-
-    def policy(self, x, mask):
-        return Torque(self.head.linear(self.actor(x)), self.head.log_scale)
-
-
-class TicTacToe(Twin):
-    def __init__(self, envs):
-        super().__init__(27, 9)
-        self.norm = SimpleNamespace(update=lambda obs: None)  # categories are not normalised
-
-    def observe(self, obs):
-        obs = torch.from_numpy(obs)
-        return obs, nn.functional.one_hot(obs + 1, 3).flatten(1).float()
-
-    def policy(self, x, mask):
-        # A finite logit keeps the row of a full board from being NaN.
-        return Logits(self.head.linear(self.actor(x)).masked_fill(~torch.as_tensor(mask), -1e9))
-
-
-TWINS = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum, "TicTacToe": TicTacToe}
-
-
-class Run:
-    """An agent in training, with the least CPU time that each phase of an update has taken."""
-
-    def __init__(self, make_agent, name):
-        torch.manual_seed(0)
-        self.envs = PPO["make"](name, PPO["ENVS"])
-        self.agent = make_agent(self.envs)
-        self.optimizer = torch.optim.Adam(self.agent.parameters(), PPO["RATE"])
-        self.state = (*self.envs.reset(seed=0), torch.ones(PPO["ENVS"], dtype=torch.bool).numpy())
-        self.rollout = self.update = math.inf
-
-    def advance(self):
-        start = time.process_time()
-        data, actions, self.state = PPO["rollout"](self.agent, self.envs, *self.state)
-        middle = time.process_time()
-        PPO["update"](self.agent, self.optimizer, data, actions)
-        self.rollout = min(self.rollout, middle - start)
-        self.update = min(self.update, time.process_time() - middle)
-
-
-def check(ours, twin, obs, mask):
-    """With the same weights and statistics, both see the same features and give the same scores."""
-    twin.load_state_dict(dict(ours.named_parameters()))
-    for _ in range(2):
-        batch = ours.norm.spec.rand((64,))
-        ours.norm.update(batch)
-        twin.norm.update(batch["value"])
-    features = [agent.observe(obs)[1] for agent in (ours, twin)]
-    assert_close(*features)
-    policies = [agent.policy(features[0], mask) for agent in (ours, twin)]
-    action = policies[0].sample()
-    assert_close(
-        policies[0].log_prob(action), policies[1].log_prob(action["value"]), rtol=0, atol=1e-3
+def two_layers(inputs, activation):
+    return nn.Sequential(
+        nn.Linear(inputs, WIDTH), activation(), nn.Linear(WIDTH, WIDTH), activation()
     )
 
 
-def compare(name):
-    ours, twin = Run(PPO["Agent"], name), Run(TWINS[name], name)
-    obs, info, _ = ours.state
-    check(ours.agent, twin.agent, obs, info.get("action_mask"))
+class CartPole(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = two_layers(4, nn.Tanh)
+
+    def forward(self, obs, items):
+        return self.layers(obs), {}
+
+
+class DoorKey(nn.Module):
+    """One convolution on the cells' codes, which are at most 10."""
+
+    def __init__(self):
+        super().__init__()
+        self.view = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Flatten())
+        self.view.extend([nn.Linear(16 * 7 * 7, WIDTH), nn.ReLU()])
+        self.layers = two_layers(WIDTH + 4, nn.Tanh)
+
+    def forward(self, obs, items):
+        view = self.view(obs["image"].permute(0, 3, 1, 2).float() / 5)
+        return self.layers(torch.cat([view, one_hot(obs["direction"], 4)], -1)), {}
+
+
+class Hunt(nn.Module):
+    """The same layers on each animal, and the maximum and the mean of those that are there."""
+
+    def __init__(self):
+        super().__init__()
+        self.animal, self.layers = two_layers(5, nn.ReLU), two_layers(2 * WIDTH + 5, nn.Tanh)
+
+    def forward(self, obs, items):
+        animals, count = obs["animals", "items"], obs["animals", "length"][:, None]
+        features = torch.cat([animals["place"] / 50 - 1, one_hot(animals["species"], 3)], -1)
+        each = self.animal(features) * (torch.arange(8) < count)[..., None]
+        own = [obs["place"] / 50 - 1, one_hot(obs["wanted"], 3)]
+        hidden = self.layers(torch.cat([each.amax(1), each.sum(1) / count, *own], -1))
+        return hidden, {"animals": each}
+
+
+#: Each task's id, its twin's encoder, and the steps of a whole run.
+TASKS = {
+    "CartPole": ("CartPole-v1", CartPole, 100_000),
+    "MiniGrid's DoorKey": ("doorkey:DoorKey-v0", DoorKey, 100_000),
+    "the hunt": ("hunt:Hunt-v0", Hunt, 100_000),
+}
+
+
+def twin_of(make_encoder, envs):
+    agent, encoder = ppo.Agent(envs), make_encoder()
+    encoder.spec, agent.encoder = agent.encoder.spec, encoder
+    return agent
+
+
+def least_times(name, makers):
+    """The least CPU time that an update of each agent has taken, when they take turns."""
+    runs = [ppo.train(name, 10**9, 0, make_agent) for make_agent in makers]
+    least = [math.inf] * len(runs)
     for _ in range(ROUNDS):
-        ours.advance()
-        twin.advance()
-    times = [1e3 * x for x in (ours.rollout, twin.rollout, ours.update, twin.update)]
-    return name, *times, f"{(twin.rollout + twin.update) / (ours.rollout + ours.update):.2f}"
+        for i, run in enumerate(runs):
+            start = time.process_time()
+            next(run)
+            least[i] = min(least[i], time.process_time() - start)
+    return least
 
 
 def main(device):
     """The example runs on the host, whatever the device."""
-    header = ["ms for 4,096 steps", "acting", "by hand", "learning", "by hand", "times faster"]
-    table(header, map(compare, TWINS))
+    rows = []
+    for task, (name, make_encoder, _) in TASKS.items():
+        ours, twin = least_times(name, [ppo.Agent, partial(twin_of, make_encoder)])
+        rows.append((task, 1e3 * ours, 1e3 * twin, ratio(twin / ours)))
+    table(["ms for 4,096 steps", "Encoder", "by hand", "times faster"], rows)
+    label = "the PPO example against hand-written encoders: a vector, a grid, entities"
+    return [Figure(AGENTS, label, ", ".join(row[-1] for row in rows), headline=True)]
+
+
+def print_scores(tasks):
+    torch.set_num_threads(1)
+    for task, (name, make_encoder, steps) in TASKS.items():
+        if tasks and name not in tasks:
+            continue
+        for label, make_agent in [
+            ("Encoder", ppo.Agent),
+            ("by hand", partial(twin_of, make_encoder)),
+        ]:
+            agents = [list(ppo.train(name, steps, seed, make_agent))[-1][0] for seed in SEEDS]
+            scores = [ppo.evaluate(agent, name, 500).mean() for agent in agents]
+            print(f"{task}, {label}: {', '.join(f'{x:.3g}' for x in scores)}", flush=True)
 
 
 if __name__ == "__main__":
-    main("cpu")
+    print_scores(sys.argv[1:])

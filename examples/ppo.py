@@ -1,6 +1,9 @@
 """PPO for any Gymnasium environment. The specs supply all that depends on its spaces.
 
-python examples/ppo.py CartPole-v1      (or Pendulum-v1, TicTacToe or auction:Auction-v0)
+python examples/ppo.py CartPole-v1      (or minigrid:MiniGrid-DoorKey-5x5-v0, or hunt:Hunt-v0)
+
+What spaces cannot say comes from the environment's `metadata`: "max_len" and "pointers" as in
+hunt.py, and "to_mask" as in auction.py.
 """
 
 import argparse
@@ -14,67 +17,44 @@ from torch import nn
 
 import tensorspecs as ts
 
-ENVS, HORIZON, EPOCHS, MINIBATCH = 32, 128, 8, 512
-GAMMA, LAMBDA, CLIP, ENTROPY, RATE = 0.99, 0.95, 0.2, 0.003, 2e-3
-
-
-class TicTacToe(gym.Env):
-    """Against a random player, who starts half of the games. A win earns 1 and a loss -1."""
-
-    observation_space = gym.spaces.MultiDiscrete([3] * 9, start=[-1] * 9)
-    action_space = gym.spaces.Discrete(9)
-    SQUARES = np.arange(9).reshape(3, 3)
-    LINES = np.vstack([SQUARES, SQUARES.T, [0, 4, 8], [2, 4, 6]])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.board = np.zeros(9, dtype=np.int64)
-        if self.np_random.random() < 0.5:
-            self.play(self.np_random.integers(9), -1)
-        return self.board.copy(), {"action_mask": self.board == 0}
-
-    def play(self, square, player):
-        if self.board[square]:
-            raise ValueError(f"illegal move: square {square} is taken")
-        self.board[square] = player
-        return player if 3 * player in self.board[self.LINES].sum(1) else 0
-
-    def step(self, action):
-        winner = self.play(action, 1)
-        if not winner and not self.board.all():
-            winner = self.play(self.np_random.choice(np.flatnonzero(self.board == 0)), -1)
-        over = bool(winner or self.board.all())
-        return self.board.copy(), float(winner), over, False, {"action_mask": self.board == 0}
-
-
-def layout(space):
-    """Values of any space, packed under one key. A call then costs the same for any leaves."""
-    return ts.Composite(value=ts.from_gymnasium(space)).layout()
+ENVS, HORIZON, EPOCHS, MINIBATCH, WIDTH = 32, 128, 8, 512, 64
+GAMMA, LAMBDA, CLIP, ENTROPY, VALUE, RATE = 0.99, 0.95, 0.2, 0.003, 0.5, 2e-3
+HINTS = {"max_len": None, "pointers": {}, "to_mask": lambda mask: mask}
 
 
 class Agent(nn.Module):
     def __init__(self, envs):
         super().__init__()
-        self.norm = ts.nn.Normalize(layout(envs.single_observation_space), clip=10)
-        self.head = ts.nn.Head(layout(envs.single_action_space), 64, std="param")
-        inputs = ts.feature_dim(self.norm.spec)
-        self.actor, self.critic = mlp(inputs), mlp(inputs).append(nn.Linear(64, 1))
-        self.to_mask = envs.metadata.get("to_mask", lambda mask: mask)  # see auction.py
+        self.hints = HINTS | envs.metadata
+        obs_spec = ts.from_gymnasium(envs.single_observation_space, max_len=self.hints["max_len"])
+        self.encoder = ts.nn.Encoder(obs_spec, WIDTH)
+        self.head = ts.nn.Head(
+            ts.from_gymnasium(envs.single_action_space),
+            WIDTH,
+            "param",
+            given=self.hints["pointers"],
+        )
+        self.critic = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+        self.returns = ts.nn.Normalize(ts.Unbounded(()), clip=10, center=False)
 
     def observe(self, obs):
-        """The packed observations, and their features."""
-        obs = self.norm.spec.encode({"value": obs}, batch_dims=1)
-        return obs, self.norm.spec.to_features(self.norm(obs))
+        return self.encoder.spec.encode(obs, batch_dims=1)
 
-    def policy(self, x, mask):  # the fallback is for a full board, whose step only resets
-        return self.head(self.actor(x), {"value": self.to_mask(mask)}, fallback=0)
+    def forward(self, obs, mask):
+        """The policy and the value. The fallback is for a last step, which may allow nothing."""
+        hidden, items = self.encoder(obs, items=True)
+        scores = {
+            pointer: torch.where(
+                self.encoder.spec[key].live(obs[key]),
+                (items[key] * hidden[:, None]).sum(-1) / WIDTH**0.5,
+                -torch.inf,
+            )
+            for pointer, key in self.hints["pointers"].items()
+        }
+        return self.head(hidden, self.hints["to_mask"](mask), 0, scores), self.critic(hidden)[:, 0]
 
     def for_env(self, action):
-        return action.numpy()["value"]
-
-
-def mlp(inputs):
-    return nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
+        return self.head.spec.to_numpy(action)
 
 
 def read_mask(info, live):
@@ -92,23 +72,22 @@ def read_mask(info, live):
 
 
 def make(name, count):
-    env = TicTacToe if name == "TicTacToe" else lambda: gym.make(name)
-    return gym.vector.SyncVectorEnv([env] * count)
+    return gym.vector.SyncVectorEnv([lambda: gym.make(name)] * count)
 
 
 @torch.no_grad()
-def rollout(agent, envs, obs, info, live):
-    """`HORIZON` steps with their advantages, and the state from which to go on."""
-    steps, observations, actions = [], [], []
-    for _ in range(HORIZON):
-        (seen, x), mask = agent.observe(obs), read_mask(info, live)
-        policy = agent.policy(x, mask)
+def rollout(agent, envs, store, obs, info, live, returns):
+    """Fills the store. Gives the rest of each step, and the state from which to go on."""
+    steps = []
+    for t in range(HORIZON):
+        seen, mask = agent.observe(obs), read_mask(info, live)
+        policy, value = agent(seen, mask)
         action = policy.sample()
-        observations.append(seen)
-        actions.append(action)
+        store[t] = {"obs": seen, "action": action}
         obs, reward, ended, cut, info = envs.step(agent.for_env(action))
-        step = {"x": x, "log_prob": policy.log_prob(action), "live": live}
-        step |= {"reward": reward.astype(np.float32), "ended": ended}
+        returns = (GAMMA * returns + reward.astype(np.float32)) * live
+        step = {"log_prob": policy.log_prob(action), "value": value, "live": live}
+        step |= {"reward": reward.astype(np.float32), "returns": returns, "ended": ended}
         steps.append(TensorDict(step if mask is None else {**step, "mask": mask}, [ENVS]))
         live = ~(ended | cut)  # the step after an episode's end only resets
     masks = [step["mask"] for step in steps if torch.is_tensor(step.get("mask", None))]
@@ -116,46 +95,49 @@ def rollout(agent, envs, obs, info, live):
         for step in steps:  # where no environment gave a mask, all was allowed
             step.setdefault("mask", torch.ones_like(masks[0]))
     data = torch.stack(steps)
-    values = agent.critic(torch.cat([data["x"], agent.observe(obs)[1][None]]))[..., 0]
-    errors = data["reward"] + GAMMA * values[1:] * ~data["ended"] - values[:-1]
+    agent.returns.update(data["returns"][data["live"]])
+    values = torch.cat([data["value"], agent(agent.observe(obs), read_mask(info, live))[1][None]])
+    errors = agent.returns(data["reward"]) + GAMMA * values[1:] * ~data["ended"] - values[:-1]
     advantages = torch.zeros_like(values)
     for t in reversed(range(HORIZON)):
         advantages[t] = (errors[t] + GAMMA * LAMBDA * advantages[t + 1]) * data["live"][t]
     data["advantage"], data["target"] = advantages[:-1], (advantages + values)[:-1]
-    agent.norm.update(torch.stack(observations))
-    return data[data["live"]], torch.stack(actions)[data["live"]], (obs, info, live)
+    return data, (obs, info, live, returns)
 
 
-def update(agent, optimizer, data, actions):
-    data["advantage"] = (data["advantage"] - data["advantage"].mean()) / data["advantage"].std()
+def update(agent, optimizer, store, data):
+    store, data = store[data["live"]], data[data["live"]]
+    data["advantage"] = (data["advantage"] - data["advantage"].mean()) / (
+        data["advantage"].std() + 1e-8
+    )
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(data)).chunk(ENVS * HORIZON // MINIBATCH):
-            batch, action = data[rows], actions[rows]
-            policy, advantage = agent.policy(batch["x"], batch.get("mask")), batch["advantage"]
-            ratio = (policy.log_prob(action) - batch["log_prob"]).exp()
+            step, batch = store[rows], data[rows]
+            policy, value = agent(step["obs"], batch.get("mask"))
+            policy, advantage = policy.given(step["action"]), batch["advantage"]
+            ratio = (policy.log_prob(step["action"]) - batch["log_prob"]).exp()
             gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-            error = (agent.critic(batch["x"])[:, 0] - batch["target"]).square()
+            error = (value - batch["target"]).square()
             optimizer.zero_grad()
-            (error - gain - ENTROPY * policy.given(action).entropy()).mean().backward()
-            nn.utils.clip_grad_norm_([*agent.actor.parameters(), *agent.head.parameters()], 0.5)
+            (VALUE * error - gain - ENTROPY * policy.entropy(unit=True)).mean().backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
             optimizer.step()
 
 
-def train(name, steps, seed):
-    """The agent, and the mean return of recent training episodes after each update."""
+def train(name, steps, seed, make_agent=Agent):
+    """After each update, yields the agent and the returns of the last 100 training episodes."""
     torch.manual_seed(seed)
-    episodes = gym.wrappers.vector.RecordEpisodeStatistics(make(name, ENVS))
-    envs = gym.wrappers.vector.NormalizeReward(episodes, GAMMA)
-    agent, curve = Agent(envs), {}
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(make(name, ENVS))
+    agent = make_agent(envs)
     optimizer = torch.optim.Adam(agent.parameters(), RATE)
-    state = (*envs.reset(seed=seed * ENVS), np.ones(ENVS, dtype=bool))
+    layout = ts.Composite(obs=agent.encoder.spec, action=agent.head.spec).layout()
+    store = layout.zero((HORIZON, ENVS))
+    state = (*envs.reset(seed=seed * ENVS), np.ones(ENVS, bool), np.zeros(ENVS, np.float32))
     for done in range(0, steps, ENVS * HORIZON):
         optimizer.param_groups[0]["lr"] = RATE * (1 - done / steps)
-        data, actions, state = rollout(agent, envs, *state)
-        update(agent, optimizer, data, actions)
-        if episodes.return_queue:
-            curve[done + ENVS * HORIZON] = np.mean(episodes.return_queue)
-    return agent, curve
+        data, state = rollout(agent, envs, store, *state)
+        update(agent, optimizer, store, data)
+        yield agent, envs.return_queue
 
 
 @torch.no_grad()
@@ -164,27 +146,26 @@ def evaluate(agent, name, episodes):
     envs, returns, live = make(name, episodes), np.zeros(episodes), np.ones(episodes, dtype=bool)
     obs, info = envs.reset(seed=10**9)
     while live.any():
-        action = agent.policy(agent.observe(obs)[1], read_mask(info, live)).mode
+        action = agent(agent.observe(obs), read_mask(info, live))[0].mode
         obs, reward, ended, cut, info = envs.step(agent.for_env(action))
         returns, live = returns + reward * live, live & ~(ended | cut)
     return returns
 
 
 def run(name, steps=200_000, seed=0, episodes=500):
-    """Train, evaluate and report. Returns the learning curve."""
     torch.set_num_threads(1)
-    wall, cpu = time.perf_counter(), time.process_time()
-    agent, curve = train(name, steps, seed)
-    times = f"{time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
-    returns = evaluate(agent, name, episodes)
+    start = time.process_time()
+    for count, (agent, recent) in enumerate(train(name, steps, seed), 1):  # noqa: B007
+        if count % 5 == 0 and recent:
+            print(f"{count * ENVS * HORIZON:>9,} steps: mean return {np.mean(recent):.2f}")
+    seconds, returns = time.process_time() - start, evaluate(agent, name, episodes)
     scores = f"mean return {returns.mean():.2f}, positive in {(returns > 0).mean():.1%}"
-    print(f"{name}, seed {seed}: trained in {times}; {scores} of {episodes} new episodes")
-    return curve
+    print(f"{name}, seed {seed}: {seconds:.0f} s of CPU; {scores} of {episodes} new episodes")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("name", help="a Gymnasium id, or TicTacToe")
+    parser.add_argument("name", help="a Gymnasium id")
     for option in ("--steps", "--seed", "--episodes"):
         parser.add_argument(option, type=int)
     run(**vars(parser.parse_args()))

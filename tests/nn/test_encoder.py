@@ -128,9 +128,9 @@ def test_a_vector_goes_through_two_layers_with_its_open_ends_compressed():
     spec = ts.Composite(x=ts.Unbounded(2), move=ts.Categorical(2))
     encoder = encoder_of(spec)
     first, first_bias, second, second_bias = encoder.parameters()
-    x = torch.tensor([math.asinh(3e30), 90, 0, math.asinh(1)])
+    x = torch.tensor([-math.log(3e30), 90, 0, math.log(2)])
     expected = (second @ (first @ x + first_bias).tanh() + second_bias).tanh()
-    assert_close(encoder({"x": torch.tensor([3e30, math.inf]), "move": torch.tensor(1)}), expected)
+    assert_close(encoder({"x": torch.tensor([-3e30, math.inf]), "move": torch.tensor(1)}), expected)
 
 
 def test_either_order_of_channels_gives_the_same():
@@ -356,3 +356,9 @@ def test_a_tensordict_with_fewer_batch_dims_than_its_entries_will_do():
     value = SPECS["units"].rand((3,))
     encoder = encoder_of(SPECS["units"])
     assert_close(encoder(TensorDict(value.to_dict(), [])), encoder(value))
+
+
+def test_the_gradient_of_an_open_input_is_right_at_zero_too():
+    encoder = encoder_of(ts.Unbounded(3)).double()
+    x = torch.tensor([0.0, -2.0, 40.0], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(encoder, (x,))

@@ -1,6 +1,9 @@
 """A short run of examples/ppo.py. The full runs are in docs/policies.md."""
 
-import runpy
+import ast
+import inspect
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,9 +12,24 @@ import pytest
 import torch
 from gymnasium import spaces
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-PPO = runpy.run_path(str(EXAMPLES / "ppo.py"))
-AUCTION = runpy.run_path(str(EXAMPLES / "auction.py"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+auction, hunt, ppo, tictactoe = map(import_module, ["auction", "hunt", "ppo", "tictactoe"])
+
+
+@pytest.fixture(autouse=True)
+def _short_updates(monkeypatch):
+    monkeypatch.setattr(ppo, "HORIZON", 32)
+    monkeypatch.setattr(ppo, "MINIBATCH", 256)
+
+
+def train(name, steps, seed):
+    return list(ppo.train(name, steps, seed))[-1]
+
+
+def register(monkeypatch, make_env):
+    registered = gym.envs.registration.EnvSpec("Test-v0", make_env, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, "Test-v0", registered)
+    return "Test-v0"
 
 
 class Workshop(gym.Env):
@@ -39,20 +57,61 @@ class Workshop(gym.Env):
         return self.seen, float(action["tool"] == 2), True, False, {}
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "TicTacToe"])
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "Pendulum-v1", "tictactoe:TicTacToe-v0", "doorkey:DoorKey-v0"]
+)
 def test_one_update_runs_and_is_evaluated(name, capsys):
-    PPO["run"](name, steps=1, episodes=4)
-    assert "of 4 new episodes" in capsys.readouterr().out
+    ppo.run(name, steps=1, episodes=2)
+    assert "of 2 new episodes" in capsys.readouterr().out
+
+
+def test_the_model_and_its_conversions_take_twelve_statements():
+    (agent,) = ast.parse(inspect.getsource(ppo.Agent)).body
+    statements = [node for method in agent.body for node in method.body]
+    docstrings = [method for method in agent.body if ast.get_docstring(method)]
+    assert len(statements) - len(docstrings) <= 12
 
 
 def test_the_same_agent_learns_on_nested_spaces(monkeypatch):
-    monkeypatch.setitem(
-        gym.registry,
-        "Workshop-v0",
-        gym.envs.registration.EnvSpec("Workshop-v0", Workshop, disable_env_checker=True),
-    )
-    agent, _ = PPO["train"]("Workshop-v0", steps=1, seed=0)
-    assert PPO["evaluate"](agent, "Workshop-v0", 2).tolist() == [1, 1]
+    name = register(monkeypatch, Workshop)
+    agent, _ = train(name, steps=1, seed=0)
+    assert ppo.evaluate(agent, name, 2).tolist() == [1, 1]
+
+
+def test_it_learns_to_point_and_keeps_the_scale_of_returns_with_its_weights():
+    """Pointing at padding would raise. Random play earns 2.5."""
+    agent, _ = train("Hunt-v0", steps=6144, seed=0)
+    assert ppo.evaluate(agent, "Hunt-v0", 50).mean() > 4.5
+    restored = ppo.Agent(ppo.make("Hunt-v0", 1))
+    restored.load_state_dict(agent.state_dict())
+    assert restored.returns(torch.tensor(1.0)) == agent.returns(torch.tensor(1.0)) != 1
+
+
+class Throw(gym.Env):
+    """Wait for a small reward, or throw as near as can be to 1.5 metres."""
+
+    observation_space = spaces.Discrete(1)
+
+    def __init__(self, metre):
+        self.metre = metre
+        self.action_space = spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 2 * metre, (1,))])
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        branch, value = action
+        return 0, 1 - abs(value[0] / self.metre - 1.5) if branch else 0.5, True, False, {}
+
+
+def test_what_it_learns_does_not_depend_on_the_unit_of_an_action(monkeypatch):
+    monkeypatch.setattr(ppo, "ENTROPY", 0.1)
+    monkeypatch.setattr(ppo, "EPOCHS", 2)
+    weights = []
+    for metre in (1, 1000):
+        name = register(monkeypatch, lambda metre=metre: Throw(metre))
+        weights.append(dict(train(name, steps=1, seed=0)[0].named_parameters()))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
 class Doors(gym.Env):
@@ -72,15 +131,14 @@ class Doors(gym.Env):
 
 
 def test_all_is_allowed_after_a_reset_that_gives_no_mask(monkeypatch):
-    registered = gym.envs.registration.EnvSpec("Doors-v0", Doors, disable_env_checker=True)
-    monkeypatch.setitem(gym.registry, "Doors-v0", registered)
-    agent, curve = PPO["train"]("Doors-v0", steps=1, seed=0)
-    assert list(curve.values()) == [pytest.approx(1 / 3, abs=0.15)]
-    assert PPO["evaluate"](agent, "Doors-v0", 4).tolist() == [1] * 4
+    name = register(monkeypatch, Doors)
+    agent, returns = train(name, steps=1, seed=0)
+    assert np.mean(returns) == pytest.approx(1 / 3, abs=0.15)
+    assert ppo.evaluate(agent, name, 4).tolist() == [1] * 4
 
 
 def test_tic_tac_toe_refuses_an_illegal_move():
-    game = PPO["TicTacToe"]()
+    game = tictactoe.TicTacToe()
     game.reset(seed=0)
     square = np.flatnonzero(game.board == 0)[0]
     game.step(square)
@@ -91,9 +149,9 @@ def test_tic_tac_toe_refuses_an_illegal_move():
 def test_the_agent_beats_random_legal_play_at_the_auction():
     """Any illegal action, in training or after it, would raise."""
     torch.manual_seed(0)
-    random = AUCTION["play_randomly"](200).mean()
-    agents = [PPO["train"]("Auction-v0", steps, seed=0)[0] for steps in (0, 8192)]
-    untrained, trained = [PPO["evaluate"](agent, "Auction-v0", 200).mean() for agent in agents]
+    random = auction.play_randomly(200).mean()
+    agents = ppo.Agent(ppo.make("Auction-v0", 1)), train("Auction-v0", 4096, seed=0)[0]
+    untrained, trained = [ppo.evaluate(agent, "Auction-v0", 200).mean() for agent in agents]
     assert trained > max(random, untrained) + 0.4
 
 
@@ -108,11 +166,11 @@ def test_the_agent_beats_random_legal_play_at_the_auction():
     ],
 )
 def test_the_auction_refuses_an_illegal_action(unit, target, bid, message):
-    auction = AUCTION["Auction"]()
-    auction.reset(seed=0)
-    auction.cash[:], auction.reach[:] = 3, False
-    auction.reach[0, 1] = True
+    game = auction.Auction()
+    game.reset(seed=0)
+    game.cash[:], game.reach[:] = 3, False
+    game.reach[0, 1] = True
     with pytest.raises(ValueError, match=message):
-        auction.step({"unit": unit, "target": target, "bid": np.float32([bid])})
-    auction.step({"unit": 0, "target": 1, "bid": np.float32([3])})
-    assert auction.cash == 0
+        game.step({"unit": unit, "target": target, "bid": np.float32([bid])})
+    game.step({"unit": 0, "target": 1, "bid": np.float32([3])})
+    assert game.cash == 0

@@ -10,6 +10,7 @@ from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.errors import map_entries
 from tensorspecs.core.nested import require_tree
+from tensorspecs.core.tracing import is_readable
 from tensorspecs.nn.encoder.part import Block, Context, Part, pooled
 from tensorspecs.policy.codecs import StackCodec, require_same_batch
 from tensorspecs.policy.leaf_codecs import Child
@@ -62,7 +63,7 @@ class Members(Part):
     def __init__(self, codec: StackCodec, parts: dict[str, Part], width: int) -> None:
         super().__init__()
         if codec.members_are_rows:
-            parts = {name: Block(part, width, nn.ReLU) for name, part in parts.items()}
+            parts = {name: Block(part, width) for name, part in parts.items()}
         self.parts = nn.ModuleDict(parts)
         self.width = width if codec.members_are_rows else sum(part.width for part in parts.values())
 
@@ -90,16 +91,25 @@ class _Slots(Block):
     """The embedding of each slot of one entry of a padded kind, and zeros in its padding."""
 
     def __init__(self, name: str, part: Part | None, width: int) -> None:
-        super().__init__(part or _Presence(), width, nn.ReLU)
+        super().__init__(part or _Presence(), width)
         self.name = name
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
-        def encode(name: str, child: Child) -> Tensor:
-            return Block.forward(self, child, entry_of(value, name, child.spec), context)
+        def encode(name: str, part: Part) -> Tensor:
+            return _encode_entry(part, codec, value, name, context)
 
-        return context.cleared(
-            map_entries({self.name: codec.children[self.name]}, encode)[self.name]
-        )
+        features = map_entries({self.name: self.part}, encode)[self.name]
+        live: Any = context.live
+        if not is_readable(features):
+            return context.cleared(self._layers(features))
+        # The host can skip the padding, which is often most of the slots.
+        rows, places = features.flatten(0, -2), live.flatten().nonzero()[:, 0]
+        items = self._layers(rows.index_select(0, places))
+        slots = items.new_zeros((len(rows), self.width)).index_copy_(0, places, items)
+        return slots.view(*live.shape, self.width)
+
+    def _layers(self, features: Tensor) -> Tensor:
+        return torch.relu(self.second(self.first(features).relu()))
 
 
 class Items(Part):

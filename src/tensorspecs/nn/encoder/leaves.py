@@ -30,7 +30,7 @@ _MOST_ONE_HOT = 64
 _MOST_EMBEDDINGS = 2**24
 _EMBEDDING = 16
 _TEXT_CHANNELS = 32
-#: Above `asinh` of the largest float32, so it only keeps infinity from becoming NaN.
+#: Above the logarithm of the largest float32, so it only keeps infinity from becoming NaN.
 _MOST_COMPRESSED = 90
 
 
@@ -71,8 +71,9 @@ def _has_open_end(leaf: Leaf) -> bool:
 
 
 def _compressed(x: Tensor) -> Tensor:
-    """Numbers of any size within ±90: nearly as they are up to 1, and their logarithm beyond."""
-    return x.asinh().clamp(-_MOST_COMPRESSED, _MOST_COMPRESSED)
+    """`sign(x) * log(1 + |x|)`, which keeps small numbers and brings all within ±90."""
+    signs = x.detach().sign() + (x == 0)  # with `abs`, the gradient at 0 would be 0
+    return (signs * x).log1p().clamp(max=_MOST_COMPRESSED) * signs
 
 
 class Vector(Part):
@@ -206,7 +207,8 @@ class Embedded(Part):
 
     def __init__(self, categories: int, count: int) -> None:
         super().__init__()
-        self.embedding, self.width = _embedding(categories, _EMBEDDING), count * _EMBEDDING
+        size = max(_EMBEDDING, _MOST_ONE_HOT // count)  # a lone category may be the whole state
+        self.embedding, self.width = _embedding(categories, size), count * size
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
         indices, is_wrong = _indices(codec, value, context)

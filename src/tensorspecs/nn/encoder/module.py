@@ -68,7 +68,8 @@ class Encoder(SpecModule[Kind]):
             )
         if part is None:
             raise SpecError("the spec has no numbers to encode; give overrides= a module for it")
-        self.block = Block(part, self.out_features, nn.Tanh)
+        self.block = Block(part, self.out_features)
+        _initialise(self.block)
 
     def forward(self, obs: Any, items: bool = False) -> Any:
         """Encode observations.
@@ -88,8 +89,8 @@ class Encoder(SpecModule[Kind]):
             >>> (items["units"] @ hidden[..., None])[..., 0].shape  # a score for each unit
             torch.Size([5, 8])
         """
-        block: Any = self.block
-        weight = block.layers[0].weight
+        block = self.block
+        weight = block.first.weight
         context = Context(weight.dtype, weight.device, {})
         hidden = block(codec_of(self.spec, None), obs, context)
         if not items:
@@ -106,6 +107,15 @@ class Encoder(SpecModule[Kind]):
 
     def _settings(self) -> dict[str, str]:
         return {"overrides": ", ".join(self._overridden) or "none"}
+
+
+def _initialise(module: nn.Module) -> None:
+    """He's weights. With torch's default ones, a signal fades on its way through so many layers."""
+    if isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d)):
+        nn.init.kaiming_uniform_(module.weight, nonlinearity="relu")
+    elif not isinstance(module, Overridden):
+        for child in module.children():
+            _initialise(child)
 
 
 def _read_overrides(given: Mapping[Any, nn.Module | None]) -> Overrides:

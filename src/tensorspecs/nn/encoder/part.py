@@ -46,15 +46,13 @@ class Part(nn.Module):
 class Block(Part):
     """A part, followed by two layers."""
 
-    def __init__(self, part: Part, width: int, activation: type[nn.Module]) -> None:
+    def __init__(self, part: Part, width: int) -> None:
         super().__init__()
         self.part, self.width = part, width
-        self.layers = nn.Sequential(
-            nn.Linear(part.width, width), activation(), nn.Linear(width, width), activation()
-        )
+        self.first, self.second = nn.Linear(part.width, width), nn.Linear(width, width)
 
     def forward(self, codec: Any, value: Any, context: Context) -> Tensor:
-        return self.layers(self.part(codec, value, context))  # type: ignore[no-any-return]
+        return torch.tanh(self.second(self.first(self.part(codec, value, context)).tanh()))
 
 
 def pooled(items: Tensor, live: Tensor) -> Tensor:
