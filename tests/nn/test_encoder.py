@@ -40,6 +40,7 @@ SPECS = {
     "one-hot map": ts.OneHot(12, (5, 8, 12)),
     "glyphs": ts.Categorical(5976, (21, 79), dtype=torch.int16),
     "cells": ts.MultiCategorical([11, 6, 3], (7, 7, 3)),
+    "order": ts.Permutation(500, 20),
     "tokens": ts.Categorical(50_000, (6,)),
     "categories": ts.Tuple([ts.Categorical(3), ts.MultiOneHot([2, 3]), ts.Simplex(3)]),
     "choice": ts.Choice([ts.Bounded(0, 1, (2,)), ts.Bounded(5, 6, (2,))]),
@@ -338,9 +339,11 @@ def test_weights_load_with_room_for_more_items_but_not_for_other_items():
     assert_close(large(large.spec.encode(rows, batch_dims=1)), small(value))
     with pytest.raises(ts.SpecError, match="high 1.0 -> 2.0"):
         Encoder(spec(4, 2), 8).load_state_dict(small.state_dict())
-    vector = ts.Unbounded(2)
-    with pytest.raises(ts.SpecError, match="overrides"):
-        Encoder(vector, 8, {(): nn.Identity()}).load_state_dict(Encoder(vector, 8).state_dict())
+    pair = ts.Composite(a=ts.Unbounded(2), b=ts.Unbounded(2))
+    weights = Encoder(pair, 8, {"a": nn.Identity(), "b": None}).state_dict()
+    for overrides in [{"a": None, "b": nn.Identity()}, {"b": None}]:
+        with pytest.raises(ts.SpecError, match="overrides"):
+            Encoder(pair, 8, overrides).load_state_dict(weights)
 
 
 def test_it_is_built_on_meta():
@@ -362,3 +365,42 @@ def test_the_gradient_of_an_open_input_is_right_at_zero_too():
     encoder = encoder_of(ts.Unbounded(3)).double()
     x = torch.tensor([0.0, -2.0, 40.0], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(encoder, (x,))
+
+
+@pytest.mark.parametrize("shape", [(1,), (8, 8)])
+@pytest.mark.parametrize(("low", "high"), [(0, 1e6), (99_000, 103_000), (47.6, 47.62)])
+def test_a_16_bit_model_scales_by_the_exact_bounds(low, high, shape):
+    spec = ts.Bounded(low, high, shape)
+    value = spec.rand((9,))
+    assert_close(encoder_of(spec).half()(value).float(), encoder_of(spec)(value), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1,), (40, 40)])
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [
+        (0, 2**31 - 1, torch.int64),
+        (0, 2**16 - 1, torch.int32),
+        (-1e10, 1e10, torch.float32),
+        (0, 2.0**63, torch.float32),
+        (-3.4e38, 3.4e38, torch.float32),
+    ],
+)
+def test_bounds_that_stand_for_infinity_hide_nothing(low, high, dtype, shape):
+    spec = ts.Composite(x=ts.Bounded(low, high, shape, dtype=dtype), bit=ts.Binary(1))
+    value = spec.zero((2,))
+    value["x"][1] = 10
+    assert torch.pdist(encoder_of(spec)(value)) > 0.03
+
+
+class Direction(nn.Linear):
+    def forward(self, x):
+        return super().forward(x["place"] / x["place"].norm(dim=-1, keepdim=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_an_override_sees_only_members_and_floats_in_its_own_dtype(dtype):
+    spec = ts.Sequence(ts.Composite(place=ts.Bounded(1, 100, (2,))), 4)
+    encoder = encoder_of(spec, {"items": Direction(2, 3)}).to(dtype)
+    encoder(spec.encode([{"place": [3.0, 4.0]}])).sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in encoder.parameters())

@@ -85,7 +85,7 @@ def test_scores_that_depend_on_an_earlier_pointer():
     ("spec", "params", "mask", "message"),
     [
         (ts.Categorical(-1), torch.zeros(2, 4), LIVE, "needs a last dim of 5"),
-        (ts.Categorical(-1), torch.zeros(2, 0), None, "nothing to point at"),
+        (ts.Categorical(-1), torch.zeros(2, 0), None, "allows nothing"),
         (ts.Categorical(-1, dtype=torch.int8), torch.zeros(200), None, "do not fit int8"),
         (order(-1, -1), torch.zeros(16), None, "target: .*n=-1"),
         (order(-1), {"move": torch.zeros(3)}, None, "target: the params lack"),
@@ -120,6 +120,19 @@ def test_all_params_may_be_given_and_a_row_may_have_no_entity():
     head = ts.nn.Head(ts.Composite(target=ts.Categorical(-1)), 4, given=["target"])
     policy = head(torch.zeros(2, 4), {"target": live}, -1, {"target": torch.zeros(2, 3)})
     assert policy.sample()["target"].tolist() == [-1, 0]
+    policy = head(torch.zeros(2, 4), {"target": live[:, :0]}, -1, {"target": torch.zeros(2, 0)})
+    assert policy.sample()["target"].tolist() == [-1, -1]
+    assert policy.log_prob(policy.mode).tolist() == [0, 0]
+
+
+@pytest.mark.needs("full compile")
+def test_a_compiled_pointer_follows_the_number_of_slots():
+    pointer = ts.Categorical(-1)
+    best = torch.compile(
+        lambda x: ts.distribution(pointer, x).mode, fullgraph=True, backend="eager"
+    )
+    for slots in (3, 5, 6):
+        assert best(torch.eye(slots)[-2:]).tolist() == [slots - 2, slots - 1]
 
 
 def test_a_head_refuses_what_it_cannot_use():
@@ -136,6 +149,8 @@ def test_a_head_refuses_what_it_cannot_use():
             head(hidden, params=params)
     with pytest.raises(ts.SpecError, match="but the params are for"):
         ts.nn.Head(order(5), 4)(hidden, params={"target": scores})
+    with pytest.raises(ts.SpecError, match=r"shape \(5, 1\), but they need"):
+        head(hidden, params={"target": scores[:, None]})
     twins = ts.Composite(a=ts.Categorical(2), b=ts.Categorical(2))
     with pytest.raises(ts.SpecError, match="given 'a' -> 'b'"):
         ts.nn.Head(twins, 4, given=["b"]).load_state_dict(

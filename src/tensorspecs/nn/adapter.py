@@ -66,6 +66,8 @@ class Adapter(SpecModule[Composite]):
         tensor([250., -90.])
     """
 
+    _spec_dtypes = ()
+
     def __init__(
         self,
         source: TensorSpec,
@@ -147,9 +149,6 @@ class Adapter(SpecModule[Composite]):
             converted = saturate(y.to(factors.dtype) * factors + shift.on(x.device), dtype)
             y = converted if in_use is None else converted.where(align(in_use, y.ndim), y.to(dtype))
         return y if target.shape else y[..., 0]
-
-    def _dtype_after_cast(self, dtype: torch.dtype) -> None:
-        return None
 
     def _options(self) -> dict[str, Any]:
         return self._given

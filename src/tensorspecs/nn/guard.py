@@ -55,6 +55,8 @@ class Guard(SpecModule[Kind]):
 
     _counts: Tensor
 
+    _spec_dtypes = ()
+
     def __init__(self, spec: Kind, max_step: Any = None) -> None:
         super().__init__(spec)
         for part in (self._plain_spec, *descendants(self._plain_spec)):
@@ -164,9 +166,6 @@ class Guard(SpecModule[Kind]):
 
         map_leaves(self._plain_spec, value, collect, self._paths)
         return found
-
-    def _dtype_after_cast(self, dtype: torch.dtype) -> None:
-        return None
 
     def _leave_meta(self, weights: list[Any]) -> None:
         super()._leave_meta(weights)

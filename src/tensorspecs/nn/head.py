@@ -14,6 +14,7 @@ from tensorspecs.core.action_distribution import ActionDistribution
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import is_tree, nest
+from tensorspecs.core.shapes import expands_to
 from tensorspecs.distributions.normal import LOG_SCALE_LIMIT
 from tensorspecs.nn.spec_module import Kind, SpecModule
 from tensorspecs.packing import Layout, Packed
@@ -52,6 +53,7 @@ class Head(SpecModule[Kind]):
         tensor([1, 1, 1, 1, 1, 1, 1, 1])
     """
 
+    _spec_dtypes = (torch.float32, torch.float64)
     # What a pickle has that was stored without these.
     init_scale = 1.0
     given: tuple[Key, ...] = ()
@@ -190,6 +192,12 @@ class Head(SpecModule[Kind]):
                 f"this Head has given={list(map(dotted, self.given))}, "
                 f"but the params are for {list(map(dotted, given))}"
             )
+        for key, x in given.items():
+            if isinstance(x, Tensor) and not expands_to(x.shape[:-1], outputs.shape[:-1]):
+                raise SpecError(
+                    f"the params for {dotted(key)} have shape {tuple(x.shape)}, but they need the "
+                    f"input's batch dims {tuple(outputs.shape[:-1])} and one last dim"
+                )
         own = outputs.split_with_sizes(list(self._widths.values()), -1)
         return {**dict(zip(self._widths, own, strict=True)), **given}
 
@@ -205,11 +213,6 @@ class Head(SpecModule[Kind]):
             parts.append(sources[is_learned].narrow(-1, used[is_learned], length))
             used[is_learned] += length
         return torch.cat(parts, -1)
-
-    def _dtype_after_cast(self, dtype: torch.dtype) -> torch.dtype | None:
-        if dtype.itemsize < 4:
-            return None
-        return dtype
 
     def _restore(self, version: int) -> None:
         if self._float_dtype is not None and self._float_dtype.itemsize < 4:  # as in 0.2.0

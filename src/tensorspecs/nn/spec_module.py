@@ -62,6 +62,9 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         Bounded(low=-1, high=1, shape=(2,), dtype=float16, device=cpu)
     """
 
+    #: The casts that the spec follows. Any other leaves it as it was given, with its exact bounds.
+    _spec_dtypes: tuple[torch.dtype, ...] = tuple(_FLOAT_CASTS)
+
     def __init__(self, spec: Kind) -> None:
         super().__init__()
         if not isinstance(spec, (TensorSpec, Layout)):
@@ -106,10 +109,6 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
             )
         return stored
 
-    def _dtype_after_cast(self, dtype: torch.dtype) -> torch.dtype | None:
-        """The dtype of the spec's floats in a model of this dtype; `None` leaves them as given."""
-        return dtype
-
     def _exact_spec(self) -> TensorSpec:
         """The spec before any cast, unless `.spec` has been edited or replaced since."""
         if diff(_cast(self._unrounded, self._float_dtype), self._plain_spec):
@@ -122,7 +121,8 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
         if dtype is None:
             spec, dtype = self._plain_spec.to(device), self._float_dtype
         else:
-            dtype = self._dtype_after_cast(dtype)
+            if dtype not in self._spec_dtypes:
+                dtype = None
             spec = _cast(unrounded, dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._keep(spec)

@@ -457,7 +457,7 @@ class StackCodec(Codec[LazyStack]):
         if any(flags != by_member[0] for flags in by_member):
             raise SpecError(
                 "the members of the stack have their log-scales in different places, so they "
-                "cannot share them; use std='state', or a Head for each member"
+                "cannot share them or an init_scale; use the defaults, or a Head for each member"
             )
         return by_member[0]
 

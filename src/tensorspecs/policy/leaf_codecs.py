@@ -299,7 +299,7 @@ class LeafCodec(Codec[Leaf]):
         support = self.spec._support_on(device)
         if not self.pointer_sizes:
             return support
-        size = self.pointer_sizes[()]
+        size = int(self.pointer_sizes[()])  # a traced size is fixed
         support.categories.check_width(size)
         sized = Numbers(self.spec, device, size, support.categories.starts)
         return sized if support.mask is None else sized.restrict(support.mask)
@@ -308,6 +308,10 @@ class LeafCodec(Codec[Leaf]):
         return self._sized_support(HOST).param_dim(self.row)
 
     def distribution(self, params: Tensor, call: Call) -> SpecDistribution:
+        if self.pointer_sizes.get(()) == 0:  # a pointer at an empty list: one forbidden category
+            params = params.new_zeros((*params.shape[:-1], math.prod(self.row)))
+            nothing = params.new_zeros(1, dtype=torch.bool)
+            return self.sized({(): 1}).distribution(params, call._replace(mask=nothing))
         support = self._sized_support(params.device)
         if call.mask is not None:
             support = support.restrict(call.mask)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
-from tensorspecs.core.errors import SpecError, map_entries
+from tensorspecs.core.errors import map_entries
 from tensorspecs.core.masks import as_mask, is_function
 from tensorspecs.core.nested import is_tree, nest
 from tensorspecs.policy.leaf_codecs import Child, Sizes
@@ -47,6 +47,4 @@ def _find_sizes(codec: Child, params: Any, mask: Any) -> Sizes:
         without, with_one = (codec.sized({**known, left[0]: n}).param_dim() for n in (0, 1))
         width = math.prod(as_tensor(params).shape[-1:])
         sizes[left[0]] = max(width - without, 0) // max(with_one - without, 1)
-    if 0 in sizes.values():
-        raise SpecError("there is nothing to point at; keep at least one slot, and mask it")
     return sizes

@@ -12,8 +12,7 @@ from tensorspecs.core.dtypes import at_least_single, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape, drop_last
-from tensorspecs.kinds import Binary
-from tensorspecs.kinds.interval import Interval
+from tensorspecs.kinds import Binary, Permutation
 from tensorspecs.nn.encoder.part import Context, Part, pooled
 from tensorspecs.policy.leaf_codecs import Child
 from tensorspecs.statistics.moments import pixel_dims
@@ -23,7 +22,10 @@ from tensorspecs.supports.numbers import Numbers
 _LEAST_SIDE = 4
 #: Convolutions shrink an image until no side is longer.
 _MOST_SIDE = 10
-#: An image of integers with no longer side may be a map of small codes under loose bounds.
+#: Bounds this far apart may be loose, or stand for infinity, so that scaling by them would hide
+#: ordinary values: those of integers, and those of floats, whose unit is a matter of choice.
+_LOOSE_INTEGERS, _LOOSE_FLOATS = 255, 2**24
+#: An image of bytes with no longer side may be a map of small codes, as MiniGrid's is.
 _MOST_SIDE_OF_MAP = 32
 #: A group of more categories is embedded, which takes less than its one-hot.
 _MOST_ONE_HOT = 64
@@ -46,28 +48,36 @@ def part_for_leaf(codec: Child, width: int) -> Part | None:
             return CategoryMap(most, row, channel_dim, width)
         if most > _MOST_ONE_HOT:
             return Embedded(most, math.prod(row))
+    elif type(spec) is Permutation and spec.n > _MOST_ONE_HOT:
+        return Embedded(spec.n, math.prod(row))
     elif features == math.prod(row):
         # The last dim of a one-hot or a Simplex is no side of an image.
         has_vectors = spec._event_dims and not isinstance(spec, Binary)
         channel_dim = -1 if has_vectors else _channel_dim(row)
         if _is_image(row, channel_dim):
-            return Image(spec, row, channel_dim, width)
-    return Vector(features, _has_open_end(spec))
+            is_open, is_loose = _judge_bounds(spec)
+            if spec.dtype is torch.uint8 and max(_sides(row, channel_dim)) > _MOST_SIDE_OF_MAP:
+                is_loose = False
+            return Image(Vector(features, is_open, is_loose), row, channel_dim, width)
+    return Vector(features, *_judge_bounds(spec))
 
 
-def _has_open_end(leaf: Leaf) -> bool:
-    """Whether some scaled feature of a leaf may lie outside the range from -1 to 1."""
+def _judge_bounds(leaf: Leaf) -> tuple[bool, bool]:
+    """Whether some element is not scaled to the range from -1 to 1, and whether one is loose."""
     support = leaf._support_on(HOST)
-    if support.categories is not None:
-        return False
+    if support.categories is not None or type(leaf) is Permutation:
+        return False, False
     box = support.envelope()
     if box is None:
-        return True
-    for end in (box.low, box.high):
-        x = saturate(torch.as_tensor(end, dtype=torch.float64, device=HOST), leaf.dtype)
-        if not (support.to_unit(x.expand(support.sample_shape)).double().abs() <= 1).all():
-            return True
-    return False
+        return True, False
+    low, high = (
+        torch.as_tensor(end, dtype=torch.float64, device=HOST).expand(support.sample_shape)
+        for end in (box.low, box.high)
+    )
+    least, most = (support.to_unit(saturate(end, leaf.dtype)).double() for end in (low, high))
+    is_scaled = (least >= -1) & (most <= 1)
+    is_wide = high - low >= (_LOOSE_INTEGERS if box.integers else _LOOSE_FLOATS)
+    return not is_scaled.all(), bool((is_scaled & is_wide).any())
 
 
 def _compressed(x: Tensor) -> Tensor:
@@ -77,17 +87,26 @@ def _compressed(x: Tensor) -> Tensor:
 
 
 class Vector(Part):
-    """The scaled features of a leaf, or of a whole tree, as they are."""
+    """The scaled features of a leaf, or of a whole tree.
 
-    def __init__(self, width: int, is_open: bool) -> None:
+    Args:
+        features: How many there are.
+        is_open: Whether they need compressing.
+        is_loose: Whether the unscaled ones follow, compressed.
+    """
+
+    def __init__(self, features: int, is_open: bool, is_loose: bool = False) -> None:
         super().__init__()
-        self.width, self.is_open = width, is_open
+        self.width, self.is_open, self.is_loose = features * (1 + is_loose), is_open, is_loose
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
         work = at_least_single(context.dtype)
         x = context.cleared(codec.to_features(value, work, context.device, True))
         if self.is_open:
             x = _compressed(x)
+        if self.is_loose:
+            unscaled = context.cleared(codec.to_features(value, work, context.device, False))
+            x = torch.cat([x, _compressed(unscaled)], -1)
         return x if work is context.dtype else x.to(context.dtype)
 
     def extra_repr(self) -> str:
@@ -159,30 +178,14 @@ def _stride(side: int, is_first: bool) -> int:
 class Image(Part):
     """Convolutions on scaled pixels, bits or one-hots."""
 
-    def __init__(self, spec: Leaf, row: Shape, channel_dim: int | None, width: int) -> None:
+    def __init__(self, pixels: Vector, row: Shape, channel_dim: int | None, width: int) -> None:
         super().__init__()
-        self.width, self.is_open = width, _has_open_end(spec)
-        is_count = isinstance(spec, Interval) and spec.domain == "discrete"
-        #: Scaled from 0 and 255, MiniGrid's codes would all be near -1. So they go in twice.
-        self.is_map = (
-            is_count
-            and spec.dtype is not torch.bool
-            and not self.is_open
-            and max(_sides(row, channel_dim)) <= _MOST_SIDE_OF_MAP
-        )
-        self.network = _Convolutions(row, channel_dim, 1 + self.is_map, width)
+        self.pixels, self.width, self.row = pixels, width, (1 + pixels.is_loose, *row)
+        self.network = _Convolutions(self.row, channel_dim, 1, width)
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
-        def pixels(unit: bool) -> Tensor:
-            x = codec.to_features(value, at_least_single(context.dtype), context.device, unit)
-            return self.network.channels_last(context.cleared(x).unflatten(-1, codec.row))
-
-        x = pixels(unit=True)
-        if self.is_open:
-            x = _compressed(x)
-        if self.is_map:
-            x = torch.cat([x, _compressed(pixels(unit=False))], -1)
-        return self.network(x.to(context.dtype))  # type: ignore[no-any-return]
+        x = self.pixels(codec, value, context).unflatten(-1, self.row)
+        return self.network(self.network.channels_last(x))  # type: ignore[no-any-return]
 
 
 def _embedding(rows: int, size: int) -> nn.Embedding:
@@ -195,10 +198,13 @@ def _embedding(rows: int, size: int) -> nn.Embedding:
 
 def _indices(codec: Child, value: Any, context: Context) -> tuple[Tensor, Tensor]:
     """The index of each element's category, and the rows with a number that is no category."""
-    x = tensor_of(value, codec.spec.shape)
-    indices = context.cleared(
-        codec.spec._support_on(x.device).categories.grid(codec.row).indices(x)
-    )
+    spec, row = codec.spec, codec.row
+    x = tensor_of(value, spec.shape)
+    if type(spec) is Permutation:
+        indices = torch.where(x.long() < spec.n, x.long(), -1).flatten(-len(row))
+    else:
+        indices = spec._support_on(x.device).categories.grid(row).indices(x)
+    indices = context.cleared(indices)
     return indices.clamp(min=0), (indices < 0).any(-1, keepdim=True)
 
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import torch
 from torch import Tensor, nn
 
 from tensorspecs.containers import Graph, OneOf, Sequence
@@ -24,15 +25,15 @@ Overrides = dict[Key, nn.Module | None]
 class Encoder(SpecModule[Kind]):
     """Turns an observation of any spec into one vector, with a network that suits each entry.
 
-    It scales its input by the spec, so it takes values as they are, not normalised ones. An entry
-    without numbers, which is a NonTensor, is left out unless it is overridden.
+    It scales its input by the spec, so it takes what `encode` gives, not normalised values. An
+    entry without numbers, which is a NonTensor, is left out unless it is overridden.
 
     Args:
         obs_spec: The spec of the observations, or its layout.
         out_features: The size of the result, and of each item's embedding.
         overrides: Modules of your own by key, with `()` for the whole spec. Each gets that entry's
-            unscaled values with one batch dim, and gives floats for each row. It is tried on zeros
-            at once, to find out how many. `None` leaves an entry out.
+            unscaled values with one batch dim, and gives floats for each row. It is tried at once,
+            to find out how many. `None` leaves an entry out.
 
     Raises:
         SpecError: If the spec has no numbers, or an entry's shape is dynamic.
@@ -48,6 +49,8 @@ class Encoder(SpecModule[Kind]):
         torch.Size([5, 32])
     """
 
+    _spec_dtypes = (torch.float32, torch.float64)
+
     def __init__(
         self,
         obs_spec: Kind,
@@ -59,7 +62,9 @@ class Encoder(SpecModule[Kind]):
         if self.out_features < 1:
             raise ValueError(f"out_features is at least 1, got {out_features}")
         unused = _read_overrides(overrides or {})
-        self._overridden = sorted(dotted(key) or "()" for key in unused)
+        self._overridden = sorted(
+            (dotted(key) or "()") + "=None" * (module is None) for key, module in unused.items()
+        )
         part = _part_for(codec_of(self._plain_spec, None), (), self.out_features, unused)
         if unused:
             key = dotted(next(iter(unused)))
@@ -162,7 +167,7 @@ def _part_for(codec: Child, key: Key, width: int, overrides: Overrides) -> Part 
         if codec.members_are_rows and len(parts) < len(children):
             raise SpecError("a member of the stack has no numbers to encode")
         return Members(codec, parts, width)
-    vectors = [part for part in found.values() if isinstance(part, Vector)]
+    vectors = [part for part in found.values() if isinstance(part, Vector) and not part.is_loose]
     if len(vectors) == len(found) and not isinstance(spec, OneOf):  # one call serves them all
         return Vector(sum(v.width for v in vectors), any(v.is_open for v in vectors))
     return Entries(codec, parts)

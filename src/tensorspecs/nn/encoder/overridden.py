@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorspecs.containers.slots import blend
+from tensorspecs.containers.container import project_child
+from tensorspecs.containers.slots import blend, move
 from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.nested import entries_of, is_non_tensor, is_tree
+from tensorspecs.core.nested import entries_of, entry, is_non_tensor, is_tree
 from tensorspecs.core.shapes import Shape, drop_last
+from tensorspecs.core.spec import TensorSpec
 from tensorspecs.kinds.non_tensor import payloads
 from tensorspecs.nn.encoder.part import Context, Part
 from tensorspecs.policy.leaf_codecs import Child
@@ -31,12 +34,11 @@ class Overridden(Part):
         try:
             module.eval()  # so that this trial leaves no trace in a batch norm
             with torch.no_grad():
-                trial = codec.spec.to(device).zero((2,))
-                self.width = self._features(codec, trial).shape[-1]
-        except (RuntimeError, TypeError) as error:
+                trial = codec.spec.to(HOST).expand(2, *codec.spec.shape)
+                self.width = self._features(codec, _member(trial, device)).shape[-1]
+        except (IndexError, RuntimeError, TypeError) as error:
             raise SpecError(
-                "the module in overrides= fails on a batch of zeros, which it gets unscaled and in "
-                f"the spec's dtype: {error}"
+                f"the module in overrides= fails on values of the spec, which are unscaled: {error}"
             ) from error
         finally:
             for inner, mode in modes.items():
@@ -44,7 +46,7 @@ class Overridden(Part):
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
         if context.live is not None:
-            value = blend(context.live, value)
+            value = _filled(value, _member(codec.spec, context.device), context.live)
         return context.cleared(self._features(codec, value)).to(context.dtype)
 
     def _features(self, codec: Child, value: Any) -> Tensor:
@@ -52,19 +54,33 @@ class Overridden(Part):
         if isinstance(spec, Leaf):
             value = tensor_of(value, spec.shape)
         batch = drop_last(spec._value_shape(value) or (), spec.ndim - codec.batch_dims)
-        result = self.module(_as_rows(value, batch))
+        dtypes = [x.dtype for x in self.module.parameters() if x.is_floating_point()]
+        result = self.module(_as_rows(value, batch, dtypes[0] if dtypes else None))
         if not isinstance(result, Tensor) or result.shape[:1] != (math.prod(batch),):
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise SpecError(f"the module in overrides= must give a tensor row by row, not {found}")
         return result.reshape(*batch, math.prod(result.shape[1:]))
 
 
-def _as_rows(x: Any, batch: Shape) -> Any:
-    """A value with one batch dim, in plain dicts. Strings and other objects come as a list."""
+def _member(spec: TensorSpec, device: torch.device) -> Any:
+    """The member that is nearest to zero."""
+    return move(project_child(spec, spec.zero(), Call(fallback=0)), device)
+
+
+def _filled(x: Any, member: Any, live: Tensor) -> Any:
+    """A value with a member in its padding, since a module may turn anything else into NaN."""
+    if not is_tree(x):
+        return blend(live, x, member)
+    return {name: _filled(entry(x, name), part, live) for name, part in entries_of(member).items()}
+
+
+def _as_rows(x: Any, batch: Shape, dtype: torch.dtype | None) -> Any:
+    """A value with one batch dim, in plain dicts, with floats in `dtype` and objects in lists."""
     if isinstance(x, Tensor):
-        return x.reshape(math.prod(batch), *x.shape[len(batch) :])
+        x = x.reshape(math.prod(batch), *x.shape[len(batch) :])
+        return x.to(dtype) if dtype and x.is_floating_point() else x
     if is_non_tensor(x):
         return list(payloads(x))
     if is_tree(x):
-        return {name: _as_rows(part, batch) for name, part in entries_of(x).items()}
+        return {name: _as_rows(part, batch, dtype) for name, part in entries_of(x).items()}
     return [x] * math.prod(batch)
