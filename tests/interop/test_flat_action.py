@@ -172,7 +172,7 @@ def test_nested_masks_and_limits_hold():
 
 
 def test_a_mask_of_another_form_is_refused_or_ignored():
-    for space in (Discrete(3), Box(0, 1, (2,)), Dict(a=Discrete(2))):
+    for space in (Discrete(3), MultiBinary(2), Box(0, 1, (2,)), Dict(a=Discrete(2))):
         with pytest.raises(ts.SpecError, match="does not suit.*masked=False"):
             FlatAction(Echo(space, [[1, 0]])).reset()
     env = FlatAction(Echo(Discrete(3), [[1, 0]]), masked=False)

@@ -138,7 +138,7 @@ def test_the_widest_spec_is_no_wider_than_it_must_be():
     def spec(name):
         return ts.Team(Given(*UNLIKE[name])).action_spec
 
-    assert spec("widths") == ts.Bounded([1, 1, 0, 0], 2)
+    assert spec("widths") == ts.Bounded(1, 2, (4,))
     assert spec("open") == ts.Unbounded((3,))
     assert spec("starts") == ts.Categorical(7, start=-1)
     assert spec("groups") == ts.MultiCategorical([4, 8, 3], start=[0, 0, 7])
@@ -347,3 +347,11 @@ def test_real_agents_die_one_by_one():
         obs, alive = team.encode(seen, infos)
         assert obs.shape == (4, *team.observation_spec.shape)
     assert len(counts) > 1
+
+
+def test_padding_does_not_widen_a_range():
+    """An encoder scales by the bounds, so with a 0 among them it would hardly see this element."""
+    team = ts.Team(env := Given(Box(1e5, 1e5 + 10, (2,)), Box(1e5, 1e5 + 10, (1,))))
+    assert team.observation_spec == team.action_spec == ts.Bounded(1e5, 1e5 + 10, (2,))
+    assert team.encode(env.observe())[0][1, 1] == 1e5
+    assert team.action_spec.rand((2,), mask=team.action_mask)[1, 1] == 1e5

@@ -15,6 +15,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import nest
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import Array, errors_at_key, form_of
+from tensorspecs.kinds import Binary
 
 MASK = "action_mask"
 #: The containers of a fixed size. Their mask is a mapping by key.
@@ -90,29 +91,26 @@ class Choices:
         self.counts = np.asarray(last - self.first + 1)
         self.offsets = np.cumsum(self.counts).reshape(form.shape) - self.counts
         self._support = leaf._support_on(HOST)
-        # In the leaf's own mask, a row with fewer categories than another ends in unused flags.
-        *rows, width = self._support.categories.mask_shape
-        self._in_use = np.arange(width) < self.counts.reshape(*rows, -1).sum(-1, keepdims=True)
+        self._grid = self._support.categories.grid(tuple(leaf.shape))
+        self._is_two_bits = isinstance(leaf, Binary) and leaf.shape == (2,)
 
     def read(self, mask: Any) -> Array:
         """The row of flags. An element for which none is set gets its first, as in Gymnasium."""
-        given = self._support.restrict(mask).mask
-        assert given is not None
-        shape = self._in_use.shape
+        if self._is_two_bits and np.shape(mask) == (2,) and np.asarray(mask).dtype != np.int8:
+            raise SpecError("two flags do not say what each bit may be; give each bit a pair")
+        given: Any = self._support.restrict(mask).mask
+        shape = self._support.categories.mask_shape
         if given.ndim > len(shape):
             raise SpecError(f"expected one mask of shape {shape}, not a batch of them")
-        flags: Array = np.broadcast_to(given.numpy(), shape)[self._in_use]
+        row = torch.empty(self._grid.width, device=HOST)
+        flags: Array = self._grid.flags(given, row).numpy().copy()
         offsets = self.offsets.ravel()
         flags[offsets[~np.logical_or.reduceat(flags, offsets)]] = True
         return flags
 
     def as_mask(self, flags: Tensor) -> Tensor:
         """Rows of flags, behind any leading dims, in the shape in which the leaf takes a mask."""
-        shape = (*flags.shape[:-1], *self._in_use.shape)
-        if self._in_use.all():
-            return flags.reshape(shape)
-        in_use = torch.from_numpy(self._in_use).to(flags.device)
-        return flags.new_zeros(shape).masked_scatter(in_use, flags)
+        return self._grid.as_mask(flags)  # type: ignore[no-any-return]
 
 
 def choices_of(spec: TensorSpec) -> dict[Key, Choices]:

@@ -12,7 +12,7 @@ from tensorspecs.core.masks import Within
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.env_masks import Choices, action_leaves, choices_of, join_mask, split_mask
 from tensorspecs.interop.forms import Array, errors_at_key
-from tensorspecs.interop.team.widest import bounds_of, corner, padded_array
+from tensorspecs.interop.team.widest import bounds_of, corner
 from tensorspecs.kinds.interval import Interval
 
 
@@ -92,11 +92,12 @@ class TeamMasks:
 
 
 def _limits_of(leaf: Leaf, own_leaves: list[Leaf | None]) -> tuple[Tensor, Tensor]:
-    """Each agent's own bounds, along a first dim. Both are 0 in the padding, so it is certain."""
-    zeros = np.zeros_like(bounds_of(leaf)[0])
-    bounds = [(zeros, zeros) if own is None else bounds_of(own) for own in own_leaves]
-    low, high = (
-        np.stack([padded_array(end.astype(zeros.dtype), zeros.shape, 0) for end in ends])
-        for ends in zip(*bounds, strict=True)
-    )
+    """Each agent's own bounds, along a first dim. They meet in the padding, so it is certain."""
+    least, most = bounds_of(leaf)
+    blank = np.clip(np.zeros_like(least), least, most)
+    low, high = np.stack([[blank] * len(own_leaves)] * 2)
+    for row, own in enumerate(own_leaves):
+        if own is not None:
+            index = (row, *corner(own.shape))
+            low[index], high[index] = bounds_of(own)
     return torch.from_numpy(low), torch.from_numpy(high)

@@ -1,6 +1,5 @@
 """One spec that holds the values of unlike agents, and the way into it and out of it."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -26,7 +25,7 @@ _WAY_OUT = "make a Team for each sort of agent with agents=, or make their space
 
 
 def widest(specs: ByAgent, is_action: bool) -> TensorSpec:
-    """The spec with every agent's keys, elements and values. A padded range includes 0."""
+    """The spec with every agent's keys, elements and values."""
     present = {agent: spec for agent, spec in specs.items() if spec is not None}
     first = next(iter(present.values()))
     are_equal = all(spec == first for spec in present.values())
@@ -36,7 +35,7 @@ def widest(specs: ByAgent, is_action: bool) -> TensorSpec:
     if isinstance(first, (Composite, Tuple)):
         return _widest_tree(specs, isinstance(first, Tuple), is_action)
     if _can_widen(first):
-        return _widest_leaf(list(present.values()), len(present) < len(specs))
+        return _widest_leaf(list(present.values()))
     if not are_equal:
         a, b = _two_that_differ(present)
         raise SpecError(
@@ -91,7 +90,7 @@ def _widest_tree(specs: ByAgent, is_tuple: bool, is_action: bool) -> TensorSpec:
     return Composite(entries)
 
 
-def _widest_leaf(leaves: list[TensorSpec], some_lack_it: bool) -> TensorSpec:
+def _widest_leaf(leaves: list[TensorSpec]) -> TensorSpec:
     shape = tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True)))
     bounds = [bounds_of(leaf) for leaf in leaves]
     dtype = np.result_type(*(low.dtype for low, _ in bounds))
@@ -100,19 +99,17 @@ def _widest_leaf(leaves: list[TensorSpec], some_lack_it: bool) -> TensorSpec:
         return Binary(shape=shape, dtype=torch_dtype(dtype))
     if all(isinstance(leaf, Unbounded) for leaf in leaves):
         return Unbounded(shape, None, torch_dtype(dtype))
+    # Numbers and categories keep their values, and padding adds none.
+    is_own = np.stack([padded_array(np.ones(low.shape, bool), shape, False) for low, _ in bounds])
+    lows, highs = (
+        np.ma.masked_array([padded_array(end.astype(dtype), shape, 0) for end in ends], ~is_own)
+        for ends in zip(*bounds, strict=True)
+    )
+    # No agent has the corner between a row and a column.
+    start, last = (np.asarray(np.ma.filled(x, 0), dtype) for x in (lows.min(0), highs.max(0)))
     if isinstance(first, Interval):
-        if some_lack_it:
-            bounds.append((np.zeros(shape, dtype), np.zeros(shape, dtype)))
-        low = functools.reduce(np.minimum, (padded_array(low, shape, 0) for low, _ in bounds))
-        high = functools.reduce(np.maximum, (padded_array(high, shape, 0) for _, high in bounds))
-        return box_spec(np.asarray(low, dtype), np.asarray(high, dtype), shape, dtype)
-
-    # Categories keep their numbers, and padding adds none.
-    ends = np.iinfo(np.int64)
-    start = np.min([padded_array(low.astype(np.int64), shape, ends.max) for low, _ in bounds], 0)
-    last = np.max([padded_array(high.astype(np.int64), shape, ends.min) for _, high in bounds], 0)
-    is_unused = start > last  # such as the corner between a row and a column
-    start, last = np.where(is_unused, 0, start), np.where(is_unused, 0, last)
+        return box_spec(start, last, shape, dtype)
+    start, last = start.astype(np.int64), last.astype(np.int64)
     if isinstance(first, MultiCategorical):
         return MultiCategorical(last - start + 1, shape, None, torch_dtype(dtype), start=start)
     least, most = int(start.min()), int(last.max())
