@@ -85,7 +85,7 @@ from tensorspecs.policy import to_features as to_features
 from tensorspecs.policy import to_unit as to_unit
 from tensorspecs.statistics import Stats as Stats
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tensorspecs import nn as nn

@@ -6,7 +6,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+from nn import stored_agent
 from nn.stored_modules import batches, model, results
 from torch.testing import assert_close
 
@@ -78,3 +80,13 @@ def test_the_inverse_of_old_weights_still_pins_a_joint_that_stood_still(modules)
     for same in (modules, with_weights(modules.state_dict())):
         assert same["still"].inverse(torch.tensor([0.0, 0.05])).tolist() == [0.5, 0.25]
         assert same["unused"].inverse(torch.tensor([2.0, 3.0])).tolist() == [2, 3]
+
+
+def test_a_stored_agent_computes_the_same():
+    loaded = stored_agent.model()
+    loaded.load_state_dict(safetensors.torch.load_file(stored_agent.FOLDER / "agent.safetensors"))
+    unpickled = torch.load(stored_agent.FOLDER / "agent_modules.pt", weights_only=False)
+    expected = torch.load(stored_agent.FOLDER / "agent_results.pt")
+    assert expected["return"] == 1.5
+    for modules in (loaded, unpickled):
+        assert_close(stored_agent.results(modules), expected)
