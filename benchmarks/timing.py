@@ -4,7 +4,7 @@ A benchmark's `main(device)` prints all of its rows, and returns a `Figure` for 
 shows.
 """
 
-import timeit
+import time
 from typing import NamedTuple
 
 import torch
@@ -37,14 +37,16 @@ class Figure:
 
 def microseconds(*calls, device="cpu", seconds=0.25):
     """The best time of each call, from runs that take turns so that noise hits all alike."""
+    on_host = torch.device(device).type == "cpu"
+    clock = time.process_time if on_host else time.perf_counter
 
     def run(call, number):
-        start = timeit.default_timer()
+        start = clock()
         for _ in range(number):
             call()
-        if torch.device(device).type != "cpu":
+        if not on_host:
             torch.accelerator.synchronize()
-        return (timeit.default_timer() - start) / number
+        return (clock() - start) / number
 
     for call in calls:
         run(call, 1)
