@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensorspecs as ts
-from benchmarks.timing import table
+from benchmarks.timing import AGENTS, Figure, table
 
 ENVS, HORIZON, EPOCHS, MINIBATCH, ROUNDS = 8, 32, 4, 64, 7
 SLOTS, KINDS, MOVES, WIDTH = 16, 4, 6, 128
@@ -222,7 +222,9 @@ def main(device):
     """This runs on the host, whatever the device."""
     header = ["ms for 256 steps", "acting", "by hand", "learning", "by hand", "times faster"]
     networks = {"Nature CNN": nature_cnn, "one convolution": one_convolution}
-    table(header, (compare(*item) for item in networks.items()))
+    rows = table(header, (compare(*item) for item in networks.items()))
+    label = "PPO on frames and entities: the Nature CNN, one convolution"
+    return [Figure(AGENTS, label, ", ".join(row[-1] for row in rows), headline=True)]
 
 
 if __name__ == "__main__":

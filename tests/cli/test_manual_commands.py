@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from dataset_checks.recording import record
-from dataset_checks.samples import unpack
 
 from tensorspecs.cli import main
 
@@ -26,7 +25,6 @@ def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path, monkeypatch,
         monkeypatch.delenv(variable, raising=False)
     record(tmp_path, "Pendulum-v1").rename("pendulum-v0")
     runpy.run_path(ROOT / "examples/recording.py")["record"](Path("demo/arm"))
-    unpack("lerobot_v3_bad")
     namespace = {}
     text = page.read_text("utf-8")
     for language, block in re.findall(r"```(python|console)\n(.*?)```", text, re.DOTALL):
