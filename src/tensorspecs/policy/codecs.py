@@ -22,7 +22,7 @@ from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.call import NO_OPTIONS, Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.distribution import SpecDistribution
+from tensorspecs.core.distribution import SpecDistribution, split_copies
 from tensorspecs.core.errors import DimError, Key, SpecError, at_key, dotted, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, join, replace, require_tree
@@ -46,7 +46,6 @@ from tensorspecs.policy.leaf_codecs import (
     refuse_nan,
 )
 from tensorspecs.policy.product import Product
-from tensorspecs.supports.numbers import MOST_LOOKED_UP, Numbers
 
 T = TypeVar("T")
 
@@ -210,45 +209,28 @@ def _scale_steps(division: Division, scale: Callable[[Child, Any], Any]) -> None
 def _put_features(division: Division, dtype: torch.dtype) -> None:
     """Replace the values of the leaves that steps have taken by their features."""
     values, device = division.values, division.device
-    tables, steps = division.plan.derive(_feature_recipe, tuple(division.steps), device, dtype)
-    for leaf, table in tables:
-        try:
-            values[leaf.index] = torch.embedding(table, values[leaf.index])
-        except IndexError:  # a number that is no category
-            values[leaf.index] = leaf.support(device).to_features(values[leaf.index], (), dtype)
-    for step, widths in steps:
+    for step, widths in division.plan.derive(_feature_steps, tuple(division.steps), dtype):
         features = step.support(device).to_features(step.gather(values), step.row, dtype)
-        parts = features.split_with_sizes(widths, -1) if len(widths) > 1 else [features]
+        parts = split_copies(features, widths, -1) if len(widths) > 1 else [features]
         for leaf, part in zip(step.members, parts, strict=True):
             values[leaf.index] = part
 
 
-def _feature_recipe(
-    _: Plan, steps: tuple[Step, ...], device: torch.device, dtype: torch.dtype
-) -> tuple[list[tuple[Entry, Tensor]], list[tuple[Step, list[int]]]]:
-    """The leaves whose one-hots are looked up, and the steps whose features are computed.
-
-    On the host, a look-up for each leaf takes half the time of joining and cutting them.
-    Each of those steps comes with the widths of its members. A vector is its own features.
-    """
-    tables: list[tuple[Entry, Tensor]] = []
-    computed: list[tuple[Step, list[int]]] = []
+def _feature_steps(
+    _: Plan, steps: tuple[Step, ...], dtype: torch.dtype
+) -> list[tuple[Step, list[int]]]:
+    """The steps whose features must be computed, each with the widths of its members."""
+    computed: list[Step] = []
     for step in steps:
         support = step.support(HOST)
         if support.dtype is dtype and type(support).to_features is Support.to_features:
-            computed += [
-                (leaf, [math.prod(leaf.row)]) for leaf in step.members if len(leaf.row) != 1
-            ]
-            continue
-        widths = [leaf.support(HOST).feature_dim(leaf.row) for leaf in step.members]
-        # An accelerator would not report an index out of range, but abort.
-        holds_indices = device == HOST and type(support) is Numbers and support.holds_indices
-        if holds_indices and max(widths) <= MOST_LOOKED_UP and not any(m.row for m in step.members):
-            identities = [torch.eye(width, dtype=dtype, device=HOST) for width in widths]
-            tables += zip(step.members, identities, strict=True)
+            computed += [leaf for leaf in step.members if len(leaf.row) != 1]  # a vector is its own
         else:
-            computed.append((step, widths))
-    return tables, computed
+            computed.append(step)
+    return [
+        (step, [leaf.support(HOST).feature_dim(leaf.row) for leaf in step.members])
+        for step in computed
+    ]
 
 
 def _plain_param_dims(plan: Plan) -> list[int]:

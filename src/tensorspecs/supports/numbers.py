@@ -35,7 +35,7 @@ from tensorspecs.supports.masked import Masked
 from tensorspecs.supports.masking import Picks
 
 #: Up to this many categories, one-hots are looked up sooner than they are written.
-MOST_LOOKED_UP = 64
+_MOST_LOOKED_UP = 64
 
 
 class Numbers(Categories):
@@ -243,7 +243,7 @@ class Numbers(Categories):
         """`None` if its table or its padding would be large, or a start would overflow."""
         grid, starts = self.grid(row), torch.as_tensor(self.starts, device=HOST)
         self.require_members()
-        is_small = grid.most <= MOST_LOOKED_UP and 0 < grid.count * grid.most <= 4 * grid.width
+        is_small = grid.most <= _MOST_LOOKED_UP and 0 < grid.count * grid.most <= 4 * grid.width
         if is_small and starts.ndim <= len(row) and (starts.double().abs() < 2**62).all():
             return _LookUp(self, row, dtype)
         return None
