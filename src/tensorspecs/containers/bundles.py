@@ -125,7 +125,6 @@ class Bundle(Step):
         #: The members that are no vectors, each with its place among all members.
         self._reshaped = [(i, m.row) for i, m in enumerate(members) if len(m.row) != 1]
         self._matrices = [(i, row) for i, row in self._reshaped if row]
-        self._pick = itemgetter(*self.indices)
 
     @cached_property
     def spec(self) -> Leaf:
@@ -145,13 +144,11 @@ class Bundle(Step):
         return joined
 
     def gather(self, values: Sequence[Any]) -> Tensor:
-        parts = self._pick(values)
+        parts = [values[index] for index in self.indices]
         if self._are_scalars:
             return torch.stack(parts, -1)
-        if self._reshaped:
-            parts = list(parts)
-            for i, row in self._reshaped:
-                parts[i] = parts[i].flatten(-len(row)) if row else parts[i].unsqueeze(-1)
+        for i, row in self._reshaped:
+            parts[i] = parts[i].flatten(-len(row)) if row else parts[i].unsqueeze(-1)
         return torch.cat(parts, -1)
 
     def scatter(self, x: Tensor, values: list[Any]) -> None:

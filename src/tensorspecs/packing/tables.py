@@ -52,8 +52,8 @@ class Table(Step):
         self.dtype: torch.dtype = members[0].spec.dtype
         #: A step for each family among the members.
         self.families = bundled(members)
-        ends = list(accumulate(math.prod(leaf.row) for leaf in members))
-        self.row = (ends[-1],)
+        self._bundle = Bundle(members)
+        self.row, ends = self._bundle.row, list(accumulate(self._bundle.widths))
         #: The columns of each member, by its place in the plan.
         self.columns = {
             leaf.index: slice(start, end)
@@ -64,7 +64,7 @@ class Table(Step):
     def spec(self) -> Leaf:
         """The joined leaf. For two families, it is only a box around their members."""
         if len(self.families) == 1:
-            return Bundle(self.members).spec
+            return self._bundle.spec
         bounds = [leaf.support(HOST).parameters(leaf.row) for leaf in self.members]
         low, high = map(torch.cat, zip(*bounds, strict=True))
         return Bounded(low, high, self.row, self.members[0].spec.device, self.dtype)
@@ -75,7 +75,7 @@ class Table(Step):
             support = self._supports[device] = self.spec._support_on(device)
             if len(self.families) > 1:
                 is_free = [leaf.support(HOST).allows_all for leaf in self.members]
-                free = np.repeat(is_free, [math.prod(leaf.row) for leaf in self.members])
+                free = np.repeat(is_free, self._bundle.widths)
                 support = self._supports[device] = _PartlyBounded(self.spec, device, free)
         return support
 
@@ -132,18 +132,12 @@ class Table(Step):
 
     def join(self, values: Sequence[Any], batch: Shape) -> Tensor:
         """A new table from the members' values, which are all tensors or else all arrays."""
-        parts = [values[leaf.index] for leaf in self.members]
-        for i, width in self._reshaped:
-            parts[i] = parts[i].reshape((*batch, width))
-        if type(parts[0]) is np.ndarray:
-            return torch.from_numpy(np.ascontiguousarray(np.concatenate(parts, -1)))
-        return torch.cat(parts, -1)
-
-    @derived
-    def _reshaped(self) -> list[tuple[int, int]]:
-        """The place and the width of each member that is no vector."""
-        rows = [leaf.row for leaf in self.members]
-        return [(i, math.prod(row)) for i, row in enumerate(rows) if len(row) != 1]
+        bundle = self._bundle
+        if type(values[bundle.indices[0]]) is not np.ndarray:
+            return bundle.gather(values)
+        pairs = zip(bundle.indices, bundle.widths, strict=True)
+        arrays = [values[index].reshape((*batch, width)) for index, width in pairs]
+        return torch.from_numpy(np.ascontiguousarray(np.concatenate(arrays, -1)))
 
 
 class _PartlyBounded(Range):
