@@ -161,7 +161,10 @@ def draw_noise(
     device: torch.device,
     generator: Generator | None,
 ) -> Tensor:
-    """Call `torch.rand` or `torch.randn`, which take a traced shape only without `generator=`."""
+    """Call `torch.rand` or `torch.randn`, which take a traced shape only without `generator=`.
+
+    Callers allow for both ends of `torch.rand`, as back ends differ in which they give.
+    """
     if generator is None:
         return sampler(shape, dtype=dtype, device=device)
     return sampler(shape, dtype=dtype, device=device, generator=generator)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Generator, Tensor
 
 from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.distribution import draw_noise
 from tensorspecs.core.dtypes import at_least_single, dtype_name, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
@@ -15,7 +16,6 @@ from tensorspecs.core.registry import built_in
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, ShapeLike, ending_in
 from tensorspecs.distributions.dirichlet import LogDirichlet
-from tensorspecs.supports import uniform
 
 
 @built_in
@@ -64,7 +64,7 @@ class Simplex(Leaf):
 
     def _rand(self, size: Shape, generator: Generator | None) -> Tensor:
         work = at_least_single(self.dtype)
-        u = uniform.unit(size, work, self.device, generator)
+        u = draw_noise(torch.rand, size, work, self.device, generator)
         info = torch.finfo(work)
         gaps = -u.clamp(info.tiny, 1 - info.eps / 2).log()  # exponential, finite and never zero
         return (gaps / gaps.sum(-1, keepdim=True)).to(self.dtype)

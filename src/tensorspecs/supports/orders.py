@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
+from tensorspecs.core.distribution import draw_noise
 from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.masks import call_mask, misfit
@@ -16,7 +17,7 @@ from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.distributions.plackett_luce import PlackettLuce, ranking
-from tensorspecs.supports import masking, uniform
+from tensorspecs.supports import masking
 from tensorspecs.supports.numbers import Numbers
 
 
@@ -37,7 +38,9 @@ class Orders(Support):
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         rows = size[:-1] if self.mask is None else broadcast(size[:-1], self.mask.shape[:-1])
-        keys = uniform.unit((*rows, self.n), widest_float(self.device), self.device, generator)
+        keys = draw_noise(
+            torch.rand, (*rows, self.n), widest_float(self.device), self.device, generator
+        )
         if self.mask is not None:
             keys = torch.where(self.mask, keys, -1)
         return self.fall_back(self.items.values(keys.topk(self.k).indices), fallback)

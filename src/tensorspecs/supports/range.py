@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from tensorspecs.core.arrays import as_own_tensor, flat, has_nan, refuse_other_frames, tensor_of
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST, widest_float
+from tensorspecs.core.distribution import draw_noise
 from tensorspecs.core.dtypes import (
     INT64_MAX,
     INTEGER_RANGES,
@@ -106,7 +107,7 @@ class Range(Support):
             x.uniform_(low, high, generator=generator)
         else:  # `lerp` gives both bounds exactly
             low, high = self._work_bounds
-            x = torch.lerp(low, high, uniform.unit(size, work, device, generator))
+            x = torch.lerp(low, high, draw_noise(torch.rand, size, work, device, generator))
         if work is dtype:
             return x
         return x.to(dtype)
@@ -290,7 +291,7 @@ class FullRange(Range):
 
     def draw(self, size: Shape, generator: Generator | None, fallback: Any = None) -> Tensor:
         if self.dtype.is_floating_point:
-            return uniform.normal(size, self.dtype, self.device, generator)
+            return draw_noise(torch.randn, size, self.dtype, self.device, generator)
         low, high = map(int, RANGES[self.dtype])
         return uniform.integers(low, high, size, self.dtype, self.device, generator)
 

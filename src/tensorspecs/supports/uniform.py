@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from torch.compiler import is_compiling
 
 from tensorspecs.core.devices import HOST
+from tensorspecs.core.distribution import draw_noise
 from tensorspecs.core.dtypes import RANGES, at_least_single
 from tensorspecs.core.shapes import Shape
 
@@ -20,31 +21,10 @@ NARROW, MEDIUM = 2**12, 2**40
 _LOW_HALF = 2**32 - 1
 
 
-def _source(generator: Generator | None) -> dict[str, Any]:
-    """Torch cannot trace even `generator=None` together with sizes that vary."""
-    if generator is None:
-        return {}
-    return {"generator": generator}
-
-
 def _randint(count: int, size: Shape, device: torch.device, generator: Generator | None) -> Tensor:
     if generator is None:
         return torch.randint(count, size, device=device)
     return torch.randint(count, size, device=device, generator=generator)
-
-
-def unit(
-    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
-) -> Tensor:
-    """Floats from 0 to 1. Callers allow for both ends, as back ends differ in which they give."""
-    return torch.rand(size=size, dtype=dtype, device=device, **_source(generator))
-
-
-def normal(
-    size: Shape, dtype: torch.dtype, device: torch.device, generator: Generator | None
-) -> Tensor:
-    """Floats from the standard normal distribution."""
-    return torch.randn(size=size, dtype=dtype, device=device, **_source(generator))
 
 
 def words(
@@ -118,7 +98,7 @@ class Digits:
         if self.places is None or math.prod(size) < 4096:
             return words(size, HOST, generator).remainder_(self.counts)
         shape = (*size[:-1], len(self.places), 1)
-        return self.read(unit(shape, torch.float64, HOST, generator))
+        return self.read(draw_noise(torch.rand, shape, torch.float64, HOST, generator))
 
     def read(self, fractions: Tensor) -> Tensor:
         """The digits of fractions."""
@@ -165,8 +145,8 @@ def real_between(low: Tensor, high: Tensor, size: Shape, generator: Generator | 
     least, most = RANGES[dtype]
     low, high = low.to(work), high.to(work)
     floor, ceiling = low.clamp(min=least), high.clamp(max=most)
-    u = unit(size, work, low.device, generator)
-    z = normal(size, work, low.device, generator)
+    u = draw_noise(torch.rand, size, work, low.device, generator)
+    z = draw_noise(torch.randn, size, work, low.device, generator)
     closed = floor * (1 - u) + ceiling * u  # `high - low` could overflow
     x = torch.where(
         low.isinf(),
