@@ -7,7 +7,7 @@ import torch
 
 from tensorspecs.containers.walk import leaves
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.errors import Key, SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import Within
 from tensorspecs.core.optional import require
@@ -19,7 +19,7 @@ from tensorspecs.interop.env_masks import (
     mask_in,
     split_mask,
 )
-from tensorspecs.interop.forms import Array, errors_at_key, form_of
+from tensorspecs.interop.forms import Array, form_of
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.policy import feature_dim, from_features, to_unit

@@ -1,6 +1,7 @@
 """The exceptions of the library, and how users' text is put into messages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -62,6 +63,15 @@ def at_key(key: str | Key, error: SpecError) -> SpecError:
     located = type(error)(f"{dotted(path)}: {message}")
     vars(located)["_place"] = (path, message)
     return located
+
+
+@contextmanager
+def errors_at_key(*key: str) -> Iterator[None]:
+    """Add a key to any `SpecError` that arises. Code that is hot or compiled uses `at_key`."""
+    try:
+        yield
+    except SpecError as error:
+        raise at_key(key, error) from None
 
 
 def map_entries(entries: Mapping[str, S | None], make: Callable[[str, S], T]) -> dict[str, T]:

@@ -17,7 +17,7 @@ from tensorspecs.containers import Composite
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name, widen
-from tensorspecs.core.errors import Key, SpecError, dotted
+from tensorspecs.core.errors import Key, SpecError, dotted, errors_at_key
 from tensorspecs.core.nested import entry, is_batched_tree, is_non_tensor, is_tree, names_of
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
@@ -26,7 +26,6 @@ from tensorspecs.datasets.columns import STORED_TWICE, Undecoded
 from tensorspecs.datasets.keys import Ignore
 from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
-from tensorspecs.interop.forms import errors_at_key
 from tensorspecs.kinds import Binary, Bounded, Categorical, NonTensor, OneHot, Unbounded
 from tensorspecs.statistics.stats import flat_name
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from tensorspecs.containers import Composite, OneOf, Tuple
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.errors import Key, SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import nest
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.interop.forms import Array, errors_at_key, form_of
+from tensorspecs.interop.forms import Array, form_of
 from tensorspecs.kinds import Binary
 
 MASK = "action_mask"

@@ -1,8 +1,7 @@
 """Specs as NumPy-based libraries see them: nests of arrays, each with a dtype and ranges."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from tensorspecs.containers import Composite, Stacked, StackedComposite, check_n
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES, dtype_name, widen
-from tensorspecs.core.errors import SpecError, at_key
+from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules, has_overridden
 from tensorspecs.core.printing import kind_of
@@ -208,17 +207,6 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 # Nests, whose parts are converted one by one so that an error names the key of its part
-
-
-@contextmanager
-def errors_at_key(*key: str) -> Iterator[None]:
-    """Add a nested key to any `SpecError` that arises."""
-    try:
-        yield
-    except SpecError as error:
-        for name in reversed(key):
-            error = at_key(name, error)
-        raise error from None
 
 
 def convert_by_name(convert: Callable[[Any], T], parts: Iterable[tuple[Any, Any]]) -> dict[str, T]:

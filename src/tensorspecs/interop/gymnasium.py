@@ -20,6 +20,7 @@ from tensorspecs.containers.container import descendants
 from tensorspecs.containers.padded import check_limit
 from tensorspecs.core import versions
 from tensorspecs.core.devices import DeviceLike
+from tensorspecs.core.errors import errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.optional import require
 from tensorspecs.core.printing import kind_of
@@ -31,7 +32,6 @@ from tensorspecs.interop.forms import (
     convert_by_name,
     convert_by_position,
     convert_entries,
-    errors_at_key,
     fixed_shape,
     form_of,
     refuse_overrides,

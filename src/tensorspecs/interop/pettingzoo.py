@@ -5,9 +5,9 @@ from typing import Any, Literal, overload
 
 from tensorspecs.containers import Composite, StackedComposite
 from tensorspecs.core.devices import DeviceLike
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.spec import TensorSpec
-from tensorspecs.interop.forms import NoFormError, errors_at_key
+from tensorspecs.interop.forms import NoFormError
 from tensorspecs.interop.gymnasium import from_gymnasium
 
 _ROLES = ("observation", "action")

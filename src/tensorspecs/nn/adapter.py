@@ -15,7 +15,7 @@ from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.dtypes import saturate
-from tensorspecs.core.errors import Key, SpecError, at_key, dotted
+from tensorspecs.core.errors import Key, SpecError, at_key, dotted, errors_at_key
 from tensorspecs.core.labels import shape_of, texts_of
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import take
@@ -95,12 +95,10 @@ class Adapter(SpecModule[Composite]):
         found = {name: _by_element(name, self._given[name], sources) for name in _OPTIONS}
         self._maps: dict[Key, tuple[_Map, _Map]] = {}
         for key, target in targets.items():
-            try:
+            with errors_at_key(*key):
                 options = [found[name].get(key, {}) for name in _OPTIONS]
                 if maps := _maps_between(sources[key], target, *options):
                     self._maps[key] = maps
-            except SpecError as error:
-                raise at_key(key, error) from None
         self._paths = paths_to(self._maps)
 
     def forward(self, x: Any) -> Any:

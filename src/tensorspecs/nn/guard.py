@@ -16,7 +16,7 @@ from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.devices import HOST, widest_float
-from tensorspecs.core.errors import Key, SpecError, assert_none, at_key
+from tensorspecs.core.errors import Key, SpecError, assert_none, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import nest
 from tensorspecs.core.overrides import has_new_rules
@@ -90,10 +90,8 @@ class Guard(SpecModule[Kind]):
         if not specs:
             raise SpecError("the spec has no element to guard")
         for key, leaf in specs.items():
-            try:
+            with errors_at_key(*key):
                 self._steps[key] = Constant(_step_of(self._max_step, key, leaf))
-            except SpecError as error:
-                raise at_key(key, error) from None
         self._paths = paths_to(specs)
 
     @property

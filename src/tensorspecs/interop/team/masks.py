@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorspecs.core.errors import Key, SpecError
+from tensorspecs.core.errors import Key, SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.masks import Within
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.env_masks import Choices, action_leaves, choices_of, join_mask, split_mask
-from tensorspecs.interop.forms import Array, errors_at_key
+from tensorspecs.interop.forms import Array
 from tensorspecs.interop.team.widest import bounds_of, corner
 from tensorspecs.kinds.interval import Interval
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tensorspecs.containers.slots import collate, move
 from tensorspecs.core.devices import HOST, DeviceLike
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.masks import as_mask
 from tensorspecs.core.nested import take
 from tensorspecs.interop.env_masks import MASK, mask_in
-from tensorspecs.interop.forms import NoFormError, errors_at_key
+from tensorspecs.interop.forms import NoFormError
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.interop.pettingzoo import specs_by_agent
 from tensorspecs.interop.team.masks import TeamMasks
