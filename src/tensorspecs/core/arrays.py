@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensorspecs.core.devices import HOST
+from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.dtypes import RANGES, dtype_name, inexact, saturate
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.shapes import Shape, concrete, ends_with
@@ -117,6 +117,16 @@ def as_array(x: Tensor, copy: bool = False) -> np.ndarray[Any, Any]:
     if x.dtype is torch.bfloat16:
         return x.float().numpy()
     return x.numpy().copy() if copy else x.numpy()
+
+
+def nudged(x: Tensor, is_too_high: Tensor, is_too_low: Tensor) -> Tensor:
+    """The neighbouring float where rounding went too far. ONNX has no `nextafter`."""
+    info, wide = torch.finfo(x.dtype), x.to(widest_float(x.device))
+    # This is more than half of the gap to either neighbour, and less than one and a half.
+    least = wide.new_full((), info.smallest_normal) * info.eps
+    gap = torch.maximum(wide.detach().abs() * (0.625 * info.eps), least)
+    moved = torch.where(is_too_high, wide - gap, torch.where(is_too_low, wide + gap, wide))
+    return moved.to(x.dtype)
 
 
 def exactly(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from tensorspecs.containers import Composite, Tuple
 from tensorspecs.containers.container import descendants
 from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import leaves, map_leaves, paths_to
-from tensorspecs.core.arrays import tensor_of
+from tensorspecs.core.arrays import nudged, tensor_of
 from tensorspecs.core.devices import HOST, widest_float
 from tensorspecs.core.errors import Key, SpecError, assert_none, errors_at_key
 from tensorspecs.core.leaf import Leaf
@@ -232,7 +232,7 @@ def _within_bounds(x: Tensor, leaf: Leaf) -> Tensor:
     low, high = (bound.to(widest_float(x.device)) for bound in support.bounds)
     rounded = torch.minimum(torch.maximum(x.to(low.dtype), low), high).to(x.dtype)
     wide = rounded.to(low.dtype)
-    inside = _nudged(rounded, wide > high, wide < low)
+    inside = nudged(rounded, wide > high, wide < low)
     if x.dtype is not leaf.dtype:
         wide = inside.to(low.dtype)
         assert_none(~((wide >= low) & (wide <= high)), "the dtype has no value within the bounds{}")
@@ -244,15 +244,4 @@ def _within_step(x: Tensor, state: Tensor, step: Tensor) -> Tensor:
     start = state.to(step.dtype)
     rounded = torch.minimum(torch.maximum(x.to(step.dtype), start - step), start + step).to(x.dtype)
     distance = rounded.to(step.dtype) - start
-    return _nudged(rounded, distance > step, distance < -step)
-
-
-def _nudged(x: Tensor, is_too_high: Tensor, is_too_low: Tensor) -> Tensor:
-    """The neighbouring float where rounding went too far. ONNX has no `nextafter`."""
-    info, wide = torch.finfo(x.dtype), x.to(widest_float(x.device))
-    # This is more than half of the gap to either neighbour, and less than one and a half.
-    least = wide.new_full((), info.smallest_normal) * info.eps
-    gap = torch.maximum(wide.detach().abs() * (0.625 * info.eps), least)
-    return torch.where(is_too_high, wide - gap, torch.where(is_too_low, wide + gap, wide)).to(
-        x.dtype
-    )
+    return nudged(rounded, distance > step, distance < -step)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.core.arrays import as_tensor, exactly
+from tensorspecs.core.arrays import as_tensor, exactly, nudged
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution
@@ -173,7 +173,5 @@ def _float_inward(limit: Tensor, dtype: torch.dtype, side: int) -> Tensor:
     nearest = saturate(limit, dtype)
     if nearest is limit:
         return limit
-    info, wide = torch.finfo(dtype), nearest.to(limit.dtype)
-    # Between half a step and one and a half, so it rounds to one. ONNX has no `nextafter`.
-    step = (0.625 * info.eps * wide.detach().abs()).clamp(min=info.tiny * info.eps)
-    return torch.where(side * wide > side * limit, saturate(wide - side * step, dtype), nearest)
+    wide = nearest.to(limit.dtype)
+    return nudged(nearest, (wide > limit) & (side > 0), (wide < limit) & (side < 0))
