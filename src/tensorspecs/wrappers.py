@@ -7,18 +7,10 @@ import torch
 
 from tensorspecs.containers.walk import leaves
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import Key, SpecError, errors_at_key
+from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.masks import Within
 from tensorspecs.core.optional import require
-from tensorspecs.interop.env_masks import (
-    MASK,
-    asked_mask,
-    choices_of,
-    join_mask,
-    mask_in,
-    split_mask,
-)
+from tensorspecs.interop.env_masks import MASK, asked_mask, choices_of, mask_in, read_mask
 from tensorspecs.interop.forms import Array, form_of
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.kinds.interval import Interval
@@ -119,24 +111,12 @@ class FlatAction(gym.ActionWrapper[Any, Array, Any], gym.utils.RecordConstructor
         if mask is None:
             mask = asked_mask(self.env)
         try:
-            shares = split_mask(self._inner, mask)
-            for key, share in shares.items():
-                with errors_at_key(*key):
-                    shares[key] = self._read_share(key, share)
+            self._mask = read_mask(self._inner, self._choices, mask)
         except SpecError as error:
             raise SpecError(
                 f"the {MASK} does not suit the action space: {error}; "
                 "to ignore it, pass masked=False"
             ) from None
-        self._mask = join_mask(shares)
-
-    def _read_share(self, key: Key, share: Any) -> Any:
-        if key in self._choices:
-            choices = self._choices[key]
-            return choices.as_mask(torch.from_numpy(choices.read(share)))
-        if not isinstance(share, Within):
-            raise SpecError("only categories take flags")
-        return share
 
     def action(self, action: Any) -> Any:
         """The inner environment's action for a point of the box.

@@ -123,6 +123,24 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_random_numbers():
     assert torch.get_rng_state().equal(state)
 
 
+def test_one_choice_of_several_may_have_nothing_legal():
+    class Picky(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.MultiDiscrete([3, 2])
+
+        def action_masks(self):
+            return [False, False, True, False, False]
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            assert action.tolist() == [2, 0]
+            return 0, 0.0, False, False, {}
+
+    report = ts.check_env(Picky(), steps=5)
+    assert (report.ok, report.rows) == (True, 5)
+
+
 def test_a_mask_that_suits_no_layout_is_not_passed_over():
     env = Walk()
     env.action_space = spaces.Discrete(4)

@@ -23,7 +23,7 @@ from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import DataError
 from tensorspecs.datasets.keys import entries_of, leaves_of
-from tensorspecs.interop.env_masks import MASK, asked_mask, mask_in
+from tensorspecs.interop.env_masks import MASK, asked_mask, choices_of, mask_in, read_mask
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.interop.torchrl import from_torchrl
 from tensorspecs.kinds.discrete import Discrete
@@ -162,18 +162,16 @@ def _outcomes(episode: int, step: int, agent: Key, *values: Any) -> Iterator[Ent
 
 
 def _legal_action(space: Any, mask: Any) -> Any:
-    """An action under a mask in Gymnasium's layout or in ours. If none is legal, any will do."""
+    """An action under a mask in Gymnasium's layout or in ours. If none is legal, the first."""
     if mask is None:
         return space.sample()
     if is_instance(space, "gymnasium.spaces", "Box") and isinstance(mask, np.ndarray):
         return space.sample()  # a Box takes no flags; these are of an environment inside a wrapper
     with contextlib.suppress(Exception):  # Gymnasium refuses a mask in many ways
         return space.sample(mask)
-    if isinstance(mask, np.ndarray | list) and not np.any(mask):
-        return space.sample()
     try:
         spec = from_gymnasium(space, HOST)
-        return spec.to_numpy(spec.rand(mask=mask))
+        return spec.to_numpy(spec.rand(mask=read_mask(spec, choices_of(spec), mask)))
     except (SpecError, TypeError) as error:
         raise DataError(f"has an {MASK} that does not suit its action space: {error}") from None
 

@@ -12,6 +12,7 @@ from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.masks import Within
 from tensorspecs.core.nested import nest
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.interop.forms import Array, form_of
@@ -120,3 +121,15 @@ def choices_of(spec: TensorSpec) -> dict[Key, Choices]:
         for key, leaf in action_leaves(spec).items()
         if leaf._support_on(HOST).categories is not None
     }
+
+
+def read_mask(spec: TensorSpec, choices: dict[Key, Choices], mask: Any) -> Any:
+    """An environment's mask as a `mask=` for the action's spec, which always allows something."""
+    shares = split_mask(spec, mask)
+    for key, share in shares.items():
+        with errors_at_key(*key):
+            if key in choices:
+                shares[key] = choices[key].as_mask(torch.from_numpy(choices[key].read(share)))
+            elif not isinstance(share, (Within, Mapping)):  # the second is that of a Sequence
+                raise SpecError("only categories take flags")
+    return join_mask(shares)
