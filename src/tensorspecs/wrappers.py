@@ -11,10 +11,11 @@ from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.optional import require
 from tensorspecs.interop.env_masks import MASK, asked_mask, choices_of, mask_in, read_mask
-from tensorspecs.interop.forms import Array, form_of
+from tensorspecs.interop.forms import Array
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.kinds.interval import Interval
-from tensorspecs.policy import feature_dim, from_features, to_unit
+from tensorspecs.policy import feature_dim, from_features
+from tensorspecs.policy.leaf_codecs import scaled_widths
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -145,17 +146,15 @@ class FlatAction(gym.ActionWrapper[Any, Array, Any], gym.utils.RecordConstructor
 
 def _require_reachable(leaf: Leaf) -> None:
     """Refuse a range that -1 to 1 does not cover. Any scale for it would be a guess."""
-    form = form_of(leaf, widen=True) if isinstance(leaf, Interval) else None
-    if form is None:
+    if not isinstance(leaf, Interval):
         return
-    low, high = form.full_bounds()
-    ends = to_unit(leaf, torch.from_numpy(np.stack([low, high])))
-    if not (ends.double().abs() <= 1).all():
+    widths = scaled_widths(leaf)
+    if widths.isnan().any():
         raise SpecError(
             "this action is unbounded, so -1 to 1 cannot cover it; give its Box finite bounds, "
             "in the environment or as the action_space of a gymnasium.Wrapper around it"
         )
-    if low.dtype.kind != "f" and (high.astype(float) - low.astype(float) >= _MOST_INTEGERS).any():
+    if not leaf.dtype.is_floating_point and (widths >= _MOST_INTEGERS).any():
         raise SpecError(
             f"this action has over {_MOST_INTEGERS:,} integers, which float32 cannot tell apart; "
             "narrow its Box, or make it one of floats"

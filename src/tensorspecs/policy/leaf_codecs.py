@@ -72,6 +72,20 @@ def index_from_unit(feature: Tensor, last: int) -> Tensor:
     return (feature.to(at_least_single(feature.dtype)) + 1) * (last / 2)
 
 
+def scaled_widths(leaf: Leaf) -> Tensor:
+    """How wide the range of each element is, or NaN if `to_unit` leaves it beyond -1 and 1."""
+    support = leaf._support_on(HOST)
+    box = support.envelope()
+    if box is None:
+        return torch.full(support.sample_shape, math.nan, device=HOST)
+    low, high = (
+        torch.as_tensor(end, dtype=torch.float64, device=HOST).expand(support.sample_shape)
+        for end in (box.low, box.high)
+    )
+    least, most = (support.to_unit(saturate(end, leaf.dtype)).double() for end in (low, high))
+    return torch.where((least >= -1) & (most <= 1), high - low, math.nan)
+
+
 def has_log_scales(spec: TensorSpec) -> bool:
     """Whether the spec is a leaf whose params are all its means, followed by all log-scales."""
     return isinstance(spec, Interval) and not has_overridden(spec, "_param_dim", "_distribution")

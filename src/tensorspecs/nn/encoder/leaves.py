@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import at_least_single, saturate
+from tensorspecs.core.dtypes import at_least_single
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import Shape, drop_last
 from tensorspecs.kinds import Binary, Permutation
 from tensorspecs.nn.encoder.part import Context, Part, pooled
-from tensorspecs.policy.leaf_codecs import Child
+from tensorspecs.policy.leaf_codecs import Child, scaled_widths
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.supports.numbers import Numbers
 
@@ -64,20 +64,11 @@ def part_for_leaf(codec: Child, width: int) -> Part | None:
 
 def _judge_bounds(leaf: Leaf) -> tuple[bool, bool]:
     """Whether some element is not scaled to the range from -1 to 1, and whether one is loose."""
-    support = leaf._support_on(HOST)
-    if support.categories is not None or type(leaf) is Permutation:
+    if leaf._support_on(HOST).categories is not None or type(leaf) is Permutation:
         return False, False
-    box = support.envelope()
-    if box is None:
-        return True, False
-    low, high = (
-        torch.as_tensor(end, dtype=torch.float64, device=HOST).expand(support.sample_shape)
-        for end in (box.low, box.high)
-    )
-    least, most = (support.to_unit(saturate(end, leaf.dtype)).double() for end in (low, high))
-    is_scaled = (least >= -1) & (most <= 1)
-    is_wide = high - low >= (_LOOSE_INTEGERS if box.integers else _LOOSE_FLOATS)
-    return not is_scaled.all(), bool((is_scaled & is_wide).any())
+    widths = scaled_widths(leaf)
+    loose = _LOOSE_FLOATS if leaf.dtype.is_floating_point else _LOOSE_INTEGERS
+    return bool(widths.isnan().any()), bool((widths >= loose).any())
 
 
 def _compressed(x: Tensor) -> Tensor:
