@@ -1,8 +1,10 @@
 """The limits of files, which hold for writing as for reading, and the error of every reader."""
 
 import difflib
+import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tensorspecs.core.errors import Key, SpecError, dotted, printable
 
@@ -76,6 +78,20 @@ def located(error: Exception, *key: str, field: str | None = None) -> LoadError:
     if error.key or error.field:
         field = error.field
     return LoadError(error.cause, (*key, *error.key), field, error.source)
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[str]:
+    """The path as a string, which is added to any error that names no file yet."""
+    source = os.path.expanduser(os.fsdecode(path))
+    try:
+        yield source
+    except OSError as error:
+        place = os.fsdecode(error.filename or source)
+        raise LoadError(f"cannot read it: {error.strerror or error}", source=place) from error
+    except LoadError as error:
+        error.source = error.source or source
+        raise
 
 
 def check_depth(depth: int) -> None:

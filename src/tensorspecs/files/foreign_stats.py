@@ -11,7 +11,7 @@ import torch
 
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.optional import require
-from tensorspecs.files.errors import LoadError, located
+from tensorspecs.files.errors import LoadError, located, reading
 from tensorspecs.files.paths import START_BYTES, is_safetensors, other_format
 from tensorspecs.files.stats_files import is_stats, read_stats
 from tensorspecs.files.text import check_size, loads
@@ -69,17 +69,10 @@ def load_stats(path: str | os.PathLike[str]) -> Stats:
         >>> ts.nn.Normalize(ts.Unbounded(1), stats["state"])(torch.tensor([5.0]))
         tensor([2.])
     """
-    source = Path(os.path.expanduser(os.fsdecode(path)))
-    try:
-        if source.is_dir():
-            source = _find_in(source)
-        return _read(source)
-    except OSError as error:
-        place = os.fsdecode(error.filename or source)
-        raise LoadError(f"cannot read it: {error.strerror or error}", source=place) from error
-    except LoadError as error:
-        error.source = error.source or str(source)
-        raise
+    with reading(path) as source:
+        file = _find_in(Path(source)) if os.path.isdir(source) else Path(source)
+    with reading(file):
+        return _read(file)
 
 
 def has_episode_stats(meta: Path) -> bool:

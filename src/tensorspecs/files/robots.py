@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -14,7 +13,7 @@ import torch
 from tensorspecs.core.devices import DeviceLike
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.optional import require
-from tensorspecs.files.errors import LoadError, brief, unknown
+from tensorspecs.files.errors import LoadError, brief, reading, unknown
 from tensorspecs.files.text import check_size
 from tensorspecs.kinds import Bounded
 
@@ -67,7 +66,7 @@ def from_urdf(
         >>> arm.high, arm.labels, arm.units
         (tensor([0.5000]), ('lift',), ('m',))
     """
-    with _reading(path) as source:
+    with reading(path) as source:
         robot = _parse(source)
         if robot.tag != "robot":
             raise LoadError(f"its root is <{robot.tag}>, where URDF has <robot>; see from_mjcf")
@@ -110,7 +109,7 @@ def from_mjcf(
         >>> arm.high, arm.labels, arm.units
         (tensor([1.5708]), ('pan',), ('rad',))
     """
-    with _reading(path) as source:
+    with reading(path) as source:
         root = _parse(source).tag
         if root != "mujoco":
             raise LoadError(f"its root is <{root}>, where MJCF has <mujoco>; see from_urdf")
@@ -130,19 +129,6 @@ def read_description(path: str, device: torch.device | None) -> Bounded:
     if _parse(path).tag == "mujoco":
         return from_mjcf(path, device=device)
     return from_urdf(path, device=device)
-
-
-@contextmanager
-def _reading(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The path as a string, which is added to any error."""
-    source = os.path.expanduser(os.fsdecode(path))
-    try:
-        yield source
-    except OSError as error:
-        raise LoadError(f"cannot read it: {error.strerror or error}", source=source) from error
-    except LoadError as error:
-        error.source = source
-        raise
 
 
 def _parse(path: str) -> Element:

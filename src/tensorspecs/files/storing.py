@@ -15,7 +15,7 @@ from tensorspecs.core.registry import KIND_KEY, VERSION_KEY
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.files import robots
 from tensorspecs.files.checkpoints import is_checkpoint, read_checkpoint
-from tensorspecs.files.errors import MAX_BYTES, VERSION, LoadError, brief
+from tensorspecs.files.errors import MAX_BYTES, VERSION, LoadError, brief, reading
 from tensorspecs.files.model_metadata import read_onnx, read_safetensors
 from tensorspecs.files.paths import (
     START_BYTES,
@@ -161,14 +161,8 @@ def save(spec: TensorSpec | Stats, path: PathLike, *, force: bool = False) -> No
 
 def read_file(path: str, device: DeviceLike | None) -> Any:
     """What `load` gives for a file."""
-    try:
-        with open(path, "rb") as file:
-            return _read_file(file, path, _optional_device(device))
-    except OSError as error:
-        raise LoadError(f"cannot read it: {error.strerror or error}", source=path) from error
-    except LoadError as error:
-        error.source = path
-        raise
+    with reading(path), open(path, "rb") as file:
+        return _read_file(file, path, _optional_device(device))
 
 
 def require_saved(path: str, is_spec: bool = True) -> None:
