@@ -17,7 +17,7 @@ from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.spec import TensorSpec, cast_floats
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
 from tensorspecs.files.foreign_stats import for_lerobot, for_openpi, has_episode_stats
 from tensorspecs.files.paths import is_replaceable, write_bytes
@@ -175,7 +175,8 @@ def _convert(arguments: Namespace) -> int:
     _check_output(arguments.output, [arguments.spec], arguments.force)
     spec = inputs.read_spec(arguments.spec, _parse_device(arguments.device))
     if arguments.dtype is not None:
-        spec = _cast(spec, as_dtype(arguments.dtype))
+        dtype = as_dtype(arguments.dtype)
+        spec = cast_floats(spec, dtype) if dtype.is_floating_point else spec.to(dtype)
     _write_output(spec, arguments.output)
     return CLEAN
 
@@ -187,19 +188,6 @@ def _parse_device(name: str | None) -> torch.device | None:
         return as_device(name)
     except RuntimeError:
         raise SpecError(f"{name!r} is no device; use one such as cpu or cuda:0") from None
-
-
-def _cast(spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
-    """Cast the floating leaves to a float dtype, or all leaves to any other."""
-    float_casts = {
-        torch.float16: spec.half,
-        torch.bfloat16: spec.bfloat16,
-        torch.float32: spec.float,
-        torch.float64: spec.double,
-    }
-    if dtype in float_casts:
-        return float_casts[dtype]()
-    return spec.to(dtype)
 
 
 def _check_output(path: str, sources: list[str], force: bool) -> None:

@@ -14,13 +14,13 @@ Number = int | float
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 #: The smallest and the largest finite value of every supported dtype.
 RANGES: dict[torch.dtype, tuple[Number, Number]] = {
     torch.bool: (0, 1),
     **{t: (torch.iinfo(t).min, torch.iinfo(t).max) for t in _INTEGERS + _UNSIGNED},
-    **{t: (torch.finfo(t).min, torch.finfo(t).max) for t in _FLOATS},
+    **{t: (torch.finfo(t).min, torch.finfo(t).max) for t in FLOATS},
 }
 
 #: Torch cannot order uint64, so its bounds and categories are compared in int64, and end here.
@@ -29,7 +29,7 @@ INT64_MAX = 2**63 - 1
 #: The run of integers that every supported dtype holds without a gap, and that torch can compare.
 INTEGER_RANGES: dict[torch.dtype, tuple[Number, Number]] = {
     **RANGES,
-    **{t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in _FLOATS},
+    **{t: (-int(2 / torch.finfo(t).eps), int(2 / torch.finfo(t).eps)) for t in FLOATS},
     torch.uint64: (0, INT64_MAX),
 }
 
@@ -42,16 +42,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-_BY_NAME = {dtype_name(dtype): dtype for dtype in RANGES}
+DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
 
 
 def as_dtype(dtype: object) -> torch.dtype:
     """A supported dtype from itself or its name."""
     if isinstance(dtype, torch.dtype) and dtype in RANGES:
         return dtype
-    if isinstance(dtype, str) and dtype.removeprefix("torch.") in _BY_NAME:
-        return _BY_NAME[dtype.removeprefix("torch.")]
-    raise TypeError(f"dtype {dtype!r} is not supported; use one of torch's {', '.join(_BY_NAME)}")
+    if isinstance(dtype, str) and dtype.removeprefix("torch.") in DTYPES:
+        return DTYPES[dtype.removeprefix("torch.")]
+    raise TypeError(f"dtype {dtype!r} is not supported; use one of torch's {', '.join(DTYPES)}")
 
 
 def widen(x: Tensor) -> Tensor:

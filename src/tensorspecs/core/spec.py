@@ -30,6 +30,7 @@ from tensorspecs.core.shape_ops import Expand, Regroup, ShapeOp, infer
 from tensorspecs.core.shapes import Shape, ShapeLike, as_dim, as_shape, as_sizes
 
 F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S", bound="TensorSpec")
 
 #: The most tensor elements that `enumerate` will produce.
 _ENUMERATION_LIMIT = 2**27
@@ -1227,6 +1228,11 @@ class TensorSpec(ABC):
         """The leading dims that a mask gives to samples."""
         shape = shape_of(self._read_mask(mask))
         return shape[: max(len(shape) - self._mask_ndim, 0)]
+
+
+def cast_floats(spec: S, dtype: torch.dtype) -> S:
+    """What `half`, `float` and the like give, for the dtype as an argument."""
+    return spec._to(None, dtype, floats_only=True)
 
 
 def _new_direct_subclass(cls: type[TensorSpec], *arguments: Any, **options: Any) -> TensorSpec:

@@ -10,7 +10,7 @@ import torch
 from tensorspecs.containers import Composite, Stacked, StackedComposite, check_no_exclusive_keys
 from tensorspecs.core.arrays import as_array
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.dtypes import RANGES, dtype_name, widen
+from tensorspecs.core.dtypes import DTYPES, RANGES, widen
 from tensorspecs.core.errors import SpecError, errors_at_key
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.overrides import has_new_rules, has_overridden
@@ -22,8 +22,6 @@ from tensorspecs.kinds import Bounded, OneHot, Permutation, Unbounded
 
 Array = np.ndarray[Any, Any]
 T = TypeVar("T")
-
-_TORCH_DTYPES = {dtype_name(dtype): dtype for dtype in RANGES}
 
 
 class NoFormError(SpecError, TypeError):
@@ -198,8 +196,8 @@ def box_spec(low: Array, high: Array, shape: Shape, dtype: np.dtype[Any]) -> Bou
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     """The supported dtype that holds the same values."""
-    if dtype.name in _TORCH_DTYPES:
-        return _TORCH_DTYPES[dtype.name]
+    if dtype.name in DTYPES:
+        return DTYPES[dtype.name]
     way_out = "an array must hold real numbers or bools"
     if dtype.kind == "f":
         way_out = "declare the values as float64"

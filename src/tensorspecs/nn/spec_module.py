@@ -13,10 +13,11 @@ from typing_extensions import TypeVar
 from tensorspecs.compare import diff
 from tensorspecs.containers.container import descendants
 from tensorspecs.core.devices import HOST, widest_float
+from tensorspecs.core.dtypes import FLOATS
 from tensorspecs.core.errors import SpecError, printable
 from tensorspecs.core.nested import device_of
 from tensorspecs.core.registry import VERSION_KEY
-from tensorspecs.core.spec import TensorSpec
+from tensorspecs.core.spec import TensorSpec, cast_floats
 from tensorspecs.core.tracing import remembered
 from tensorspecs.files.errors import LoadError
 from tensorspecs.files.module_state import STATE_KEY, read_module_state, write_module_state
@@ -32,14 +33,6 @@ Convert = Callable[[Tensor], Tensor]
 _PICKLE_VERSION = 1
 #: Spare bytes in the stored spec, for the name of each device and for the options.
 _ROOM_FOR_DEVICE, _ROOM_FOR_OPTIONS = 16, 128
-
-#: The method of a spec that casts its floating leaves to each dtype.
-_FLOAT_CASTS = {
-    torch.float16: "half",
-    torch.bfloat16: "bfloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-}
 
 
 class SpecModule(torch.nn.Module, Generic[Kind]):
@@ -63,7 +56,7 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
     """
 
     #: The casts that the spec follows. Any other leaves it as it was given, with its exact bounds.
-    _spec_dtypes: tuple[torch.dtype, ...] = tuple(_FLOAT_CASTS)
+    _spec_dtypes: tuple[torch.dtype, ...] = FLOATS
 
     def __init__(self, spec: Kind) -> None:
         super().__init__()
@@ -229,7 +222,7 @@ def _cast(spec: T, dtype: torch.dtype | None) -> T:
     """A copy with the floating leaves in `dtype`."""
     if dtype is None:
         return spec.clone()
-    return getattr(spec.clone(), _FLOAT_CASTS[dtype])()  # type: ignore[no-any-return]
+    return cast_floats(spec.clone(), dtype)
 
 
 # Torch tells a module of `.to()`, `.half()` and the like only by a function on tensors. What that
@@ -256,6 +249,6 @@ def _target_dtype(convert: Convert) -> torch.dtype | None:
     """The dtype to which the function casts floats, if it does."""
     for dtype in (torch.float32, torch.float16):
         cast = convert(torch.empty(0, dtype=dtype, device=HOST)).dtype
-        if cast is not dtype and cast in _FLOAT_CASTS:
+        if cast is not dtype and cast in FLOATS:
             return cast
     return None
