@@ -86,6 +86,12 @@ def map_entries(entries: Mapping[str, S | None], make: Callable[[str, S], T]) ->
     return made
 
 
+def require_format(what: str, found: object, known: int) -> None:
+    """Refuse the pickle of a later release."""
+    if type(found) is not int or found != known:
+        raise SpecError(f"this {what} was pickled in format {found!r:.20}; upgrade tensorspecs")
+
+
 def refuse_any(bad: Tensor, message: str) -> None:
     """Raise `message`, its `{}` filled with an index, if any element of `bad` is true.
 

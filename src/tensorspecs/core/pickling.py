@@ -23,7 +23,7 @@ from torch import Tensor
 
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import as_dtype, dtype_name
-from tensorspecs.core.errors import SpecError
+from tensorspecs.core.errors import SpecError, require_format
 from tensorspecs.core.labels import ElementText
 from tensorspecs.core.overrides import OPTIONAL_HOOKS, is_ours
 from tensorspecs.core.params import Param
@@ -71,8 +71,7 @@ def restore(version: object, kind: object, fields: object, extras: object) -> "T
     """The spec that `reduce` described. All that it is given is checked."""
     from tensorspecs.core.spec import TensorSpec
 
-    if type(version) is not int or version != VERSION:
-        raise SpecError(f"this spec was pickled in format {version!r:.20}; upgrade tensorspecs")
+    require_format("spec", version, VERSION)
     cls = KINDS.get(kind) if isinstance(kind, str) else kind
     if not (isinstance(cls, type) and issubclass(cls, TensorSpec)) or inspect.isabstract(cls):
         raise SpecError(f"{kind!r:.60} is no known kind of spec; call register_kind before loading")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorspecs.core import html
-from tensorspecs.core.errors import SpecError, printable
+from tensorspecs.core.errors import printable, require_format
 
 #: The version of the plain data in a result's pickle.
 VERSION = 1
@@ -72,13 +72,9 @@ class Result(ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "version" not in state:
             vars(self).update(self._migrated(state))
-        elif state["version"] == VERSION:
-            vars(self).update(self._restored(state))
         else:
-            raise SpecError(
-                f"this {type(self).__name__} was pickled in format {state['version']!r:.20}; "
-                "upgrade tensorspecs"
-            )
+            require_format(type(self).__name__, state["version"], VERSION)
+            vars(self).update(self._restored(state))
 
     def _repr_html_(self) -> str:
         header, rows, caption, notes = self._table()

@@ -17,14 +17,14 @@ from tensorspecs.containers.walk import entry_of
 from tensorspecs.core import nested
 from tensorspecs.core.call import NO_OPTIONS, Call
 from tensorspecs.core.devices import HOST
-from tensorspecs.core.errors import SpecError, at_key, dotted
+from tensorspecs.core.errors import SpecError, at_key, dotted, require_format
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Report
 from tensorspecs.core.shapes import ShapeLike, as_sample_shape, ends_with
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.interop.torchrl import from_torchrl
-from tensorspecs.packing.packed import PICKLE_VERSION, Packed, require_version
+from tensorspecs.packing.packed import PICKLE_VERSION, Packed
 from tensorspecs.packing.policy import PackedCodec
 from tensorspecs.packing.tables import PackedDivision, Parts, copy_of
 
@@ -468,7 +468,7 @@ def layout_for(spec: Tree) -> Layout:
 
 
 def _restore(version: object, spec: Any) -> Layout:
-    require_version(version)
+    require_format("layout", version, PICKLE_VERSION)
     tree: Any = from_torchrl(spec)  # the TorchRL switch pickles specs as TorchRL's
     return layout_for(tree)
 

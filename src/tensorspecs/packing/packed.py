@@ -14,7 +14,7 @@ from tensorspecs.containers.container import as_key, child_to_numpy
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST, DeviceLike, as_device
-from tensorspecs.core.errors import DimError, Key, SpecError, at_key, dotted
+from tensorspecs.core.errors import DimError, Key, SpecError, at_key, dotted, require_format
 from tensorspecs.core.indexing import ALL
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.shapes import ShapeLike, expands_to
@@ -389,14 +389,8 @@ def _saved_alone(view: Tensor) -> Tensor:
     return view
 
 
-def require_version(version: object) -> None:
-    """Refuse the pickle of a later release."""
-    if type(version) is not int or version != PICKLE_VERSION:
-        raise SpecError(f"this was pickled in format {version!r:.20}; upgrade tensorspecs")
-
-
 def _restore(version: object, layout: "Layout", entries: dict[str, Any]) -> Packed:
-    require_version(version)
+    require_format("packed value", version, PICKLE_VERSION)
     return layout._packed(entries, "error", checks_forms=False)
 
 
