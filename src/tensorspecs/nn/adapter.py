@@ -22,6 +22,7 @@ from tensorspecs.core.nested import take
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.nn import units
 from tensorspecs.nn.spec_module import Constant, SpecModule
+from tensorspecs.policy.reordering import has_texts
 
 _OPTIONS = ("rename", "sign", "offset")
 
@@ -190,13 +191,9 @@ def _plain(name: str, option: Any) -> dict[str, Any] | None:
 
 def _leaves_by_key(spec: TensorSpec) -> dict[Key, Leaf]:
     for part in (spec, *descendants(spec)):
-        if isinstance(part, Choice) and any(map(_is_described, descendants(part))):
+        if isinstance(part, Choice) and has_texts(part):
             raise SpecError("a value does not tell which choice it is, so its labels are unknown")
     return {leaf.key: leaf.spec for leaf in leaves(spec, 0)}
-
-
-def _is_described(spec: TensorSpec) -> bool:
-    return bool(texts_of(spec, "labels") or texts_of(spec, "units"))
 
 
 def _texts(leaf: Leaf, field: str) -> tuple[Any, ...]:
@@ -264,7 +261,7 @@ def _maps_between(
     offset: dict[str, float],
 ) -> tuple[_Map, _Map] | None:
     """The map from one leaf to another, and its inverse; `None` if the values are the same."""
-    if not (_is_described(source) or _is_described(target)):
+    if not (has_texts(source) or has_texts(target)):
         shared = min(source.ndim, target.ndim)  # one spec may be that of a batch
         is_lone = not shared and source.ndim != target.ndim and source.dtype.is_floating_point
         if is_lone or source.shape[source.ndim - shared :] != target.shape[target.ndim - shared :]:

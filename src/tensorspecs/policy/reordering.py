@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Choice
-from tensorspecs.containers.container import Batch
+from tensorspecs.containers.container import Batch, descendants
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.tree import Tree
 from tensorspecs.containers.walk import entry_of
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.errors import SpecError, map_entries
-from tensorspecs.core.labels import Texts, as_text_array, shape_of, texts_of
+from tensorspecs.core.labels import TEXT_FIELDS, Texts, as_text_array, shape_of, texts_of
 from tensorspecs.core.nested import replace, require_tree, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.spec import TensorSpec
@@ -60,7 +60,7 @@ def reorder(x: Any, spec: TensorSpec, to: TensorSpec) -> Any:
     if isinstance(spec, Tree) or isinstance(to, Tree):
         raise SpecError(f"a {kind_of(spec)} cannot be reordered to a {kind_of(to)}")
     if isinstance(spec, Choice) or isinstance(to, Choice):
-        if (_has_texts(spec) or _has_texts(to)) and spec != to:
+        if (has_texts(spec) or has_texts(to)) and spec != to:
             raise SpecError("a value does not tell which choice it is, so its labels are unknown")
         return x
     return _reorder_elements(x, spec, to)
@@ -177,12 +177,6 @@ def _require_same_units(units: Texts | None, wanted: Texts | None, labels: Texts
             )
 
 
-def _has_texts(spec: Any) -> bool:
+def has_texts(spec: TensorSpec) -> bool:
     """Whether there are labels or units anywhere in the spec."""
-    if isinstance(spec, Choice):
-        return any(map(_has_texts, spec.choices))
-    if isinstance(spec, LazyStack):
-        return any(map(_has_texts, spec.members))
-    entries = [entry for entry in spec._entries().values() if entry is not None]
-    is_named = texts_of(spec, "labels") is not None or texts_of(spec, "units") is not None
-    return is_named or any(map(_has_texts, entries))
+    return any(texts_of(part, name) for part in (spec, *descendants(spec)) for name in TEXT_FIELDS)
