@@ -270,6 +270,8 @@ def test_a_row_that_allows_nothing_never_reaches_the_samplers():
         with pytest.raises(ts.SpecError, match=r"mask row \[1\] allows nothing"):
             call(mask=mask)
     assert spec.project(torch.zeros(2), mask, -1).tolist() == [64, -1]
+    with pytest.raises(ts.SpecError, match=r"fallback has shape \(3, 1\)"):
+        spec.rand(mask=mask, fallback=torch.full((3, 1), -1))
     policy = ts.distribution(spec, params, mask, -1)
     scores = policy.log_prob(torch.tensor([[64, -1], [-1, 60]]))
     assert scores.tolist() == [[0, 0], [-math.inf, -math.inf]]

@@ -7,18 +7,18 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import Distribution
 
-from tensorspecs.core.arrays import as_tensor, exactly, tensor_of
+from tensorspecs.core.arrays import as_tensor, tensor_of
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.distribution import LeafDistribution
 from tensorspecs.core.dtypes import widen
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.hook_distribution import HookDistribution
-from tensorspecs.core.masks import call_mask, misfit
+from tensorspecs.core.masks import call_fallback, call_mask, misfit
 from tensorspecs.core.overrides import FEATURE_HOOKS, has_new_rules, has_overridden, nearest_member
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_readable
+from tensorspecs.core.tracing import derived
 from tensorspecs.core.versions import DYNAMO_TRACES_OBJECTS
 
 if TYPE_CHECKING:
@@ -164,10 +164,7 @@ class Hooks(Support):
         if fallback is None:
             refuse_any(empty, EMPTY_ROW)
             return x
-        given = as_tensor(fallback)
-        if is_readable(given):
-            given = exactly(given, self.dtype)
-        given = widen(given.to(self.dtype))
+        given = widen(call_fallback(as_tensor(fallback), self.dtype, x.shape).to(self.dtype))
         if given.ndim:  # torch takes a single number from the host without a copy
             given = given.to(x.device)
         empty = empty[(..., *[None] * len(self.event_shape))]

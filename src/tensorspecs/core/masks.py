@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tensorspecs.core.arrays import as_tensor, column_of, is_object_array
+from tensorspecs.core.arrays import as_tensor, column_of, exactly, is_object_array
 from tensorspecs.core.errors import SpecError, assert_none
-from tensorspecs.core.shapes import Shape, broadcast, ends_with
-from tensorspecs.core.tracing import is_tracing
+from tensorspecs.core.shapes import Shape, broadcast, ends_with, expands_to
+from tensorspecs.core.tracing import is_readable, is_tracing
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,6 +244,14 @@ def call_mask(mask: Any, full: Shape, kind: str, device: torch.device) -> Tensor
     if flags.device == device:
         return flags
     return flags.to(device)
+
+
+def call_fallback(given: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
+    """A fallback for values of this shape. If the host can read it, the dtype must hold it."""
+    if not expands_to(given.shape, shape):
+        shapes = f"{tuple(given.shape)}, which does not broadcast to {tuple(shape)}"
+        raise SpecError(f"the fallback has shape {shapes}")
+    return exactly(given, dtype) if is_readable(given) else given
 
 
 def mask_fits(given: Shape, full: Shape) -> bool:

@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from tensorspecs.core.arrays import as_tensor, exactly, nudged
+from tensorspecs.core.arrays import as_tensor, nudged
 from tensorspecs.core.call import EMPTY_ROW, Call
 from tensorspecs.core.devices import widest_float
 from tensorspecs.core.distribution import LeafDistribution
 from tensorspecs.core.dtypes import RANGES, at_least_single, round_inward, saturate
 from tensorspecs.core.errors import SpecError, refuse_any
-from tensorspecs.core.masks import PartlyWithin, Within, is_number, misfit
+from tensorspecs.core.masks import PartlyWithin, Within, call_fallback, is_number, misfit
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, broadcast, expands_to
 from tensorspecs.core.support import Support
-from tensorspecs.core.tracing import is_readable
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
 from tensorspecs.distributions.rounded import RoundedNormal
@@ -137,13 +136,7 @@ class Limited(Support):
 
     def _fallback(self, fallback: Any, shape: Shape) -> Tensor:
         """The fallback in the dtype of the limits."""
-        given = self._as_tensor(fallback)
-        if is_readable(given):
-            given = exactly(given, self.dtype)
-        if not expands_to(given.shape, shape):
-            shapes = f"{tuple(given.shape)}, which does not broadcast to {tuple(shape)}"
-            raise SpecError(f"the fallback has shape {shapes}")
-        return given.to(self.low.dtype)
+        return call_fallback(self._as_tensor(fallback), self.dtype, shape).to(self.low.dtype)
 
     def param_dim(self, row: Shape) -> int:
         return self.base.param_dim(row)

@@ -9,12 +9,12 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tensorspecs.core.arrays import as_tensor, exactly
+from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import INTEGER_RANGES, dtype_name, saturate, widen
 from tensorspecs.core.errors import SpecError
-from tensorspecs.core.masks import as_mask, mask_fits, pair_flags
+from tensorspecs.core.masks import as_mask, call_fallback, mask_fits, pair_flags
 from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
@@ -203,12 +203,7 @@ class Numbers(Categories):
             if not low <= fallback <= high:
                 raise SpecError(f"{dtype_name(self.dtype)} cannot hold the fallback {fallback}")
             return x.masked_fill(empty, fallback).to(self.dtype)
-        fallback = as_tensor(fallback)
-        if is_readable(fallback):
-            fallback = exactly(fallback, self.dtype)
-        if not expands_to(fallback.shape, x.shape):
-            shapes = f"{tuple(fallback.shape)}, which does not broadcast to {tuple(x.shape)}"
-            raise SpecError(f"the fallback has shape {shapes}")
+        fallback = call_fallback(as_tensor(fallback), self.dtype, x.shape)
         return torch.where(empty, self.on_device(fallback).to(x.dtype), x).to(self.dtype)
 
     # The features are one-hots. What is no category gets NaN, as zeros would pass unnoticed.
