@@ -300,3 +300,18 @@ def test_a_stated_count_of_one_element_is_saved(tmp_path):
 )
 def test_fields_that_the_mode_does_not_need_cannot_change_its_result(junk):
     assert ts.nn.Normalize(ARM, SIX | junk)(X).tolist() == pytest.approx([1, -1])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["a", "b"], {"motors": ["a", "b"]}, {"left": ["a"], "right": ["b"]}, {"b": 1, "a": 0}],
+)
+def test_lerobots_statistics_have_their_labels_however_those_are_grouped(tmp_path, names):
+    (tmp_path / "meta").mkdir()
+    info = {"features": {"action": {"dtype": "float32", "shape": [2], "names": names}}}
+    (tmp_path / "meta/info.json").write_text(json.dumps(info))
+    (tmp_path / "meta/stats.json").write_text('{"action": {"mean": [1, 2], "std": [1, 1]}}')
+    stats = ts.load_stats(tmp_path)["action"]
+    ts.nn.Normalize(ts.Unbounded(2, labels=["a", "b"]), stats)
+    with pytest.raises(ts.SpecError, match="the statistics have the labels"):
+        ts.nn.Normalize(ts.Unbounded(2, labels=["b", "a"]), stats)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -144,14 +144,25 @@ def _add_labels(arrays: dict[Key, Stated], info: Any) -> None:
     """Name the elements as a LeRobot dataset's features do."""
     features = info.get("features") if isinstance(info, dict) else None
     for name, feature in features.items() if isinstance(features, dict) else ():
-        names = feature.get("names") if isinstance(feature, dict) else None
-        if isinstance(names, dict) and len(names) == 1:  # as in {"motors": [...]}
-            (names,) = names.values()
         array = arrays.get((name,))
-        if array is None or not isinstance(names, list) or array.shape != (len(names),):
+        if array is None or len(array.shape) != 1 or not isinstance(feature, dict):
             continue
         if feature.get("dtype") not in ("image", "video"):  # whose names are those of its dims
-            array.labels = tuple(map(str, names))
+            array.labels = labels_of(feature.get("names"), array.shape[0])
+
+
+def labels_of(names: Any, size: int) -> tuple[str, ...] | None:
+    """A feature's names, if each element has one. They may be grouped, or map to positions."""
+    if isinstance(names, Mapping):
+        if all(isinstance(group, list) for group in names.values()):
+            names = [name for group in names.values() for name in group]
+        elif all(isinstance(position, int) for position in names.values()):
+            names = sorted(names, key=names.__getitem__)
+    if isinstance(names, list) and all(isinstance(group, list) for group in names):
+        names = [name for group in names for name in group]
+    if isinstance(names, list) and len(names) == size and all(isinstance(n, str) for n in names):
+        return tuple(names)
+    return None
 
 
 def _of_episodes(lines: bytes) -> dict[str, Any]:

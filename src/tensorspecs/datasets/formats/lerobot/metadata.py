@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from tensorspecs.datasets.columns import (
 from tensorspecs.datasets.coverage import DataError, parsing
 from tensorspecs.datasets.formats.disk import OpenFiles, read_json, require_fetched
 from tensorspecs.datasets.formats.parquet import open_parquet
+from tensorspecs.files.foreign_stats import labels_of
 from tensorspecs.kinds import Binary, Bounded, NonTensor, Unbounded
 
 INFO = "meta/info.json"
@@ -250,7 +251,7 @@ class Feature(NamedTuple):
             return cls(dtype, tuple(shape), None, is_depth and 1 in shape)
         if dtype not in DTYPES or len(shape) != 1:  # the names are those of dims
             return cls(dtype, tuple(shape), None)
-        return cls(dtype, tuple(shape), _labels(declared.get("names"), shape[0]))
+        return cls(dtype, tuple(shape), labels_of(declared.get("names"), shape[0]))
 
     @property
     def is_channels_first(self) -> bool:
@@ -294,20 +295,6 @@ class Feature(NamedTuple):
         if stored.shape[1:] == self.shape:
             stored.labels = self.labels
         return stored
-
-
-def _labels(names: Any, size: int) -> tuple[str, ...] | None:
-    """The names, if there is one for each element. They may be grouped, or map to positions."""
-    if isinstance(names, Mapping):
-        if all(isinstance(group, list) for group in names.values()):
-            names = [name for group in names.values() for name in group]
-        elif all(isinstance(position, int) for position in names.values()):
-            names = sorted(names, key=names.__getitem__)
-    if isinstance(names, list) and all(isinstance(group, list) for group in names):
-        names = [name for group in names for name in group]
-    if isinstance(names, list) and len(names) == size and all(isinstance(n, str) for n in names):
-        return tuple(names)
-    return None
 
 
 def _as_frames(stored: Column, channels_first: bool) -> Column:
