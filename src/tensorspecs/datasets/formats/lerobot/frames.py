@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from tensorspecs.core.optional import require
 from tensorspecs.datasets.coverage import DataError
-from tensorspecs.datasets.formats.disk import require_fetched, require_file
 from tensorspecs.datasets.formats.lerobot.metadata import Episode, Metadata
-from tensorspecs.datasets.formats.lerobot.videos import as_pixels
+from tensorspecs.datasets.formats.lerobot.videos import as_pixels, open_video
 from tensorspecs.statistics.quantiles import Array
 
 #: About how many frames of a dataset are decoded. Each episode gives at least one.
@@ -22,15 +20,9 @@ def sample_frames(metadata: Metadata, name: str, episodes: Iterable[Episode]) ->
     """Some pixels of evenly spaced frames of each episode, as uint8 with the channels last."""
     if metadata.features[name].is_depth:
         raise DataError("is a depth map")
-    av = require("av", "lerobot")
     stride = max(metadata.info["total_frames"] / FRAMES, 1)
     for file, shown in groupby(episodes, lambda episode: episode.clips[name].file):
-        path = require_file(metadata.folder, file)
-        require_fetched(path, file)
-        # The format is not left to be guessed, as a playlist would lead to other files.
-        with path.open("rb") as data, av.open(data, "r", format="mp4") as container:
-            stream = container.streams.video[0]
-            stream.codec_context.thread_count = 1  # it is the executor that shares out work
+        with open_video(metadata.folder, file) as (container, stream):
             frames: Any = None
             reached = math.inf
             for episode in shown:

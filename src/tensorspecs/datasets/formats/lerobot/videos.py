@@ -1,7 +1,7 @@
 """Comparing videos with their episodes, as LeRobot's loader finds their frames."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +48,8 @@ def video_faults(
         by_file.setdefault(episode.clips[name].file, []).append(episode)
     for file, shown in by_file.items():
         try:
-            video = _read_video(require_file(metadata.folder, file), file, request.decode)
+            with open_video(metadata.folder, file) as (container, stream):
+                video = _read_stream(container, stream, request.decode)
         except Exception as error:  # one bad video must not hide the next
             for episode in shown:
                 coverage.skip(request.location._replace(episode=episode.number), explain(error))
@@ -105,17 +106,21 @@ def _faults(
         yield "overlap", f"shares frames of video with episode {previous.number}"
 
 
-def _read_video(path: Path, name: str, decode: Decode) -> Video:
-    av = require("av", "lerobot")
+@contextmanager
+def open_video(folder: Path, name: str) -> Iterator[tuple[Any, Any]]:
+    """PyAV's container of a file in a dataset, and its stream of video."""
+    path, av = require_file(folder, name), require("av", "lerobot")
     require_fetched(path, name)
     try:
         # The format is not left to be guessed, as a playlist would lead to other files.
         with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
             if not container.streams.video:
                 raise DataError(f"{name} {DAMAGED}")
-            if container.streams.video[0].codec_context is None:
+            stream = container.streams.video[0]
+            if stream.codec_context is None:
                 raise DataError(f"{name} has an unknown codec")
-            return _read_stream(container, container.streams.video[0], decode)
+            stream.codec_context.thread_count = 1  # it is the executor that shares out work
+            yield container, stream
     except (av.FFmpegError, OSError) as error:
         cause = explain(error) if isinstance(error, PermissionError) else DAMAGED
         raise DataError(f"{name} {cause}") from None
@@ -124,7 +129,6 @@ def _read_video(path: Path, name: str, decode: Decode) -> Video:
 def _read_stream(container: Any, stream: Any, decode: Decode) -> Video:
     """Read all packets, since the count in the header survives a truncation."""
     codec, unit = stream.codec_context, float(stream.time_base)
-    codec.thread_count = 1  # it is the executor that shares out work
     size, ticks, pending = (codec.height, codec.width), list[int](), set[int]()
     pictures: dict[float, Array] = {}
     stated = stream.frames  # 0 in a fragmented file
