@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 import torch
 
 from _tensorspecs_command import DEFAULT_STEPS, GYM_PREFIX
-from tensorspecs.cli import inputs, output, report_files
+from tensorspecs.cli import inputs, output
 from tensorspecs.compare import diff
 from tensorspecs.core.devices import as_device
 from tensorspecs.core.dtypes import as_dtype
 from tensorspecs.core.errors import SpecError
+from tensorspecs.core.report import Report
 from tensorspecs.core.spec import TensorSpec, cast_floats
 from tensorspecs.datasets import check_dataset, check_env, infer, stats
 from tensorspecs.files.foreign_stats import for_lerobot, for_openpi, has_episode_stats
@@ -33,6 +34,9 @@ CLEAN = 0
 FINDINGS = 1
 UNUSABLE = 2
 STANDARD_OUTPUT = "-"
+# How a page and a drop list begin, by which an earlier one is known.
+PAGE_START = b"<!doctype html>\n<!-- A report of tensorspecs -->"
+LIST_START = b'{\n  "drop": ['
 STATS_WRITERS = {"tensorspecs": write_stats, "lerobot": for_lerobot, "openpi": for_openpi}
 
 
@@ -48,7 +52,7 @@ def _show(arguments: Namespace) -> int:
 def _check(arguments: Namespace) -> int:
     is_env = arguments.data[0].startswith(GYM_PREFIX)
     rules = {"strict": arguments.strict, "finite": arguments.finite}
-    report_files.require_writable(arguments)
+    _check_report_files(arguments)
     if is_env:
         spec, steps = _given_spec(arguments), arguments.steps or DEFAULT_STEPS
         with inputs.environment(arguments.data[0]) as env, output.progress_bar() as bar:
@@ -56,7 +60,7 @@ def _check(arguments: Namespace) -> int:
     else:
         roles = {"state": arguments.state, "action": arguments.action}
         report = _scan(check_dataset, arguments, decode=arguments.decode, **rules, **roles)
-    report_files.write(report, arguments)
+    _write_report_files(report, arguments)
     if arguments.json:
         output.print_json(report)
     else:
@@ -64,6 +68,31 @@ def _check(arguments: Namespace) -> int:
     if report.unread:
         return UNUSABLE
     return FINDINGS if report.violations else CLEAN
+
+
+def _check_report_files(arguments: Namespace) -> None:
+    """Before a long check, refuse a missing folder, or a file that no earlier check wrote."""
+    for path, start in ((arguments.html, PAGE_START), (arguments.drop_list, LIST_START)):
+        if path is None:
+            continue
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+            raise SpecError(f"{path} is no file in a folder that exists")
+        if os.path.exists(path) and is_replaceable(path):
+            with open(path, "rb") as file:
+                if file.read(len(start)) not in (start, b""):
+                    raise SpecError(f"{path} exists and is no earlier output; choose another name")
+
+
+def _write_report_files(report: Report, arguments: Namespace) -> None:
+    """Write the page and the list of episodes to drop, if the arguments ask for them."""
+    if arguments.html is not None:
+        write_bytes(arguments.html, report.to_html().encode())
+    if arguments.drop_list is not None:
+        listed = {
+            verdict: [found.to_dict() for found in report.episodes if found.verdict == verdict]
+            for verdict in ("drop", "review")
+        }
+        write_bytes(arguments.drop_list, f"{json.dumps(listed, indent=2)}\n".encode())
 
 
 def _given_spec(arguments: Namespace) -> TensorSpec | None:

@@ -17,13 +17,19 @@ from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.columns import Undecoded
-from tensorspecs.datasets.coverage import NO_ARRAYS, NOTHING_NAMED, Coverage, DataError, Location
+from tensorspecs.datasets.coverage import (
+    NO_ARRAYS,
+    NOTHING_NAMED,
+    Coverage,
+    DataError,
+    Location,
+    disagreements,
+)
 from tensorspecs.datasets.episodes import Episodes, with_verdicts
 from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Decode, Part, Request, Rules
 from tensorspecs.datasets.keys import Ignore, describes, leaves_of
-from tensorspecs.datasets.layouts import disagreements
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.scan import Accumulator, scan
 from tensorspecs.datasets.selection import Selection

@@ -12,12 +12,11 @@ import torch
 
 from tensorspecs.core.errors import SpecError
 from tensorspecs.datasets.chunks import Chunk
-from tensorspecs.datasets.coverage import Coverage
+from tensorspecs.datasets.coverage import Coverage, disagreements
 from tensorspecs.datasets.formats import PathLike, find_source, list_files
 from tensorspecs.datasets.formats.disk import OpenFiles
 from tensorspecs.datasets.formats.source import Part
 from tensorspecs.datasets.keys import first_few
-from tensorspecs.datasets.layouts import disagreements
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.selection import Selection
 
