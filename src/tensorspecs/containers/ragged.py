@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
-from tensorspecs.containers.slots import blend, dim_size, with_entries
+from tensorspecs.containers.slots import blend, dim_size, pad_to, with_entries
 from tensorspecs.containers.tree import Tree, map_values
 from tensorspecs.core import nested
 from tensorspecs.core.dtypes import dtype_name
@@ -113,14 +113,8 @@ def _stack(parts: list[Any], dim: int) -> Any:
         columns = {name: [x if x is MISSING else entry(x, name) for x in parts] for name in names}
         entries = map_entries(columns, lambda _, column: _stack(column, dim))
         return with_entries(first, entries, shape)
-    if all(x is not MISSING and x.shape == size for x in parts):
-        return torch.stack(parts, dim)
-    dense = first.new_zeros(shape)
-    for position, x in enumerate(parts):
-        if x is not MISSING:
-            corner = tuple(map(slice, x.shape))
-            dense[(*corner[:dim], position, *corner[dim:])] = x
-    return dense
+    padded = [first.new_zeros(size) if x is MISSING else pad_to(x, size) for x in parts]
+    return torch.stack(padded, dim)
 
 
 def _describe(x: Any) -> str:
