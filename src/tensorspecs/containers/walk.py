@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tensorspecs.containers.composite import Composite
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.slots import align
+from tensorspecs.containers.tuple import Tuple
 from tensorspecs.core.errors import Key, SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, entry, names_of, replace, require_tree
@@ -59,6 +61,20 @@ def _children(spec: TensorSpec) -> dict[str, TensorSpec]:
     if isinstance(spec, PaddedTree):
         return spec._item_specs()
     return {name: child for name, child in spec._entries().items() if child is not None}
+
+
+def flat_entries(
+    spec: TensorSpec | None, opened: tuple[type, ...] = (Composite, Tuple)
+) -> Iterator[tuple[Key, TensorSpec]]:
+    """The specs at the ends of nested trees, with their keys. Unlike `leaves`, of any kind."""
+    if spec is None:
+        return
+    if not isinstance(spec, opened) or isinstance(spec, LazyStack):
+        yield (), spec
+        return
+    for name, child in spec._entries().items():
+        for key, end in flat_entries(child, opened):
+            yield (name, *key), end
 
 
 def paths_to(keys: Iterable[Key]) -> set[Key]:

@@ -7,6 +7,7 @@ from typing import Self, get_args
 from torch import Tensor
 
 from tensorspecs.compare import diff
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.dtypes import dtype_name
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.labels import texts_of
@@ -29,7 +30,7 @@ from tensorspecs.datasets.episodes import Episodes, with_verdicts
 from tensorspecs.datasets.findings import Findings, entry_violation, not_finite
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Decode, Part, Request, Rules
-from tensorspecs.datasets.keys import Ignore, describes, leaves_of
+from tensorspecs.datasets.keys import Ignore, describes
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.scan import Accumulator, scan
 from tensorspecs.datasets.selection import Selection
@@ -163,7 +164,7 @@ class SpecRules(Accumulator):
 
     def _check_columns(self, chunk: Chunk) -> None:
         """Check what is known of entire arrays: their labels, and the size of a video's frames."""
-        leaves = dict(leaves_of(self._spec))
+        leaves = dict(flat_entries(self._spec))
         for key, column in chunk.columns.items():
             spec, reason = leaves.get(key), None
             if isinstance(column, Undecoded):

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.errors import Key, SpecError, dotted
 from tensorspecs.core.labels import Texts, texts_of
 from tensorspecs.core.leaf import Leaf
@@ -21,7 +22,7 @@ from tensorspecs.datasets.coverage import Coverage, EpisodeId, explain
 from tensorspecs.datasets.episodes import Comparison, Episodes
 from tensorspecs.datasets.formats import PathLike
 from tensorspecs.datasets.formats.source import Part
-from tensorspecs.datasets.keys import Ignore, leaves_of
+from tensorspecs.datasets.keys import Ignore
 from tensorspecs.datasets.reader import Reader
 from tensorspecs.datasets.scan import Accumulator, scan, warn_of_notes
 from tensorspecs.datasets.selection import Selection
@@ -124,7 +125,7 @@ class Statistics(Accumulator):
         self._frames = partial(reader.source.frames, part)
 
     def add(self, chunk: Chunk) -> None:
-        leaves = dict(leaves_of(chunk.spec))
+        leaves = dict(flat_entries(chunk.spec))
         _require_arrays(chunk, leaves)
         for key, column in chunk.columns.items():
             if isinstance(column, Undecoded) and chunk.rows:

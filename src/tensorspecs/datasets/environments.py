@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.arrays import as_tensor, exactly
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.dtypes import RANGES
@@ -24,7 +25,7 @@ from tensorspecs.datasets.columns import decoded, is_supported
 from tensorspecs.datasets.coverage import Coverage, DataError, Location
 from tensorspecs.datasets.findings import Findings, entry_violation
 from tensorspecs.datasets.formats.minari import ALIASES
-from tensorspecs.datasets.keys import entries_of, has_fixed_entries, leaves_of
+from tensorspecs.datasets.keys import entries_of, has_fixed_entries
 from tensorspecs.datasets.players import UNDECLARED, Entry, is_instance, is_torchrl, play
 from tensorspecs.datasets.selection import on_host
 from tensorspecs.interop.forms import NoFormError
@@ -106,7 +107,7 @@ def check_env(
 def _given_spec(spec: TensorSpec | None, uses_aliases: bool) -> TensorSpec:
     if spec is None:
         return Composite()
-    if not (isinstance(spec, Composite) and has_fixed_entries(spec) and any(leaves_of(spec))):
+    if not (isinstance(spec, Composite) and has_fixed_entries(spec) and any(flat_entries(spec))):
         raise SpecError("an environment's spec must be a Composite of the entries of a step")
     _require_no_joint_rules(spec)
     if not uses_aliases:
@@ -186,7 +187,7 @@ class _EnvCheck:
         return spec
 
     def report(self, coverage: Coverage) -> Report:
-        for key, _ in leaves_of(self._given):
+        for key, _ in flat_entries(self._given):
             has_occurred = any(key[: len(seen)] == seen[: len(key)] for seen in self._declared)
             if not has_occurred and not coverage.failures:
                 self._by_given.note(key, "is missing", self.start)

@@ -1,7 +1,7 @@
 """The keys of entries, as specs have them and as people write them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -58,15 +58,6 @@ def entries_of(spec: TensorSpec | None) -> dict[str, TensorSpec | None]:
     if spec is None:
         return {}
     return spec._entries()
-
-
-def leaves_of(spec: TensorSpec | None, key: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
-    """The specs at the ends of nested Composites and Tuples, with their keys."""
-    if isinstance(spec, Composite | Tuple) and has_fixed_entries(spec):
-        for name, entry_spec in entries_of(spec).items():
-            yield from leaves_of(entry_spec, (*key, name))
-    elif spec is not None:
-        yield key, spec
 
 
 def describes(spec: TensorSpec | None, key: Key) -> bool:

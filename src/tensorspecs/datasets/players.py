@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorspecs.containers.lazy_stack import LazyStack
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.nested import MISSING
@@ -22,7 +23,7 @@ from tensorspecs.core.optional import require
 from tensorspecs.core.shapes import Shape
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets.coverage import DataError
-from tensorspecs.datasets.keys import entries_of, leaves_of
+from tensorspecs.datasets.keys import entries_of
 from tensorspecs.interop.env_masks import MASK, asked_mask, choices_of, mask_in, read_mask
 from tensorspecs.interop.gymnasium import from_gymnasium
 from tensorspecs.interop.torchrl import from_torchrl
@@ -251,7 +252,7 @@ def _seeded_spaces(env: Any, seed: int) -> Callable[[Any], Any]:
 
 def _torchrl(env: Any, seed: int) -> Play:
     def leaves(*specs: Any) -> list[tuple[Key, TensorSpec]]:
-        return [leaf for spec in specs for leaf in leaves_of(from_torchrl(spec).cpu())]
+        return [leaf for spec in specs for leaf in flat_entries(from_torchrl(spec).cpu())]
 
     observed = leaves(env.full_observation_spec, env.full_done_spec)
     rewards, actions = leaves(env.full_reward_spec), leaves(env.full_action_spec)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.errors import Key, SpecError
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.spec import TensorSpec
@@ -27,7 +28,6 @@ from tensorspecs.datasets.keys import (
     first_few,
     has_any_group,
     has_fixed_entries,
-    leaves_of,
     natural_order,
     without,
 )
@@ -59,10 +59,10 @@ class Selection:
         spec = source.spec if self.spec is None and self.is_check else self.spec
         if spec is None or not self.ignore:
             return spec
-        keys = {key for key, _ in leaves_of(spec)}
+        keys = {key for key, _ in flat_entries(spec)}
         ignored = {key for key in keys if key and key in self.ignore}
         rest: TensorSpec | None = without(spec, {}, ignored)[0]
-        if dict(leaves_of(rest)).keys() != keys - ignored:
+        if dict(flat_entries(rest)).keys() != keys - ignored:
             raise DataError("cannot be checked: only a Composite can have an entry ignored")
         return rest
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorspecs.containers import Composite, OneOf, Tuple
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.call import Call
 from tensorspecs.core.devices import HOST
 from tensorspecs.core.errors import Key, SpecError, errors_at_key
@@ -42,16 +43,7 @@ def asked_mask(env: Any) -> Any:
 
 def action_leaves(spec: TensorSpec) -> dict[Key, Leaf]:
     """The leaves of an action that a mask can name, among which is the index of a OneOf."""
-    if isinstance(spec, Leaf):
-        return {(): spec}
-    if not isinstance(spec, _TREES):
-        return {}
-    return {
-        (name, *key): leaf
-        for name, child in spec._entries().items()
-        if child is not None
-        for key, leaf in action_leaves(child).items()
-    }
+    return {key: end for key, end in flat_entries(spec, _TREES) if isinstance(end, Leaf)}
 
 
 def split_mask(spec: TensorSpec, mask: Any) -> dict[Key, Any]:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.errors import Key, dotted
 from tensorspecs.core.labels import texts_of
 from tensorspecs.datasets.chunks import Chunk
 from tensorspecs.datasets.coverage import Boundaries, EpisodeId
 from tensorspecs.datasets.episodes.summaries import POINTS, Summaries, record_type, summarise
-from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.datasets.scan import Accumulator
 from tensorspecs.statistics.moments import pixel_dims
 from tensorspecs.statistics.quantiles import Array
@@ -197,7 +197,7 @@ def is_named(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _labels(chunk: Chunk, key: Key, width: int) -> tuple[str, ...]:
-    spec = dict(leaves_of(chunk.spec)).get(key)
+    spec = dict(flat_entries(chunk.spec)).get(key)
     for labels in (spec is not None and texts_of(spec, "labels"), chunk.columns[key].labels):
         if isinstance(labels, tuple) and len(labels) == width:
             return labels

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
@@ -20,7 +21,6 @@ from tensorspecs.datasets.formats.boundaries import by_numbers
 from tensorspecs.datasets.formats.disk import OpenFiles, require_fetched
 from tensorspecs.datasets.formats.parquet import Table
 from tensorspecs.datasets.formats.source import Measure, Part, Source
-from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.statistics.stats import flat_name
 
 EXTRA = "csv"
@@ -49,7 +49,9 @@ class CsvFile(Source):
         return None
 
     def as_described_by(self, spec: TensorSpec) -> Source:
-        leaves = {flat_name(key): leaf for key, leaf in leaves_of(spec) if isinstance(leaf, Leaf)}
+        leaves = {
+            flat_name(key): leaf for key, leaf in flat_entries(spec) if isinstance(leaf, Leaf)
+        }
         return replace(self, dtypes={name: leaf.dtype for name, leaf in leaves.items()})
 
     def parts(self, files: OpenFiles, measure: Measure) -> list[Part]:

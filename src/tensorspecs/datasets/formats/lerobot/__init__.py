@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensorspecs.containers import Composite
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.errors import Key
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
@@ -31,7 +32,6 @@ from tensorspecs.datasets.formats.lerobot.rules import LeRobotRules
 from tensorspecs.datasets.formats.lerobot.tables import DataFile, open_tables
 from tensorspecs.datasets.formats.source import ArraySource, Measure, Part, Request, Rules, Source
 from tensorspecs.datasets.formats.tensors import SafetensorsFile
-from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.statistics.stats import flat_name
 
 #: The processors of a checkpoint, and the prefix that the statistics of each get.
@@ -66,7 +66,7 @@ class LeRobot(Source):
         return Composite({name: feature.spec() for name, feature in self.metadata.features.items()})
 
     def as_described_by(self, spec: TensorSpec) -> Source:
-        if not any(leaves_of(spec)):
+        if not any(flat_entries(spec)):
             raise DataError(NOTHING_NAMED)
         return self
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.datasets.chunks import Chunk, OpenArrays
 from tensorspecs.datasets.columns import STRING_BYTES, Broken, Column
@@ -27,7 +28,6 @@ from tensorspecs.datasets.formats.lerobot.metadata import (
 from tensorspecs.datasets.formats.lerobot.stored_stats import StoredStats
 from tensorspecs.datasets.formats.lerobot.videos import video_faults
 from tensorspecs.datasets.formats.source import Request, Rules
-from tensorspecs.datasets.keys import leaves_of
 from tensorspecs.statistics.stats import flat_name
 
 ACTION, STATE = "action", "observation.state"
@@ -46,7 +46,7 @@ class LeRobotRules(Rules):
         self.metadata, self.files, self.request = metadata, files, request
         self.location, self.coverage, self.findings = request.location, coverage, Findings()
         self.features = {n: f for n, f in metadata.features.items() if n not in request.ignore}
-        self.specs = {flat_name(key): leaf for key, leaf in leaves_of(request.spec)}
+        self.specs = {flat_name(key): leaf for key, leaf in flat_entries(request.spec)}
         self.episodes = [episode for listed in files.values() for episode in listed or ()]
         #: The actions outside their stored range, which is no fault if that is of relative ones.
         self.action_findings = Findings()
