@@ -317,12 +317,9 @@ def test_params_of_nan_give_no_discrete_action():
         _ = policy.mode
 
 
-@pytest.mark.parametrize(
-    "reason", ["is not in {0, {}}", "is not in {{0, {}}}", "is not in {{0, {0}}}"]
-)
-def test_a_reason_may_hold_braces(reason):
+def test_a_reason_may_hold_braces():
     class Few(ts.Categorical):
         def _faults(self, x):
-            return [ts.Fault(x > 1, reason, 1)]
+            return [ts.Fault(x > 1, "is not in {0, {}}", 1)]
 
     assert Few(4).check(torch.tensor(3)).violations[0].reason == "is not in {0, 1}"

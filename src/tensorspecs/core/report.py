@@ -122,7 +122,7 @@ class Finding(NamedTuple):
         if limit is not None:
             if isinstance(limit, Tensor):
                 limit = limit.expand(shape)[place]
-            reason = _with_limit(reason, show(limit, dtype))
+            reason = reason.replace("{}", show(limit, dtype))
         index = list(place)
         for dim, member, _ in self.stacks:
             index.insert(dim, member)
@@ -133,14 +133,6 @@ class Finding(NamedTuple):
         return Violation(
             self.key, tuple(index), value, reason, count, shape.numel(), label=label, unit=unit
         )
-
-
-def _with_limit(reason: str, limit: str) -> str:
-    """The reason as `str.format` fills it. Where that fails, only `{}` is replaced."""
-    try:
-        return reason.format(limit)
-    except (LookupError, ValueError, AttributeError):
-        return reason.replace("{}", limit)
 
 
 def any_occurs(findings: list[Finding]) -> bool:
