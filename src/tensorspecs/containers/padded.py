@@ -13,7 +13,7 @@ from tensorspecs.containers.container import (
     draw_child,
     project_child,
 )
-from tensorspecs.containers.slots import align, blend, collate, move
+from tensorspecs.containers.slots import blend, collate, move
 from tensorspecs.containers.tree import Tree, common_device
 from tensorspecs.core import nested
 from tensorspecs.core.arrays import as_tensor, is_object_array, present_rows
@@ -26,7 +26,7 @@ from tensorspecs.core.masks import PartlyWithin, Within, as_mask, is_function
 from tensorspecs.core.nested import entry, is_tree, require_entry, take
 from tensorspecs.core.printing import kind_of
 from tensorspecs.core.report import Fault, Finding
-from tensorspecs.core.shapes import Shape, ShapeLike, ends_with
+from tensorspecs.core.shapes import Shape, ShapeLike, align, ends_with
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.core.versions import default_device
 from tensorspecs.kinds import Unbounded

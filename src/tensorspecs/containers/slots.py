@@ -11,18 +11,13 @@ from tensorspecs.core import nested
 from tensorspecs.core.dtypes import saturate, widen
 from tensorspecs.core.errors import SpecError
 from tensorspecs.core.nested import entries_of, is_batched_tree, is_lazy, is_tree, join
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, align
 from tensorspecs.kinds.non_tensor import payloads, wrap_all
 
 
 def first_slots(count: Tensor, width: int) -> Tensor:
     """Which of `width` slots are among the first `count`."""
     return torch.arange(width, device=count.device) < count[..., None]
-
-
-def align(flags: Tensor, ndim: int) -> Tensor:
-    """Flags for leading dims, unsqueezed so that they broadcast over a tensor of `ndim` dims."""
-    return flags[(..., *[None] * (ndim - flags.ndim))]
 
 
 def dim_size(x: Any, dim: int) -> int | None:

@@ -8,12 +8,11 @@ from torch import Tensor
 from tensorspecs.containers.composite import Composite
 from tensorspecs.containers.lazy_stack import LazyStack
 from tensorspecs.containers.padded import PaddedTree
-from tensorspecs.containers.slots import align
 from tensorspecs.containers.tuple import Tuple
 from tensorspecs.core.errors import Key, SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import MISSING, entry, names_of, replace, require_tree
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, align
 from tensorspecs.core.spec import TensorSpec
 
 #: Gives a leaf's new value from its key, its spec, its value, and flags for the value's leading

@@ -14,7 +14,7 @@ from tensorspecs.core.nested import plain
 from tensorspecs.core.page import page
 from tensorspecs.core.printing import show
 from tensorspecs.core.results import Result, Table
-from tensorspecs.core.shapes import Shape
+from tensorspecs.core.shapes import Shape, align
 from tensorspecs.core.verdicts import Episode, EpisodeFinding, summary
 
 
@@ -71,7 +71,7 @@ class Finding(NamedTuple):
         bad = self.fault.bad
         if bad is None:
             return self
-        bad = _with_ndim(bad, flags.ndim) & _with_ndim(flags, bad.ndim).to(bad.device)
+        bad = align(bad, flags.ndim) & align(flags, bad.ndim).to(bad.device)
         fault = Fault(bad, self.fault.reason, self.fault.limit)
         return Finding(fault, self.value, self.key, self.stacks, self.labels, self.units)
 
@@ -87,7 +87,7 @@ class Finding(NamedTuple):
             bad = torch.ones((), dtype=torch.bool, device=device)
         if bad.ndim > ndim:
             bad = bad.flatten(ndim).any(-1)
-        bad = _with_ndim(bad, ndim).to(device)
+        bad = align(bad, ndim).to(device)
         for dim, member, length in inserted[::-1]:
             chosen = torch.arange(length, device=device) == member
             bad = bad.unsqueeze(dim) & chosen.reshape(-1, *[1] * (bad.ndim - dim))
@@ -155,13 +155,6 @@ def _first_places(bad: Tensor, most: int) -> list[list[int]]:
         if len(found) == most:
             break
     return [list(map(int, np.unravel_index(place, bad.shape))) for place in found]
-
-
-def _with_ndim(x: Tensor, ndim: int) -> Tensor:
-    """`x` with trailing dims of size 1, if it has fewer than `ndim` dims."""
-    if x.ndim >= ndim:
-        return x
-    return x[(..., *[None] * (ndim - x.ndim))]
 
 
 def _at(value: Any, place: Shape) -> Any:

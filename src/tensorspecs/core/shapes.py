@@ -119,3 +119,10 @@ def same_batch(a: Shape, b: Shape) -> bool:
     if a == b:
         return True
     return len(a) == len(b) and all(x == y or -1 in (x, y) for x, y in zip(a, b, strict=True))
+
+
+def align(flags: torch.Tensor, ndim: int) -> torch.Tensor:
+    """Flags for leading dims, unsqueezed so that they broadcast over a tensor of `ndim` dims."""
+    if flags.ndim >= ndim:
+        return flags
+    return flags[(..., *[None] * (ndim - flags.ndim))]

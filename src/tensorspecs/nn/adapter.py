@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tensorspecs.containers import Choice, Composite
 from tensorspecs.containers.container import descendants
-from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import tensor_of
 from tensorspecs.core.dtypes import saturate
@@ -19,6 +18,7 @@ from tensorspecs.core.errors import Key, SpecError, at_key, dotted, errors_at_ke
 from tensorspecs.core.labels import shape_of, texts_of
 from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import take
+from tensorspecs.core.shapes import align
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.nn import units
 from tensorspecs.nn.spec_module import Constant, SpecModule

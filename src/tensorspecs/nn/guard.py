@@ -12,7 +12,6 @@ from torch.compiler import is_compiling, is_exporting
 
 from tensorspecs.containers import Composite, Tuple
 from tensorspecs.containers.container import descendants
-from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import nudged, tensor_of
 from tensorspecs.core.devices import HOST, widest_float
@@ -21,7 +20,7 @@ from tensorspecs.core.leaf import Leaf
 from tensorspecs.core.nested import nest
 from tensorspecs.core.overrides import has_new_rules
 from tensorspecs.core.printing import kind_of
-from tensorspecs.core.shapes import drop_last, expands_to
+from tensorspecs.core.shapes import align, drop_last, expands_to
 from tensorspecs.core.tracing import is_symbolic, is_tracing
 from tensorspecs.kinds.interval import Interval
 from tensorspecs.nn.spec_module import Constant, Convert, Kind, SpecModule

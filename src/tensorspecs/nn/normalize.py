@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tensorspecs.compare import diff
 from tensorspecs.containers.container import Batch
-from tensorspecs.containers.slots import align
 from tensorspecs.containers.walk import KeyedLeaf, leaves, map_leaves, paths_to
 from tensorspecs.core.arrays import refuse_other_frames, tensor_of
 from tensorspecs.core.devices import widest_float
@@ -20,6 +19,7 @@ from tensorspecs.core.dtypes import at_least_single, saturate
 from tensorspecs.core.errors import Key, SpecError, assert_none, dotted
 from tensorspecs.core.labels import TEXT_FIELDS, as_text_array, texts_of
 from tensorspecs.core.leaf import Leaf
+from tensorspecs.core.shapes import align
 from tensorspecs.core.tracing import is_tracing
 from tensorspecs.kinds import Bounded, Permutation
 from tensorspecs.kinds.discrete import Discrete

@@ -15,7 +15,7 @@ from tensorspecs.core.dtypes import RANGES, at_least_single, round_inward, satur
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.masks import PartlyWithin, Within, call_fallback, is_number, misfit
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, broadcast, expands_to
+from tensorspecs.core.shapes import Shape, align, broadcast, expands_to
 from tensorspecs.core.support import Support
 from tensorspecs.distributions.boxes import FloatBox, IntegerBox
 from tensorspecs.distributions.normal import SquashedNormal
@@ -152,8 +152,7 @@ class Limited(Support):
         elif call.reachable is None:
             refuse_any(self.empty, EMPTY_ROW)
         else:
-            trailing = (None,) * (len(shape) - call.reachable.ndim)
-            refuse_any(self.empty & call.reachable[(..., *trailing)], EMPTY_ROW)
+            refuse_any(self.empty & align(call.reachable, len(shape)), EMPTY_ROW)
         if not self.dtype.is_floating_point:
             box = IntegerBox((low, high), None, self.base.open_at())
             return RoundedNormal(self, params, row, box)

@@ -14,7 +14,7 @@ from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.errors import SpecError, refuse_any
 from tensorspecs.core.masks import call_mask, misfit
 from tensorspecs.core.report import Fault
-from tensorspecs.core.shapes import Shape, broadcast, expands_to
+from tensorspecs.core.shapes import Shape, align, broadcast, expands_to
 from tensorspecs.core.support import Envelope, Support
 from tensorspecs.distributions.plackett_luce import PlackettLuce, ranking
 from tensorspecs.supports import masking
@@ -121,12 +121,12 @@ class Orders(Support):
         logits = params.reshape(*params.shape[:-1], *row[:-1], self.n)
         logits = torch.where(self._allowed(logits.shape[:-1]), logits, -math.inf)
         short = (logits != -math.inf).sum(-1) < self.k
-        empty, fallback = self._empty_rows(short, len(row) - 1, call)
+        empty, fallback = self._empty_rows(short, call)
         # Too many logits of `-inf` are as bad as a NaN, unless the row counts as empty.
         logits = logits.masked_fill(short[..., None], math.nan).masked_fill(empty[..., None], 0)
         return PlackettLuce(self, params, row, logits, empty, fallback)
 
-    def _empty_rows(self, short: Tensor, value_dims: int, call: Call) -> tuple[Tensor, Tensor]:
+    def _empty_rows(self, short: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         """Which of the rows that are short of items count as empty, and the value for those."""
         zeros = torch.zeros((*short.shape, self.k), dtype=self.dtype, device=self.device)
         if call.fallback is not None:
@@ -138,8 +138,8 @@ class Orders(Support):
                     raise
         if self.mask is None:
             return torch.zeros_like(short), zeros
-        rows = (..., *[None] * value_dims)
-        refuse_any(short if call.reachable is None else short & call.reachable[rows], EMPTY_ROW)
+        reached = short if call.reachable is None else short & align(call.reachable, short.ndim)
+        refuse_any(reached, EMPTY_ROW)
         return short, zeros
 
 

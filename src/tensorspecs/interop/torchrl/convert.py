@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorspecs import kinds
 from tensorspecs.containers import Choice, Composite, Stacked, StackedComposite
+from tensorspecs.containers.dependent import has_functions
 from tensorspecs.core.errors import SpecError, map_entries
 from tensorspecs.core.leaf import Leaf
-from tensorspecs.core.masks import is_function
 from tensorspecs.core.nested import join
 from tensorspecs.core.optional import require
 from tensorspecs.core.overrides import has_new_rules
@@ -262,14 +262,8 @@ def by_entry(spec: Composite, params: Any, mask: Any = None) -> Any:
     from tensordict import TensorDict
     from tensordict.nn import CompositeDistribution
 
-    if _has_function(mask):
+    if has_functions(mask):
         raise SpecError("by_entry needs independent entries; use distribution for a mask function")
     policy: Any = distribution(spec, params, mask)
     parts = {key: policy[key] for key, entry in spec.items(True, True) if entry is not None}
     return CompositeDistribution.from_distributions(TensorDict({}, policy.batch_shape), parts)
-
-
-def _has_function(mask: Any) -> bool:
-    if isinstance(mask, dict):
-        return any(map(_has_function, mask.values()))
-    return is_function(mask)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tensorspecs.containers.slots import align
 from tensorspecs.core.errors import Key
+from tensorspecs.core.shapes import align
 
 
 class Context(NamedTuple):
