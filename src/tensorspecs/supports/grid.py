@@ -67,6 +67,12 @@ class Grid:
         sizes = self.categories.sizes_in(self.shape)
         return Groups.of(sizes.reshape(self.count))
 
+    @derived
+    def one_hot_places(self) -> tuple[Tensor, Tensor]:
+        """Where each group's features begin, and each feature's group."""
+        groups = self.groups()
+        return groups.offsets, groups.owners(self.width)
+
     def spread(self, flat: Tensor, fill: float) -> Tensor:
         """Groups that lie side by side as one table, with each line padded to the largest."""
         if self.categories.summary.fewest == self.most:

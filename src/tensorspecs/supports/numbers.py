@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from tensorspecs.core.arrays import as_tensor
 from tensorspecs.core.call import Call
@@ -19,7 +19,7 @@ from tensorspecs.core.nested import MISSING
 from tensorspecs.core.report import Fault
 from tensorspecs.core.shapes import Shape, expands_to
 from tensorspecs.core.support import Envelope, Support
-from tensorspecs.core.tracing import derived, is_readable, is_tracing, remembered
+from tensorspecs.core.tracing import derived, is_tracing, remembered
 from tensorspecs.distributions.categorical import MaskedBernoulli
 from tensorspecs.supports import masking, uniform
 from tensorspecs.supports.categories import Categories
@@ -212,17 +212,17 @@ class Numbers(Categories):
         return Grid(self, row).width
 
     def to_features(self, x: Tensor, row: Shape, dtype: torch.dtype) -> Tensor:
+        """Looked up if the groups are small, which takes the fewest kernels; else scattered."""
         if x.dtype is torch.int64 and not is_tracing():
             look_up = self._look_ups.get((row, dtype), MISSING)
             if look_up is MISSING:
                 look_up = remembered(self._look_ups, (row, dtype), self._make_look_up, row, dtype)
             if look_up is not None:
                 return look_up(x)  # type: ignore[no-any-return]
-        tables = None if is_dynamo_compiling() else self._one_hot_tables.get(row)
-        if tables is None:
-            tables = remembered(self._one_hot_tables, row, self._make_one_hot_tables, row)
-        grid, offsets, owners = tables
-        if self.holds_indices and x.dtype is torch.int64 and is_readable(x) and self.contains(x):
+        grid = self.grid(row)
+        self.require_members()
+        offsets, owners = grid.one_hot_places
+        if grid.has_index_values(x) and self.contains(x):  # no pass for NaN over the wide result
             flat = x if len(row) == 1 else x.reshape(*x.shape[: x.ndim - len(row)], grid.count)
             zeros = torch.zeros((*flat.shape[:-1], grid.width), dtype=dtype, device=HOST)
             return zeros.scatter_(-1, flat if grid.count == 1 else flat + offsets, 1)
@@ -246,17 +246,6 @@ class Numbers(Categories):
     @derived
     def _look_ups(self) -> dict[tuple[Shape, torch.dtype], Any]:
         return {}
-
-    @derived
-    def _one_hot_tables(self) -> dict[Shape, Any]:
-        return {}
-
-    def _make_one_hot_tables(self, row: Shape) -> tuple[Grid, Tensor, Tensor]:
-        """Where each group's features begin, and each feature's group."""
-        grid = Grid(self, row)
-        self.require_members()
-        groups = grid.groups()
-        return grid, groups.offsets, groups.owners(grid.width)
 
     def from_features(self, features: Tensor, row: Shape, mask: Tensor | None = None) -> Tensor:
         grid = Grid(self, row)
