@@ -77,6 +77,9 @@ TASKS = {
 
 def twin_of(make_encoder, envs):
     agent, encoder = ppo.Agent(envs), make_encoder()
+    for weight in encoder.parameters():
+        if weight.ndim > 1:  # as is usual for PPO; with torch's default, DoorKey is not learned
+            nn.init.orthogonal_(weight, 2**0.5)
     encoder.spec, agent.encoder = agent.encoder.spec, encoder
     return agent
 

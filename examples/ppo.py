@@ -19,6 +19,7 @@ import tensorspecs as ts
 
 ENVS, HORIZON, EPOCHS, MINIBATCH, WIDTH = 32, 128, 8, 512, 64
 GAMMA, LAMBDA, CLIP, ENTROPY, VALUE, RATE = 0.99, 0.95, 0.2, 0.003, 0.5, 2e-3
+LONGEST_EPISODE = 5000  # in evaluation, as an environment need have no time limit
 HINTS = {"max_len": None, "pointers": {}, "to_mask": lambda mask: mask}
 
 
@@ -145,27 +146,33 @@ def evaluate(agent, name, episodes):
     """The returns of the policy's mode, from seeds that training never used."""
     envs, returns, live = make(name, episodes), np.zeros(episodes), np.ones(episodes, dtype=bool)
     obs, info = envs.reset(seed=10**9)
-    while live.any():
+    for _ in range(LONGEST_EPISODE):
         action = agent(agent.observe(obs), read_mask(info, live))[0].mode
         obs, reward, ended, cut, info = envs.step(agent.for_env(action))
         returns, live = returns + reward * live, live & ~(ended | cut)
+        if not live.any():
+            return returns
+    print(f"{live.sum()} episodes were cut after {LONGEST_EPISODE} steps")
     return returns
 
 
-def run(name, steps=200_000, seed=0, episodes=500):
+def run(name, steps=200_000, seed=0, episodes=500, save=None):
     torch.set_num_threads(1)
     start = time.process_time()
-    for count, (agent, recent) in enumerate(train(name, steps, seed), 1):  # noqa: B007
+    for count, (agent, recent) in enumerate(train(name, steps, seed)):  # noqa: B007
         if count % 5 == 0 and recent:
-            print(f"{count * ENVS * HORIZON:>9,} steps: mean return {np.mean(recent):.2f}")
-    seconds, returns = time.process_time() - start, evaluate(agent, name, episodes)
-    scores = f"mean return {returns.mean():.2f}, positive in {(returns > 0).mean():.1%}"
-    print(f"{name}, seed {seed}: {seconds:.0f} s of CPU; {scores} of {episodes} new episodes")
+            print(f"{(count + 1) * ENVS * HORIZON:>9,} steps: mean return {np.mean(recent):.2f}")
+    print(f"{name}, seed {seed}: trained in {time.process_time() - start:.0f} s of CPU")
+    if save:
+        torch.save(agent.state_dict(), save)
+    print(f"mean return {evaluate(agent, name, episodes).mean():.2f} in {episodes} new episodes")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("name", help="a Gymnasium id")
-    for option in ("--steps", "--seed", "--episodes"):
-        parser.add_argument(option, type=int)
+    parser.add_argument("--steps", type=int, help="of training; by default 200000")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--episodes", type=int, help="of evaluation; by default 500")
+    parser.add_argument("--save", metavar="FILE", help="for the agent's state_dict")
     run(**vars(parser.parse_args()))

@@ -46,3 +46,11 @@ def test_values_are_all_combinations():
     spec = ts.Tuple([ts.Categorical(2), ts.Categorical(2, start=5)])
     first, second = spec.to_numpy(spec.enumerate())
     assert list(zip(first, second, strict=True)) == [(0, 5), (0, 6), (1, 5), (1, 6)]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_list_of_observations_is_not_taken_for_columns(count):
+    spec, rows = ts.Tuple([ts.Categorical(9), ts.Categorical(9)]), [(1, 2), (3, 4), (5, 6)][:count]
+    with pytest.raises(ts.SpecError, match=r"tuple\(zip"):
+        spec.encode(rows, batch_dims=1)
+    assert spec.encode(tuple(zip(*rows, strict=True)), batch_dims=1)["1"].tolist()[:2] == [2, 4]

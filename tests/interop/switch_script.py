@@ -246,6 +246,12 @@ def test_a_file_follows_map_location_and_is_validated():
         pickle.loads(saved.replace(np.float32(1.5).tobytes(), np.float32(3).tobytes()))
 
 
+def test_a_mask_is_saved_for_a_gpu_that_the_machine_lacks():
+    spec = ts.Categorical(3, mask=[False, True, False]).to("cuda:63")
+    loaded = pickle.loads(pickle.dumps(spec))
+    assert (loaded.device, loaded.cpu().rand()) == (torch.device("cuda:63"), 1)
+
+
 @pytest.mark.parametrize("file", stored_switch.FILES, ids=lambda file: file.name)
 def test_the_files_of_each_switch_open(file):
     stored_switch.assert_opens(file, partial(torch.load, weights_only=False))

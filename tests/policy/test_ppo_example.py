@@ -62,7 +62,14 @@ class Workshop(gym.Env):
 )
 def test_one_update_runs_and_is_evaluated(name, capsys):
     ppo.run(name, steps=1, episodes=2)
-    assert "of 2 new episodes" in capsys.readouterr().out
+    assert "in 2 new episodes" in capsys.readouterr().out
+
+
+def test_evaluation_ends_without_a_time_limit_and_the_agent_is_saved(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(ppo, "LONGEST_EPISODE", 5)  # the goal is 13 steps away
+    ppo.run("CliffWalking", steps=1, episodes=2, save=tmp_path / "agent.pt")
+    assert "2 episodes were cut" in capsys.readouterr().out
+    ppo.Agent(ppo.make("CliffWalking", 1)).load_state_dict(torch.load(tmp_path / "agent.pt"))
 
 
 def test_the_model_and_its_conversions_take_twelve_statements():

@@ -518,6 +518,11 @@ class Tree(Container[S]):
             return self._columns(present_rows(val))
         positions = self._positions()
         if (positions or not self._entries()) and not is_tree(val):
+            if batch_dims and type(val) is list and set(map(type, val)) == {tuple}:
+                raise SpecError(
+                    "a list of tuples may hold rows or columns; give a batch as a tuple with a "
+                    "column for each member, as in tuple(zip(*rows))"
+                )
             if not nested.is_ordered(val) or len(val) != len(positions):
                 raise SpecError(f"expected a tuple of {len(positions)} items, got {val!r:.60}")
             return dict(zip(positions, val, strict=True))

@@ -277,7 +277,10 @@ def _dtypes(x: Any) -> Any:
 def require_tree(x: object) -> None:
     """Raise unless `x` has entries by name."""
     if type(x) is not dict and not is_tree(x):
-        raise SpecError(f"expected a dict, TensorDict or tensorclass, got a {type(x).__name__}")
+        way_out = "; the spec's encode converts it" if isinstance(x, tuple) else ""
+        raise SpecError(
+            f"expected a dict, TensorDict or tensorclass, got a {type(x).__name__}{way_out}"
+        )
 
 
 def length(x: Any) -> int:

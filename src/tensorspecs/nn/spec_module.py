@@ -61,7 +61,9 @@ class SpecModule(torch.nn.Module, Generic[Kind]):
     def __init__(self, spec: Kind) -> None:
         super().__init__()
         if not isinstance(spec, (TensorSpec, Layout)):
-            raise TypeError(f"expected a spec, got a {type(spec).__name__}")
+            raise TypeError(
+                f"expected a spec, got a {type(spec).__name__}; from_gymnasium converts a space"
+            )
         self.spec: Kind = spec if isinstance(spec, Layout) else spec.clone()
         write_module_state(self._plain_spec, {})  # to fail now, rather than at the first checkpoint
         # A cast rounds the bounds, so each cast starts again from the spec as it was given.

@@ -9,6 +9,7 @@ from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tensorspecs import kinds
@@ -204,7 +205,10 @@ def _mask_for_torchrl(spec: Any) -> Any:
     """A view at full shape, of the user's own tensor if the spec shares that."""
     if "mask" in shared_tensors(spec) or spec._state()["mask"] is None:
         return spec.mask
-    mask = spec._param("mask", spec.device).clone()
+    device = spec.device
+    if device.index is not None and device.index >= torch.get_device_module(device).device_count():
+        device = HOST  # the spec's is only a label on this machine
+    mask = spec._param("mask", device).clone()
     return _Temporary(mask.expand(*concrete(spec._mask_shape)[:-1], -1))
 
 
