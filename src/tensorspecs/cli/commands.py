@@ -6,6 +6,7 @@ import os
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,16 +72,15 @@ def _check(arguments: Namespace) -> int:
 
 
 def _check_report_files(arguments: Namespace) -> None:
-    """Before a long check, refuse a missing folder, or a file that no earlier check wrote."""
     for path, start in ((arguments.html, PAGE_START), (arguments.drop_list, LIST_START)):
-        if path is None:
-            continue
-        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-            raise SpecError(f"{path} is no file in a folder that exists")
-        if os.path.exists(path) and is_replaceable(path):
-            with open(path, "rb") as file:
-                if file.read(len(start)) not in (start, b""):
-                    raise SpecError(f"{path} exists and is no earlier output; choose another name")
+        if path is not None:
+            _check_output(path, [], partial(_require_start, start))
+
+
+def _require_start(start: bytes, path: str) -> None:
+    with open(path, "rb") as file:
+        if file.read(len(start)) not in (start, b""):
+            raise SpecError(f"{path} exists and is no earlier output; choose another name")
 
 
 def _write_report_files(report: Report, arguments: Namespace) -> None:
@@ -139,7 +139,7 @@ def _diff(arguments: Namespace) -> int:
 
 
 def _infer(arguments: Namespace) -> int:
-    _check_output(arguments.output, arguments.data, arguments.force)
+    _check_output_option(arguments, arguments.data, require_saved)
     spec = infer(
         arguments.data,
         arguments.batch_dims,
@@ -153,7 +153,7 @@ def _infer(arguments: Namespace) -> int:
 
 def _stats(arguments: Namespace) -> int:
     path = arguments.output
-    if path not in (None, STANDARD_OUTPUT):
+    if path is not None:
         _check_stats_output(path, arguments)
     found = _scan(stats, arguments, skip=arguments.skip)
     if path is not None:
@@ -187,21 +187,18 @@ def _with_stored_entries(text: str, file: Path) -> str:
 
 
 def _check_stats_output(path: str, arguments: Namespace) -> None:
-    """Before a long scan, refuse a missing folder, and any file unless forced.
-
-    Of the inputs, only the statistics that a dataset stores may be replaced.
-    """
-    if not os.path.isdir(os.path.dirname(path) or "."):
-        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    """Of the inputs, only the statistics that a dataset stores may be replaced."""
     if _is_repair(arguments) and has_episode_stats(Path(path).parent):
         raise SpecError(f"LeRobot would not read {path}, as version 2.1 has statistics by episode")
-    _check_output(path, [] if _is_repair(arguments) else arguments.data, force=True)
-    if os.path.isfile(path) and is_replaceable(path) and not arguments.force:
-        raise SpecError(f"{path} exists; choose another -o, or replace it with --force")
+    _check_output_option(arguments, [] if _is_repair(arguments) else arguments.data, _refuse_any)
+
+
+def _refuse_any(path: str) -> None:
+    raise SpecError(f"{path} exists; choose another -o, or replace it with --force")
 
 
 def _convert(arguments: Namespace) -> int:
-    _check_output(arguments.output, [arguments.spec], arguments.force)
+    _check_output_option(arguments, [arguments.spec], require_saved)
     spec = inputs.read_spec(arguments.spec, _parse_device(arguments.device))
     if arguments.dtype is not None:
         dtype = as_dtype(arguments.dtype)
@@ -219,18 +216,26 @@ def _parse_device(name: str | None) -> torch.device | None:
         raise SpecError(f"{name!r} is no device; use one such as cpu or cuda:0") from None
 
 
-def _check_output(path: str, sources: list[str], force: bool) -> None:
-    """Refuse a folder, an input, and unless forced all but an earlier output, as `-o`."""
-    if path == STANDARD_OUTPUT:
-        return
+def _check_output_option(
+    arguments: Namespace, sources: list[str], judge: Callable[[str], None]
+) -> None:
+    """`_check_output` for `-o`, which may be standard output, and may be forced."""
+    if arguments.output != STANDARD_OUTPUT:
+        _check_output(arguments.output, sources, None if arguments.force else judge)
+
+
+def _check_output(path: str, sources: list[str], judge: Callable[[str], None] | None) -> None:
+    """Before the work, refuse a folder, a missing one, an input, and what `judge` refuses."""
     if os.path.isdir(path):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     if not os.path.isfile(path):
         return
     if any(_lies_in(path, source) for source in sources):
         raise SpecError(f"{path} is an input, and inputs are never changed; choose another -o")
-    if not force:
-        require_saved(path)
+    if judge is not None and is_replaceable(path):
+        judge(path)
 
 
 def _lies_in(path: str, source: str) -> bool:
