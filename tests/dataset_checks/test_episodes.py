@@ -180,7 +180,7 @@ def test_episodes_that_span_chunks_and_parts_are_judged_alike(episodes, monkeypa
         (lambda state, action: (state, state), "action is a copy of state"),
         (lambda state, action: (state, np.deg2rad(action)), "other units than action: it moves 57"),
         (lambda state, action: (state, action[:, [1, 0, 2, 3, 4, 5]]), "[0] follows [1], [1] foll"),
-        (lambda state, action: (state, np.gradient(action, axis=0)), "as with deltas"),
+        (lambda state, action: (state, np.gradient(action, axis=0)), "normal for deltas"),
         (lambda *both: [x * np.float32([1, 1, 1, 0, 1, 1]) for x in both], "6 joints: wrist"),
         (lambda *both: [x[:49] for x in both], "no episode has 50 rows"),
         (
@@ -201,6 +201,12 @@ def test_a_fault_is_found_in_other_units_and_another_order(episodes):
     assert {n: (f[0].rule, f[0].label) for n, f in suspects(report).items()} == {
         4: ("offset", "wrist")
     }
+
+
+def test_discrete_actions_are_no_fault(episodes):
+    report = check([(state, np.arange(len(state)) % 3) for state, _ in episodes], None)
+    assert not suspects(report)
+    assert any("normal for deltas, torques and discrete actions" in note for note in report.notes)
 
 
 def test_a_stuck_joint_is_found_beside_delta_actions(episodes):

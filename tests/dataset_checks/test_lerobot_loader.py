@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import tensorspecs as ts
+from tensorspecs.cli import main
 
 CAMERA, STATE = "observation.images.top", "observation.state"
 
@@ -218,16 +219,55 @@ def test_a_cause_comes_before_its_symptoms():
     assert "frame_index[4] = 20 is not its step 4" in lines[0]
     assert any("but the stored mean is" in line for line in lines)
     (folder / "videos").rename(folder / "video")
-    assert first_line(folder).endswith("and 1 more: videos is missing, though there is video")
+    assert "1 more: its folder 'videos' is missing, though there is one named" in first_line(folder)
     shutil.rmtree(folder / "data")
     edit_json(folder / "meta/info.json", lambda info: info.pop("codebase_version"))
     assert first_line(folder).endswith("no frames: its folder data is missing")
 
 
-def test_a_path_that_leads_past_the_tables():
-    folder, path = unpack("so101_v2"), "data/chunk-{episode_index:03d}/episode_{episode_index:06d}"
-    edit_json(folder / "meta/info.json", lambda info: info.update(data_path=f"{path}.parquet"))
-    assert first_line(folder).endswith("episode_000001.parquet, but that table is in chunk-000")
+def test_lost_videos_are_said_once_with_the_way_out(capsys):
+    shutil.rmtree((folder := unpack("so101_v3")) / "videos")
+    assert main(["check", str(folder), "--drop-list", "drop.json"]) == 2
+    out, err = capsys.readouterr()
+    assert (out + err).count("videos is missing") == out.count("drop: ") == 1
+    assert f"--ignore {CAMERA}" in err
+    assert ts.check_dataset(folder, ignore=CAMERA).ok
+    with pytest.raises(ts.SpecError, match="skip leaves out all 4 episodes"):
+        ts.stats(folder, skip="drop.json")
+
+
+@pytest.mark.parametrize("template", ["data_path", "video_path"])
+def test_a_path_that_leads_past_the_files_is_one_fault_and_no_episodes(template):
+    def spoil(info):
+        info[template] = info[template].replace("episode_chunk", "episode_index")
+
+    set_value(folder := unpack("so101_v2"), 3, STATE, (2, 1), np.nan)
+    edit_json(folder / "meta/info.json", spoil)
+    report = ts.check_dataset(folder)
+    (unread,) = report.unread
+    assert unread.reason.startswith(f"the {template} of its info.json leads to")
+    assert "but that file is in chunk-000 (3 of 4 files)" in unread.reason
+    assert [found.episode for found in report.violations] == [3]
+    assert [found.episode for found in report.episodes if found.verdict == "drop"] == [3]
+
+
+def test_an_episode_in_two_files_counts_once():
+    tables = unpack("so101_v2") / "data/chunk-000"
+    shutil.copy(tables / "episode_000001.parquet", tables / "copy.parquet")
+    assert "does not list it (1 of 4 episodes)" in str(ts.check_dataset("so101_v2"))
+
+
+def test_stray_tables_are_named_once_with_the_way_out(capsys):
+    (strays := unpack("so101_v2") / "data/chunk-001").mkdir()
+    for name in "ab":
+        pq.write_table(pa.table({"t": [0.5]}), strays / f"{name}.parquet")
+    assert main(["check", "so101_v2"]) == 2
+    out, err = capsys.readouterr()
+    assert err.count("error: ") == 1
+    assert "0 to drop" in out
+    assert "dropping episodes does not mend it" in out
+    with pytest.raises(ts.SpecError, match="a.parquet, data/chunk-001/b.parquet; .* move stray"):
+        ts.stats("so101_v2")
 
 
 def test_both_processors_of_a_checkpoint_are_read():

@@ -1,7 +1,6 @@
 """RLDS, imitation's rollouts, ManiSkill and CSV logs."""
 
 import json
-import sys
 from pathlib import Path
 
 import h5py
@@ -77,13 +76,6 @@ def miscount(folder):
 def test_damaged_rlds(damage, line):
     damage(folder := unpack("rlds"))
     assert line in str(ts.check_dataset(folder).unread[0])
-
-
-@pytest.mark.parametrize(("package", "extra"), [("tfrecord", "rlds"), ("duckdb", "csv")])
-def test_a_missing_extra_is_named(package, extra, monkeypatch):
-    Path("csv.csv").write_text("a,b\n1,2\n")
-    monkeypatch.setitem(sys.modules, package, None)
-    assert f"[{extra}]" in str(ts.check_dataset(unpack("rlds") if extra == "rlds" else "csv.csv"))
 
 
 def test_imitations_rollouts_have_a_final_observation_each():

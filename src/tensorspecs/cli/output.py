@@ -131,6 +131,8 @@ def print_report(report: Report, unit: str) -> None:
             summary += f", violations in {_count(len(keys), 'key')}"
         if report.unread:
             summary += ", some data is unread"
+        if report.episodes and all(found.verdict != "drop" for found in report.episodes):
+            summary += "; the fault is the dataset's, and dropping episodes does not mend it"
         say(f"failed: {summary}", "bold red")
 
 

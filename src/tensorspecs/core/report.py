@@ -15,7 +15,7 @@ from tensorspecs.core.page import page
 from tensorspecs.core.printing import show
 from tensorspecs.core.results import Result, Table
 from tensorspecs.core.shapes import Shape, align
-from tensorspecs.core.verdicts import Episode, EpisodeFinding, summary
+from tensorspecs.core.verdicts import Episode, EpisodeFinding, origin, summary
 
 
 class Fault(NamedTuple):
@@ -286,13 +286,7 @@ class Unread:
         return printable(f"{self._origin()}: {self.reason}")
 
     def _origin(self) -> str:
-        if not self.episodes:
-            return self.file
-        noun = "episode" if len(self.episodes) == 1 else "episodes"
-        origin = f"{self.file}, {noun} {', '.join(map(str, self.episodes[:3]))}"
-        if len(self.episodes) > 3:
-            origin += f" and {len(self.episodes) - 3} more"
-        return origin
+        return origin(self.file, self.episodes)
 
 
 @dataclass(frozen=True)

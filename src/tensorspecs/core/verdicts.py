@@ -69,7 +69,7 @@ class Episode:
         if self.findings:
             text += f": {self.findings[0]}"
         if len(self.findings) > 1:
-            text += f", and {len(self.findings) - 1} more"
+            text += f" (first of {len(self.findings)} findings)"
         return text
 
     def to_dict(self) -> dict[str, Any]:
@@ -97,12 +97,43 @@ def worst_first(episodes: Sequence[Episode]) -> list[int]:
 
 
 def summary(episodes: Sequence[Episode]) -> list[str]:
-    """A line for each of the worst episodes, and one with the counts."""
-    worst, counts = worst_first(episodes), Counter(episode.verdict for episode in episodes)
-    lines = [str(episodes[at]) for at in worst[:MAX_LISTED]]
-    if len(worst) > MAX_LISTED:
-        lines.append(f"and {len(worst) - MAX_LISTED:,} more episodes")
+    """A line for each of the worst episodes, and one with the counts.
+
+    Episodes of a file that are dropped as a whole for one cause share a line.
+    """
+    counts = Counter(episode.verdict for episode in episodes)
+    by_cause: dict[object, list[Episode]] = {}
+    for at in worst_first(episodes):
+        episode = episodes[at]
+        first = episode.findings[0]
+        is_shared = episode.verdict == "drop" and first.rows is None
+        by_cause.setdefault((episode.file, first) if is_shared else at, []).append(episode)
+    groups = list(by_cause.values())
+    lines = [_line(group) for group in groups[:MAX_LISTED]]
+    if rest := sum(map(len, groups[MAX_LISTED:])):
+        lines.append(f"and {rest:,} more episodes")
     tally = (
         f"{counts['keep']:,} to keep, {counts['review']:,} to review, {counts['drop']:,} to drop"
     )
     return [*lines, f"episodes: {tally}"]
+
+
+def _line(group: list[Episode]) -> str:
+    first = group[0]
+    if len(group) == 1:
+        return str(first)
+    numbers = sorted(episode.episode for episode in group if episode.episode is not None)
+    cause = first.findings[0]
+    why = "unread, for the reason above" if cause.rule == "unread" else cause
+    return f"drop: {printable(origin(first.file, numbers))}: {why}"
+
+
+def origin(file: str, episodes: Sequence[int]) -> str:
+    """A file, with the first few of some of its episodes."""
+    if not episodes:
+        return file
+    noun = "episode" if len(episodes) == 1 else "episodes"
+    text = f"{file}, {noun} {', '.join(map(str, episodes[:3]))}"
+    if len(episodes) > 3:
+        text += f" and {len(episodes) - 3} more"
+    return text

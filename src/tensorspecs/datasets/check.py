@@ -82,6 +82,7 @@ def check_dataset(
         be read raises nothing: it is listed in `unread`.
 
     Raises:
+        ImportError: If the extra that reads the format is not installed.
         TypeError: If `source` is not made of paths, or `spec` is not a spec.
         ValueError: If `source` is an empty list, `batch_dims` is negative or `decode` unknown.
 

@@ -85,6 +85,10 @@ def stats(
         statistics.arrays.pop(name, None)  # as a part of a video would pass for all of it
         coverage.notes.add(f"left out the video {name}: {reason}")
     warn_of_notes(coverage)
+    if coverage.skipped and not coverage.rows:
+        count = len({(file, number) for (_, number), file in coverage.skipped})
+        which = "the only episode" if count == 1 else f"all {count:,} episodes"
+        raise SpecError(f"skip leaves out {which}, so no rows remain")
     if not statistics.arrays:
         raise SpecError("the data holds no rows of numbers")
     arrays: dict[Key, Known] = {array.key: array for array in statistics.arrays.values()}

@@ -28,9 +28,11 @@ class DataError(ValueError):
 
 
 def explain(error: BaseException) -> str:
-    """The cause of a failed read, on one line."""
+    """The cause of a failed read, on one line. A missing package is no fault of the data."""
+    if isinstance(error, ImportError):
+        raise error
     text = " ".join(str(error).split())
-    if isinstance(error, DataError | SpecError | ImportError):
+    if isinstance(error, DataError | SpecError):
         return text
     if isinstance(error, FileNotFoundError):
         return "does not exist"

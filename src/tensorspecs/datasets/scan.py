@@ -177,7 +177,9 @@ def _run_on(
         for reader, _ in jobs:
             try:
                 result = pending[0].result()
-            except Exception as error:  # `_scan_part` raises nothing, so the fault is the worker's
+            except ImportError:
+                raise
+            except Exception as error:  # bad data raises nothing, so the fault is the worker's
                 result = Coverage(), ()
                 result[0].skip(reader.location, _worker_failure(error))
             pending.popleft()

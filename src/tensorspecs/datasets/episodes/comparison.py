@@ -147,7 +147,10 @@ class Comparison:
             yield f"no episode has {MIN_PAIRED_ROWS} rows, so {paired_rules}"
         elif not self.pairs:
             state, action = (dotted(array.key) for array in (self.state, self.action))
-            yield f"{state} does not follow {action}, as with deltas or torques, so {paired_rules}"
+            yield (
+                f"{paired_rules}: they need target positions for {state}, which {action} "
+                "does not seem to hold, as is normal for deltas, torques and discrete actions"
+            )
 
 
 def _oddity(array: Summaries) -> tuple[bool, int, int]:

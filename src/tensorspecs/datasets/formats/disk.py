@@ -68,7 +68,7 @@ def require_file(folder: Path, name: str) -> Path:
         if not (path / part).exists():
             reason = f"{(path / part).relative_to(folder).as_posix()} is missing"
             if path == folder and (near := get_close_matches(part, os.listdir(path), 1, 0.8)):
-                reason += f", though there is {near[0]}"
+                reason = f"its folder {part!r} is missing, though there is one named {near[0]!r}"
             raise DataError(reason)
         path /= part
     return path

@@ -76,7 +76,7 @@ def with_rows(tree: Tree, actions: int, no_rows: Ignore) -> Tree:
 def _require_masked_demos(file: Any, demos: set[str]) -> None:
     """A filter key, such as `mask/train`, lists the demos that training opens."""
     with parsing("mask"):
-        for name, listed in file.get("mask", {}).items():
+        for name, listed in list(file.get("mask", {}).items()):
             if lost := [demo for demo in decoded(listed[()]).flat if demo not in demos]:
                 raise DataError(f"has no {lost[0]!s:.40}, which its mask/{name} lists")
 

@@ -255,7 +255,9 @@ def _hdf5_episode(group: Any, spaces: Mapping[str, Any], files: OpenFiles) -> Ep
         raise DataError("is missing")
     if not hasattr(group, "items"):
         raise DataError("is no group of arrays")
-    arrays = {name: _hdf5_tree(node, spaces.get(name), files) for name, node in group.items()}
+    # h5py holds its lock while `items` is iterated, and a traceback would keep it from all threads.
+    nodes = list(group.items())
+    arrays = {name: _hdf5_tree(node, spaces.get(name), files) for name, node in nodes}
     return arrays, _count_steps(arrays, group.attrs)
 
 
@@ -264,7 +266,7 @@ def _hdf5_tree(node: Any, space: Any, files: OpenFiles) -> Tree:
         return tree_of(node, files)
     if isinstance(node, Mapping):
         spaces, members = entries_of(space), []
-        for stored_name, member in node.items():
+        for stored_name, member in list(node.items()):
             name = stored_name.removeprefix("_index_")  # a member of a Tuple
             members.append((name, partial(_hdf5_tree, member, spaces.get(name), files)))
         return dict(LazyGroup(members))

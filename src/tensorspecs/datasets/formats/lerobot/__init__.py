@@ -9,6 +9,7 @@ from typing import Any, Self
 from tensorspecs.containers import Composite
 from tensorspecs.containers.walk import flat_entries
 from tensorspecs.core.errors import Key
+from tensorspecs.core.optional import require
 from tensorspecs.core.spec import TensorSpec
 from tensorspecs.datasets import chunks
 from tensorspecs.datasets.chunks import OpenArrays
@@ -75,6 +76,10 @@ class LeRobot(Source):
             files.watch(path)
         if not (self.path / "data").is_dir():
             raise DataError(NO_FRAMES)
+        # The reader of Parquet would ask for its own extra, which is not enough for videos.
+        require("pyarrow", "lerobot")
+        if self.metadata.has_images:
+            require("PIL", "lerobot")
         parts: list[Part] = []
         batch: list[DataFile] = []
         size = 0
@@ -82,7 +87,7 @@ class LeRobot(Source):
             path = files.watch(self.path / file.name)
             for episode in file.episodes or ():
                 for clip in episode.clips.values():
-                    files.watch(self.path / clip.file)
+                    files.watch(self.path / self.metadata.find(clip.file))
             batch.append(file)
             if path.is_file():
                 size += path.stat().st_size
@@ -104,7 +109,7 @@ class LeRobot(Source):
         by_file: dict[str, list[Episode]] = {name: [] for name in stored}
         with suppress(DataError):  # the frames can still be checked, and `verify_counts` raises it
             for episode in self.metadata.episodes():
-                by_file.setdefault(episode.file, []).append(episode)
+                by_file.setdefault(self.metadata.find(episode.file), []).append(episode)
             return [DataFile(name, by_file[name]) for name in sorted(by_file)]
         if not stored:
             self.metadata.episodes()  # raises, as nothing can be checked

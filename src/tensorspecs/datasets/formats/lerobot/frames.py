@@ -22,7 +22,7 @@ def sample_frames(metadata: Metadata, name: str, episodes: Iterable[Episode]) ->
         raise DataError("is a depth map")
     stride = max(metadata.info["total_frames"] / FRAMES, 1)
     for file, shown in groupby(episodes, lambda episode: episode.clips[name].file):
-        with open_video(metadata.folder, file) as (container, stream):
+        with open_video(metadata, file) as (container, stream):
             frames: Any = None
             reached = math.inf
             for episode in shown:

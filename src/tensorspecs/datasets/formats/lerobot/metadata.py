@@ -1,5 +1,6 @@
 """What the `meta` folder says: the features, the episodes, and the files that hold them."""
 
+import glob
 import json
 import math
 import re
@@ -81,6 +82,7 @@ class Metadata:
         if not isinstance(features, dict) or not has_fps:
             raise DataError("has no valid features or fps in the info.json of LeRobot")
         self.features = {name: Feature.parse(name, declared) for name, declared in features.items()}
+        self.has_images = any(feature.dtype == "image" for feature in self.features.values())
         videos = [name for name, feature in self.features.items() if feature.dtype == "video"]
         self.unused_videos = self._unused(videos) if self.is_for_groot else []
         self.videos = [name for name in videos if name not in self.unused_videos]
@@ -106,6 +108,23 @@ class Metadata:
         if not self._episodes:
             raise DataError("has no episodes: its table of them in meta is empty")
         return self._episodes
+
+    def find(self, file: str) -> str:
+        """Where the file of an episode lies: in another chunk, if its template is wrong."""
+        parts = glob.escape(file).split("/")
+        if self.has_file_per_episode and len(parts) > 2 and not (self.folder / file).exists():
+            for found in sorted(self.folder.glob("/".join([parts[0], "chunk-*", *parts[2:]]))):
+                return found.relative_to(self.folder).as_posix()
+        return file
+
+    def require_in_place(self, template: str, files: list[str]) -> None:
+        """Raise if a template leads past some of its files."""
+        if moved := [file for file in files if self.find(file) != file]:
+            chunk = self.find(moved[0]).split("/")[1]
+            raise DataError(
+                f"the {template} of its info.json leads to {moved[0]}, but that file is in {chunk} "
+                f"({len(moved)} of {len(files)} files); mend the {template}, or move the files"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_episodes": None}  # no worker needs them all

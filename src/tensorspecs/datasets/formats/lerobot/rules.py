@@ -54,6 +54,8 @@ class LeRobotRules(Rules):
         self.listed_files = 0
         #: The number of rows that each episode turned out to have, and under `None` all files.
         self.lengths = Counter[int | None]()
+        #: The episodes that have rows in a file where the metadata does not list them.
+        self.unlisted: set[int] = set()
         #: The episodes of the open files.
         self.listed: dict[int, Episode] = {}
         if None in files.values():  # the cause is recorded before all that follows from it
@@ -118,6 +120,7 @@ class LeRobotRules(Rules):
         self.findings.merge(later.findings)
         self.action_findings.merge(later.action_findings)
         self.listed_files += later.listed_files
+        self.unlisted |= later.unlisted
         self.lengths.update(later.lengths)
         for name, stats in later.stats.items():
             if self.stats.setdefault(name, stats) is not stats:
@@ -128,10 +131,16 @@ class LeRobotRules(Rules):
         episodes = []
         with coverage.skipping(self.location):
             episodes = self.metadata.episodes()
+            self.findings.count_episodes(len(self.unlisted - {row.number for row in episodes}))
             self._compare_total("total_episodes", len(episodes), "episodes")
             self._compare_total("total_frames", sum(row.length for row in episodes), "frames")
             self._inspect_table(episodes)
-        if not episodes or self.listed_files < len({episode.file for episode in episodes}):
+        tables = [episode.file for episode in episodes]
+        videos = [e.clips[name].file for e in episodes for name in e.clips if name in self.features]
+        for template, files in (("data_path", tables), ("video_path", videos)):
+            with coverage.skipping(self.location):  # the episodes themselves are sound
+                self.metadata.require_in_place(template, files)
+        if not episodes or self.listed_files < len(set(tables)):
             del self.lengths[None]  # the stored statistics describe rows that were not read
         self._compare_stats(max((episode.length for episode in episodes), default=0), coverage)
 
@@ -241,7 +250,7 @@ class LeRobotRules(Rules):
             lengths[number] += len(steps)
         for number in {**listed, **lengths}:
             if number not in listed:
-                self.findings.count_episodes(1)
+                self.unlisted.add(number)
                 reason = f"is in {file}, where the metadata does not list it"
                 self._note(number, "episode_index", "unlisted", reason)
                 continue

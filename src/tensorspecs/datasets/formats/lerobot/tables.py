@@ -1,12 +1,10 @@
 """The Parquet files of the frames, as the arrays that `info.json` declares."""
 
-import glob
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +29,7 @@ from tensorspecs.datasets.coverage import (
 from tensorspecs.datasets.formats.disk import OpenFiles, require_file
 from tensorspecs.datasets.formats.lerobot.metadata import Episode, Metadata
 from tensorspecs.datasets.formats.parquet import Table, in_arrow
+from tensorspecs.datasets.keys import first_few
 
 #: Tables up to these sizes are read at once and joined, as each check has a fixed cost.
 SMALL_BYTES, SMALL_ROWS = 2**21, 2**15
@@ -44,10 +43,14 @@ class DataFile(NamedTuple):
     episodes: list[Episode] | None
 
 
+class NoFrames(DataError):
+    """A table whose rows belong to no episodes."""
+
+
 def open_tables(metadata: Metadata, files: list[DataFile]) -> Iterator[OpenArrays]:
     """The arrays of some files, in their order. Small ones of one form come joined."""
     small: list[tuple[DataFile, Any]] = []
-    joined_form, size = None, 0
+    joined_form, size, strays = None, 0, []
     for file in files:
         table = _read_if_small(metadata, file)
         form = None if table is None else _form(table)
@@ -55,19 +58,25 @@ def open_tables(metadata: Metadata, files: list[DataFile]) -> Iterator[OpenArray
             yield from _joined(metadata, small)
             small, joined_form, size = [], form, 0
         if table is None:
-            yield from _streamed(metadata, file)
+            try:
+                yield from _streamed(metadata, file)
+            except NoFrames:
+                strays.append(file.name)
         else:
             small.append((file, table))
             size += table.get_total_buffer_size()
     yield from _joined(metadata, small)
+    if strays:
+        reason = f"has tables without an episode_index: {first_few(strays)}"
+        way_out = "LeRobot loads all tables in data, listed or not, so move stray ones out of it"
+        yield OpenArrays(Broken(f"{reason}; {way_out}"))
 
 
 def _read_if_small(metadata: Metadata, file: DataFile) -> Any:
     """The Arrow table of a small file. Of one that fails, streaming will tell the cause."""
-    has_images = any(feature.dtype == "image" for feature in metadata.features.values())
     path = metadata.folder / file.name
     with suppress(Exception):
-        if file.episodes and not has_images and path.stat().st_size <= SMALL_BYTES:
+        if file.episodes and not metadata.has_images and path.stat().st_size <= SMALL_BYTES:
             content = require("pyarrow", "lerobot").BufferReader(path.read_bytes())
             parquet = require("pyarrow.parquet", "lerobot")
             stored = parquet.ParquetFile(content, pre_buffer=False, page_checksum_verification=True)
@@ -95,23 +104,17 @@ def _streamed(metadata: Metadata, file: DataFile) -> Iterator[OpenArrays]:
     with OpenFiles() as files:
         prefix = ""
         try:
-            path, prefix = _require_table(metadata, file.name), f"{file.name} "
+            path, prefix = require_file(metadata.folder, file.name), f"{file.name} "
             table = Table(path, files)
             opened = [_as_declared(metadata, table.tree(), {file.name: len(table)})]
         except Exception as error:  # one bad file must not hide the next
+            if isinstance(error, NoFrames) and not file.episodes:
+                raise
             numbers: list[int | None] = [episode.number for episode in file.episodes or ()]
             opened = [
                 OpenArrays(Broken(prefix + explain(error)), episode=n) for n in numbers or [None]
             ]
         yield from opened
-
-
-def _require_table(metadata: Metadata, name: str) -> Path:
-    if metadata.has_file_per_episode and not (metadata.folder / name).exists():
-        for found in metadata.folder.glob(f"data/*/{glob.escape(Path(name).name)}"):
-            leads = f"the data_path of its info.json leads to {name}"
-            raise DataError(f"{leads}, but that table is in {found.parent.name}")
-    return require_file(metadata.folder, name)
 
 
 def _as_declared(
@@ -153,7 +156,7 @@ def _boundaries(numbers: "Tree | None", first_rows: set[int]) -> Boundaries:
     `first_rows` are those of the files, in each of which the steps are counted anew.
     """
     if not isinstance(numbers, Column) or len(numbers.shape) != 1:
-        raise DataError("has no episode_index")
+        raise NoFrames("has no episode_index")
     if numbers.itemsize == STRING_BYTES:
         raise DataError("has strings for its episode_index")
     starts: list[int] = []

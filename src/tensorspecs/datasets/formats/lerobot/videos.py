@@ -1,8 +1,8 @@
 """Comparing videos with their episodes, as LeRobot's loader finds their frames."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +48,13 @@ def video_faults(
         by_file.setdefault(episode.clips[name].file, []).append(episode)
     for file, shown in by_file.items():
         try:
-            with open_video(metadata.folder, file) as (container, stream):
+            with open_video(metadata, file) as (container, stream):
                 video = _read_stream(container, stream, request.decode)
         except Exception as error:  # one bad video must not hide the next
+            way_out = f"to check without this camera, pass --ignore {shlex.quote(name)} (ignore=)"
+            reason = f"{explain(error)}; {way_out}"
             for episode in shown:
-                coverage.skip(request.location._replace(episode=episode.number), explain(error))
+                coverage.skip(request.location._replace(episode=episode.number), reason)
             continue
         previous = None
         for episode in sorted(shown, key=lambda episode: episode.clips[name].start):
@@ -107,9 +109,10 @@ def _faults(
 
 
 @contextmanager
-def open_video(folder: Path, name: str) -> Iterator[tuple[Any, Any]]:
+def open_video(metadata: Metadata, name: str) -> Iterator[tuple[Any, Any]]:
     """PyAV's container of a file in a dataset, and its stream of video."""
-    path, av = require_file(folder, name), require("av", "lerobot")
+    name = metadata.find(name)
+    path, av = require_file(metadata.folder, name), require("av", "lerobot")
     require_fetched(path, name)
     try:
         # The format is not left to be guessed, as a playlist would lead to other files.
