@@ -190,17 +190,26 @@ def _of_episodes(lines: bytes) -> dict[str, Any]:
 
 def _of_processors(config: Path) -> dict[str, Any]:
     """The statistics of a LeRobot checkpoint's normaliser, and any more of its other processor."""
-    stored = {file.name: file for file in config.parent.iterdir()}  # so no name leads elsewhere
     found: dict[str, Any] = {}
-    for name in sorted(stored.keys() & _PROCESSORS, key=lambda name: name != config.name):
-        data = loads(_content(stored[name]))
-        steps = data.get("steps") if isinstance(data, dict) else None
-        for step in steps if isinstance(steps, list) else ():
-            if isinstance(step, dict) and "normalizer" in str(step.get("registry_name")):
-                if str(step.get("state_file")) not in stored:
-                    raise LoadError(f"its normaliser has lost its file {step.get('state_file')}")
-                found = _in_safetensors(stored[step["state_file"]]) | found
+    for name in sorted(_PROCESSORS, key=lambda name: name != config.name):
+        for step, file in state_files(config.with_name(name)):
+            if "normalizer" in step:
+                found = _in_safetensors(file) | found
     return found
+
+
+def state_files(config: Path) -> Iterator[tuple[str, Path]]:
+    """The name and the file of each step with weights, if a checkpoint has this processor."""
+    stored = {file.name: file for file in config.parent.iterdir()}  # so no name leads elsewhere
+    data = loads(_content(config)) if config.name in stored else {}
+    steps = data.get("steps", []) if isinstance(data, dict) else None
+    if not (isinstance(steps, list) and all(isinstance(step, dict) for step in steps)):
+        raise LoadError(f"it has a damaged {config.name}")
+    for step in steps:
+        if "state_file" in step:
+            if str(step["state_file"]) not in stored:
+                raise LoadError(f"it has lost its file {step['state_file']!s:.80}")
+            yield str(step.get("registry_name")), stored[step["state_file"]]
 
 
 def _in_safetensors(file: Path) -> dict[str, Any]:

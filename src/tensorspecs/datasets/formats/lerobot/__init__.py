@@ -23,16 +23,17 @@ from tensorspecs.datasets.coverage import (
     NOTHING_NAMED,
     Coverage,
     DataError,
-    parsing,
 )
 from tensorspecs.datasets.formats import source
-from tensorspecs.datasets.formats.disk import OpenFiles, json_keys, read_json
+from tensorspecs.datasets.formats.disk import OpenFiles, json_keys
 from tensorspecs.datasets.formats.lerobot.frames import sample_frames
 from tensorspecs.datasets.formats.lerobot.metadata import INFO, Episode, Metadata
 from tensorspecs.datasets.formats.lerobot.rules import LeRobotRules
 from tensorspecs.datasets.formats.lerobot.tables import DataFile, open_tables
 from tensorspecs.datasets.formats.source import ArraySource, Measure, Part, Request, Rules, Source
 from tensorspecs.datasets.formats.tensors import SafetensorsFile
+from tensorspecs.files.errors import LoadError
+from tensorspecs.files.foreign_stats import state_files
 from tensorspecs.statistics.stats import flat_name
 
 #: The processors of a checkpoint, and the prefix that the statistics of each get.
@@ -147,18 +148,14 @@ class LeRobotNormalizer(ArraySource):
         return LazyGroup(members)
 
     def _tensors(self, config: Path, files: OpenFiles) -> Iterator[tuple[str, Tree]]:
-        stored = {path.name: path for path in self.path.iterdir()}  # so no name leads elsewhere
-        if not config.exists():
-            return
-        with parsing(config.name):
-            for step in read_json(files.watch(config)).get("steps", ()):
-                if "state_file" not in step:
-                    continue
-                if step["state_file"] not in stored:
-                    raise DataError(f"has lost its {step['state_file']!s:.80}")
-                tensors = SafetensorsFile(stored[step["state_file"]]).open(files)
-                assert isinstance(tensors, Mapping)
-                yield from tensors.items()
+        try:
+            steps = list(state_files(config))
+        except LoadError as error:
+            raise DataError(error.cause.removeprefix("it ")) from None
+        for _, file in steps:
+            tensors = SafetensorsFile(file).open(files)
+            assert isinstance(tensors, Mapping)
+            yield from tensors.items()
 
 
 def _as_row(tensor: Tree) -> Column:
