@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from tensorspecs.core.arrays import has_nan
-from tensorspecs.core.distribution import LeafDistribution, draw_noise, spread_nan
+from tensorspecs.core.distribution import LeafDistribution, draw_noise, split_copies, spread_nan
 from tensorspecs.core.dtypes import saturate
 from tensorspecs.core.gradients import carries_gradient, clamp_params, with_value
 from tensorspecs.core.shapes import Shape
@@ -29,6 +29,12 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         row: The shape of the elements.
         point: The elements whose params are ignored, if any.
     """
+    if point is None and _are_moderate(params):
+        loc, log_scale = split_copies(params, [params.shape[-1] // 2] * 2, -1)
+        if len(row) == 1:
+            return loc, log_scale
+        shape = (*params.shape[:-1], *row)
+        return loc.view(shape), log_scale.view(shape)
     dim = params.ndim - 1
     pairs = params.reshape(*params.shape[:-1], 2, *row)
     if point is not None:
@@ -36,6 +42,16 @@ def loc_and_log_scale(params: Tensor, row: Shape, point: Tensor | None) -> tuple
         pairs, dim = pairs.movedim(dim, 0).masked_fill(point, 0), 0
     loc, log_scale = spread_nan(pairs, dim).unbind(dim)
     return loc, clamp_params(log_scale, -LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
+
+
+def _are_moderate(params: Tensor) -> bool:
+    """Whether the host can see that all params are finite, and that none needs clamping."""
+    if not (is_readable(params) and params.numel()):
+        return False
+    if params.requires_grad:
+        params = params.detach()
+    least, most = params.aminmax()
+    return least.item() >= -LOG_SCALE_LIMIT and most.item() <= LOG_SCALE_LIMIT
 
 
 class MappedNormal(LeafDistribution):
