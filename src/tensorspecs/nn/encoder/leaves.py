@@ -144,7 +144,7 @@ class _Convolutions(nn.Module):
             layers += [nn.Conv2d(inputs, outputs, kernel, strides, padding), nn.ReLU(inplace=True)]
             sides = tuple(math.ceil(n / stride) for n, stride in zip(sides, strides, strict=True))
             inputs = outputs
-        self.layers = nn.Sequential(*layers)
+        self.layers = nn.Sequential(*layers[:-1])  # the last ReLU is quicker on the flat maps
         self.linear = nn.Linear(math.prod(sides) * inputs, out_features)
 
     def channels_last(self, x: Tensor) -> Tensor:
@@ -157,7 +157,8 @@ class _Convolutions(nn.Module):
         # Convolutions are quickest with the channels last in memory.
         frames = x.reshape(-1, *x.shape[-3:]).contiguous().permute(0, 3, 1, 2)
         maps = self.layers(frames).permute(0, 2, 3, 1)
-        return self.linear(maps.reshape(*x.shape[:-3], self.linear.in_features)).relu()  # type: ignore[no-any-return]
+        flat = maps.reshape(*x.shape[:-3], self.linear.in_features).relu()
+        return torch.relu(self.linear(flat))
 
 
 def _stride(side: int, is_first: bool) -> int:
