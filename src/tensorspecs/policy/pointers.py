@@ -36,10 +36,12 @@ def _find_sizes(codec: Child, params: Any, mask: Any) -> Sizes:
             lambda name, child: _find_sizes(child, shares.get(name), calls[name].mask),
         )
         sizes = {(name, *key): n for name, inner in found.items() for key, n in inner.items()}
-    elif mask is not None and as_mask(mask).ndim:
-        sizes = {(): as_mask(mask).shape[-1]}
-    elif codec.spec._state()["mask"] is not None:
-        sizes = {(): codec.spec._state()["mask"].shape[-1]}
+    else:
+        flags = None if mask is None else as_mask(mask)
+        if flags is None or not flags.ndim:
+            flags = codec.spec._state()["mask"]
+        if flags is not None:
+            sizes = {(): flags.shape[-1]}
     left = [key for key in unsized if key not in sizes]
     if len(left) == 1 and params is not None and not is_tree(params):
         # It has the flat params that the other entries leave.

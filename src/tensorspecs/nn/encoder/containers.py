@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tensorspecs.containers.padded import PaddedTree
 from tensorspecs.containers.walk import entry_of
-from tensorspecs.core.errors import map_entries
+from tensorspecs.core.errors import SpecError, at_key, map_entries
 from tensorspecs.core.nested import require_tree
 from tensorspecs.core.tracing import is_readable
 from tensorspecs.nn.encoder.part import Block, Context, Part, pooled
@@ -95,10 +95,10 @@ class _Slots(Block):
         self.name = name
 
     def forward(self, codec: Child, value: Any, context: Context) -> Tensor:
-        def encode(name: str, part: Part) -> Tensor:
-            return _encode_entry(part, codec, value, name, context)
-
-        features = map_entries({self.name: self.part}, encode)[self.name]
+        try:
+            features = _encode_entry(self.part, codec, value, self.name, context)
+        except SpecError as error:
+            raise at_key(self.name, error) from None
         live: Any = context.live
         if not is_readable(features):
             return context.cleared(self._layers(features))
